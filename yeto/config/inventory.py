@@ -1,0 +1,223 @@
+"""Reads an inventory, and finds all of its faults at once."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from yeto.config.document import Document, Place, load_mapping
+from yeto.config.inventory_file import InventoryFile, NodeEntry, Role
+from yeto.config.nodes import Inventory, Island, Member, Node
+from yeto.config.schema import beside, plain_keys, validate
+from yeto.config.ssh_target import parse_target
+from yeto.errors import suggestion
+from yeto.hardware.catalog import Card, Catalog
+
+_HOW_TO_GIVE = {
+    "ssh": "[USER@]HOST[:PORT], or `local`",
+    "family": "ppu, npu, cuda or cpu",
+    "host_memory_gib": "the node's main memory in GiB",
+    "role": "trainer or sampler, or use `split`",
+    "card": "the card's name, such as 910B3",
+    "cards": "the number of devices",
+    "image": "an image for the container, or set `runtime: host`",
+}
+
+
+@dataclass
+class _Draft:
+    """A node whose faulty keys are left out, so that its other keys can still be checked."""
+
+    document: Document
+    place: Place
+    entry: NodeEntry
+    faulty: set[str]
+
+    def fault(self, key: str, message: str, *inner: str | int) -> None:
+        inherited = not self.document.has((*self.place, key)) and self.document.has(("defaults", key))
+        self.document.fault((*(("defaults",) if inherited else self.place), key, *inner), message)
+        self.faulty.add(key)
+
+    def require(self, *keys: str) -> None:
+        for key in keys:
+            if getattr(self.entry, key) is None and key not in self.faulty:
+                who = f"node {self.entry.name!r}" if self.entry.name else "this node"
+                self.document.fault((*self.place, key), f"{who} has no `{key}`. Give {_HOW_TO_GIVE[key]}.")
+
+    def change(self, **values: Any) -> None:
+        self.entry = self.entry.model_copy(update=values)
+
+
+def load_inventory(path: Path) -> Inventory:
+    document = load_mapping(path)
+    file, faulty = validate(InventoryFile, document.root, document)
+    assert file is not None  # no key is required
+    catalog = Catalog(Card(card.name, card.family, card.hbm_gib, card.names) for card in file.cards)
+    drafts = _drafts(file, document)
+    for draft in drafts:
+        _check_keys(draft)
+        _check_card(draft, catalog)
+        _check_split(draft)
+    _check_repeats(drafts)
+    islands = _islands(drafts)
+    unsure = "nodes" in faulty or len(drafts) < len(file.nodes) or any({"role", "split"} & d.faulty for d in drafts)
+    for role in ("trainer", "sampler"):
+        if not unsure and not any(island.role == role for island in islands):
+            document.fault(("nodes",), f"there is no {role}. Give at least one node `role: {role}`.")
+    document.refuse_if_faulty()
+    return Inventory(
+        path=path,
+        nodes=list({id(member.node): member.node for member in _in_file_order(islands, drafts)}.values()),
+        islands=sorted(islands, key=lambda island: island.role != "trainer"),
+        catalog=catalog,
+        store=file.store.relative_to(path) if file.store else None,
+        job=beside(path, file.job),
+        wheelhouse=beside(path, file.wheelhouse) if file.wheelhouse else None,
+        ssh_config=beside(path, file.ssh_config) if file.ssh_config else None,
+    )
+
+
+def _in_file_order(islands: list[Island], drafts: list[_Draft]) -> list[Member]:
+    position = {draft.entry.name: at for at, draft in enumerate(drafts)}
+    return sorted((member for island in islands for member in island.members), key=lambda m: position[m.node.name])
+
+
+def _drafts(file: InventoryFile, document: Document) -> list[_Draft]:
+    defaults, faulty_defaults = validate(NodeEntry, file.defaults, document, ("defaults",))
+    assert defaults is not None
+    drafts = []
+    for position, written in enumerate(file.nodes):
+        own, faulty = validate(NodeEntry, written, document, ("nodes", position))
+        if own is None:
+            continue
+        given = set(plain_keys(written))
+        inherited = {key: getattr(defaults, key) for key in defaults.model_fields_set - given}
+        for key in _not_applicable(own, own.family or defaults.family, own.role or defaults.role):
+            inherited.pop(key, None)
+        inherited["env"] = defaults.env | own.env
+        if own.store and defaults.store:
+            inherited["store"] = defaults.store.model_copy(update=own.store.model_dump(exclude_none=True))
+        entry = own.model_copy(update=inherited)
+        drafts.append(_Draft(document, ("nodes", position), entry, faulty | (faulty_defaults - given)))
+    return drafts
+
+
+def _not_applicable(own: NodeEntry, family: str | None, role: Role | None) -> list[str]:
+    """Defaults that are meant for other kinds of node."""
+    keys = ["card", "hbm_gib"] if family == "cpu" else []
+    keys += ["role", "format", "island"] if own.split else ["format", "island"] if role == "trainer" else []
+    keys += ["split"] if own.role else []
+    keys += ["image", "mounts", "container_args"] if own.runtime == "host" and "runtime" in own.model_fields_set else []
+    return keys + (["jump"] if own.ssh == "local" else [])
+
+
+def _check_keys(draft: _Draft) -> None:
+    entry = draft.entry
+    if entry.name is None:
+        host = parse_target(entry.ssh).host if entry.ssh else "local"
+        draft.change(name=f"local-{draft.place[1]}" if host == "local" else host)
+    draft.require("ssh", "family", "host_memory_gib")
+    if entry.runtime != "host":
+        draft.require("image")
+    elif entry.image and "runtime" not in draft.faulty and draft.document.has((*draft.place, "image")):
+        draft.fault("image", f"{entry.image!r} would not be used. Set `runtime` to docker or podman, or remove it.")
+    if entry.ssh == "local" and entry.jump:
+        draft.fault("jump", "`ssh: local` is this machine, and takes no jump host. Remove it.")
+    if entry.split:
+        for key in ("role", "island", "format"):
+            if getattr(entry, key):
+                draft.fault(key, f"a split node takes `{key}` in each part of `split`. Move it there.")
+    elif "split" not in draft.faulty:
+        draft.require("role")
+        if entry.role == "trainer" and entry.format:
+            draft.fault("format", "only a sampler has a release format. Remove it.")
+
+
+def _check_card(draft: _Draft, catalog: Catalog) -> None:
+    entry = draft.entry
+    if entry.family == "cpu":
+        if entry.card:
+            draft.fault("card", f"family cpu has no card, but {entry.card!r} is given. Remove it, or change `family`.")
+        in_split = [card + 1 for share in entry.split or () for card in share.cards]
+        draft.change(cards=entry.cards or max(in_split, default=1))
+        return
+    if entry.family:
+        draft.require("card", "cards")
+    if entry.card is None:
+        return
+    card = catalog.find(entry.card)
+    if card is None:
+        hint = suggestion(entry.card, catalog.names(entry.family))
+        draft.fault("card", f"unknown card {entry.card!r}. {hint} A new card can be declared under `cards:`.")
+    elif entry.family and card.family != entry.family:
+        draft.fault("card", f"{entry.card!r} is of family {card.family}, not {entry.family}. Correct one of the two.")
+    else:
+        draft.change(card=card.name, hbm_gib=entry.hbm_gib or card.hbm_gib)
+
+
+def _check_split(draft: _Draft) -> None:
+    taken: set[int] = set()
+    for position, share in enumerate(draft.entry.split or ()):
+        place = (*draft.place, "split", position)
+        for card in share.cards:
+            if card in taken:
+                draft.document.fault((*place, "cards"), f"card {card} is given twice. Give each card to one part.")
+            elif draft.entry.cards and card >= draft.entry.cards:
+                message = f"there is no card {card}. This node's are 0 to {draft.entry.cards - 1}."
+                draft.document.fault((*place, "cards"), message)
+            taken.add(card)
+        if share.role == "trainer" and share.format:
+            draft.document.fault((*place, "format"), "only a sampler has a release format. Remove it.")
+
+
+def _check_repeats(drafts: list[_Draft]) -> None:
+    names: dict[str, _Draft] = {}
+    targets: dict[object, _Draft] = {}
+    for draft in drafts:
+        name, ssh = draft.entry.name or "", draft.entry.ssh
+        if (first := names.setdefault(name.lower(), draft)) is not draft:
+            line = draft.document.line(first.place)
+            draft.fault("name", f"the name {name!r} is repeated, first on line {line}. Give each node its own.")
+        if ssh and ssh != "local":
+            target = parse_target(ssh)
+            machine = (target.host.lower(), target.port or 22, draft.entry.jump)
+            if (first := targets.setdefault(machine, draft)) is not draft:
+                line = draft.document.line(first.place)
+                draft.fault("ssh", f"the target {ssh!r} is repeated, first on line {line}. List it once, with `split`.")
+
+
+def _islands(drafts: list[_Draft]) -> list[Island]:
+    islands: dict[str, Island] = {}
+    founders: dict[str, _Draft] = {}
+    trainer_name: str | None = None
+    for draft in drafts:
+        if not draft.entry.role and not draft.entry.split:
+            continue
+        node = Node.model_construct(**{**dict(draft.entry), "cards": draft.entry.cards or 1})
+        several = sum(share.role == "sampler" for share in node.shares) > 1
+        for slot, share in enumerate(node.shares):
+            key = "split" if node.split else "island"
+            if share.role == "trainer":
+                name = trainer_name = trainer_name or share.island or "trainer"
+                if share.island not in (None, name):
+                    draft.fault(key, f"a run has one trainer island, and it is {name!r}. Remove {share.island!r}.")
+            else:
+                name = share.island or (f"{node.name}-{slot}" if several else node.name)
+            island = islands.setdefault(name, Island(name, share.role, share.format, []))
+            founder = founders.setdefault(name, draft)
+            if island.role != share.role:
+                draft.fault(key, f"the island {name!r} would hold a trainer and a sampler. Give one another `island`.")
+            elif island.members and founder is not draft:
+                _check_same_kind(draft, founder, island, share.format)
+            if island.members and island.members[-1].node is node and island.role == share.role:
+                draft.fault(key, f"two parts of this node are in the island {name!r}. Join them.")
+            island.members.append(Member(node, tuple(sorted(share.cards)), slot))
+    return list(islands.values())
+
+
+def _check_same_kind(draft: _Draft, founder: _Draft, island: Island, format: str | None) -> None:
+    other = f"{founder.entry.name!r} on line {draft.document.line(founder.place)}"
+    mine, theirs = (each.entry.card or each.entry.family for each in (draft, founder))
+    if mine and theirs and mine != theirs and not {"card", "family"} & (draft.faulty | founder.faulty):
+        draft.fault("card", f"the island {island.name!r} has two card types: {mine} here, {theirs} in {other}. Use one.")
+    elif format != island.format:
+        draft.fault("format", f"the island {island.name!r} has another format in {other}. Give its nodes the same one.")

@@ -1,0 +1,134 @@
+"""The inventory as it is written. Required keys are checked after `defaults:` has filled them in."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from yeto.config.job import Format
+from yeto.config.schema import AnyCase, OneOrMany, Section, Text
+from yeto.config.ssh_target import parse_target
+from yeto.config.store_address import StoreAccess, StoreAddress
+from yeto.hardware.catalog import Family
+from yeto.hardware.environment import Fabric
+
+Role = Literal["trainer", "sampler"]
+Runtime = Literal["host", "docker", "podman"]
+
+
+def _matching(pattern: str, rule: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(rule)
+        return text
+
+    return AfterValidator(check)
+
+
+def _target(text: str) -> str:
+    parse_target(text)
+    return "local" if text.lower() == "local" else text
+
+
+def _hops(text: str) -> str:
+    return ",".join(_target(hop.strip()) for hop in text.split(","))
+
+
+Name = Annotated[Text, Field(max_length=63)]
+Mount = Annotated[Text, _matching(r"/[^:]*(:/[^:]*)?(:[a-zZ,]+)?", "must be /HOST[:/CONTAINER][:ro], in absolute paths")]
+Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "is not a variable's name")]
+Interface = Annotated[Text, _matching(r"[^\s/,=^]{1,15}", "must be one interface's name, such as bond0")]
+
+
+class Share(Section):
+    """Some of a node's cards, under `split:`."""
+
+    role: Annotated[Role, AnyCase]
+    """`trainer` or `sampler`."""
+    cards: Annotated[tuple[Annotated[int, Field(ge=0)], ...], OneOrMany, Field(min_length=1)]
+    """Indexes of the node's cards, from 0."""
+    island: Name | None = None
+    """As on a node."""
+    format: Format | None = None
+    """As on a node."""
+
+
+class NodeEntry(Section):
+    name: Name | None = None
+    """The node's name in reports. The default is its host."""
+    ssh: Annotated[Text, AfterValidator(_target)] | None = None
+    """Required. `[USER@]HOST[:PORT]`, an alias from your SSH config, or `local`."""
+    role: Annotated[Role, AnyCase] | None = None
+    """`trainer` or `sampler`. Required, unless `split` is given."""
+    family: Annotated[Family, AnyCase] | None = None
+    """Required. `ppu`, `npu`, `cuda` or `cpu`."""
+    card: Text | None = None
+    """A card of the catalog, or one declared under `cards:`. Required, except on `cpu`."""
+    cards: int | None = Field(default=None, ge=1, le=256)
+    """Devices as the runtime counts them: 16 on an A3 node. Required, except on `cpu`, where it counts processes."""
+    hbm_gib: float | None = Field(default=None, gt=0)
+    """Memory of each device. The default is the catalog's."""
+    host_memory_gib: float | None = Field(default=None, gt=0)
+    """Required. The node's main memory."""
+    split: tuple[Share, ...] | None = Field(default=None, min_length=1)
+    """Divides the cards between the trainer and samplers, in place of `role`."""
+    island: Name | None = None
+    """Groups sampler nodes under one name. All trainer nodes are always one island."""
+    format: Format | None = None
+    """A sampler's release format. The default is the smallest that its engine loads."""
+    jump: Annotated[Text, AfterValidator(_hops)] | None = None
+    """Jump hosts, separated by commas."""
+    fabric: Annotated[Fabric, AnyCase] = "tcp"
+    """`tcp`, `roce` or `ib`."""
+    interface: Interface | None = None
+    """The network interface for collectives. The default is the one that SSH arrived on."""
+    runtime: Annotated[Runtime, AnyCase] = "host"
+    """`host`, `docker` or `podman`."""
+    image: Annotated[Text, _matching(r"[^\s-]\S*", "is not an image's name")] | None = None
+    """The container's image, which must be on the node already."""
+    mounts: Annotated[tuple[Mount, ...], OneOrMany] = ()
+    """`/HOST[:/CONTAINER][:ro]` for each folder that the container needs."""
+    container_args: Annotated[tuple[Text, ...], OneOrMany] = ()
+    """More arguments for `docker run` or `podman run`."""
+    python: Text | None = None
+    """The interpreter. The default is `python3`, or yeto's own on `local`."""
+    setup: Text | None = None
+    """A script on the node, sourced by bash after the vendor's own."""
+    work_dir: Text = "~/.yeto"
+    """The node's folder for code, models, releases and logs."""
+    env: dict[Variable, Annotated[str, _matching(r"[^\x00]*", "must hold no NUL")]] = Field(default_factory=dict)
+    """More variables for everything that runs on the node. They win over yeto's own."""
+    price_per_hour: float | None = Field(default=None, ge=0)
+    """What the node costs. `--dry-run` adds the prices up."""
+    store: StoreAccess | None = None
+    """This node's `endpoint`, `region` or `credentials_file` for the store."""
+
+
+class CardEntry(Section):
+    """A card that the catalog lacks."""
+
+    name: Text
+    """What nodes write under `card:`."""
+    family: Annotated[Literal["cuda", "ppu", "npu"], AnyCase]
+    """Whose software drives it."""
+    hbm_gib: float = Field(gt=0)
+    """Memory of each device."""
+    names: Annotated[tuple[Text, ...], OneOrMany] = ()
+    """The names that its tool prints, where they differ."""
+
+
+class InventoryFile(Section):
+    nodes: list[Any] = Field(default_factory=list)
+    """The nodes."""
+    defaults: dict[str, Any] = Field(default_factory=dict)
+    """Values for each node key that a node leaves out. `env` and `store` are merged key by key."""
+    store: StoreAddress | None = None
+    """A URL, or a mapping of `url`, `endpoint`, `region` and `credentials_file`."""
+    job: Text = "job.yaml"
+    """The job file that `--job` defaults to."""
+    cards: tuple[CardEntry, ...] = ()
+    """Cards that the catalog lacks."""
+    wheelhouse: Text | None = None
+    """A folder of wheels for nodes that lack yeto's light dependencies, in place of a download."""
+    ssh_config: Text | None = None
+    """An SSH config file to read in place of `~/.ssh/config`."""

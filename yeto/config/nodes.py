@@ -1,0 +1,79 @@
+"""The inventory as the rest of yeto sees it: complete, and in one spelling."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from yeto.config.inventory_file import NodeEntry, Role, Share
+from yeto.config.job import Format
+from yeto.config.store_address import StoreAddress
+from yeto.hardware.catalog import Catalog, Family
+
+
+def slug(name: str) -> str:
+    """A name as it stands in keys and paths. Any text is a valid name, and different names get different slugs."""
+    if re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name):
+        return name
+    return f"{re.sub(r'[^A-Za-z0-9]+', '-', name).strip('-')[:40] or 'x'}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+class Node(NodeEntry):
+    name: str
+    ssh: str
+    family: Family
+    cards: int
+    host_memory_gib: float
+
+    @property
+    def is_local(self) -> bool:
+        return self.ssh == "local"
+
+    @property
+    def shares(self) -> tuple[Share, ...]:
+        if self.split:
+            return self.split
+        assert self.role is not None
+        return (Share(role=self.role, cards=tuple(range(self.cards)), island=self.island, format=self.format),)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One node's part of an island."""
+
+    node: Node
+    cards: tuple[int, ...]
+    slot: int
+    """Its position among the islands on that node."""
+
+
+@dataclass(frozen=True)
+class Island:
+    name: str
+    role: Role
+    format: Format | None
+    members: list[Member]
+
+    @property
+    def family(self) -> Family:
+        return self.members[0].node.family
+
+
+@dataclass(frozen=True)
+class Inventory:
+    path: Path
+    nodes: list[Node]
+    islands: list[Island]
+    catalog: Catalog
+    store: StoreAddress | None
+    job: Path
+    wheelhouse: Path | None
+    ssh_config: Path | None
+
+    @property
+    def trainer(self) -> Island:
+        return next(island for island in self.islands if island.role == "trainer")
+
+    @property
+    def samplers(self) -> list[Island]:
+        return [island for island in self.islands if island.role == "sampler"]

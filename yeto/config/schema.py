@@ -1,0 +1,109 @@
+"""Strict models over a document, with every fault worded for its author."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from yeto.config.document import Document, Place, plain_key
+from yeto.errors import quoted, suggestion
+
+NAME_RULE = "must be 1 to 63 letters, digits, `.`, `_` or `-`, and start with a letter or digit"
+
+
+def is_name(text: str) -> bool:
+    """Whether `text` can stand in a store key, a folder's name and a container's."""
+    return re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", text) is not None
+
+
+def _one_line(text: str) -> str:
+    if not text.strip() or re.search(r"[\x00-\x1f\x7f]", text):
+        raise ValueError("must be one line of text")
+    return text.strip()
+
+
+Text = Annotated[str, AfterValidator(_one_line)]
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+def plain_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
+    """Keys in the models' spelling. A key with no value counts as left out."""
+    return {plain_key(str(key)): value for key, value in mapping.items() if value is not None}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_any_case(cls, value: Any) -> Any:
+        return plain_keys(value) if isinstance(value, dict) else value
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    inner = [found for part in get_args(annotation) if (found := _section_in(part))]
+    if inner or get_args(annotation):
+        return inner[0] if inner else None
+    return annotation if isinstance(annotation, type) and issubclass(annotation, Section) else None
+
+
+def _dotted_keys(model: type[Section]) -> list[str]:
+    keys = list(model.model_fields)
+    for name, field in model.model_fields.items():
+        if inner := _section_in(field.annotation):
+            keys += [f"{name}.{key}" for key in _dotted_keys(inner)]
+    return keys
+
+
+def _unknown_key(root: type[Section], place: Place) -> str:
+    model, word = root, str(place[-1])
+    for part in place[:-1]:
+        if part in model.model_fields:
+            model = _section_in(model.model_fields[str(part)].annotation) or model
+    elsewhere = [key for key in _dotted_keys(root) if key.rpartition(".")[2] == word]
+    return "unknown key. " + (f"Did you mean {elsewhere[0]!r}?" if elsewhere else suggestion(word, model.model_fields))
+
+
+def _explain(model: type[Section], error: Any) -> str:
+    value = quoted(error["input"])
+    match error["type"]:
+        case "extra_forbidden":
+            return _unknown_key(model, error["loc"])
+        case "missing":
+            return "is required. Add it."
+        case "literal_error":
+            return f"{value} is not allowed. Use {error['ctx']['expected']}."
+        case "model_type" | "dict_type":
+            return f"{value} must be a mapping of `key: value` pairs."
+        case "value_error":
+            return f"{value} {error['ctx']['error']}."
+    return f"{value}: {error['msg'].replace('Input should', 'it should')}."
+
+
+def validate(model: type[SectionT], value: Any, document: Document, place: Place = ()) -> tuple[SectionT | None, set[str]]:
+    """Record each fault of `value`. Returns the model without the faulty keys, so that checks go on, and those keys."""
+    try:
+        return model.model_validate(value), set()
+    except ValidationError as failure:
+        errors = failure.errors()
+    for error in errors:
+        document.fault((*place, *(part for part in error["loc"] if part != "[key]")), _explain(model, error))
+    faulty = {str(error["loc"][0]) for error in errors if error["loc"]}
+    try:
+        rest = {key: item for key, item in plain_keys(value).items() if key not in faulty} if faulty else None
+        return model.model_validate(rest), faulty
+    except ValidationError:
+        return None, faulty
+
+
+def beside(file: Path, path: str) -> Path:
+    """A path that a file names is relative to that file."""
+    try:
+        return (file.parent / Path(path).expanduser()).resolve()
+    except RuntimeError:  # `~name` of no user, or a loop of links
+        return file.parent.absolute() / path

@@ -1,0 +1,34 @@
+"""Text files as people save them."""
+
+import codecs
+from pathlib import Path
+
+from yeto.errors import BadInput
+
+
+def encoding_of(start: bytes) -> str:
+    """The encoding of a file that begins with `start`."""
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in start[:2]:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+def read_text(path: Path, limit_mib: int) -> str:
+    """The file's text, with Unix line ends and no byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read((limit_mib << 20) + 1)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{path}: cannot be read: {getattr(error, 'strerror', error)}. Check the path.") from None
+    if len(data) > limit_mib << 20:
+        raise BadInput(f"{path}: is larger than the limit of {limit_mib} MiB. Check that it is the right file.")
+    try:
+        text = data.decode(encoding_of(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{path}:{line}: is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,1 @@
+"""Cards: the catalog, the vendors' tools, and an island's environment."""

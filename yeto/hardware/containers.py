@@ -1,0 +1,46 @@
+"""What a container needs from its host to reach each family's cards."""
+
+from dataclasses import dataclass
+
+from yeto.hardware.catalog import Family
+from yeto.hardware.environment import Fabric
+
+
+@dataclass(frozen=True)
+class ContainerAccess:
+    """`devices` and `mounts` are shell patterns. Drivers differ, so only those that exist are passed."""
+
+    flags: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    mounts: tuple[str, ...] = ()
+
+
+_ASCEND = ContainerAccess(
+    devices=("/dev/davinci[0-9]*", "/dev/davinci_manager", "/dev/devmm_svm", "/dev/hisi_hdc", "/dev/uburma", "/dev/ummu"),
+    mounts=(
+        "/usr/local/dcmi",
+        "/usr/local/bin/npu-smi",
+        "/usr/local/sbin/npu-smi",
+        "/usr/local/Ascend/driver",
+        "/etc/ascend_install.info",
+        "/etc/hccn.conf",
+        "/etc/hccl_rootinfo.json",
+    ),
+)
+
+
+def container_access(family: Family, fabric: Fabric, runtime: str) -> ContainerAccess:
+    """Every card goes in, and the island's environment selects among them: device numbers need not match indexes."""
+    if family == "cpu":
+        return ContainerAccess()
+    if family == "npu":
+        return _ASCEND
+    flags: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    if family == "ppu":
+        devices = ("/dev/alixpu", "/dev/alixpu_ctl", "/dev/alixpu_ppu[0-9]*")
+    else:
+        flags = ("--gpus", "all") if runtime == "docker" else ("--device", "nvidia.com/gpu=all")
+    if fabric != "tcp":
+        flags, devices = (*flags, "--ulimit", "memlock=-1"), (*devices, "/dev/infiniband/*")
+    return ContainerAccess(flags, devices)

@@ -1,0 +1,66 @@
+"""The environment of an island's processes on one node, as a pure function."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from yeto.hardware.catalog import Family
+
+Fabric = Literal["tcp", "roce", "ib"]
+
+# Each inner list is one script's possible places; the first that exists is sourced.
+VENDOR_SCRIPTS: dict[Family, list[list[str]]] = {
+    "cpu": [],
+    "cuda": [],
+    "ppu": [["/usr/local/PPU_SDK/envsetup.sh"]],
+    "npu": [
+        ["/usr/local/Ascend/cann/set_env.sh", "/usr/local/Ascend/ascend-toolkit/set_env.sh"],
+        ["/usr/local/Ascend/nnal/atb/set_env.sh"],
+    ],
+}
+
+# Islands that share a node take neighbouring blocks of ports.
+_PORT_BLOCK = 100
+
+
+def island_environment(
+    family: Family,
+    cards: Sequence[int],
+    *,
+    fabric: Fabric = "tcp",
+    interface: str | None = None,
+    slot: int = 0,
+    cache_root: str | None = None,
+) -> dict[str, str]:
+    """`slot` is the island's position on its node. `cache_root` must be keyed by the runtime's identity."""
+    visible = ",".join(str(card) for card in sorted(cards))
+    variables = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
+    if family == "cpu":
+        # Without the last two, glibc returns every freed tensor to the kernel and faults it in again.
+        return variables | {"CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+    if family == "npu":
+        return variables | _hccl(interface, slot) | {"ASCEND_RT_VISIBLE_DEVICES": visible}
+    # PCI order is the order in which the card tools number the cards.
+    variables |= {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    settings = {"IB_DISABLE": "1" if fabric == "tcp" else "0"}
+    if interface:
+        settings["SOCKET_IFNAME"] = f"={interface}"  # without the `=`, eth1 also matches eth10
+    # An image's own PCCL_ setting would win over our NCCL_ one.
+    for prefix in ("NCCL", "PCCL") if family == "ppu" else ("NCCL",):
+        variables |= {f"{prefix}_{name}": value for name, value in settings.items()}
+    if family == "cuda" and cache_root:
+        caches = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor", "VLLM_CACHE_ROOT": "vllm"}
+        variables |= {name: f"{cache_root}/{folder}" for name, folder in caches.items()}
+    return variables
+
+
+def _hccl(interface: str | None, slot: int) -> dict[str, str]:
+    host, card = 60000 + slot * _PORT_BLOCK, 16666 + slot * _PORT_BLOCK
+    variables = {
+        # The default of 120 s is shorter than the spread of ranks that load a large model.
+        "HCCL_CONNECT_TIMEOUT": "1800",
+        "HCCL_HOST_SOCKET_PORT_RANGE": f"{host}-{host + _PORT_BLOCK - 1}",
+        "HCCL_NPU_SOCKET_PORT_RANGE": f"{card}-{card + _PORT_BLOCK - 1}",
+    }
+    if interface:
+        variables |= {"HCCL_SOCKET_IFNAME": f"={interface}", "TP_SOCKET_IFNAME": interface}
+    return variables

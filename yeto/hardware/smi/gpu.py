@@ -1,0 +1,125 @@
+"""The four forms that nvidia-smi and ppu-smi share: table, key-value, list and CSV."""
+
+import re
+from dataclasses import replace
+
+from yeto.hardware.smi.reading import CardReading, cells
+
+_AMOUNT = re.compile(r"(\d{1,9})(?:\.\d+)?\s*([MG]i?B)?")
+_USED_OF_TOTAL = re.compile(r"(\d{1,9})\s*MiB\s*/\s*(\d{1,9})\s*MiB")
+_BUS_ID = re.compile(r"[0-9A-Fa-f]+:[0-9A-Fa-f]+:[0-9A-Fa-f]+\.\d")
+_FAULT_CELL = re.compile(r"\[?((?:GPU|PPU) requires reset|(?:GPU|PPU) is lost|Unknown Error|ERR!)\]?", re.IGNORECASE)
+# Fields in which anything but "none" means that the card should not be used.
+_FAULT_FIELD = re.compile(
+    r"gpu_recovery_action|ecc\.errors\.uncorrected\.volatile\.(total|dram)|retired_pages\.pending"
+    r"|remapped_rows\.(pending|failure)|xid\.correctable\.(ppu_reset|os_reboot|cold_reboot)"
+)
+_NO_FAULT = re.compile(r"\[.*\]|n/a|no|none|0|", re.IGNORECASE)
+_KEY_VALUE_FIELDS = {
+    ("", "product name"): "name",
+    ("memory usage", "total"): "memory.total",
+    ("memory usage", "used"): "memory.used",
+    ("fb memory usage", "total"): "memory.total",
+    ("fb memory usage", "used"): "memory.used",
+    ("remapped rows", "pending"): "remapped_rows.pending",
+    ("remapped rows", "remapping failure occurred"): "remapped_rows.failure",
+    ("volatile", "dram uncorrectable"): "ecc.errors.uncorrected.volatile.dram",
+    ("", "gpu recovery action"): "gpu_recovery_action",
+}
+
+
+def _mebibytes(cell: str) -> int | None:
+    amount = _AMOUNT.fullmatch(cell)
+    return int(amount[1]) * (1024 if (amount[2] or "M")[0] == "G" else 1) if amount else None
+
+
+def _from_fields(position: int, row: dict[str, str]) -> CardReading:
+    faults = [found[1] for cell in row.values() if (found := _FAULT_CELL.fullmatch(cell))]
+    faults += [f"{key}: {cell}" for key, cell in row.items() if _FAULT_FIELD.fullmatch(key) and not _NO_FAULT.fullmatch(cell)]
+    name = row.get("name") or row.get("gpu_name") or row.get("ppu_name")
+    return CardReading(
+        index=int(row["index"]) if re.fullmatch(r"[0-9]{1,9}", row.get("index", "")) else position,
+        name=None if not name or name.startswith("[") else name,
+        memory_total_mib=_mebibytes(row.get("memory.total", "")),
+        memory_used_mib=_mebibytes(row.get("memory.used", "")),
+        health=faults[0] if faults else None,
+    )
+
+
+def read_table(lines: list[str]) -> list[CardReading]:
+    cards: list[CardReading] = []
+    for row in map(cells, lines):
+        if row and row[0].startswith(("Processes", "MIG devices")):
+            break
+        if len(row) < 3:
+            continue
+        if _BUS_ID.match(row[1]) and (first := re.fullmatch(r"(\d{1,9})\s+(.+?)(\s+(On|Off|N/A|TCC|WDDM))?", row[0])):
+            broken = re.fullmatch(r"[1-9]\d*", row[2])
+            cards.append(CardReading(int(first[1]), first[2], health=f"{row[2]} uncorrected ECC errors" if broken else None))
+        if cards and (memory := _USED_OF_TOTAL.search(row[1])):
+            cards[-1] = replace(cards[-1], memory_used_mib=int(memory[1]), memory_total_mib=int(memory[2]))
+        if cards and "ERR!" in " ".join(row):
+            cards[-1] = replace(cards[-1], health="ERR!")
+    return cards
+
+
+def read_key_values(lines: list[str]) -> list[CardReading]:
+    """`-q`: a section for each card, with groups nested by indentation."""
+    sections: list[dict[str, str]] = []
+    groups: list[tuple[int, str]] = []
+    for line in lines:
+        if re.fullmatch(rf"\s*[GP]PU {_BUS_ID.pattern}", line):
+            sections.append({})
+            groups = []
+        elif sections:
+            indent = len(line) - len(line.lstrip())
+            key, colon, value = (part.strip() for part in line.partition(":"))
+            groups = [group for group in groups if group[0] < indent]
+            if not colon:
+                groups.append((indent, key.lower()))
+            elif not any("mig" in name.split() for _, name in groups):
+                place = (groups[-1][1] if groups else "", key.lower())
+                sections[-1].setdefault(_KEY_VALUE_FIELDS.get(place, "/".join(place)), value)
+    return [_from_fields(position, section) for position, section in enumerate(sections)]
+
+
+def read_list(lines: list[str]) -> list[CardReading]:
+    found = (re.fullmatch(r"\s*[GP]PU (\d{1,9}): (.+?) \(UUID.*", line) for line in lines)
+    return [CardReading(int(match[1]), match[2]) for match in found if match]
+
+
+def read_csv(lines: list[str], fields: list[str] | None) -> list[CardReading]:
+    cards: list[CardReading] = []
+    for line in lines:
+        row = [cell.strip() for cell in line.split(",")]
+        header = [re.sub(r"\s*\[.*\]$", "", cell) for cell in row]
+        if all(re.fullmatch(r"[a-z][\w.]*", name) for name in header) and (len(row) > 1 or row[0] == "name"):
+            if "pid" in header or not {"index", "name", "gpu_name", "memory.total", "memory.used"} & set(header):
+                return []
+            fields = header
+        elif (names := fields or _guess_fields(row)) and len(names) == len(row):
+            cards.append(_from_fields(len(cards), dict(zip(names, row, strict=True))))
+    return cards
+
+
+def _guess_fields(row: list[str]) -> list[str] | None:
+    """Columns of a row without a header: an index, a name, and the first two neighbouring amounts of memory."""
+    numeric = [bool(_AMOUNT.fullmatch(cell) or re.fullmatch(r"\[.*\]", cell)) for cell in row]
+    names = [f"column {position}" for position in range(len(row))]
+    if len(row) > 1 and all(numeric):
+        return names
+    start = 1 if row[0].isdecimal() else 0
+    if len(row) < 2 or numeric[start] or not (start or any(numeric)):
+        return None
+    names[: start + 1] = ["index", "name"][1 - start :]
+    # No card has less than 1 GiB, which tells its memory from a temperature or a minor number.
+    total = next((at for at in range(start + 1, len(row)) if (_mebibytes(row[at]) or 0) >= 1024), None)
+    if total is not None:
+        before, here, after = (_mebibytes(cell) for cell in [*row, ""][total - 1 : total + 2])
+        used = total + 1 if after is not None else total - 1 if before is not None else None
+        if after is not None and here is not None and after > here:
+            total, used = total + 1, total
+        names[total] = "memory.total"
+        if used is not None:
+            names[used] = "memory.used"
+    return names

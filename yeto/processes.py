@@ -1,0 +1,79 @@
+"""Owning processes on Linux, so that none outlives its run."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import psutil
+
+from yeto.errors import YetoError
+
+_SET_PARENT_DEATH_SIGNAL = 1
+_SET_CHILD_SUBREAPER = 36
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Keep every descendant findable: torchrun's workers leave its session, and vLLM's overwrite their environment."""
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent(how: signal.Signals = signal.SIGKILL) -> None:
+    _prctl(_SET_PARENT_DEATH_SIGNAL, how)
+
+
+def living_descendants(pid: int) -> list[psutil.Process]:
+    living = []
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if child.status() != psutil.STATUS_ZOMBIE:
+                    living.append(child)
+    return living
+
+
+def kill_all(processes: list[psutil.Process]) -> None:
+    # psutil compares start times before it signals, so a reused pid is safe.
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def sweep_descendants(patience: float = 30) -> None:
+    """Kill and reap everything below this process. One that is stuck in a driver is given up after `patience`."""
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
+        kill_all(living_descendants(os.getpid()))
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return
+        time.sleep(0.02)
+
+
+def run_worker(work: Callable[[], None]) -> NoReturn:
+    """The frame of a process on a node: its log, its last words and its exit status."""
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    log = logging.getLogger("yeto")
+    log.setLevel(logging.INFO)
+    status = 1
+    try:
+        work()
+        status = 0
+    except YetoError as error:
+        log.error("error: %s", error)
+    except Exception:
+        log.exception("crashed:")
+    # A thread that waits in a collective or on the store would block an ordinary exit.
+    os._exit(status)
