@@ -1,0 +1,1 @@
+"""Bytes under keys, on a file system, S3 or OSS."""

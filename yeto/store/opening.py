@@ -1,0 +1,59 @@
+"""From an address to a store."""
+
+import os
+from pathlib import Path
+
+from yeto.config.store_address import StoreAddress
+from yeto.errors import BadInput, quoted
+from yeto.store.base import Store
+from yeto.store.file import FileStore
+
+IMPLEMENTATION_VARIABLE = "YETO_RL_STORE_IMPL"
+COMMAND_PATIENCE = 5.0
+"""Seconds of failed retries after which a command that someone waits for gives up."""
+WORKER_PATIENCE = 300.0
+"""The same for a run's own processes, which should outlast a short outage."""
+
+_ENDPOINT_VARIABLES = {"s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"), "oss": ("OSS_ENDPOINT",)}
+_REGION_VARIABLES = {"s3": ("AWS_REGION", "AWS_DEFAULT_REGION"), "oss": ("OSS_REGION",)}
+
+
+def implementation(address: StoreAddress) -> str:
+    chosen = os.environ.get(IMPLEMENTATION_VARIABLE, "").strip().lower() or address.scheme
+    allowed = ["file"] if address.scheme == "file" else ["s3", "oss"]
+    if chosen not in allowed:
+        raise BadInput(
+            f"{IMPLEMENTATION_VARIABLE}={quoted(chosen)} cannot serve {address.url}. Use {' or '.join(allowed)}, or unset it."
+        )
+    return chosen
+
+
+def with_environment(address: StoreAddress) -> StoreAddress:
+    """The address with the endpoint and region that this machine would use, so that a node can be told."""
+    kind = implementation(address)
+    if kind == "file":
+        return address
+
+    def first(names: tuple[str, ...]) -> str | None:
+        return next((os.environ[name] for name in names if os.environ.get(name)), None)
+
+    region = address.region or first(_REGION_VARIABLES[kind])
+    endpoint = address.endpoint or first(_ENDPOINT_VARIABLES[kind])
+    if kind == "oss" and not endpoint:
+        if not region:
+            raise BadInput(f"{address.url} needs a `region` or an `endpoint`, or else OSS_REGION or OSS_ENDPOINT.")
+        endpoint = f"https://s3.oss-{region.removeprefix('oss-')}.aliyuncs.com"
+    try:
+        return StoreAddress(url=address.url, endpoint=endpoint, region=region, credentials_file=address.credentials_file)
+    except ValueError:
+        names = " and ".join((*_ENDPOINT_VARIABLES[kind], *_REGION_VARIABLES[kind]))
+        raise BadInput(f"The environment's endpoint or region for {address.url} is malformed. Check {names}.") from None
+
+
+def open_store(address: StoreAddress, patience: float = COMMAND_PATIENCE) -> Store:
+    kind = implementation(address)
+    if kind == "file":
+        return FileStore(Path(address.location))
+    from yeto.store.bucket import BucketStore  # boto3 takes a quarter of a second to import
+
+    return BucketStore(with_environment(address), kind, patience)
