@@ -1,0 +1,1 @@
+"""The integer grid and checkpoint conversion. The public functions are in `yeto.quant.api`."""

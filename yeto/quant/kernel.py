@@ -1,0 +1,69 @@
+"""The grid as one fused, vectorised loop. numba compiles it for this processor, so no compiler is needed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from yeto.quant.grid import ZERO_ROW_SCALE, Divide, half_range
+from yeto.quant.tensor_file import BF16, Array
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    options = {"nogil": True, "error_model": "numpy"}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # nowhere to write the cache
+        return numba.njit(**options)(function)
+
+
+@_compiled
+def _widen(bits: Any) -> Any:
+    return np.uint32(np.uint32(bits) << np.uint32(16)).view(np.float32)
+
+
+@_compiled
+def _round_to_bf16(value: Any) -> Any:
+    bits = np.float32(value).view(np.uint32)
+    nearest_even = np.uint32(bits + np.uint32(0x7FFF) + np.uint32((bits >> np.uint32(16)) & np.uint32(1)))
+    return np.uint32(nearest_even & np.uint32(0xFFFF0000)).view(np.float32)
+
+
+@_compiled
+def _quantize(values: Any, codes: Any, scales: Any, half: Any, zero_scale: Any, in_bf16: bool) -> bool:
+    low, high = np.int32(-half - 0.5), np.int32(half - 0.5)
+    for row in range(values.shape[0]):
+        source, target = values[row], codes[row]
+        # Without their sign, floats order as their bits do, and NaN and infinity come last.
+        largest = np.uint16(0)
+        for column in range(source.size):
+            largest = max(largest, np.uint16(source[column] & np.uint16(0x7FFF)))
+        if largest >= 0x7F80:
+            return False
+        scale = _round_to_bf16(_widen(largest) / half)
+        if scale == 0:
+            scale = zero_scale
+        scales[row] = np.float32(scale).view(np.uint32) >> 16
+        if in_bf16:
+            for column in range(source.size):
+                target[column] = min(max(np.int32(np.rint(_round_to_bf16(_widen(source[column]) / scale))), low), high)
+        else:
+            for column in range(source.size):
+                target[column] = min(max(np.int32(np.rint(_widen(source[column]) / scale)), low), high)
+    return True
+
+
+def quantize_rows(values: Array, bits: int, divide: Divide = "fp32", codes: Array | None = None) -> tuple[Array, Array]:
+    """int8 codes [rows, columns] and BF16 scales [rows, 1]. NaN or infinity raises ValueError. Releases the GIL."""
+    if values.ndim != 2 or not 2 <= bits <= 8 or divide not in ("fp32", "bf16"):
+        raise ValueError("The grid takes a matrix, 2 to 8 bits, and a division in fp32 or bf16.")
+    if codes is None:
+        codes = np.empty(values.shape, np.int8)
+    elif codes.shape != values.shape or codes.dtype != np.int8:
+        raise ValueError("The buffer for the codes must be int8, in the matrix's shape.")
+    scales = np.empty(len(values), np.uint16)
+    rounded = np.ascontiguousarray(values, BF16).view(np.uint16)
+    if not _quantize(rounded, codes, scales, np.float32(half_range(bits)), np.float32(ZERO_ROW_SCALE), divide == "bf16"):
+        raise ValueError("The values hold NaN or infinity.")
+    return codes, scales.view(BF16).reshape(-1, 1)

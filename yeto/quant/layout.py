@@ -1,0 +1,73 @@
+"""The files that a conversion or a release consists of, and where each tensor's values come from."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from yeto.quant.checkpoint import CONFIG, INDEX
+from yeto.quant.tensor_file import DTYPES, build_header, byte_size
+from yeto.quant.weights import Weight
+
+
+class Output(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    file: str
+    weight: Weight
+    holds: Literal["values", "codes", "scales"] = "values"
+    bits: int = 0
+
+    @property
+    def size(self) -> int:
+        return byte_size(self.dtype, self.shape)
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    name: str
+    header: bytes
+    outputs: list[tuple[Output, int]]
+    """Each with its offset in the file."""
+    size: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    files: list[OutputFile]
+    config: dict[str, Any]
+    companions: dict[str, Path]
+    carried: list[str]
+    """Tensors that come from the template, because the source lacks them."""
+
+    @classmethod
+    def of(cls, outputs: Iterable[Output], config: dict[str, Any], companions: dict[str, Path], carried: list[str]) -> "Layout":
+        by_file: dict[str, list[Output]] = {}
+        # Widest first keeps every tensor aligned.
+        for output in sorted(outputs, key=lambda output: (output.file, -DTYPES[output.dtype].itemsize, output.name)):
+            by_file.setdefault(output.file, []).append(output)
+        files = []
+        for name, own in by_file.items():
+            header, offsets = build_header((output.name, output.dtype, output.shape) for output in own)
+            files.append(OutputFile(name, header, list(zip(own, offsets, strict=False)), offsets[-1]))
+        return cls(files, config, companions, carried)
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [output for file in self.files for output, _ in file.outputs]
+
+    @property
+    def format(self) -> str:
+        narrowest = min((output.bits for output in self.outputs if output.bits), default=None)
+        return f"w{narrowest}a8" if narrowest else "bf16"
+
+    def small_files(self) -> dict[str, bytes]:
+        """Everything but the weights. The config comes last, as it is what makes a folder look like a model."""
+        index = {
+            "metadata": {"total_size": sum(output.size for output in self.outputs)},
+            "weight_map": dict(sorted((output.name, output.file) for output in self.outputs)),
+        }
+        written = {name: (json.dumps(content, indent=2) + "\n").encode() for name, content in ((INDEX, index), (CONFIG, self.config))}
+        return {name: path.read_bytes() for name, path in self.companions.items()} | written

@@ -1,0 +1,69 @@
+"""The `quantization_config` of a compressed-tensors checkpoint: writing ours, and reading a template's."""
+
+from typing import Any
+
+from yeto.errors import BadInput
+from yeto.quant.awq import is_target, matches
+from yeto.quant.checkpoint import CONFIG, Checkpoint
+from yeto.quant.families import VISION, has_experts, target_patterns
+from yeto.quant.grid import ACTIVATION_BITS, WEIGHT_BITS, Scheme
+
+# Spelt out at both levels: left to infer it, compressed-tensors picks `pack-quantized`, which Ascend refuses.
+_FORMAT = "int-quantized"
+
+
+def quantization_config(config: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
+    integers = {"type": "int", "symmetric": True}
+    group = {
+        "targets": [f"re:{pattern}" for pattern in target_patterns(config, scheme)],
+        "format": _FORMAT,
+        "weights": {"num_bits": WEIGHT_BITS[scheme], **integers, "strategy": "channel", "dynamic": False},
+        "input_activations": {"num_bits": ACTIVATION_BITS, **integers, "strategy": "token", "dynamic": True},
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _FORMAT,
+        "quantization_status": "compressed",
+        "ignore": ["lm_head", *([f"re:.*{VISION}.*"] if "vision_config" in config else [])],
+        "config_groups": {"group_0": group},
+    }
+
+
+def engine_warning(config: dict[str, Any], scheme: str) -> str | None:
+    if scheme == "w4a8" and not has_experts(config):
+        return (
+            "This model is dense, and neither vLLM-Ascend nor vLLM on an accelerator loads dense w4a8: only yeto's "
+            "built-in engine serves it. `--scheme w8a8` loads in both."
+        )
+    return None
+
+
+class WeightBits:
+    """The width of each quantized linear, by a checkpoint's config groups."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._where = checkpoint.folder / CONFIG
+        settings = checkpoint.config.get("quantization_config") or {}
+        try:
+            groups = [(group, group["weights"]) for group in settings["config_groups"].values()]
+            self._targets = [(target, weights["num_bits"]) for group, weights in groups for target in group["targets"]]
+            supported = all(
+                (group.get("format") or settings["format"]) == _FORMAT
+                and (weights["strategy"], weights.get("type", "int"), weights.get("symmetric", True)) == ("channel", "int", True)
+                for group, weights in groups
+            ) and all(is_target(target) and bits in (4, 8) for target, bits in self._targets)
+        except (KeyError, TypeError, AttributeError):
+            supported = False
+        if not supported:
+            raise BadInput(
+                f"{self._where}: is not compressed-tensors `{_FORMAT}` with symmetric int4 or int8 weights per channel. "
+                "Name a checkpoint in that format."
+            )
+
+    def of(self, module: str) -> int:
+        by_name = (bits for target, bits in self._targets if matches(target, module))
+        by_class = (bits for target, bits in self._targets if target == "Linear")
+        bits: int | None = next(by_name, None) or next(by_class, None)
+        if bits is None:
+            raise BadInput(f"{self._where}: no config group targets {module}, which is stored quantized. Mend its targets.")
+        return bits
