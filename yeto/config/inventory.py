@@ -218,6 +218,8 @@ def _check_same_kind(draft: _Draft, founder: _Draft, island: Island, format: str
     other = f"{founder.entry.name!r} on line {draft.document.line(founder.place)}"
     mine, theirs = (each.entry.card or each.entry.family for each in (draft, founder))
     if mine and theirs and mine != theirs and not {"card", "family"} & (draft.faulty | founder.faulty):
-        draft.fault("card", f"the island {island.name!r} has two card types: {mine} here, {theirs} in {other}. Use one.")
+        draft.fault(
+            "card", f"the island {island.name!r} has two card types: {mine} here, {theirs} in {other}. Use one."
+        )
     elif format != island.format:
         draft.fault("format", f"the island {island.name!r} has another format in {other}. Give its nodes the same one.")

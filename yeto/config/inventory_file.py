@@ -35,7 +35,9 @@ def _hops(text: str) -> str:
 
 
 Name = Annotated[Text, Field(max_length=63)]
-Mount = Annotated[Text, _matching(r"/[^:]*(:/[^:]*)?(:[a-zZ,]+)?", "must be /HOST[:/CONTAINER][:ro], in absolute paths")]
+Mount = Annotated[
+    Text, _matching(r"/[^:]*(:/[^:]*)?(:[a-zZ,]+)?", "must be /HOST[:/CONTAINER][:ro], in absolute paths")
+]
 Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "is not a variable's name")]
 Interface = Annotated[Text, _matching(r"[^\s/,=^]{1,15}", "must be one interface's name, such as bond0")]
 

@@ -111,7 +111,9 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
     folder = located(job.model, "model")
     is_folder = Path(folder).exists() or job.model.startswith(("/", ".", "~"))
     file, colon, function = job.reward.rpartition(":")
-    release = {key: located(value, "release", key) for key in ("template", "awq") if (value := getattr(job.release, key))}
+    release = {
+        key: located(value, "release", key) for key in ("template", "awq") if (value := getattr(job.release, key))
+    }
     return job.model_copy(
         update={
             "model": folder if is_folder else job.model,

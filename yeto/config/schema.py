@@ -34,7 +34,9 @@ def plain_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -85,7 +87,9 @@ def _explain(model: type[Section], error: Any) -> str:
     return f"{value}: {error['msg'].replace('Input should', 'it should')}."
 
 
-def validate(model: type[SectionT], value: Any, document: Document, place: Place = ()) -> tuple[SectionT | None, set[str]]:
+def validate(
+    model: type[SectionT], value: Any, document: Document, place: Place = ()
+) -> tuple[SectionT | None, set[str]]:
     """Record each fault of `value`. Returns the model without the faulty keys, so that checks go on, and those keys."""
     try:
         return model.model_validate(value), set()

@@ -83,13 +83,9 @@ class StoreAddress(StoreAccess):
         return self.model_copy(update=access.model_dump(exclude_none=True, exclude={"url"})) if access else self
 
 
-def without_password(text: str) -> str:
-    return re.sub(r"://[^\s/@:]*:[^\s@]*@", "://***@", text)
-
-
 def parse_store_url(url: str) -> StoreAddress:
     """A store that the command line names."""
     try:
         return StoreAddress(url=url).relative_to(Path.cwd() / "_")
     except ValueError:
-        raise BadInput(f"The store {without_password(url)!r} {_FORMS}, with no credentials in it.") from None
+        raise BadInput(f"The store {url!r} {_FORMS}, with no credentials in it.") from None

@@ -17,8 +17,8 @@ def encoding_of(start: bytes) -> str:
     return "utf-8-sig"
 
 
-def read_text(path: Path, limit_mib: int) -> str:
-    """The file's text, with Unix line ends and no byte-order mark."""
+def read_text(path: Path, limit_mib: int, *, lenient: bool = False) -> str:
+    """The file's text, with Unix line ends and no byte-order mark. `lenient` lets bytes that are no text pass."""
     try:
         with path.open("rb") as file:
             data = file.read((limit_mib << 20) + 1)
@@ -27,7 +27,7 @@ def read_text(path: Path, limit_mib: int) -> str:
     if len(data) > limit_mib << 20:
         raise BadInput(f"{path}: is larger than the limit of {limit_mib} MiB. Check that it is the right file.")
     try:
-        text = data.decode(encoding_of(data))
+        text = data.decode(encoding_of(data), "replace" if lenient else "strict")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}:{line}: is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None

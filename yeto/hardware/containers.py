@@ -16,7 +16,14 @@ class ContainerAccess:
 
 
 _ASCEND = ContainerAccess(
-    devices=("/dev/davinci[0-9]*", "/dev/davinci_manager", "/dev/devmm_svm", "/dev/hisi_hdc", "/dev/uburma", "/dev/ummu"),
+    devices=(
+        "/dev/davinci[0-9]*",
+        "/dev/davinci_manager",
+        "/dev/devmm_svm",
+        "/dev/hisi_hdc",
+        "/dev/uburma",
+        "/dev/ummu",
+    ),
     mounts=(
         "/usr/local/dcmi",
         "/usr/local/bin/npu-smi",

@@ -79,7 +79,9 @@ def read_factors(folder: Path) -> dict[str, Array]:
             if not (np.isfinite(factors[module]).all() and (factors[module] > 0).all()):
                 raise BadInput(f"{file}: the factors of {module} must be finite and positive. Calibrate again.")
     if not factors:
-        raise BadInput(f"{folder / SCALES}: holds no factors in a safetensors file. `yeto quant calibrate` writes them.")
+        raise BadInput(
+            f"{folder / SCALES}: holds no factors in a safetensors file. `yeto quant calibrate` writes them."
+        )
     return factors
 
 
@@ -102,7 +104,9 @@ def fold_factors(folder: Path, config: dict[str, Any], weights: dict[str, Weight
     for module, factors in read_factors(folder).items():
         own = [mapping for mapping in mappings if matches(mapping.smooth, module)]
         if not own:
-            raise BadInput(f"{folder / RECIPE}: no mapping smooths {module}, which has factors. Add one, or remove them.")
+            raise BadInput(
+                f"{folder / RECIPE}: no mapping smooths {module}, which has factors. Add one, or remove them."
+            )
         try:
             smoothing = rules.at(module)
             for mapping in own:
@@ -113,14 +117,18 @@ def fold_factors(folder: Path, config: dict[str, Any], weights: dict[str, Weight
                 "Remove that mapping and its factors."
             ) from None
         if len(factors) != (width := weights[smoothing.divided[0]].shape[0]):
-            raise BadInput(f"{folder / SCALES}: {module} has {len(factors)} factors for {width} channels. Calibrate on this model.")
+            raise BadInput(
+                f"{folder / SCALES}: {module} has {len(factors)} factors for {width} channels. Calibrate on this model."
+            )
         for name in smoothing.divided:
             offset = smoothing.offset if name.endswith(".weight") else 0.0
             folded[name] = replace(folded[name], fold=replace(folded[name].fold or Fold(), rows=factors, offset=offset))
         for name in smoothing.readers:
             # A router is stored in F32, so its product need not lose bits.
             dtype = "F32" if is_router(family_of(config), name) else folded[name].dtype
-            folded[name] = replace(folded[name], dtype=dtype, fold=replace(folded[name].fold or Fold(), columns=factors))
+            folded[name] = replace(
+                folded[name], dtype=dtype, fold=replace(folded[name].fold or Fold(), columns=factors)
+            )
     return folded
 
 
@@ -134,7 +142,13 @@ def write_factors(folder: Path, factors: dict[str, Array], rules: SmoothingRules
     for module in factors:
         balance.setdefault(pattern(module), set()).update(map(pattern, rules.at(module).readers))
     mappings = [{"smooth_layer": smooth, "balance_layers": sorted(readers)} for smooth, readers in balance.items()]
-    recipe = {"yeto_format_version": _FORMAT_VERSION, "awq_stage": {"awq_modifiers": {"AWQModifier": {"mappings": mappings}}}}
+    recipe = {
+        "yeto_format_version": _FORMAT_VERSION,
+        "awq_stage": {"awq_modifiers": {"AWQModifier": {"mappings": mappings}}},
+    }
     (folder / SCALES).mkdir(parents=True, exist_ok=True)
-    save_file({module: vector.astype(np.float32) for module, vector in factors.items()}, folder / SCALES / "factors.safetensors")
+    save_file(
+        {module: vector.astype(np.float32) for module, vector in factors.items()},
+        folder / SCALES / "factors.safetensors",
+    )
     (folder / RECIPE).write_text(yaml.safe_dump(recipe, sort_keys=False))

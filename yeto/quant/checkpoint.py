@@ -73,7 +73,9 @@ class Checkpoint:
         for file in files:
             for tensor in read_header(folder / file):
                 if (other := tensors.setdefault(tensor.name, tensor)) is not tensor:
-                    raise BadInput(f"{folder}: {tensor.name} is in both {other.path.name} and {file}. Remove the stale file.")
+                    raise BadInput(
+                        f"{folder}: {tensor.name} is in both {other.path.name} and {file}. Remove the stale file."
+                    )
         if not tensors:
             raise BadInput(f"{folder}: has no safetensors weights. Save the model in that format.")
         if listed:
@@ -94,7 +96,13 @@ def _read_index(folder: Path) -> dict[str, str]:
     if not isinstance(listed, dict) or not listed:
         raise BadInput(f"{folder / INDEX}: has no `weight_map`. Copy the file again.")
     for name, file in listed.items():
-        if not isinstance(file, str) or "/" in file or "\\" in file or "\0" in file or not file.endswith(".safetensors"):
+        if (
+            not isinstance(file, str)
+            or "/" in file
+            or "\\" in file
+            or "\0" in file
+            or not file.endswith(".safetensors")
+        ):
             raise BadInput(
                 f"{folder / INDEX}: puts {name} in {quoted(file)}, which is outside the folder or not a safetensors "
                 "file. An index must hold plain file names."
@@ -116,3 +124,13 @@ def _check_numbering(folder: Path, files: list[str]) -> None:
     total = files[0].removesuffix(".safetensors").rpartition("-of-")[2]
     if total.isdecimal() and "-of-" in files[0] and int(total) > len(files):
         raise BadInput(f"{folder}: has no index, and only {some(files)} of {int(total)} files. Copy the rest.")
+
+
+def stop_tokens(folder: Path) -> list[int]:
+    """The tokens that end an answer. An engine that is told to skip generation_config.json misses some."""
+    generation = folder / "generation_config.json"
+    configs = [text_config(read_config(folder)), read_json_object(generation) if generation.exists() else {}]
+    found = [config.get("eos_token_id") for config in configs]
+    return sorted(
+        {token for each in found for token in (each if isinstance(each, list) else [each]) if isinstance(token, int)}
+    )

@@ -2,10 +2,11 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar, cast
 
 from yeto.errors import BadInput, YetoError, some
 from yeto.quant.destination import Destination, fingerprint
@@ -17,6 +18,7 @@ from yeto.quant.source import Source
 from yeto.quant.template import template_layout
 from yeto.quant.writer import FileWriter, NotFinite
 
+FormatT = TypeVar("FormatT", bound=str)
 Progress = Callable[[int, int], None]
 """Called with the bytes written so far, and the bytes to write."""
 
@@ -44,6 +46,20 @@ def plan_layout(source: Source, scheme: Scheme | None, template: Path | None) ->
     if scheme not in (None, layout.format):
         raise BadInput(f"{template}: is a {layout.format} template, but {scheme} is asked for. Drop one of the two.")
     return layout
+
+
+def release_layouts(source: Source, formats: Sequence[FormatT], template: Path | None) -> dict[FormatT, Layout]:
+    """The layout of each format. The template governs the one that it is in."""
+    templated = template_layout(source, template) if template else None
+    if templated and templated.format not in formats:
+        raise BadInput(f"{template}: is a {templated.format} template, and no release has that format. Remove it.")
+
+    def layout(format: str) -> Layout:
+        if templated and templated.format == format:
+            return templated
+        return source.unquantized_layout() if format == "bf16" else source.quantized_layout(cast(Scheme, format))
+
+    return {format: layout(format) for format in formats}
 
 
 def share(files: list[OutputFile], index: int, count: int) -> list[OutputFile]:
@@ -79,7 +95,9 @@ def requant(
     """
     started = time.monotonic()
     if scheme not in (None, *WEIGHT_BITS) or divide not in ("fp32", "bf16"):
-        raise BadInput(f"The scheme must be w4a8 or w8a8, and the division fp32 or bf16; got {scheme!r} and {divide!r}.")
+        raise BadInput(
+            f"The scheme must be w4a8 or w8a8, and the division fp32 or bf16; got {scheme!r} and {divide!r}."
+        )
     if shard and finalize:
         raise BadInput("--finalize comes after every --shard has finished. Run it on its own.")
     folder, origin = Path(destination).expanduser(), locate(source)
@@ -129,7 +147,9 @@ def _require_all_files(target: Destination) -> None:
         )
 
 
-def _write(target: Destination, files: list[OutputFile], divide: Divide, progress: Progress | None, shared: bool) -> None:
+def _write(
+    target: Destination, files: list[OutputFile], divide: Divide, progress: Progress | None, shared: bool
+) -> None:
     target.begin(files)
     done, total = 0, sum(file.size for file in files)
 

@@ -30,7 +30,9 @@ def fingerprint(layout: Layout, divide: str) -> str:
     for file in layout.files:
         digest.update(file.name.encode() + file.header)
     weights = [output.weight for output in layout.outputs]
-    factors = {id(vector): vector for weight in weights if weight.fold for vector in (weight.fold.rows, weight.fold.columns)}
+    factors = {
+        id(vector): vector for weight in weights if weight.fold for vector in (weight.fold.rows, weight.fold.columns)
+    }
     for vector in factors.values():
         digest.update(b"" if vector is None else vector.tobytes())
     for path in dict.fromkeys(weight.stored.path for weight in weights):
@@ -45,7 +47,7 @@ def _source_times(file: OutputFile) -> list[int]:
     return [path.stat().st_mtime_ns for path in dict.fromkeys(output.weight.stored.path for output, _ in file.outputs)]
 
 
-def _content_digest(path: Path) -> str:
+def content_digest(path: Path) -> str:
     digest = blake3()
     with path.open("rb") as file:
         while chunk := file.read(1 << 20):
@@ -126,7 +128,7 @@ class Destination:
 
     def commit(self, file: OutputFile, *, with_digest: bool) -> None:
         """A file that may travel to another machine gets a digest."""
-        digest = _content_digest(self.partial(file)) if with_digest else None
+        digest = content_digest(self.partial(file)) if with_digest else None
         _sync(self.partial(file))
         (self.folder / file.name).unlink(missing_ok=True)
         self._write_note(file.name + _RECEIPT, digest=digest, source_times=_source_times(file))
@@ -143,7 +145,7 @@ class Destination:
         with path.open("rb") as written:
             if path.stat().st_size != file.size or written.read(len(file.header)) != file.header:
                 return "is truncated or damaged"
-        return "is damaged" if receipt["digest"] and receipt["digest"] != _content_digest(path) else None
+        return "is damaged" if receipt["digest"] and receipt["digest"] != content_digest(path) else None
 
     def finish(self) -> None:
         for name, content in self.layout.small_files().items():

@@ -64,6 +64,8 @@ def quantize_rows(values: Array, bits: int, divide: Divide = "fp32", codes: Arra
         raise ValueError("The buffer for the codes must be int8, in the matrix's shape.")
     scales = np.empty(len(values), np.uint16)
     rounded = np.ascontiguousarray(values, BF16).view(np.uint16)
-    if not _quantize(rounded, codes, scales, np.float32(half_range(bits)), np.float32(ZERO_ROW_SCALE), divide == "bf16"):
+    if not _quantize(
+        rounded, codes, scales, np.float32(half_range(bits)), np.float32(ZERO_ROW_SCALE), divide == "bf16"
+    ):
         raise ValueError("The values hold NaN or infinity.")
     return codes, scales.view(BF16).reshape(-1, 1)

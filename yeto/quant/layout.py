@@ -43,7 +43,9 @@ class Layout:
     """Tensors that come from the template, because the source lacks them."""
 
     @classmethod
-    def of(cls, outputs: Iterable[Output], config: dict[str, Any], companions: dict[str, Path], carried: list[str]) -> "Layout":
+    def of(
+        cls, outputs: Iterable[Output], config: dict[str, Any], companions: dict[str, Path], carried: list[str]
+    ) -> "Layout":
         by_file: dict[str, list[Output]] = {}
         # Widest first keeps every tensor aligned.
         for output in sorted(outputs, key=lambda output: (output.file, -DTYPES[output.dtype].itemsize, output.name)):
@@ -69,5 +71,8 @@ class Layout:
             "metadata": {"total_size": sum(output.size for output in self.outputs)},
             "weight_map": dict(sorted((output.name, output.file) for output in self.outputs)),
         }
-        written = {name: (json.dumps(content, indent=2) + "\n").encode() for name, content in ((INDEX, index), (CONFIG, self.config))}
+        written = {
+            name: (json.dumps(content, indent=2) + "\n").encode()
+            for name, content in ((INDEX, index), (CONFIG, self.config))
+        }
         return {name: path.read_bytes() for name, path in self.companions.items()} | written

@@ -49,7 +49,8 @@ class WeightBits:
             self._targets = [(target, weights["num_bits"]) for group, weights in groups for target in group["targets"]]
             supported = all(
                 (group.get("format") or settings["format"]) == _FORMAT
-                and (weights["strategy"], weights.get("type", "int"), weights.get("symmetric", True)) == ("channel", "int", True)
+                and (weights["strategy"], weights.get("type", "int"), weights.get("symmetric", True))
+                == ("channel", "int", True)
                 for group, weights in groups
             ) and all(is_target(target) and bits in (4, 8) for target, bits in self._targets)
         except (KeyError, TypeError, AttributeError):
@@ -65,5 +66,7 @@ class WeightBits:
         by_class = (bits for target, bits in self._targets if target == "Linear")
         bits: int | None = next(by_name, None) or next(by_class, None)
         if bits is None:
-            raise BadInput(f"{self._where}: no config group targets {module}, which is stored quantized. Mend its targets.")
+            raise BadInput(
+                f"{self._where}: no config group targets {module}, which is stored quantized. Mend its targets."
+            )
         return bits

@@ -73,11 +73,15 @@ class SmoothingRules:
             return ["self_attn.o_proj.weight"]
         if part.endswith(".up_proj"):
             if text_config(self.config).get("swiglu_limit") or model_type(self.config) == "glm5_next":
-                raise NotFoldable("this model clamps the up projection at swiglu_limit, and scaling would move the clamp")
+                raise NotFoldable(
+                    "this model clamps the up projection at swiglu_limit, and scaling would move the clamp"
+                )
             return [part.removesuffix("up_proj") + "down_proj.weight"]
         raise NotFoldable("only a layer's norms, v_proj and up_proj pass a factor on unchanged")
 
-    def _matrices(self, layer: str, blocks: tuple[str, ...], readers: re.Pattern[str], others: re.Pattern[str]) -> list[str]:
+    def _matrices(
+        self, layer: str, blocks: tuple[str, ...], readers: re.Pattern[str], others: re.Pattern[str]
+    ) -> list[str]:
         found = []
         for name in self.layers[layer]:
             if name.startswith(blocks) and len(self.weights[layer + name].shape) > 1:

@@ -36,7 +36,9 @@ class Source:
         refuse_if_quantized(checkpoint.config, folder / CONFIG)
         for name, tensor in checkpoint.tensors.items():
             if name.endswith(("weight", "weight_packed")) and tensor.dtype[0] in "IU":
-                raise BadInput(f"{tensor.path}: {name} is already quantized ({tensor.dtype}). Start from the BF16 model.")
+                raise BadInput(
+                    f"{tensor.path}: {name} is already quantized ({tensor.dtype}). Start from the BF16 model."
+                )
         weights = model_weights(checkpoint)
         config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
         if awq:
@@ -65,7 +67,9 @@ class Source:
                 outputs.append(Output(name, "I8", weight.shape, file, weight, "codes", bits))
                 outputs.append(Output(f"{name}_scale", "BF16", (weight.rows, 1), file, weight, "scales", bits))
             else:
-                outputs.append(Output(name, "F32" if is_router(family, name) else weight.dtype, weight.shape, file, weight))
+                outputs.append(
+                    Output(name, "F32" if is_router(family, name) else weight.dtype, weight.shape, file, weight)
+                )
         if len(outputs) == len(self.weights):
             raise BadInput(
                 f"{self.checkpoint.folder}: has no linear that {scheme} quantizes; none matches {targeted.pattern}. "

@@ -22,7 +22,9 @@ def template_layout(source: Source, folder: Path) -> Layout:
     bits = WeightBits(template)
 
     def another_model(cause: str) -> BadInput:
-        return BadInput(f"{folder}: is a template of another model: {cause}. Name a quantized copy of the source's base.")
+        return BadInput(
+            f"{folder}: is a template of another model: {cause}. Name a quantized copy of the source's base."
+        )
 
     theirs, ours = ({**text_config(each), "model_type": model_type(each)} for each in (template.config, source.config))
     for key in ("model_type", *_SAME_IN_BOTH):
@@ -36,17 +38,25 @@ def template_layout(source: Source, folder: Path) -> Layout:
         weight = available.get(owner)
         if weight is None:
             carried.append(name)
-            outputs.append(Output(name, tensor.dtype, tensor.shape, tensor.path.name, Weight(name, tensor.shape, tensor.dtype, tensor)))
+            outputs.append(
+                Output(
+                    name, tensor.dtype, tensor.shape, tensor.path.name, Weight(name, tensor.shape, tensor.dtype, tensor)
+                )
+            )
             continue
         if template.tensors[owner].shape != weight.shape or (holds == "scales" and tensor.elements != weight.rows):
             raise another_model(f"its {name} is {list(tensor.shape)}, and the source's {owner} is {list(weight.shape)}")
         if holds != "values":
             require_matrix(weight)
-        if tensor.dtype != weight.dtype and tensor.dtype not in {"codes": ("I8",), "scales": ("BF16", "F32")}.get(holds, FLOATS):
+        if tensor.dtype != weight.dtype and tensor.dtype not in {"codes": ("I8",), "scales": ("BF16", "F32")}.get(
+            holds, FLOATS
+        ):
             raise another_model(f"its {name} is {tensor.dtype}, which cannot hold the source's {holds}")
         width = 0 if holds == "values" else bits.of(owner.removesuffix(".weight"))
         outputs.append(Output(name, tensor.dtype, tensor.shape, tensor.path.name, weight, holds, width))
-    unused = [name for name, weight in source.weights.items() if not {name, weight.stored.name} & template.tensors.keys()]
+    unused = [
+        name for name, weight in source.weights.items() if not {name, weight.stored.name} & template.tensors.keys()
+    ]
     if unused := [name for name in unused if not (name == "lm_head.weight" and ours.get("tie_word_embeddings"))]:
         raise another_model(f"it lacks {some(unused)}")
     if stale := _in_trained_layers(carried, source):
@@ -67,4 +77,8 @@ def _in_trained_layers(carried: list[str], source: Source) -> list[str]:
     """Linears that would serve the template's old values among trained ones. A whole dropped layer is no such case."""
     layer = re.compile(r".*\blayers\.\d+\.")
     trained = {found[0] for name in source.weights if (found := layer.match(name))}
-    return [name for name in carried if name.endswith("_proj.weight") and (found := layer.match(name)) and found[0] in trained]
+    return [
+        name
+        for name in carried
+        if name.endswith("_proj.weight") and (found := layer.match(name)) and found[0] in trained
+    ]

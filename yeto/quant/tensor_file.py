@@ -101,7 +101,9 @@ def read_header(path: Path) -> list[StoredTensor]:
             raise damaged(f"{tensor.name} overlaps its neighbour, or leaves a gap")
         end += byte_size(tensor.dtype, tensor.shape)
     if end != size:
-        raise damaged(f"{'is truncated' if size < end else 'is too long'}: it has {size:,} bytes, and should have {end:,}")
+        raise damaged(
+            f"{'is truncated' if size < end else 'is too long'}: it has {size:,} bytes, and should have {end:,}"
+        )
     return tensors
 
 

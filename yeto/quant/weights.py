@@ -125,7 +125,9 @@ def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
         scales = checkpoint.tensors.get(f"{name}_scale_inv" if is_fp8 else f"{name}_scale")
         if is_fp8 or (tensor.dtype == "I8" and scales):
             if scales is None:
-                raise BadInput(f"{tensor.path}: the FP8 tensor {name} has no {name}_scale_inv. Use a block-scaled FP8 or a BF16 model.")
+                raise BadInput(
+                    f"{tensor.path}: the FP8 tensor {name} has no {name}_scale_inv. Use a block-scaled FP8 or a BF16 model."
+                )
             weight = replace(weight, dtype="BF16", scales=scales, scale_block=_scale_block(checkpoint, tensor, scales))
             consumed.add(scales.name)
         weights[name] = weight
@@ -135,9 +137,16 @@ def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
 def _scale_block(checkpoint: Checkpoint, tensor: StoredTensor, scales: StoredTensor) -> tuple[int, int]:
     settings = checkpoint.config.get("quantization_config") or {}
     block = (1, *tensor.shape[-1:]) if tensor.dtype == "I8" else settings.get("weight_block_size") or (128, 128)
-    if len(tensor.shape) > 1 and isinstance(block, list | tuple) and [type(size) for size in block] == [int, int] and min(block) > 0:
+    if (
+        len(tensor.shape) > 1
+        and isinstance(block, list | tuple)
+        and [type(size) for size in block] == [int, int]
+        and min(block) > 0
+    ):
         bands, across = (-(-size // step) for size, step in zip(tensor.shape[-2:], block, strict=True))
-        if scales.elements == math.prod(tensor.shape[:-2]) * bands * across and (across == 1 or scales.shape[-1] == across):
+        if scales.elements == math.prod(tensor.shape[:-2]) * bands * across and (
+            across == 1 or scales.shape[-1] == across
+        ):
             return block[0], block[1]
     raise BadInput(
         f"{scales.path}: {scales.name} has the shape {list(scales.shape)}, which does not cover {list(tensor.shape)} "

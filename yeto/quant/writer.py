@@ -36,7 +36,9 @@ class Piece(NamedTuple):
 
 def pieces(output: Output, elements: int) -> Iterator[Piece]:
     weight = output.weight
-    total, step = (weight.elements, elements) if output.holds == "values" else (weight.rows, max(1, elements // weight.columns))
+    total, step = (
+        (weight.elements, elements) if output.holds == "values" else (weight.rows, max(1, elements // weight.columns))
+    )
     return (Piece(output, start, min(start + step, total)) for start in range(0, total, step))
 
 

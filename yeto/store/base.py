@@ -31,6 +31,8 @@ class Store(ABC):
     """Keys are paths with `/`. A folder is given without its last slash, and `""` is the root."""
 
     url: str
+    poll_seconds = 0.25
+    """A pause between two looks for a key that is expected."""
 
     @abstractmethod
     def get_with_age(self, key: str) -> tuple[bytes, float] | None:
@@ -85,3 +87,6 @@ class Store(ABC):
     def clock_offset(self) -> float:
         """The seconds by which this machine's clock is ahead of the store's."""
         return 0.0
+
+    def calibrate_ages(self) -> None:  # noqa: B027  (a bucket's reply states its own time, and needs none)
+        """Call before relying on the ages that `get_with_age` gives."""

@@ -81,7 +81,9 @@ class BucketStore(Store):
     def objects(self, folder: str) -> list[Listed]:
         found = (each for page in self._pages(folder) for each in page.get("Contents", ()))
         # A web console makes an empty object for each folder that is created in it.
-        return sorted(Listed(e["Key"].removeprefix(self._prefix), e["Size"]) for e in found if not e["Key"].endswith("/"))
+        return sorted(
+            Listed(e["Key"].removeprefix(self._prefix), e["Size"]) for e in found if not e["Key"].endswith("/")
+        )
 
     def folders(self, folder: str) -> list[str]:
         found = (each for page in self._pages(folder, Delimiter="/") for each in page.get("CommonPrefixes", ()))

@@ -10,7 +10,7 @@ from yeto.config.text import read_text
 from yeto.errors import BadInput
 
 _AWS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_VARIABLES = {
+KEY_VARIABLES = {
     "s3": [_AWS],
     "oss": [
         ("OSS_ACCESS_KEY_ID", "OSS_ACCESS_KEY_SECRET", "OSS_SESSION_TOKEN"),
@@ -31,10 +31,10 @@ class Credentials:
 def load_credentials(kind: str, file: str | None) -> Credentials:
     if file:
         return _from_file(Path(file).expanduser())
-    for key, secret, token in _VARIABLES[kind]:
+    for key, secret, token in KEY_VARIABLES[kind]:
         if os.environ.get(key) and os.environ.get(secret):
             return Credentials(os.environ[key].strip(), os.environ[secret].strip(), os.environ.get(token) or None)
-    key, secret, _ = _VARIABLES[kind][0]
+    key, secret, _ = KEY_VARIABLES[kind][0]
     raise BadInput(f"The {kind}:// store has no credentials. Set {key} and {secret}, or give `credentials_file`.")
 
 

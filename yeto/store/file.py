@@ -14,6 +14,8 @@ _UNFINISHED = ".unfinished-"
 
 
 class FileStore(Store):
+    poll_seconds = 0.05
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.url = f"file://{root}"
@@ -82,7 +84,9 @@ class FileStore(Store):
                 yield from (Path(parent, name) for name in names)
 
     def objects(self, folder: str) -> list[Listed]:
-        keys = (str(file.relative_to(self.root)) for file in self._files(folder) if not file.name.startswith(_UNFINISHED))
+        keys = (
+            str(file.relative_to(self.root)) for file in self._files(folder) if not file.name.startswith(_UNFINISHED)
+        )
         return sorted(Listed(key, size) for key in keys if (size := self.size(key)) is not None)
 
     def folders(self, folder: str) -> list[str]:
@@ -114,7 +118,7 @@ class FileStore(Store):
         return len(unfinished)
 
     def clock_offset(self) -> float:
-        """A file server stamps files by its own clock. From this call on, ages are corrected by the difference."""
+        """A file server stamps files by its own clock."""
         if self._offset is None:
             probe = self.root / (_UNFINISHED + uuid.uuid4().hex)
             try:
@@ -124,3 +128,6 @@ class FileStore(Store):
             except OSError:  # a read-only mount
                 self._offset = 0.0
         return self._offset
+
+    def calibrate_ages(self) -> None:
+        self.clock_offset()

@@ -68,7 +68,10 @@ def _large_files(store: Store, folder: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "up").write_bytes(content)
         store.upload(f"{folder}/large", Path(scratch, "up"))
-        if not store.download(f"{folder}/large", Path(scratch, "down")) or Path(scratch, "down").read_bytes() != content:
+        if (
+            not store.download(f"{folder}/large", Path(scratch, "down"))
+            or Path(scratch, "down").read_bytes() != content
+        ):
             raise StoreError("A file that moved in parts came back changed. Check for a proxy that alters ranges.")
 
 

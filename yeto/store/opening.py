@@ -14,7 +14,7 @@ COMMAND_PATIENCE = 5.0
 WORKER_PATIENCE = 300.0
 """The same for a run's own processes, which should outlast a short outage."""
 
-_ENDPOINT_VARIABLES = {"s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"), "oss": ("OSS_ENDPOINT",)}
+ENDPOINT_VARIABLES = {"s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"), "oss": ("OSS_ENDPOINT",)}
 _REGION_VARIABLES = {"s3": ("AWS_REGION", "AWS_DEFAULT_REGION"), "oss": ("OSS_REGION",)}
 
 
@@ -38,15 +38,17 @@ def with_environment(address: StoreAddress) -> StoreAddress:
         return next((os.environ[name] for name in names if os.environ.get(name)), None)
 
     region = address.region or first(_REGION_VARIABLES[kind])
-    endpoint = address.endpoint or first(_ENDPOINT_VARIABLES[kind])
+    endpoint = address.endpoint or first(ENDPOINT_VARIABLES[kind])
     if kind == "oss" and not endpoint:
         if not region:
             raise BadInput(f"{address.url} needs a `region` or an `endpoint`, or else OSS_REGION or OSS_ENDPOINT.")
         endpoint = f"https://s3.oss-{region.removeprefix('oss-')}.aliyuncs.com"
     try:
-        return StoreAddress(url=address.url, endpoint=endpoint, region=region, credentials_file=address.credentials_file)
+        return StoreAddress(
+            url=address.url, endpoint=endpoint, region=region, credentials_file=address.credentials_file
+        )
     except ValueError:
-        names = " and ".join((*_ENDPOINT_VARIABLES[kind], *_REGION_VARIABLES[kind]))
+        names = " and ".join((*ENDPOINT_VARIABLES[kind], *_REGION_VARIABLES[kind]))
         raise BadInput(f"The environment's endpoint or region for {address.url} is malformed. Check {names}.") from None
 
 

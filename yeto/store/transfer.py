@@ -143,7 +143,9 @@ class Download:
         descriptor = os.open(self.partial, os.O_WRONLY | os.O_CREAT | (0 if self.done else os.O_TRUNC), 0o666)
         try:
             offsets = [offset for offset in range(0, self.size, self.parts.size) if offset not in self.done]
-            self.parts.map(lambda offset: self._part(descriptor, offset, first["Body"] if offset == 0 else None), offsets)
+            self.parts.map(
+                lambda offset: self._part(descriptor, offset, first["Body"] if offset == 0 else None), offsets
+            )
         finally:
             first["Body"].close()
             os.close(descriptor)

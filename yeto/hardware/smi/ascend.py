@@ -50,7 +50,9 @@ def read_ascend_map(lines: list[str]) -> list[CardReading]:
             number = {key: int(value) for key, value in row.items() if re.fullmatch(r"[0-9]{1,9}", value)}
             if "logic id" in number:
                 npu, chip, physical = number.get("npu id"), number.get("chip id"), number.get("phy-id")
-                cards.append(CardReading(number["logic id"], row.get("name"), npu_id=npu, chip_id=chip, phy_id=physical))
+                cards.append(
+                    CardReading(number["logic id"], row.get("name"), npu_id=npu, chip_id=chip, phy_id=physical)
+                )
     return cards
 
 

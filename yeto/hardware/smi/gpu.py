@@ -35,7 +35,9 @@ def _mebibytes(cell: str) -> int | None:
 
 def _from_fields(position: int, row: dict[str, str]) -> CardReading:
     faults = [found[1] for cell in row.values() if (found := _FAULT_CELL.fullmatch(cell))]
-    faults += [f"{key}: {cell}" for key, cell in row.items() if _FAULT_FIELD.fullmatch(key) and not _NO_FAULT.fullmatch(cell)]
+    faults += [
+        f"{key}: {cell}" for key, cell in row.items() if _FAULT_FIELD.fullmatch(key) and not _NO_FAULT.fullmatch(cell)
+    ]
     name = row.get("name") or row.get("gpu_name") or row.get("ppu_name")
     return CardReading(
         index=int(row["index"]) if re.fullmatch(r"[0-9]{1,9}", row.get("index", "")) else position,
@@ -55,7 +57,9 @@ def read_table(lines: list[str]) -> list[CardReading]:
             continue
         if _BUS_ID.match(row[1]) and (first := re.fullmatch(r"(\d{1,9})\s+(.+?)(\s+(On|Off|N/A|TCC|WDDM))?", row[0])):
             broken = re.fullmatch(r"[1-9]\d*", row[2])
-            cards.append(CardReading(int(first[1]), first[2], health=f"{row[2]} uncorrected ECC errors" if broken else None))
+            cards.append(
+                CardReading(int(first[1]), first[2], health=f"{row[2]} uncorrected ECC errors" if broken else None)
+            )
         if cards and (memory := _USED_OF_TOTAL.search(row[1])):
             cards[-1] = replace(cards[-1], memory_used_mib=int(memory[1]), memory_total_mib=int(memory[2]))
         if cards and "ERR!" in " ".join(row):

@@ -1,0 +1,7 @@
+# The quick start's job. Most of what it teaches is to answer within ten tokens, not arithmetic.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: sums.jsonl
+reward: exact_number
+steps: 24
+optimizer: {lr: 4.0e-5, schedule: linear, weight_decay: 0}
+rollout: {prompts_per_step: 8, answers_per_prompt: 8, max_new_tokens: 10}

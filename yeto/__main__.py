@@ -1,0 +1,3 @@
+from yeto.cli.main import main
+
+main()

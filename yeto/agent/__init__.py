@@ -1,0 +1,1 @@
+"""Keeps a node's processes as the journal says."""

@@ -1,0 +1,38 @@
+"""The detached process above the agent. It does so little that it will be there to sweep, however the agent ends."""
+
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from yeto.processes import adopt_orphans, sweep_descendants
+
+_AGENT_STARTS = 3
+
+
+def main(folder: Path) -> int:
+    adopt_orphans()
+    with (folder / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return 0  # a start that was sent twice
+        (folder / "start.sh").unlink(missing_ok=True)  # it holds the store's keys
+        for _ in range(_AGENT_STARTS):
+            agent = subprocess.Popen([sys.executable, "-m", "yeto.agent"])
+            signal.signal(signal.SIGTERM, lambda *_, agent=agent: agent.terminate())
+            # This reaps adopted orphans too, which Popen.wait would leave as zombies.
+            while (ended := os.wait())[0] != agent.pid:
+                pass
+            sweep_descendants()
+            if ended[1] == 0:
+                return 0
+            time.sleep(0.5)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

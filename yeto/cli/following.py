@@ -1,0 +1,77 @@
+"""Follows a run until it ends."""
+
+import contextlib
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from yeto.cli.output import printable, say
+from yeto.cli.views import progress_text
+from yeto.errors import YetoError
+from yeto.exchange.journal import Journal
+from yeto.exchange.metrics import read_metrics
+from yeto.exchange.run import Run
+from yeto.report.status import Status, read_status
+from yeto.store.base import StoreError
+from yeto.store.opening import WORKER_PATIENCE
+
+_STALL_PATIENCE_S = 120
+
+
+def how_to_go_on(run: Run) -> str:
+    target = shlex.join([run.name, "--store", run.store.url])
+    return f"The run goes on without this terminal.\n  Follow it: yeto rl status {target} --watch\n  Stop it:   yeto rl stop {target}"
+
+
+def statuses(journal: Journal) -> Iterator[Status]:
+    """One a second, up to the one that ends the run. It outlasts a short outage of the store, as the run does."""
+    last_read = last_alive = time.monotonic()
+    while True:
+        try:
+            status, last_read = read_status(journal), time.monotonic()
+        except StoreError as error:
+            if time.monotonic() - last_read > WORKER_PATIENCE:
+                raise
+            say(f"warning: {error}")
+        else:
+            yield status
+            if status.has_ended:
+                return
+            last_alive = last_alive if status.state == "stalled" else last_read
+            if last_read - last_alive > _STALL_PATIENCE_S:
+                raise YetoError(
+                    f"The run has stalled, waiting for {status.waiting_for}. Launch it again under its name to resume it."
+                )
+        time.sleep(1)
+
+
+@contextlib.contextmanager
+def live_text(on_stderr: bool) -> Iterator[Callable[[str], None]]:
+    """Text that is redrawn in place on a terminal."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(console=Console(stderr=on_stderr), auto_refresh=False, transient=on_stderr) as live:
+        yield lambda text: live.update(Text(printable(text)), refresh=True)
+
+
+def follow(journal: Journal, tell: Callable[[str], None]) -> Status:
+    """Tell a line for each step. On a terminal, another below them says what the run is doing."""
+    shown, waited = None, None
+    with live_text(on_stderr=True) if sys.stderr.isatty() else contextlib.nullcontext() as draw:
+        for status in statuses(journal):
+            for each in read_metrics(
+                journal.run, range((status.step if shown is None else shown) + 1, status.step + 1)
+            ):
+                line = progress_text(replace(status, step=int(each["step"] or 0), reward=each["reward/mean"]))
+                tell(line + ("" if each["rollout_corr/kl"] is None else f"  kl {each['rollout_corr/kl']:.3f}"))
+            shown = status.step
+            doing = status.state + (f": waiting for {status.waiting_for}" if status.waiting_for else "")
+            if draw:
+                draw(f"{progress_text(status)}  {doing}")
+            elif status.state in ("starting", "stalled") and doing != waited:
+                say(waited := doing)
+    return status

@@ -1,0 +1,157 @@
+"""`yeto nodes`."""
+
+from dataclasses import asdict
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from yeto.cli.options import InventoryOption, StoreOption, store_address
+from yeto.cli.output import JsonOption, print_json, say, show, table
+from yeto.cli.views import preflight_text
+from yeto.errors import BadInput, quoted
+
+app = typer.Typer(help="Check and describe the nodes.", no_args_is_help=True)
+Tool = Enum("Tool", {name: name for name in ("nvidia-smi", "npu-smi", "ppu-smi")})  # type: ignore[misc]
+
+
+def _described(node: Any) -> dict[str, Any]:
+    from yeto.hardware.catalog import TORCH_DEVICE
+
+    # A variable's value may be a secret.
+    return {**node.model_dump(mode="json"), "env": dict.fromkeys(node.env, "***"), "device": TORCH_DEVICE[node.family]}
+
+
+@app.command()
+def check(
+    node_inventory: InventoryOption,
+    store: StoreOption = None,
+    offline: Annotated[bool, typer.Option("--offline", help="Validate the inventory alone.")] = False,
+    deep: Annotated[bool, typer.Option("--deep", help="Also run an all-reduce on each island's cards.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Check that every node is as the inventory says, and ready for a run.
+
+    Example: yeto nodes check --node-inventory nodes.yaml --deep
+    """
+    from yeto.config.inventory import load_inventory
+
+    if offline and deep:
+        raise BadInput("--deep uses the nodes, and --offline dials none. Give one of the two.")
+    inventory = load_inventory(node_inventory)
+    if offline:
+        islands = [
+            {"name": each.name, "role": each.role, "nodes": [m.node.name for m in each.members]}
+            for each in inventory.islands
+        ]
+        if as_json:
+            print_json({"ok": True, "nodes": [_described(node) for node in inventory.nodes], "islands": islands})
+        else:
+            show(f"{node_inventory} is valid: {len(inventory.nodes)} nodes in {len(islands)} islands.")
+        return
+    from yeto.pool.preflight import check_pool
+
+    if not store and not inventory.store:
+        say(f"warning: {node_inventory} names no store, so none is checked.")
+    preflight = check_pool(
+        inventory, store_address(store, inventory) if store or inventory.store else None, say, deep=deep
+    )
+    if not as_json:
+        show(preflight_text(preflight))
+        preflight.require_passed()
+        return
+    nodes = [
+        {
+            "name": name,
+            "ok": not each.problems,
+            "problems": each.problems,
+            "warnings": each.warnings,
+            "cards": each.cards,
+        }
+        | {"versions": each.probe.versions if each.probe else {}}
+        for name, each in preflight.reports.items()
+    ]
+    print_json(
+        {
+            "ok": preflight.passed,
+            "nodes": nodes,
+            "all_reduce_gb_per_s": preflight.bandwidths,
+            "shipped_bytes": preflight.shipped_bytes,
+        }
+    )
+    raise typer.Exit(0 if preflight.passed else 1)
+
+
+@app.command()
+def discover(
+    targets: Annotated[
+        list[str], typer.Argument(metavar="TARGET...", help="[USER@]HOST[:PORT], an SSH alias, or `local`.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="A new file, in place of stdout.")
+    ] = None,
+    store: Annotated[str | None, typer.Option(metavar="URL", help="The store to name in it.")] = None,
+    python: Annotated[str | None, typer.Option(metavar="PATH", help="The nodes' interpreter.")] = None,
+    setup: Annotated[str | None, typer.Option(metavar="PATH", help="A script on the nodes to source first.")] = None,
+    jump: Annotated[str | None, typer.Option(metavar="TARGET", help="The jump host.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write an inventory from what the nodes report. Check the roles that it proposes.
+
+    Example: yeto nodes discover root@ppu-0 npu-0 --store oss://rl-runs -o nodes.yaml
+    """
+    import asyncio
+
+    import yaml
+    from pydantic import ValidationError
+
+    from yeto.config.store_address import parse_store_url
+    from yeto.pool import discovery
+
+    if output and output.exists():
+        raise BadInput(f"{output}: exists already. Name a new file.")
+    content = {"store": parse_store_url(store).url} if store else {}
+    defaults = {key: value for key, value in {"python": python, "setup": setup, "jump": jump}.items() if value}
+    try:
+        unique = [target for at, target in enumerate(targets) if target == "local" or target not in targets[:at]]
+        content |= asyncio.run(discovery.discover(unique, defaults, None))
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        raise BadInput(f"{quoted(error['input'])} {error['msg'].removeprefix('Value error, ')}.") from None
+    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None, width=200)
+    if output:
+        output.write_text(text, encoding="utf-8")
+        say(f"Wrote {output}.")
+    if as_json:
+        print_json(content)
+    elif not output:
+        print(text, end="")
+
+
+@app.command("read-cards")
+def read_cards(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="What the tool printed.")],
+    tool: Annotated[Tool, typer.Option(case_sensitive=False, help="The tool that printed it.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Read a card tool's saved output, as the preflight would.
+
+    Example: yeto nodes read-cards --tool npu-smi npu-smi-info.txt
+    """
+    from yeto.config.text import read_text
+    from yeto.hardware import smi
+    from yeto.hardware.catalog import Catalog
+
+    try:
+        readings = smi.read_cards(tool.value, read_text(file, 4, lenient=True))
+    except smi.CardToolError as error:
+        raise smi.CardToolError(f"{file}: {error}") from None
+    catalog = Catalog()
+    cards = [
+        {**asdict(each), "card": known.name if (known := catalog.find(each.model or "")) else None} for each in readings
+    ]
+    columns = ("index", "name", "card", "memory_total_mib", "memory_used_mib", "health")
+    print_json({"cards": cards}) if as_json else show(
+        table([name.upper() for name in columns], ([card[name] for name in columns] for card in cards))
+    )

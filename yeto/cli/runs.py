@@ -1,0 +1,191 @@
+"""`yeto rl status`, `metrics`, `logs`, `stop` and `prune`."""
+
+import contextlib
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from yeto.cli.options import MaybeInventory, RunArgument, StoreOption, open_journal
+from yeto.cli.output import JsonOption, print_json, say, show, size, table
+from yeto.cli.views import status_text
+from yeto.errors import BadInput, YetoError, some, suggestion
+
+app = typer.Typer()
+_COLUMNS = (
+    "step",
+    "reward/mean",
+    "rollout_corr/kl",
+    "response_length/mean",
+    "actor/grad_norm",
+    "release/bytes",
+    "timing_s/step",
+)
+
+
+@app.command()
+def status(
+    run: RunArgument = None,
+    store: StoreOption = None,
+    node_inventory: MaybeInventory = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until the run ends.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show how a run stands. It reads the store alone.
+
+    Example: yeto rl status --watch
+    """
+    from yeto.cli.following import live_text, statuses
+    from yeto.report.status import read_status
+
+    journal = open_journal(run, store, node_inventory)
+    found, shown = read_status(journal), None
+    with (
+        live_text(on_stderr=False)
+        if watch and sys.stdout.isatty() and not as_json
+        else contextlib.nullcontext() as draw
+    ):
+        for found in statuses(journal) if watch else [found]:  # noqa: B020
+            if not as_json and (draw or (found.state, found.step) != shown):
+                (draw or show)(status_text(found))
+                shown = found.state, found.step
+    if as_json:
+        print_json(found)
+
+
+@app.command()
+def metrics(
+    run: RunArgument = None,
+    store: StoreOption = None,
+    node_inventory: MaybeInventory = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show each completed step's figures. --json has all of them.
+
+    Example: yeto rl metrics --json
+    """
+    from yeto.exchange.metrics import read_metrics
+
+    journal = open_journal(run, store, node_inventory)
+    records = read_metrics(journal.run, range(1, journal.refresh().trained_steps + 1))
+    if as_json:
+        print_json(records)
+    else:
+        show(
+            table(
+                _COLUMNS,
+                (
+                    [f"{value:.4g}" if isinstance(value, float) else value for value in map(each.get, _COLUMNS)]
+                    for each in records
+                ),
+            )
+        )
+
+
+@app.command()
+def logs(
+    run: RunArgument = None,
+    store: StoreOption = None,
+    node_inventory: MaybeInventory = None,
+    island: Annotated[str | None, typer.Option(metavar="NAME", help="Only this island's.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the workers' output, from every node.
+
+    Example: yeto rl logs --island trainer --follow
+    """
+    from yeto.cli.following import statuses
+    from yeto.report.logs import Line, LogReader
+
+    journal = open_journal(run, store, node_inventory)
+    if island is not None and island not in (
+        known := {*journal.refresh().starts, *(each.name for each in journal.state.spec.islands)}
+    ):
+        raise BadInput(f"The run {journal.run.name} has no island {island!r}. {suggestion(island, sorted(known))}")
+    reader, lines = LogReader(journal.run, island), list[Line]()
+
+    def take() -> None:
+        for line in reader.new_lines():
+            lines.append(line) if as_json else show(f"[{line.island}@{line.node}] {line.text}")
+
+    if follow and not journal.refresh().end:
+        for _ in statuses(journal):
+            take()
+        time.sleep(4)  # the agents ship their last lines after the end
+    take()
+    if as_json:
+        print_json(lines)
+
+
+@app.command()
+def stop(
+    run: RunArgument = None,
+    store: StoreOption = None,
+    node_inventory: MaybeInventory = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Stop a run, and wait until its processes are gone. Launching it again resumes it.
+
+    Example: yeto rl stop my-run
+    """
+    import asyncio
+
+    from yeto.config.inventory import load_inventory
+    from yeto.exchange.entries import End
+    from yeto.pool.home import LastLaunch
+    from yeto.pool.launching import clear_nodes
+    from yeto.report.status import read_status
+
+    journal = open_journal(run, store, node_inventory)
+    state = journal.append(lambda state: None if state.end else End(state="stopped"))
+    inventory, last = load_inventory(node_inventory) if node_inventory else None, LastLaunch.load()
+    if not inventory and last and (last.run, last.store.url) == (journal.run.name, journal.run.store.url):
+        with contextlib.suppress(BadInput):
+            inventory = load_inventory(Path(last.inventory))
+    if doubtful := asyncio.run(clear_nodes(journal.run, state, inventory)):
+        fix = (
+            "Repeat this once they can be reached."
+            if inventory
+            else "Repeat this with --node-inventory, to clear them over SSH."
+        )
+        raise YetoError(
+            f"The run {journal.run.name} has ended, but {some(doubtful)} did not confirm that its processes are gone. {fix}"
+        )
+    found = read_status(journal)
+    print_json(found) if as_json else show(
+        f"The run {found.run} has {found.state} at step {found.step}, and has left its nodes."
+    )
+
+
+@app.command()
+def prune(
+    run: RunArgument = None,
+    store: StoreOption = None,
+    node_inventory: MaybeInventory = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="The whole run, and not only its outdated releases.")
+    ] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove them. Without this, they are only listed.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """List what can be removed of a run from the store, and with --yes remove it.
+
+    Example: yeto rl prune my-run --all --yes
+    """
+    from yeto.report.pruning import removable, remove
+
+    if everything and run is None:
+        raise BadInput("--all removes a whole run, so name it: yeto rl prune RUN --all")
+    journal = open_journal(run, store, node_inventory)
+    objects = removable(journal, everything=everything)
+    total = sum(each.size for each in objects)
+    if objects and not as_json:
+        show(table(("KEY", "SIZE"), ((each.key, size(each.size)) for each in objects)))
+    aborted = remove(journal, objects) if yes else 0
+    if as_json:
+        print_json({"removed": yes, "bytes": total, "keys": [each.key for each in objects], "aborted_uploads": aborted})
+    else:
+        say(f"{'Removed' if yes else 'With --yes, this removes'} {len(objects)} objects, {size(total)}.")

@@ -1,0 +1,35 @@
+"""`python -m yeto.engine FOLDER --port PORT`, with vLLM's names for its flags."""
+
+import argparse
+import asyncio
+from pathlib import Path
+
+from aiohttp import web
+
+from yeto.processes import die_with_parent, run_worker
+
+
+async def _serve(options: argparse.Namespace) -> None:
+    from yeto.engine.server import Server
+
+    server = Server(options.folder, options.served_model_name, options.max_model_len, options.max_num_seqs)
+    runner = web.AppRunner(server.application(), access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", options.port).start()  # its routes take no key, so loopback only
+    await server.runner.run_forever()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="yeto's built-in inference server.")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--served-model-name", default="policy")
+    parser.add_argument("--max-model-len", type=int, default=2048)
+    parser.add_argument("--max-num-seqs", type=int, default=128)
+    options = parser.parse_args()
+    die_with_parent()
+    run_worker(lambda: asyncio.new_event_loop().run_until_complete(_serve(options)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""Continuous batching: requests join and leave between any two tokens, and a request's prompt is computed once."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from yeto.engine.cache import KeyValueCache
+from yeto.modeling.attention import PackedRow
+
+_PREFILL_TOKENS = 2048
+
+
+@dataclass
+class Choice:
+    request: "Request"
+    randomness: random.Random
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: str | None = None
+
+
+@dataclass
+class Request:
+    prompt: list[int]
+    n: int
+    max_tokens: int
+    temperature: float
+    seed: int
+    stop_tokens: Set[int]
+    score_prompt: bool = False
+    done: Callable[[], object] = lambda: None
+    choices: list[Choice] = field(init=False)
+    prompt_logprobs: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.choices = [Choice(self, random.Random(self.seed + index)) for index in range(self.n)]
+
+
+class Batch:
+    def __init__(self, model: Any, device: torch.device, max_sequences: int) -> None:
+        self.model, self.device, self.max_sequences = model, device, max_sequences
+        self.waiting: deque[Request] = deque()
+        self.running: list[Choice] = []
+        self._cache = KeyValueCache()
+
+    @torch.inference_mode()
+    def advance(self) -> None:
+        """Admit what fits, or else add one token to every running sequence."""
+        admitted: list[Request] = []
+        rows, tokens = len(self.running), 0
+        while (
+            self.waiting and tokens < _PREFILL_TOKENS and (not rows or rows + self.waiting[0].n <= self.max_sequences)
+        ):
+            admitted.append(self.waiting.popleft())
+            rows, tokens = rows + admitted[-1].n, tokens + len(admitted[-1].prompt)
+        if admitted:
+            self._prefill(admitted)
+        elif self.running:
+            self._decode()
+        self._retire()
+
+    def _tensor(self, values: list[Any]) -> torch.Tensor:
+        return torch.tensor(values, device=self.device)
+
+    def _prefill(self, requests: list[Request]) -> None:
+        row = PackedRow([(len(request.prompt), ()) for request in requests], self.device)
+        first, rows, kept, end = len(self.running), [], [], 0
+        for request in requests:
+            rows.append(range(len(self.running), len(self.running) + request.n))
+            self.running += request.choices
+            end += len(request.prompt)
+            kept.append(range(end - (len(request.prompt) if request.score_prompt else 1), end))
+        self._cache.reserve(len(self.running), max(row.lengths))
+        logits = self.model(
+            input_ids=self._tensor([[token for request in requests for token in request.prompt]]),
+            position_ids=row.positions,
+            logits_to_keep=self._tensor([position for own in kept for position in own]),
+            use_cache=False,
+            attend=self._cache.filling(row, rows),
+        ).logits[0]
+        last = []
+        for request, own in zip(requests, logits.split([len(own) for own in kept]), strict=True):
+            last.append(own[-1:].expand(request.n, -1))
+            if len(own) > 1:
+                scores = own[:-1].float().log_softmax(-1).gather(1, self._tensor(request.prompt[1:])[:, None])
+                request.prompt_logprobs = scores[:, 0].tolist()
+        self._sample(self.running[first:], torch.cat(last))
+
+    def _decode(self) -> None:
+        positions = self._tensor([len(choice.request.prompt) + len(choice.tokens) - 1 for choice in self.running])
+        self._cache.reserve(len(self.running), int(positions.max()) + 1)
+        logits = self.model(
+            input_ids=self._tensor([choice.tokens[-1:] for choice in self.running]),
+            position_ids=positions[:, None],
+            use_cache=False,
+            attend=self._cache.extending(positions),
+        ).logits[:, 0]
+        self._sample(self.running, logits)
+
+    def _sample(self, choices: list[Choice], logits: torch.Tensor) -> None:
+        """Each sequence draws from its own generator, so its tokens don't depend on who shares its batch."""
+        temperatures = self._tensor([[choice.request.temperature] for choice in choices])
+        logprobs = logits.float().div_(temperatures.where(temperatures > 0, 1.0)).log_softmax(-1)
+        totals = logprobs.exp().cumsum_(-1)
+        draws = self._tensor([[1.0 - choice.randomness.random()] for choice in choices]) * totals[:, -1:]
+        tokens = torch.searchsorted(totals, draws).clamp_(max=logits.shape[-1] - 1)
+        if not bool(temperatures.all()):
+            tokens = tokens.where(temperatures > 0, logprobs.argmax(-1, keepdim=True))
+        for choice, [token], [logprob] in zip(
+            choices, tokens.tolist(), logprobs.gather(1, tokens).tolist(), strict=True
+        ):
+            choice.tokens.append(token)
+            choice.logprobs.append(logprob)
+            if token in choice.request.stop_tokens:
+                choice.finish_reason = "stop"
+            elif len(choice.tokens) >= choice.request.max_tokens:
+                choice.finish_reason = "length"
+
+    def _retire(self) -> None:
+        ended = {id(choice.request): choice.request for choice in self.running if choice.finish_reason}
+        live = [row for row, choice in enumerate(self.running) if not choice.finish_reason]
+        holes = [row for row in range(len(live)) if self.running[row].finish_reason]
+        if holes:
+            movers = live[-len(holes) :]
+            self._cache.move(
+                movers,
+                holes,
+                max(len(self.running[row].request.prompt) + len(self.running[row].tokens) for row in movers),
+            )
+            for hole, mover in zip(holes, movers, strict=True):
+                self.running[hole] = self.running[mover]
+        del self.running[len(live) :]
+        for request in ended.values():
+            if all(choice.finish_reason for choice in request.choices):
+                request.done()
+
+    def abort(self) -> None:
+        """End every request where it stands."""
+        for choice in self.running:
+            choice.finish_reason = "abort"
+        self._retire()
+        while self.waiting:
+            request = self.waiting.popleft()
+            for choice in request.choices:
+                choice.finish_reason = "abort"
+            request.done()

@@ -1,0 +1,78 @@
+"""The requests and replies of vLLM's API that the built-in engine serves."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from yeto.engine.batch import Choice
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = {400: "BadRequestError", 404: "NotFoundError"}.get(status, "InternalServerError")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+class _Body(BaseModel):
+    """As in vLLM, unknown fields are ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+    model: str | None = None
+
+
+class CompletionBody(_Body):
+    prompt: list[int] | list[list[int]] | str
+    n: int = Field(default=1, ge=1, le=1024)
+    max_tokens: int = Field(default=16, ge=1)
+    temperature: float = Field(default=1.0, ge=0)
+    seed: int | None = None
+    logprobs: Literal[0] | None = None
+    prompt_logprobs: Literal[0] | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    stop_token_ids: list[int] = Field(default_factory=list)
+    ignore_eos: bool = False
+    # vLLM has these and we don't. Ignoring them would give another distribution than the one asked for.
+    top_p: float = Field(default=1.0, ge=1, le=1)
+    top_k: int = Field(default=0, le=0)
+    stream: Literal[False] = False
+    stop: list[str] | None = Field(default=None, max_length=0)
+
+
+class TokenizeBody(_Body):
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+
+
+class RpcBody(_Body):
+    method: str
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
+def choice_reply(index: int, choice: Choice, body: CompletionBody, tokenizer: Any) -> dict[str, Any]:
+    request, stopped = choice.request, choice.finish_reason == "stop"
+    logprobs = None
+    if body.logprobs is not None:
+        names = [
+            f"token_id:{token}" if body.return_tokens_as_token_ids else tokenizer.decode([token])
+            for token in choice.tokens
+        ]
+        tops = [{name: value} for name, value in zip(names, choice.logprobs, strict=True)]
+        logprobs = {"token_logprobs": choice.logprobs, "tokens": names, "top_logprobs": tops}
+    scored = [
+        {str(token): {"logprob": value}}
+        for token, value in zip(request.prompt[1:], request.prompt_logprobs, strict=False)
+    ]
+    return {
+        "index": index,
+        "text": tokenizer.decode(choice.tokens[:-1] if stopped else choice.tokens, skip_special_tokens=True),
+        "logprobs": logprobs,
+        "finish_reason": choice.finish_reason,
+        "stop_reason": choice.tokens[-1] if stopped and choice.tokens[-1] in body.stop_token_ids else None,
+        "token_ids": choice.tokens if body.return_token_ids else None,
+        "prompt_token_ids": request.prompt if body.return_token_ids else None,
+        "prompt_logprobs": [None, *scored] if request.score_prompt else None,
+    }

@@ -1,0 +1,158 @@
+"""The routes."""
+
+import asyncio
+import math
+import random
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import transformers
+from aiohttp import web
+from pydantic import BaseModel, ValidationError
+
+from yeto import __version__
+from yeto.engine.batch import Batch, Request
+from yeto.engine.protocol import ApiError, CompletionBody, RpcBody, TokenizeBody, choice_reply
+from yeto.engine.runner import Runner
+from yeto.errors import YetoError
+from yeto.modeling.devices import Device
+from yeto.modeling.serving import ServedModel
+from yeto.quant.checkpoint import stop_tokens
+
+BodyT = TypeVar("BodyT", bound=BaseModel)
+Route = Callable[[web.Request], Awaitable[object]]
+
+
+class Server:
+    def __init__(self, folder: Path, name: str, max_length: int, max_sequences: int) -> None:
+        device = Device.of("cpu")
+        self.name, self.max_length = name, max_length
+        self.served = ServedModel(folder, device, packed=True)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.stop_tokens = {*stop_tokens(folder), self.tokenizer.eos_token_id} - {None}
+        self.runner = Runner(Batch(self.served.model, device.place, max_sequences))
+
+    def application(self) -> web.Application:
+        routes: dict[tuple[str, str], Route] = {
+            ("GET", "/health"): _constant(lambda: None),
+            ("GET", "/version"): _constant(lambda: {"version": f"yeto-{__version__}"}),
+            ("GET", "/is_paused"): _constant(lambda: {"is_paused": self.runner.paused}),
+            ("GET", "/v1/models"): _constant(self._models),
+            ("POST", "/v1/completions"): self._completions,
+            ("POST", "/tokenize"): self._tokenize,
+            ("POST", "/pause"): self._pause,
+            ("POST", "/resume"): self._resume,
+            ("POST", "/collective_rpc"): self._rpc,
+            ("POST", "/reset_prefix_cache"): _constant(lambda: {"success": True}),  # nothing outlives its request
+        }
+        application = web.Application(client_max_size=64 << 20)
+        for (method, path), route in routes.items():
+            application.router.add_route(method, path, _as_handler(route))
+        return application
+
+    async def _body(self, kind: type[BodyT], request: web.Request) -> BodyT:
+        try:
+            body = kind.model_validate_json(await request.read())
+        except ValidationError as failure:
+            error = failure.errors()[0]
+            param = str(error["loc"][0]) if error["loc"] else None
+            raise ApiError(400, f"{param or 'body'}: {error['msg']}", param) from None
+        if (model := getattr(body, "model", None)) not in (None, self.name):
+            raise ApiError(404, f"The model `{model}` does not exist.", "model")
+        return body
+
+    def _models(self) -> object:
+        return {"object": "list", "data": [{"id": self.name, "object": "model", "max_model_len": self.max_length}]}
+
+    def _request(self, prompt: list[int], body: CompletionBody) -> Request:
+        vocabulary = self.served.model.get_input_embeddings().num_embeddings
+        if not prompt:
+            raise ApiError(400, "The prompt is empty.")
+        if (token := next((token for token in prompt if not 0 <= token < vocabulary), None)) is not None:
+            raise ApiError(400, f"Token id {token} is out of vocabulary")
+        if body.max_tokens > self.max_length or len(prompt) >= self.max_length:
+            param = "max_tokens" if body.max_tokens > self.max_length else "prompt"
+            raise ApiError(400, f"{param} does not fit max_model_len={self.max_length}.", param)
+        if body.temperature == 0 and body.n > 1:
+            raise ApiError(400, f"n must be 1 when using greedy sampling, got {body.n}.")
+        seed = random.getrandbits(62) if body.seed is None else body.seed
+        stops = {*body.stop_token_ids, *(() if body.ignore_eos else self.stop_tokens)}
+        max_tokens = min(body.max_tokens, self.max_length - len(prompt))
+        return Request(prompt, body.n, max_tokens, body.temperature, seed, stops, body.prompt_logprobs is not None)
+
+    async def _completions(self, http: web.Request) -> object:
+        body = await self._body(CompletionBody, http)
+        given: Any = self.tokenizer.encode(body.prompt) if isinstance(body.prompt, str) else body.prompt
+        requests = [
+            self._request(prompt, body) for prompt in (given if given and isinstance(given[0], list) else [given])
+        ]
+        await asyncio.gather(*map(self.runner.complete, requests))
+        choices = [choice for request in requests for choice in request.choices]
+        if not all(math.isfinite(value) for choice in choices for value in choice.logprobs):
+            raise ApiError(500, "The model's log-probs are not finite.")
+        prompts, sampled = (
+            sum(len(request.prompt) for request in requests),
+            sum(len(choice.tokens) for choice in choices),
+        )
+        return {
+            "id": f"cmpl-{uuid.uuid4().hex[:16]}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": self.name,
+            "choices": [choice_reply(index, choice, body, self.tokenizer) for index, choice in enumerate(choices)],
+            "usage": {"prompt_tokens": prompts, "completion_tokens": sampled, "total_tokens": prompts + sampled},
+        }
+
+    async def _tokenize(self, http: web.Request) -> object:
+        body = await self._body(TokenizeBody, http)
+        try:
+            text = body.prompt or ""
+            if body.messages is not None:
+                text = self.tokenizer.apply_chat_template(
+                    body.messages, add_generation_prompt=body.add_generation_prompt, tokenize=False
+                )
+        except Exception as error:  # a template may raise anything
+            raise ApiError(400, f"The chat template failed: {error}") from None
+        tokens = self.tokenizer.encode(text, add_special_tokens=body.messages is None)
+        return {"count": len(tokens), "max_model_len": self.max_length, "tokens": tokens, "token_strs": None}
+
+    async def _pause(self, http: web.Request) -> object:
+        if (mode := http.query.get("mode", "abort")) not in ("abort", "wait", "keep"):
+            raise ApiError(400, "mode must be abort, wait or keep.", "mode")
+        await self.runner.pause(mode)
+        return {"status": "paused"}
+
+    async def _resume(self, http: web.Request) -> object:
+        await self.runner.resume()
+        return {"status": "resumed"}
+
+    async def _rpc(self, http: web.Request) -> object:
+        body = await self._body(RpcBody, http)
+        if body.method != "reload_weights" or not isinstance(path := body.kwargs.get("weights_path"), str):
+            raise ApiError(500, "The only method is reload_weights, with weights_path.")
+        try:
+            await self.runner.between_tokens(lambda: self.served.reload(Path(path)))
+        except YetoError as error:
+            raise ApiError(500, str(error)) from None
+        return {"results": [None]}
+
+
+def _constant(reply: Callable[[], object]) -> Route:
+    async def route(http: web.Request) -> object:
+        return reply()
+
+    return route
+
+
+def _as_handler(route: Route) -> Callable[[web.Request], Awaitable[web.Response]]:
+    async def handler(http: web.Request) -> web.Response:
+        try:
+            reply = await route(http)
+        except ApiError as error:
+            return web.json_response(error.body, status=error.status)
+        return web.Response() if reply is None else web.json_response(reply)
+
+    return handler

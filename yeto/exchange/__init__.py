@@ -1,0 +1,1 @@
+"""What passes through the store: the journal, grants, samples, releases and heartbeats."""

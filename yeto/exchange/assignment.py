@@ -1,0 +1,105 @@
+"""What a launch tells one node. It lies in the node's own folder for the run, and never in the store."""
+
+import os
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from yeto.config.store_address import StoreAddress
+from yeto.exchange.heartbeats import Progress
+from yeto.exchange.journal import FencedJournal
+from yeto.exchange.records import Part, Record, decode
+from yeto.exchange.run import Run
+from yeto.store.opening import WORKER_PATIENCE, open_store
+
+FOLDER_VARIABLE = "YETO_RUN_FOLDER"
+"""Names the folder that holds the assignment. It also marks the run's processes."""
+ISLAND_VARIABLE = "YETO_ISLAND"
+INCARNATION_VARIABLE = "YETO_INCARNATION"
+FILE = "assignment.json"
+
+
+class Command(Part):
+    """Arguments such as `{python}` stand for what is only known when it starts."""
+
+    argv: list[str]
+    env: dict[str, str]
+
+    def filled(self, **values: object) -> list[str]:
+        known = {f"{{{name}}}": str(value) for name, value in {"python": sys.executable, **values}.items()}
+        return [known.get(argument, argument) for argument in self.argv]
+
+
+class WorkerPlan(Command):
+    island: str
+    engines: list[Command] = Field(default_factory=list)
+    """A sampler's replicas."""
+    reloads: bool = True
+    """Whether they take new weights in place. If not, they are restarted."""
+
+
+class Assignment(Record):
+    run: str
+    launch: int
+    node: str
+    store: StoreAddress
+    workers: list[WorkerPlan]
+    reward: str
+    folders: dict[str, str]
+    """Where this node has the job's `model`, `template` and `awq`."""
+
+    @classmethod
+    def load(cls) -> "Assignment":
+        path = run_folder() / FILE
+        return decode(cls, path.read_bytes(), str(path))
+
+    def open_run(self) -> Run:
+        return Run(open_store(self.store, WORKER_PATIENCE), self.run)
+
+
+def run_folder() -> Path:
+    return Path(os.environ[FOLDER_VARIABLE])
+
+
+def island_folder(incarnation: int) -> Path:
+    return run_folder() / f"incarnation-{incarnation}"
+
+
+class ProgressFile:
+    def __init__(self, incarnation: int) -> None:
+        self.path = island_folder(incarnation) / "progress.json"
+        self._current, self._lock = Progress(), threading.Lock()
+
+    def update(self, **changes: Any) -> None:
+        with self._lock:
+            if (changed := self._current.model_copy(update=changes)) != self._current:
+                self._current = changed
+                self.path.with_suffix(".new").write_text(changed.model_dump_json())
+                self.path.with_suffix(".new").replace(self.path)
+
+    def read(self) -> Progress:
+        return Progress.model_validate_json(self.path.read_bytes()) if self.path.exists() else Progress()
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    assignment: Assignment
+    plan: WorkerPlan
+    journal: FencedJournal
+    progress: ProgressFile
+
+    @classmethod
+    def load(cls) -> "WorkerContext":
+        assignment, island, incarnation = (
+            Assignment.load(),
+            os.environ[ISLAND_VARIABLE],
+            int(os.environ[INCARNATION_VARIABLE]),
+        )
+        journal = FencedJournal(assignment.open_run(), island, incarnation)
+        journal.refresh()
+        plan = next(worker for worker in assignment.workers if worker.island == island)
+        return cls(assignment, plan, journal, ProgressFile(incarnation))

@@ -1,0 +1,21 @@
+"""One record of figures for each completed step."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from yeto.exchange.records import Record, require
+from yeto.exchange.run import Run
+
+Metrics = dict[str, int | float | None]
+
+
+class _StepMetrics(Record):
+    values: Metrics
+
+
+def write_metrics(run: Run, step: int, values: Metrics) -> None:
+    run.store.put(run.metrics_key(step), _StepMetrics(values={"step": step, **values}).encode())
+
+
+def read_metrics(run: Run, steps: range) -> list[Metrics]:
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(lambda step: require(_StepMetrics, run.store, run.metrics_key(step)).values, steps))

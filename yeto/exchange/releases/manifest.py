@@ -1,0 +1,121 @@
+"""The records of a release stream."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from blake3 import blake3
+from pydantic import AfterValidator, Field, model_validator
+
+from yeto.config.job import Format
+from yeto.errors import quoted
+from yeto.exchange.records import Malformed, Part, Record, decode, read, require
+from yeto.quant.tensor_file import Array
+from yeto.store.base import Store, is_relative_path
+
+MAX_BLOCK_BYTES = 4 << 20
+MANIFEST = "RELEASE.json"
+LATEST = "LATEST.json"
+
+
+def _inside(path: str) -> str:
+    if not is_relative_path(path):
+        raise ValueError(f"the path {quoted(path)} leaves its folder")
+    return path
+
+
+Inside = Annotated[str, AfterValidator(_inside)]
+
+
+def digest_of(data: bytes | Array) -> str:
+    return blake3(data if isinstance(data, bytes) else data.data).hexdigest()
+
+
+def combined(digests: Iterable[str]) -> str:
+    return digest_of("".join(digests).encode())
+
+
+class FileBlocks(Part):
+    name: Inside
+    blocks: list[tuple[Annotated[int, Field(gt=0, le=MAX_BLOCK_BYTES)], Literal[1, 2, 4, 8]]]
+    """Each block's size and the width of its values, in the file's order."""
+
+    @model_validator(mode="after")
+    def _whole_values(self) -> "FileBlocks":
+        if any(size % width for size, width in self.blocks):
+            raise ValueError("a block ends inside a value")
+        return self
+
+
+class Blocks(Record):
+    """How a stream's files are cut. Blocks are numbered through all the files. No rank has a say in it."""
+
+    files: list[FileBlocks]
+
+
+class Entry(Part):
+    name: Inside
+    size: int = Field(ge=0)
+    digest: str
+
+
+class Manifest(Record):
+    format: Format
+    step: int = Field(ge=0)
+    derived_from: int
+    """The step whose weights these are."""
+    source: str | None = None
+    """The release that `yeto quant follow` converted."""
+    final: bool = False
+    blocks: Inside
+    """The digest of the stream's `Blocks`."""
+    files: list[Entry]
+    """A file's digest is the hash of its blocks' digests, the first of which is its header's."""
+    previous: Inside | None = None
+    """The stream's release before this one."""
+    parent: Inside | None = None
+    """The release that `delta` applies to."""
+    delta: list[Entry] | None = None
+    full: list[Entry] | None = None
+    """The packs that build it from nothing."""
+
+    @property
+    def digest(self) -> str:
+        return combined(f"{file.name}:{file.digest}" for file in self.files)
+
+
+class Latest(Record):
+    """For readers without the run's journal."""
+
+    step: int
+    release: Inside
+
+
+class Stream:
+    """A release is named by its folder within the stream."""
+
+    def __init__(self, store: Store, folder: str) -> None:
+        self.store, self.folder = store, folder
+
+    def key(self, *parts: str) -> str:
+        return "/".join(filter(None, (self.folder, *parts)))
+
+    def latest(self) -> Latest | None:
+        return read(Latest, self.store, self.key(LATEST))
+
+    def manifest(self, release: str) -> Manifest:
+        return require(Manifest, self.store, self.key(release, MANIFEST))
+
+    def blocks(self, digest: str) -> Blocks:
+        key = self.key("blocks", digest)
+        data = self.store.get(key)
+        if data is None or digest_of(data) != digest:
+            raise Malformed(key, "is missing, or does not match its digest.")
+        return decode(Blocks, data, key)
+
+    def announce(self, release: str, step: int) -> None:
+        self.store.put(self.key(LATEST), Latest(step=step, release=release).encode())
+
+
+def release_name(step: int, attempt: int) -> str:
+    """`attempt` is a number that no other writer of this step has: a position in the journal."""
+    return f"{step:010d}-{attempt:010d}"

@@ -1,0 +1,170 @@
+"""A stream's releases as folders on this machine, each checked against its publisher's digests before it appears."""
+
+import contextlib
+import os
+import shutil
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from yeto.exchange.records import Malformed
+from yeto.exchange.releases.codec import BadBlock, Encoding, decode
+from yeto.exchange.releases.manifest import MANIFEST, Entry, FileBlocks, Manifest, Stream, combined, digest_of
+from yeto.exchange.releases.packs import MAX_PACK_BYTES, TRANSFERS, Frame, frames
+from yeto.quant.tensor_file import Array
+
+
+@dataclass(frozen=True)
+class Copy:
+    release: str
+    manifest: Manifest
+    folder: Path
+    digest: str
+    """Of the bytes that were written here."""
+
+
+class Route(NamedTuple):
+    from_copy: bool
+    packs: list[tuple[str, Entry]]
+    """Each with its release, oldest first."""
+
+    @property
+    def size(self) -> int:
+        return sum(pack.size for _, pack in self.packs)
+
+
+class _Piece(NamedTuple):
+    key: str
+    path: Path
+    frame: Frame
+
+
+def routes(stream: Stream, release: str, manifest: Manifest, held: str | None) -> list[Route]:
+    """The ways to `release`, cheapest first: deltas from the release held, and the nearest full one with its deltas."""
+    found: list[Route] = []
+    deltas: list[tuple[str, Entry]] = []
+    seen = {release}
+    while True:
+        if manifest.full is not None and not found:
+            found.append(Route(False, [(release, pack) for pack in manifest.full] + deltas))
+        if manifest.delta is None or manifest.parent is None or manifest.parent in seen:
+            break
+        deltas = [(release, pack) for pack in manifest.delta] + deltas
+        if manifest.parent == held:
+            found.append(Route(True, deltas))
+            break
+        if found and (held is None or Route(True, deltas).size > found[0].size):
+            break
+        seen.add(release := manifest.parent)
+        try:
+            manifest = stream.manifest(release)
+        except Malformed:
+            if not found:
+                raise
+            break
+    if not found:
+        raise Malformed(stream.key(release, MANIFEST), "has no full release behind it.")
+    return sorted(found, key=lambda route: route.size)
+
+
+class Mirror:
+    """Holds one release, and a spare while the next is built. The folder is its own to clear."""
+
+    def __init__(self, stream: Stream, folder: Path) -> None:
+        self.stream, self.folder = stream, folder
+        self.current: Copy | None = None
+        shutil.rmtree(folder, ignore_errors=True)
+        (folder / "packs").mkdir(parents=True)
+
+    def build(self, release: str) -> Copy:
+        """The release in a new folder. Whatever goes wrong, the current copy stays as it is."""
+        manifest = self.stream.manifest(release)
+        spare = self.folder / "spare"
+        failures: list[Malformed] = []
+        for route in routes(self.stream, release, manifest, self.current.release if self.current else None):
+            shutil.rmtree(spare, ignore_errors=True)
+            try:
+                digest = self._assemble(release, manifest, route, spare)
+            except Malformed as failure:
+                failures.append(failure)
+                continue
+            for pack in (self.folder / "packs").iterdir():
+                pack.unlink()
+            return Copy(release, manifest, spare.rename(self.folder / digest_of(release.encode())[:16]), digest)
+        shutil.rmtree(spare, ignore_errors=True)
+        raise failures[0]
+
+    def adopt(self, copy: Copy) -> None:
+        """Call once nothing reads the copy before it."""
+        if self.current:
+            shutil.rmtree(self.current.folder)
+        self.current = copy
+
+    def _fetch(self, release: str, pack: Entry) -> list[_Piece]:
+        key, path = self.stream.key(release, pack.name), self.folder / "packs" / digest_of(pack.digest.encode())
+        if pack.size > MAX_PACK_BYTES:
+            raise Malformed(key, f"is listed at {pack.size} bytes, more than any pack has.")
+        data = path.read_bytes() if path.exists() else b""  # kept from a build that broke off
+        if digest_of(data) != pack.digest:
+            data = self.stream.store.get(key) or b""
+            if len(data) != pack.size or digest_of(data) != pack.digest:
+                raise Malformed(key, "does not match its digest." if data else "is missing from the store.")
+            path.write_bytes(data)
+        return [_Piece(key, path, frame) for frame in frames(data, key)]
+
+    def _assemble(self, release: str, manifest: Manifest, route: Route, spare: Path) -> str:
+        """One pass over the files, however many deltas the route has."""
+        pieces: dict[int, list[_Piece]] = defaultdict(list)
+        with ThreadPoolExecutor(TRANSFERS) as pool:
+            for fetched in pool.map(lambda each: self._fetch(*each), route.packs):
+                for piece in fetched:
+                    earlier = pieces[piece.frame.block] if piece.frame.encoding == Encoding.DELTA else []
+                    pieces[piece.frame.block] = [*earlier, piece]
+        files = self.stream.blocks(manifest.blocks).files
+        if [(file.name, sum(size for size, _ in file.blocks)) for file in files] != [
+            (f.name, f.size) for f in manifest.files
+        ]:
+            raise Malformed(self.stream.key(release, MANIFEST), "lists other files than its blocks make.")
+        first, built = 0, []
+        for file, listed in zip(files, manifest.files, strict=True):
+            base = self.current.folder / file.name if route.from_copy and self.current else None
+            digest = _write_file(file, [pieces[first + at] for at in range(len(file.blocks))], base, spare / file.name)
+            if digest != listed.digest:
+                raise Malformed(
+                    self.stream.key(release, file.name), "does not match its publisher's digest once built."
+                )
+            built.append(f"{file.name}:{digest}")
+            first += len(file.blocks)
+        return combined(built)
+
+
+def _write_file(file: FileBlocks, pieces: list[list[_Piece]], base: Path | None, path: Path) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    digests, offset = [], 0
+    scratch = np.empty(max((size for size, _ in file.blocks), default=0), np.uint8)
+    with contextlib.ExitStack() as stack:
+        target = stack.enter_context(path.open("wb"))
+        source = stack.enter_context(base.open("rb", buffering=0)) if base and base.exists() else None
+        for (size, width), own in zip(file.blocks, pieces, strict=True):
+            block = _read_block(source, offset, scratch[:size])
+            for key, pack, frame in own:
+                with pack.open("rb", buffering=0) as packed:
+                    payload = os.pread(packed.fileno(), frame.length, frame.offset)
+                try:
+                    block = decode(frame.encoding, payload, size, width, block)
+                except BadBlock as cause:
+                    raise Malformed(key, f"is refused: block {frame.block} {cause}.") from None
+            if block is None:
+                return "incomplete"
+            digests.append(digest_of(block))
+            target.write(block.data)
+            offset += size
+    return combined(digests)
+
+
+def _read_block(source: BinaryIO | None, offset: int, buffer: Array) -> Array | None:
+    return buffer if source and os.preadv(source.fileno(), [buffer.data], offset) == buffer.size else None

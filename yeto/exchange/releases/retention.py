@@ -1,0 +1,30 @@
+"""Which releases of a stream no reader can need any more."""
+
+from yeto.exchange.releases.manifest import Stream
+from yeto.store.base import Listed
+
+KEPT_FULL_RELEASES = 2
+"""The newest, and the one before it, which a slow sampler may still be fetching."""
+
+
+def obsolete(stream: Stream, newest: str, kept: int = KEPT_FULL_RELEASES) -> list[Listed]:
+    """Every object of the releases before the oldest kept full one. `newest` is the last release entered."""
+    by_release: dict[str, list[Listed]] = {}
+    for each in stream.store.objects(stream.folder):
+        release, _, name = each.key.removeprefix(stream.key("") + "/" if stream.folder else "").partition("/")
+        if name and release[0].isdigit():
+            by_release.setdefault(release, []).append(each)
+    # Only the chain counts: a superseded trainer may have left a full release that nobody entered.
+    release, fulls = newest, 0
+    while release in by_release:
+        manifest = stream.manifest(release)
+        fulls += manifest.full is not None
+        if fulls == kept:
+            return [each for name, objects in by_release.items() if name < release for each in objects]
+        release = manifest.previous or ""
+    return []
+
+
+def prune(stream: Stream, newest: str) -> None:
+    for each in obsolete(stream, newest):
+        stream.store.delete(each.key)

@@ -1,0 +1,57 @@
+"""A run's place in the store."""
+
+from dataclasses import dataclass
+
+from yeto.config.nodes import slug
+from yeto.errors import BadInput, some
+from yeto.exchange.records import Record, read
+from yeto.store.base import Store
+
+RUNS = "runs"
+_LATEST = "latest-run.json"
+STREAMS = {"bf16": "policy-releases", "w8a8": "policy-releases-w8a8", "w4a8": "policy-releases-w4a8"}
+
+
+class _LatestRun(Record):
+    name: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """Numbers in keys have a fixed width, since some servers page wrongly over names of different lengths."""
+
+    store: Store
+    name: str
+
+    @property
+    def folder(self) -> str:
+        return f"{RUNS}/{slug(self.name)}"
+
+    def journal_key(self, number: int) -> str:
+        return f"{self.folder}/journal/{number:010d}"
+
+    def heartbeat_key(self, node: str) -> str:
+        return f"{self.folder}/heartbeats/{slug(node)}"
+
+    def sample_key(self, shard: str, position: int) -> str:
+        return f"{self.folder}/shards/{shard}/{position:010d}"
+
+    def metrics_key(self, step: int) -> str:
+        return f"{self.folder}/metrics/{step:010d}"
+
+    def stream(self, format: str) -> str:
+        return f"{self.folder}/{STREAMS[format]}"
+
+    def mark_latest(self) -> None:
+        self.store.put(_LATEST, _LatestRun(name=self.name).encode())
+
+
+def find_run(store: Store, name: str | None) -> Run:
+    """The named run, or the one launched last."""
+    if name is None and (latest := read(_LatestRun, store, _LATEST)):
+        name = latest.name
+    if name is not None and store.get(Run(store, name).journal_key(0)) is not None:
+        return Run(store, name)
+    known = store.folders(RUNS)
+    fix = f"It has {some(reversed(known))}." if known else "Check the store, or start one with `yeto rl launch`."
+    raise BadInput(f"The store {store.url} has no run{f' named {name!r}' if name else 's'}. {fix}")

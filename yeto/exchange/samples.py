@@ -1,0 +1,44 @@
+"""A prompt's group of answers, as a sampler appends it to its shard."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, model_validator
+
+from yeto.exchange.records import Part, Record
+
+Token = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Answer(Part):
+    tokens: list[Token] = Field(min_length=1)
+    logprobs: list[Annotated[float, Field(le=1e-3)]]
+    """The sampler's, after temperature."""
+    mask: list[Literal[0, 1]]
+    """1 for each token that the policy sampled."""
+    releases: list[tuple[int, int]] = Field(min_length=1)
+    """Runs of tokens, each as the step of the release that sampled it and its length."""
+    reward: float
+    text: str
+    truncated: bool
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> "Answer":
+        if not len(self.tokens) == len(self.logprobs) == len(self.mask) == sum(count for _, count in self.releases):
+            raise ValueError("tokens, logprobs, mask and releases differ in length")
+        return self
+
+
+class Group(Record):
+    prompt: int
+    prompt_tokens: list[Token] = Field(default_factory=list)
+    answers: list[Answer] = Field(default_factory=list)
+    release_digest: str = ""
+    """Of the files that the sampler built and served."""
+    seconds: float = Field(default=0, ge=0)
+    """Its share of the time that the sampler was busy."""
+    dropped: str | None = None
+    """Why there are no answers."""
+
+    @property
+    def oldest_release(self) -> int:
+        return min(step for answer in self.answers for step, _ in answer.releases)

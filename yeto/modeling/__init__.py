@@ -1,0 +1,1 @@
+"""The torch code that the trainer, the engine and the converter's measurements share."""

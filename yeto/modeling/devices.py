@@ -1,0 +1,53 @@
+"""The one place that knows how torch reaches each family's devices."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from yeto.hardware.catalog import TORCH_DEVICE, Family
+
+_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}
+# Above HCCL_EXEC_TIMEOUT's default of 1836 s, so that the vendor's own fault log is written first.
+_COLLECTIVE_TIMEOUT = timedelta(seconds=2400)
+
+
+def _cpu_has(*features: str) -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and not set(features).isdisjoint(info.read_text().split())
+
+
+def cpu_multiplies_int8() -> bool:
+    """Without these instructions, torch's integer product is a slow plain loop."""
+    return _cpu_has("avx512_vnni")
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    compute_dtype: torch.dtype
+
+    @classmethod
+    def of(cls, family: Family, index: int = 0) -> "Device":
+        kind = TORCH_DEVICE[family]
+        if kind == "cpu":
+            # Emulated BF16 is slower than FP32.
+            return cls(torch.device("cpu"), torch.bfloat16 if _cpu_has("avx512_bf16", "amx_bf16") else torch.float32)
+        if kind == "npu":
+            import torch_npu  # noqa: F401  (it registers the device)
+        getattr(torch, kind).set_device(index)
+        return cls(torch.device(kind, index), torch.bfloat16)
+
+    @property
+    def has_fused_adam(self) -> bool:
+        return self.place.type != "npu"
+
+
+def join_island(family: Family) -> Device:
+    """In a process that torchrun started."""
+    device = Device.of(family, int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(_BACKENDS[device.place.type], timeout=_COLLECTIVE_TIMEOUT)
+    return device

@@ -1,0 +1,1 @@
+"""What runs where, decided without dialling a node."""

@@ -1,0 +1,1 @@
+"""Reaching nodes: SSH, the preflight, deployment and launch."""

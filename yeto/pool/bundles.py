@@ -1,0 +1,43 @@
+"""Files that go to a node as one zip file, named by their content."""
+
+import functools
+import hashlib
+import io
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import yeto
+from yeto.pool.probing import Probe
+from yeto.pool.remote import Remote
+
+
+class Bundle:
+    def __init__(self, kind: str, files: Mapping[str, bytes]) -> None:
+        self.files = files
+        digest = hashlib.sha256()
+        for name, content in sorted(files.items()):
+            digest.update(f"{name}\0{len(content)}\0".encode() + content)
+        self.name = f"{kind}-{digest.hexdigest()[:20]}"
+
+    @functools.cached_property
+    def _zipped(self) -> bytes:
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for name, content in self.files.items():
+                archive.writestr(name, content)
+        return buffer.getvalue()
+
+    async def ship(self, remote: Remote, probe: Probe) -> tuple[str, int]:
+        """Its folder on the node, and the bytes sent: none if the node has it."""
+        payload = b"" if self.name in probe.deployed else self._zipped
+        if payload:
+            await remote.errand("unpack", {"name": self.name}, payload=payload, seconds=1800)
+        return f"{probe.work_dir}/shipped/{self.name}", len(payload)
+
+
+@functools.cache
+def own_code() -> Bundle:
+    package = Path(yeto.__file__).parent
+    files = (file for pattern in ("*.py", "*.yaml") for file in package.rglob(pattern))
+    return Bundle("yeto", {str(file.relative_to(package.parent)): file.read_bytes() for file in files})

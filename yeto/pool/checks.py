@@ -1,0 +1,157 @@
+"""What a probe must show for a node to be as its inventory says. Pure functions."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from yeto.config.nodes import Island, Node
+from yeto.errors import some
+from yeto.hardware.catalog import Catalog
+from yeto.hardware.smi import CardReading, CardToolError
+from yeto.pool.probing import Probe, cards_from
+from yeto.store.guarantees import MAX_CLOCK_SKEW_S
+
+MEMORY_TOLERANCE = 0.9
+"""Cards report up to 7% less than their nominal size, and hosts a few percent."""
+MIN_FREE_GIB = 2
+BUSY_MIB = {"npu": 4096, "cuda": 1024, "ppu": 1024}
+"""An idle Ascend card already uses about 3,400 MiB. Another tenant's process may not be listed, so memory decides."""
+_NOTABLE_SKEW_S = 30
+
+
+@dataclass
+class NodeReport:
+    node: Node
+    probe: Probe | None = None
+    cards: list[CardReading] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    folders: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def seen(self) -> Probe:
+        assert self.probe is not None
+        return self.probe
+
+    @property
+    def used_cards(self) -> list[CardReading]:
+        used = {index for share in self.node.shares for index in share.cards}
+        return [card for card in self.cards if card.index in used]
+
+
+def check_node(report: NodeReport, catalog: Catalog, *, may_be_busy: bool = False) -> None:
+    node, probe = report.node, report.seen
+    if node.family != "cpu":
+        try:
+            report.cards = cards_from(node.family, probe.outputs)
+            report.problems += _card_problems(report, catalog, may_be_busy)
+        except CardToolError as error:
+            report.problems.append(str(error))
+    report.problems += _host_problems(node, probe)
+    report.problems += _software_problems(node, probe)
+    report.warnings += [
+        f"Card {card.index} reports Warning." for card in report.used_cards if _health(card) == "warning"
+    ]
+    if _NOTABLE_SKEW_S < abs(probe.clock_offset) <= MAX_CLOCK_SKEW_S:
+        report.warnings.append(f"Its clock is {probe.clock_offset:+.0f} s from this machine's.")
+
+
+def _health(card: CardReading) -> str:
+    return (card.health or "ok").lower()
+
+
+def _card_problems(report: NodeReport, catalog: Catalog, may_be_busy: bool) -> Iterator[str]:
+    node, used = report.node, report.used_cards
+    if len(report.cards) != node.cards:
+        fix = (
+            "Correct `cards`, and use `split` to take only some."
+            if len(report.cards) > node.cards
+            else "Check the cards, or correct `cards`."
+        )
+        yield f"It has {len(report.cards)} cards, and the inventory says {node.cards}. {fix}"
+    for name in dict.fromkeys(card.model or "an unnamed card" for card in used):
+        known = catalog.find(name)
+        if known is None:
+            yield f"It has {name}, which is no known card, and the inventory says {node.card}. Declare it under `cards:`, with that name."
+        elif known.name != node.card:
+            yield f"It has {name}, and the inventory says {node.card}. Write `family: {known.family}` and `card: {known.name}`."
+    small = [
+        card
+        for card in used
+        if card.memory_total_mib and card.memory_total_mib < (node.hbm_gib or 0) * 1024 * MEMORY_TOLERANCE
+    ]
+    if small:
+        yield f"Card {some(card.index for card in small)} has {small[0].memory_total_mib} MiB, and the inventory says {node.hbm_gib:g} GiB. Correct `hbm_gib`."
+    for card in used:
+        if _health(card) not in ("ok", "warning"):
+            yield f"Card {card.index} is unhealthy: {card.health}. Reset it, or leave it out with `split`."
+    busy = [
+        f"{card.index} ({card.memory_used_mib} MiB)"
+        for card in used
+        if (card.memory_used_mib or 0) > BUSY_MIB[node.family]
+    ]
+    if busy and not may_be_busy:
+        yield f"Card {some(busy, 16)} is busy: someone else holds its memory. Free it, or leave it out with `split`."
+
+
+def _host_problems(node: Node, probe: Probe) -> Iterator[str]:
+    if probe.system != "Linux":
+        yield f"It runs {probe.system}, and a node must run Linux."
+    if (memory := probe.memory_bytes / 2**30) < node.host_memory_gib * MEMORY_TOLERANCE:
+        yield f"It has {memory:.0f} GiB of host memory, and the inventory says {node.host_memory_gib:g}. Correct `host_memory_gib`."
+    if not probe.writable or ":" in probe.work_dir:
+        yield f"Its work folder {probe.work_dir} cannot be written, or has a `:` in its path. Correct `work_dir`."
+    elif probe.free_bytes < MIN_FREE_GIB << 30:
+        yield f"{probe.work_dir} has {probe.free_bytes / 2**30:.1f} GiB of free disk, under {MIN_FREE_GIB}. Free some, or change `work_dir`."
+    if node.interface and node.interface not in probe.interfaces:
+        yield f"It has no interface {node.interface}, only {some(probe.interfaces, 10)}. Correct `interface`."
+    if abs(probe.clock_offset) > MAX_CLOCK_SKEW_S:
+        yield f"Its clock is {probe.clock_offset:+.0f} s from this machine's, and a bucket would refuse it. Set the clock."
+
+
+def _software_problems(node: Node, probe: Probe) -> Iterator[str]:
+    floors = {"torch": (2, 6)} | ({"torch-npu": (0,)} if node.family == "npu" else {})
+    for share in node.shares:
+        if share.role == "trainer" or node.family == "cpu":
+            floors["transformers"] = (5, 14)
+        else:
+            floors |= {"vllm": (0,)} | ({"vllm-ascend": (0,)} if node.family == "npu" else {})
+    fix = "Install yeto's `train` extra" if node.is_local and node.family == "cpu" else "Install it there"
+    for name, floor in floors.items():
+        version = probe.packages.get(name)
+        if version is None:
+            yield f"Its Python has no {name}. {fix}, or name another interpreter in `python` or `image`."
+        elif tuple(map(int, re.findall(r"\d+", version)[:2])) < floor:
+            yield f"Its {name} is {version}, and yeto needs {'.'.join(map(str, floor))} or later. Use a newer environment or image."
+
+
+def check_island(island: Island, reports: Mapping[str, NodeReport]) -> None:
+    """Ranks of one group must run the same software."""
+    seen = [report for member in island.members if (report := reports[member.node.name]).probe]
+    for report in seen[1:]:
+        ours, theirs = report.seen.versions, seen[0].seen.versions
+        for name in sorted(ours.keys() | theirs.keys()):
+            if ours.get(name) != theirs.get(name):
+                report.problems.append(
+                    f"Its {name} is {ours.get(name, 'absent')}, and that of {seen[0].node.name} in the same island is "
+                    f"{theirs.get(name, 'absent')}. Give them the same environment or image."
+                )
+
+
+def link_commands(card: CardReading) -> list[list[str]]:
+    return [["hccn_tool", "-i", str(card.physical_id), f"-{query}", "-g"] for query in ("link", "net_health", "tls")]
+
+
+def check_link(card: CardReading, outputs: list[dict[str, Any]]) -> tuple[str | None, str | None]:
+    """A problem with an Ascend card's own port, and its TLS switch."""
+    link, health, tls = (each["output"].strip() for each in outputs)
+    switch = re.search(r"tls switch\s*\[(\d+)", tls, re.IGNORECASE)
+    problem = None
+    if not re.search(r"link status\s*:\s*UP\b", link, re.IGNORECASE):
+        problem = (
+            f"The link of card {card.index} is not up. hccn_tool says: {link[-200:]}. Check its cable and switch port."
+        )
+    elif not re.search(r":\s*Success", health, re.IGNORECASE):
+        problem = f"The network of card {card.index} is not healthy. hccn_tool says: {health[-200:]}. Check its address and gateway."
+    return problem, switch[1] if switch else None

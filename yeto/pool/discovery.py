@@ -1,0 +1,96 @@
+"""An inventory from what the nodes report."""
+
+import asyncio
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from yeto.config.nodes import Node
+from yeto.config.ssh_target import parse_target
+from yeto.errors import YetoError
+from yeto.hardware.catalog import Catalog, Family
+from yeto.hardware.smi import CardReading
+from yeto.pool.probing import Probe, card_commands, cards_from, probe
+from yeto.pool.remote import Remote, open_pool
+
+# ppu-smi comes before nvidia-smi, since the PPU's SDK ships one of those too.
+_FAMILIES: tuple[Family, ...] = ("ppu", "npu", "cuda")
+
+
+def _cards(found: Probe) -> tuple[Family, list[CardReading]]:
+    for position, family in enumerate(_FAMILIES):
+        outputs = found.outputs[2 * position : 2 * position + 2]
+        if not outputs[0].get("missing"):
+            return family, cards_from(family, outputs)
+    return "cpu", []
+
+
+def _entry(target: str, found: Probe, declared: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    family, cards = _cards(found)
+    entry: dict[str, Any] = {"name": parse_target(target).host, "ssh": target, "family": family}
+    if cards:
+        names = {card.model or "unnamed" for card in cards}
+        if len(names) > 1:
+            raise YetoError(f"It mixes {' and '.join(sorted(names))}. Write its entry by hand, with `split`.")
+        name, memory = names.pop(), min(card.memory_total_mib or 0 for card in cards) / 1024
+        known = Catalog().find(name)
+        if known is None:
+            declared[name] = {"name": name, "family": family, "hbm_gib": math.ceil(memory) or 1}
+        entry |= {
+            "family": known.family if known else family,
+            "card": known.name if known else name,
+            "cards": len(cards),
+        }
+        entry |= {"hbm_gib": math.ceil(memory)} if memory else {}
+    return entry | {"host_memory_gib": max(1, round(found.memory_bytes / 2**30))}
+
+
+def _assign_roles(entries: list[dict[str, Any]], probes: list[Probe]) -> None:
+    """One trainer, by preference a node that could not sample, and every other node a sampler."""
+    if len(entries) == 1:
+        count = entries[0].setdefault("cards", 2)
+        if count < 2:
+            raise YetoError(
+                f"{entries[0]['ssh']} has one card, and a run needs one to train and one to sample. Add a node."
+            )
+        halves = {"trainer": range(count // 2), "sampler": range(count // 2, count)}
+        entries[0]["split"] = [{"role": role, "cards": list(cards)} for role, cards in halves.items()]
+        return
+    only_trains = [
+        at for at, entry in enumerate(entries) if entry["family"] != "cpu" and "vllm" not in probes[at].packages
+    ]
+    trainers = only_trains if 0 < len(only_trains) < len(entries) else [0]
+    for at, entry in enumerate(entries):
+        entry["role"] = (
+            "trainer" if at in trainers and entry.get("card") == entries[trainers[0]].get("card") else "sampler"
+        )
+
+
+async def discover(targets: list[str], defaults: dict[str, str], ssh_config: Path | None) -> dict[str, Any]:
+    """The inventory's content. `defaults` are node keys that the look itself needs, such as `python`."""
+    blank = {"family": "cpu", "cards": 1, "host_memory_gib": 1, "role": "sampler", **defaults}
+    nodes = [Node.model_validate({**blank, "name": str(at), "ssh": target}) for at, target in enumerate(targets)]
+    commands = [command for family in _FAMILIES for command in card_commands(family)]
+    declared: dict[str, dict[str, Any]] = {}
+
+    async def look(remote: Remote) -> tuple[dict[str, Any], Probe] | str:
+        try:
+            found = await probe(remote, commands)
+            return _entry(remote.node.ssh, found, declared), found
+        except YetoError as error:
+            return f"{remote.node.ssh}: {error}"
+
+    async with open_pool(nodes, ssh_config) as remotes:
+        results = await asyncio.gather(*map(look, remotes.values()))
+    if failures := [result for result in results if isinstance(result, str)]:
+        raise YetoError("\n".join(failures))
+    entries, probes = (
+        list(column) for column in zip(*(each for each in results if not isinstance(each, str)), strict=True)
+    )
+    repeats = Counter(entry["name"].lower() for entry in entries)
+    for at, entry in enumerate(entries):
+        entry["name"] = entry["name"][:56] + (f"-{at}" if repeats[entry["name"].lower()] > 1 else "")
+    _assign_roles(entries, probes)
+    sections = {"cards": list(declared.values()), "defaults": defaults, "nodes": entries}
+    return {key: value for key, value in sections.items() if value}

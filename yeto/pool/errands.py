@@ -1,0 +1,209 @@
+"""What the launcher asks of a node before yeto is there. This file's text is sent to it: standard library only."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import io
+import os
+import platform
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+_GET_ADDRESS = 0x8915
+
+
+def run(
+    commands: list[list[str]], seconds: float, env: dict[str, str] | None = None, stdin: str = ""
+) -> list[dict[str, Any]]:
+    """All at once. The status is None for a command that is missing or hangs."""
+    started: list[Any] = []
+    for command in commands:
+        try:
+            program = sys.executable if command[0] == "{python}" else command[0]
+            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+            started.append(subprocess.Popen([program, *command[1:]], env={**os.environ, **(env or {})}, **pipes))
+        except OSError as error:
+            started.append(error)
+    deadline, results = time.monotonic() + seconds, []
+    for command, process in zip(commands, started):  # noqa: B905  (a node's Python may be too old for `strict`)
+        if isinstance(process, OSError):
+            results.append(
+                {"status": None, "missing": True, "output": f"{command[0]} cannot be run: {process.strerror}"}
+            )
+            continue
+        try:
+            output = process.communicate(stdin.encode(), max(0.1, deadline - time.monotonic()))[0]
+            results.append({"status": process.returncode, "output": output[-(1 << 20) :].decode(errors="replace")})
+        except subprocess.TimeoutExpired:
+            process.kill()
+            results.append({"status": None, "output": f"{command[0]} gave no answer within {seconds:g} s"})
+    return results
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def _packages() -> dict[str, str]:
+    """From the names of the metadata folders. Importing torch would take seconds, and touch the cards."""
+    found: dict[str, str] = {}
+    for folder in filter(os.path.isdir, sys.path):
+        for entry in os.listdir(folder):
+            stem, ending = os.path.splitext(entry)
+            if ending in (".dist-info", ".egg-info") and "-" in stem:
+                name, version = stem.split("-")[:2]
+                found.setdefault(name.lower().replace("_", "-").replace(".", "-"), version)
+    return found
+
+
+def _interfaces() -> dict[str, str | None]:
+    addresses: dict[str, str | None] = {}
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            addresses[name] = None
+            with contextlib.suppress(OSError):
+                addresses[name] = socket.inet_ntoa(
+                    fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("256s", name.encode()))[20:24]
+                )
+    return addresses
+
+
+def _free_port(first: int) -> int:
+    for port in range(first, first + 1000):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            return port
+    return first
+
+
+def _memory_bytes() -> int:
+    limits = (
+        _read(path).strip() for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+    )
+    return min(
+        [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(int(limit) for limit in limits if limit.isdigit())]
+    )
+
+
+def _cann_version() -> str | None:
+    home = os.environ.get("ASCEND_HOME_PATH") or os.environ.get("ASCEND_TOOLKIT_HOME")
+    for name in (
+        f"{platform.machine()}-linux/ascend_toolkit_install.info",
+        "ascend_toolkit_install.info",
+        "compiler/version.info",
+    ):
+        for line in _read(f"{home}/{name}").splitlines() if home else ():
+            if line.lower().startswith("version="):
+                return line.partition("=")[2].strip()
+    return None
+
+
+def probe(commands: list[list[str]], first_port: int, paths: list[str]) -> dict[str, Any]:
+    work = existing = os.path.abspath(os.environ["YETO_WORK"])
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    return {
+        "outputs": run(commands, 60),
+        "hostname": socket.gethostname(),
+        "python": platform.python_version(),
+        "system": platform.system(),
+        "machine": platform.machine(),
+        "glibc": platform.libc_ver()[1],
+        "packages": _packages(),
+        "cann": _cann_version(),
+        "memory_bytes": _memory_bytes(),
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1,
+        "work_dir": work,
+        "writable": os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK),
+        "free_bytes": shutil.disk_usage(existing).free,
+        "deployed": os.listdir(f"{work}/shipped") if os.path.isdir(f"{work}/shipped") else [],
+        "interfaces": _interfaces(),
+        "ssh_address": [*os.environ.get("SSH_CONNECTION", "").split()[2:3], None][0],
+        "free_port": _free_port(first_port),
+        "present": [path for path in paths if os.path.exists(path)],
+        "time": time.time(),
+    }
+
+
+def unpack(name: str) -> None:
+    """The zip file on stdin becomes `shipped/NAME`, whole or not at all."""
+    import zipfile
+
+    folder = os.path.join(os.environ["YETO_WORK"], "shipped", name)
+    scratch = f"{folder}.{os.urandom(4).hex()}"
+    try:
+        zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read())).extractall(scratch)
+        if not os.path.isdir(folder):
+            with contextlib.suppress(OSError):  # another launch was faster
+                os.rename(scratch, folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_files(folder: str, files: dict[str, str]) -> None:
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    for name, text in files.items():
+        with open(
+            os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8"
+        ) as file:
+            file.write(text)
+
+
+def read_log(folder: str) -> str:
+    return _read(f"{folder}/agent.log")[-4000:]
+
+
+def _marked(marker: bytes) -> Iterator[int]:
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as environment:
+            if any(entry.startswith(marker) for entry in environment.read().split(b"\0")):
+                yield int(pid)
+
+
+def sweep(variable: str, run: str) -> int:
+    """Kill the processes whose `variable` names something in the run's folder, and no others. Returns their number."""
+    folder = os.path.abspath(f"{os.environ['YETO_WORK']}/runs/{run}")
+    killed: set[int] = set()
+    deadline = time.monotonic() + 10
+    while time.monotonic() < deadline and (found := set(_marked(f"{variable}={folder}/".encode()))):
+        killed |= found
+        for pid in found:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.05)
+    for launch in os.listdir(folder) if os.path.isdir(folder) else ():
+        shutil.rmtree(f"{folder}/{launch}", ignore_errors=True)  # its releases are large, and its logs in the store
+    return len(killed)
+
+
+def listen(port: int, peers: int, seconds: float) -> None:
+    with socket.create_server(("", port), backlog=peers) as server, contextlib.suppress(socket.timeout):
+        server.settimeout(seconds)
+        for _ in range(peers):
+            with server.accept()[0] as peer:
+                peer.sendall(b"yeto")
+
+
+def reach(address: str, port: int, seconds: float) -> str | None:
+    """Why the listener can't be reached, if it can't."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            with socket.create_connection((address, port), timeout=3) as connection:
+                return None if connection.recv(4) == b"yeto" else "something else answers there"
+        except OSError as error:
+            if time.monotonic() > deadline:
+                return str(error)
+            time.sleep(0.1)

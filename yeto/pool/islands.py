@@ -1,0 +1,105 @@
+"""The checks that take several of an island's nodes at once."""
+
+import asyncio
+import json
+import re
+
+from yeto.config.nodes import Island
+from yeto.errors import YetoError, last_lines, some
+from yeto.plan.commands import environment, torchrun
+from yeto.pool.checks import NodeReport, check_link, link_commands
+from yeto.pool.remote import Remote
+from yeto.pool.survey import Survey
+
+_RENDEZVOUS_S = 10
+_ALL_REDUCE_S = 180
+
+
+def _nodes(island: Island) -> list[str]:
+    return [member.node.name for member in island.members]
+
+
+async def check_links(survey: Survey, island: Island) -> None:
+    if len(island.members) > 1:
+        await _check_rendezvous(survey, island)
+        if island.family == "npu":
+            await _check_card_ports(survey, island)
+
+
+async def _check_rendezvous(survey: Survey, island: Island) -> None:
+    first, *others = _nodes(island)
+    leader = survey.reports[first].seen.facts(island.members[0].node.interface)
+
+    async def meet(report: NodeReport, remote: Remote) -> None:
+        if report.node.name == first:
+            await remote.errand("listen", {"port": leader.free_port, "peers": len(others), "seconds": _RENDEZVOUS_S})
+        elif cause := await remote.errand(
+            "reach", {"address": leader.address, "port": leader.free_port, "seconds": _RENDEZVOUS_S}
+        ):
+            raise YetoError(
+                f"It cannot reach the rendezvous port {leader.address}:{leader.free_port} on {first}: {cause}. "
+                "Open that port, or set `interface` to a network that the island's nodes share."
+            )
+
+    await survey.on_each(meet, _nodes(island))
+
+
+async def _check_card_ports(survey: Survey, island: Island) -> None:
+    """Between Ascend nodes, traffic uses the cards' own ports, so a working SSH route proves nothing."""
+    switches: dict[str, list[tuple[NodeReport, int]]] = {}
+    own = {member.node.name: member.cards for member in island.members}
+
+    async def ask(report: NodeReport, remote: Remote) -> None:
+        cards = [card for card in report.cards if card.index in own[report.node.name]]
+        outputs = await remote.errand(
+            "run", {"commands": [command for card in cards for command in link_commands(card)], "seconds": 60}
+        )
+        if outputs[0].get("missing"):
+            raise YetoError(
+                f"{outputs[0]['output']}. An Ascend island of several nodes needs it: check the driver's tools."
+            )
+        for position, card in enumerate(cards):
+            problem, switch = check_link(card, outputs[3 * position : 3 * position + 3])
+            report.problems += [problem] if problem else []
+            switches.setdefault(switch or "unknown", []).append((report, card.index))
+
+    await survey.on_each(ask, _nodes(island))
+    usual = max(switches, key=lambda switch: len(switches[switch]), default=None)
+    for name in _nodes(island):
+        report = survey.reports[name]
+        if odd := [
+            index for switch, cards in switches.items() for owner, index in cards if switch != usual and owner is report
+        ]:
+            report.problems.append(
+                f"The TLS switch of card {some(odd)} is not {usual}, as on the island's other cards. Align it with hccn_tool."
+            )
+
+
+async def all_reduce(survey: Survey) -> None:
+    """One island after another where they share nodes, since they may share a rendezvous port too."""
+    shared = any(node.split for node in survey.inventory.nodes)
+    jobs = [_all_reduce(survey, island) for island in survey.inventory.islands]
+    for batch in [[job] for job in jobs] if shared else [jobs]:
+        await asyncio.gather(*batch)
+
+
+async def _all_reduce(survey: Survey, island: Island) -> None:
+    facts, members = survey.facts, {member.node.name: member for member in island.members}
+
+    async def take_part(report: NodeReport, remote: Remote) -> None:
+        member = members[report.node.name]
+        argv = torchrun(island, member, facts[_nodes(island)[0]], "yeto.modeling.allreduce", island.family)
+        command = ["check" if argument == "{incarnation}" else argument for argument in argv]
+        arguments = {
+            "commands": [command],
+            "seconds": _ALL_REDUCE_S,
+            "env": environment(island, member, facts[report.node.name]),
+        }
+        [result] = await remote.errand("run", arguments, seconds=_ALL_REDUCE_S + 60)
+        if result["status"] != 0:
+            own_words = re.split(r"\n[WE]\d{4} .*torch/distributed/elastic", result["output"])[0]
+            raise YetoError(f"The all-reduce of {island.name} failed:\n{last_lines(own_words, 6)}")
+        if found := re.search(r'^\{"all_reduce_gb_per_s.*', result["output"], re.MULTILINE):
+            survey.bandwidths[island.name] = json.loads(found[0])["all_reduce_gb_per_s"]
+
+    await survey.on_each(take_part, members)

@@ -1,0 +1,164 @@
+"""Everything that is checked before a card is used, on all nodes at once. A stage runs only if no node has failed."""
+
+import asyncio
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from yeto.agent.readiness import Answers, Questions
+from yeto.config.nodes import Inventory
+from yeto.config.store_address import StoreAddress
+from yeto.errors import YetoError, last_lines, some
+from yeto.exchange.folders import upload_folder
+from yeto.plan.inputs import Inputs
+from yeto.plan.placement import plan_launch
+from yeto.pool import islands
+from yeto.pool.access import Access, address_for, node_access
+from yeto.pool.bundles import Bundle, own_code
+from yeto.pool.checks import NodeReport, check_island, check_node
+from yeto.pool.probing import card_commands, probe
+from yeto.pool.remote import Remote, open_pool
+from yeto.pool.survey import Survey
+from yeto.pool.wheels import Platform, wheel_bundle
+from yeto.quant import hub
+from yeto.store.guarantees import require_journal_support, scratch_folder
+from yeto.store.opening import WORKER_PATIENCE, open_store
+
+Say = Callable[[str], None]
+
+
+class Preflight(Survey):
+    def __init__(self, inventory: Inventory, remotes: dict[str, Remote], store: StoreAddress | None, say: Say) -> None:
+        super().__init__(inventory, remotes)
+        self.store, self.say = store, say
+        self.addresses = (
+            {node.name: address_for(node, store, inventory.path) for node in inventory.nodes} if store else {}
+        )
+        self.rewards: dict[str, str] = {}
+        """The reward's name on each sampler node."""
+        self.shipped_bytes = 0
+        for remote in remotes.values():
+            remote.shared_folders = [store.location] if store and store.scheme == "file" else []
+
+    def access(self, name: str) -> Access:
+        return node_access(self.reports[name].node, self.reports[name].seen, self.addresses[name])
+
+    async def inspect(self, *, may_be_busy: bool = False) -> None:
+        """Changes nothing on any node."""
+
+        async def look(report: NodeReport, remote: Remote) -> None:
+            keys = address.credentials_file if (address := self.addresses.get(report.node.name)) else None
+            report.probe = await probe(remote, card_commands(report.node.family), [keys] if keys else [])
+            check_node(report, self.inventory.catalog, may_be_busy=may_be_busy)
+
+        await self.on_each(look)
+        for island in self.inventory.islands:
+            check_island(island, self.reports)
+        if self.passed:
+            await asyncio.gather(*(islands.check_links(self, island) for island in self.inventory.islands))
+
+    async def deploy(self, inputs: Inputs | None) -> None:
+        wheels: dict[Platform, asyncio.Future[Bundle | None]] = {}
+        fetching = asyncio.Lock()
+        reward = Bundle("reward", inputs.reward_files) if inputs and inputs.reward_files else None
+
+        async def fetch(platform: Platform) -> Bundle | None:
+            async with fetching:  # two downloads into one folder would collide
+                return await asyncio.to_thread(wheel_bundle, platform, self.inventory.wheelhouse)
+
+        async def ship(bundle: Bundle, report: NodeReport, remote: Remote) -> str:
+            folder, size = await bundle.ship(remote, report.seen)
+            self.shipped_bytes += size
+            return folder
+
+        async def equip(report: NodeReport, remote: Remote) -> None:
+            if (platform := Platform.of(report.seen)) not in wheels:
+                wheels[platform] = asyncio.ensure_future(fetch(platform))
+            bundles = [bundle for bundle in (own_code(), await wheels[platform]) if bundle]
+            remote.private_folders = [await ship(bundle, report, remote) for bundle in bundles]
+            if inputs and any(share.role == "sampler" for share in report.node.shares):
+                name = inputs.job.reward
+                self.rewards[report.node.name] = (
+                    f"{await ship(reward, report, remote)}/{Path(name).name}" if reward else name
+                )
+
+        if self.passed:
+            await self.on_each(equip)
+
+    async def check_readiness(self, inputs: Inputs | None) -> None:
+        """With yeto's code on the nodes. A folder that a trainer's node can't find is sent through the store."""
+        if not self.passed or self.store is None:
+            return
+        store = open_store(self.store)
+        trainers = [member.node.name for member in self.inventory.trainer.members] if inputs else []
+        with scratch_folder(store) as scratch:
+            store.put(witness := f"{scratch}/witness", os.urandom(8))
+
+            async def ask(report: NodeReport, remote: Remote) -> None:
+                await self._ask(report, remote, witness, inputs, report.node.name in trainers)
+
+            await self.on_each(ask)
+            lacking = {name: inputs.folders.keys() - self.reports[name].folders.keys() for name in trainers if inputs}
+            if inputs and self.passed and any(lacking.values()):
+                for key in set().union(*lacking.values()):
+                    await self._send_through_store(inputs, key, [name for name, keys in lacking.items() if key in keys])
+                await self.on_each(ask, [name for name, keys in lacking.items() if keys and self.passed])
+
+    async def _ask(self, report: NodeReport, remote: Remote, witness: str, inputs: Inputs | None, trains: bool) -> None:
+        access, reward = self.access(report.node.name), self.rewards.get(report.node.name)
+        questions = Questions(
+            work_dir=report.seen.work_dir,
+            store=access.address,
+            witness=witness,
+            reward=(reward, inputs.rows.first(), inputs.job.rollout.reward_timeout_s) if inputs and reward else None,
+            folders=inputs.folders if inputs and trains else {},
+            formats=plan_launch(self.inventory, inputs).formats if inputs and inputs.config else [],
+        )
+        arguments = {
+            "commands": [["{python}", "-m", "yeto.agent.readiness"]],
+            "seconds": 86_400,
+            "stdin": questions.model_dump_json(),
+        }
+        [result] = await remote.errand("run", arguments, variables=access.variables, seconds=None)
+        if result["status"] != 0:
+            raise YetoError(f"yeto's code does not run there:\n{last_lines(result['output'], 6)}")
+        answers = Answers.model_validate(json.loads(result["output"].strip().rpartition("\n")[2]))
+        if answers.problem:
+            raise YetoError(answers.problem)
+        report.folders = answers.folders
+        if inputs and inputs.config is None:
+            inputs.config = answers.config
+
+    async def _send_through_store(self, inputs: Inputs, key: str, nodes: list[str]) -> None:
+        source = inputs.folders[key]
+        if source.identity is None:
+            for name in nodes:
+                self.reports[name].problems.append(
+                    f"The {key} {source.name} is neither there nor on this machine. Correct the job, or `mounts`."
+                )
+            return
+        assert self.store is not None
+        self.say(f"Sending the {key} to {some(nodes)} through the store.")
+        folder = hub.fetch(source.name, source.identity) if source.on_hub else Path(source.name)
+        files = upload_folder(open_store(self.store, WORKER_PATIENCE), folder)
+        inputs.folders[key] = source.model_copy(update={"files": files})
+
+
+def check_pool(inventory: Inventory, store: StoreAddress | None, say: Say, *, deep: bool = False) -> Preflight:
+    """The preflight on its own, without a job."""
+
+    async def check() -> Preflight:
+        async with open_pool(inventory.nodes, inventory.ssh_config) as remotes:
+            preflight = Preflight(inventory, remotes, store, say)
+            await preflight.inspect()
+            if store or deep:
+                await preflight.deploy(None)
+            await preflight.check_readiness(None)
+            if deep and preflight.passed:
+                await islands.all_reduce(preflight)
+            return preflight
+
+    if store:
+        require_journal_support(open_store(store))
+    return asyncio.run(check())

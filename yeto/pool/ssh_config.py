@@ -1,0 +1,115 @@
+"""A target's settings, as OpenSSH itself resolves them. asyncssh's own reader misreads many real config files."""
+
+import asyncio
+import os
+import pwd
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from yeto.config.ssh_target import parse_target
+from yeto.errors import YetoError, last_lines
+
+
+@dataclass(frozen=True)
+class SshSettings:
+    host: str
+    port: int
+    user: str
+    jump: str | None
+    proxy_command: str | None
+    identity_files: list[str]
+    certificate_files: list[str]
+    identities_only: bool
+    agent: str | None
+    known_hosts: list[str]
+    key_alias: str | None
+    accepts_new_keys: bool
+    connect_timeout: float
+    keepalive: float
+
+
+def _config_file(named: Path | None) -> Path | None:
+    """ssh finds its config by the account's home, and everything else that a user runs goes by $HOME."""
+    own = Path.home() / ".ssh/config"
+    return named or (own if own.exists() and str(Path.home()) != pwd.getpwuid(os.getuid()).pw_dir else None)
+
+
+async def resolve(target: str, config: Path | None) -> SshSettings:
+    user, host, port = parse_target(target)
+    values: dict[str, list[str]] = {}
+    if ssh := shutil.which("ssh"):
+        options = [*(["-F", str(file)] if (file := _config_file(config)) else []), *(["-l", user] if user else [])]
+        process = await asyncio.create_subprocess_exec(
+            *(ssh, "-G", *options, *(["-p", str(port)] if port else []), "--", host),
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+        )
+        output, errors = await process.communicate()
+        if process.returncode:
+            raise YetoError(
+                f"ssh cannot read its config: {last_lines(errors.decode(errors='replace'), 2)} Mend that file."
+            )
+        for line in output.decode(errors="replace").splitlines():
+            key, _, value = line.partition(" ")
+            values.setdefault(key, []).append(value)
+    return _settings(values, host, port or 22, user or pwd.getpwuid(os.getuid()).pw_name)
+
+
+def _settings(values: dict[str, list[str]], alias: str, port: int, user: str) -> SshSettings:
+    def one(key: str) -> str | None:
+        value = values.get(key, ["none"])[0]
+        return None if value == "none" else value
+
+    host, port, user = one("hostname") or alias, int(one("port") or port), one("user") or user
+    tokens = {
+        "%%": "%",
+        "%h": host,
+        "%n": alias,
+        "%p": str(port),
+        "%r": user,
+        "%d": str(Path.home()),
+        "%u": pwd.getpwuid(os.getuid()).pw_name,
+    }
+
+    def expanded(text: str) -> str:
+        return "%".join(_replace_all(part, tokens) for part in text.split("%%"))
+
+    def existing(paths: list[str]) -> list[str]:
+        return [
+            path
+            for path in (os.path.expanduser(os.path.expandvars(expanded(each))) for each in paths)
+            if os.path.exists(path)
+        ]
+
+    agent = values.get("identityagent", ["SSH_AUTH_SOCK"])[0]
+    agent = (
+        os.environ.get(agent.removeprefix("$"), "none") if agent == "SSH_AUTH_SOCK" or agent.startswith("$") else agent
+    )
+    known = (one("userknownhostsfile") or ("" if values else "~/.ssh/known_hosts")).split()
+    known += ["~/.ssh/known_hosts"] if f"{pwd.getpwuid(os.getuid()).pw_dir}/.ssh/known_hosts" in known else []
+    return SshSettings(
+        host=host,
+        port=port,
+        user=user,
+        jump=one("proxyjump"),
+        proxy_command=expanded(command) if (command := one("proxycommand")) else None,
+        identity_files=existing(
+            values.get("identityfile") or [f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa")]
+        ),
+        certificate_files=existing(values.get("certificatefile", [])),
+        identities_only=one("identitiesonly") == "yes",
+        agent=next(iter(existing([agent])), None),
+        known_hosts=existing([*known, *(one("globalknownhostsfile") or "").split()]),
+        key_alias=one("hostkeyalias"),
+        accepts_new_keys=one("stricthostkeychecking") in ("accept-new", "false", "no", "off"),
+        connect_timeout=float(one("connecttimeout") or 15) or 15,
+        keepalive=float(one("serveraliveinterval") or 10) or 10,
+    )
+
+
+def _replace_all(text: str, tokens: dict[str, str]) -> str:
+    for token, value in tokens.items():
+        text = text.replace(token, value)
+    return text

@@ -1,0 +1,50 @@
+"""A pool's nodes, and what has been found on each so far."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+
+from yeto.config.nodes import Inventory
+from yeto.errors import YetoError, some
+from yeto.plan.commands import NodeFacts
+from yeto.pool.checks import NodeReport
+from yeto.pool.remote import Remote
+
+
+class Survey:
+    def __init__(self, inventory: Inventory, remotes: dict[str, Remote]) -> None:
+        self.inventory, self.remotes = inventory, remotes
+        self.reports = {node.name: NodeReport(node) for node in inventory.nodes}
+        self.bandwidths: dict[str, float] = {}
+        """Of each island's all-reduce, in GB/s."""
+
+    @property
+    def passed(self) -> bool:
+        return not any(report.problems for report in self.reports.values())
+
+    def require_passed(self) -> None:
+        by_problem: dict[str, list[str]] = {}
+        for name, report in self.reports.items():
+            for problem in report.problems:
+                by_problem.setdefault(problem, []).append(name)
+        if by_problem:
+            lines = [f"{some(names)}: {problem}" for problem, names in by_problem.items()]
+            raise YetoError(
+                "\n".join([f"{self.inventory.path}: the preflight failed, and nothing was started.", *lines])
+            )
+
+    @property
+    def facts(self) -> dict[str, NodeFacts]:
+        return {name: report.seen.facts(report.node.interface) for name, report in self.reports.items()}
+
+    async def on_each(
+        self, work: Callable[[NodeReport, Remote], Awaitable[object]], names: Iterable[str] | None = None
+    ) -> None:
+        """A failure becomes one of that node's problems."""
+
+        async def guarded(name: str) -> None:
+            try:
+                await work(self.reports[name], self.remotes[name])
+            except YetoError as error:
+                self.reports[name].problems.append(str(error))
+
+        await asyncio.gather(*map(guarded, self.reports if names is None else names))

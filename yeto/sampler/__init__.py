@@ -1,0 +1,1 @@
+"""The rollout worker, which turns grants into samples."""
