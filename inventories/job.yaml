@@ -4,4 +4,8 @@ data: sums.jsonl
 reward: exact_number
 steps: 24
 optimizer: {lr: 4.0e-5, schedule: linear, weight_decay: 0}
-rollout: {prompts_per_step: 8, answers_per_prompt: 8, max_new_tokens: 10}
+rollout:
+  prompts_per_step: 8
+  answers_per_prompt: 8
+  max_new_tokens: 10
+  staleness: 0.125  # this learning rate moves the policy so fast that only one prompt in eight may be a step old

@@ -1,0 +1,25 @@
+# `make demo` runs the quick start, and `make test` the tests. Each sets up what it needs, inside this folder.
+PYTHON ?= python3
+BIN := .venv/bin
+export PYTHON
+
+.PHONY: demo test lint servers
+
+demo: .venv/.train
+	$(BIN)/yeto rl launch --node-inventory inventories/local.yaml
+
+test: .venv/.train,dev servers
+	$(BIN)/python -m pytest $(TESTS)
+
+lint: .venv/.train,dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+servers:
+	bash tools/fetch_servers.sh
+
+.venv/.%: pyproject.toml tools/make_environment.sh
+	bash tools/make_environment.sh $*
+	touch $@

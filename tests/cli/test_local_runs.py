@@ -1,0 +1,164 @@
+"""The whole loop on this machine, with real processes and tiny models."""
+
+import os
+import signal
+import statistics
+import subprocess
+
+import psutil
+import pytest
+import torch
+
+from tests.support.cli import assert_nothing_left, write_job, write_local_inventory, yeto, yeto_json
+from tests.support.models import rewrite, tensors_of
+from tests.support.runs import build_release, journal_entries, open_run
+from tools.runs import YETO, run_processes
+from tools.servers import wait_until
+from yeto.exchange.entries import Damaged, Released, Step
+from yeto.exchange.releases.manifest import Stream
+from yeto.quant.api import requant
+
+
+@pytest.fixture(autouse=True)
+def _leaves_nothing(tmp_path):
+    yield
+    try:
+        assert_nothing_left(tmp_path)
+    finally:
+        for process in run_processes(str(tmp_path)):
+            process.kill()
+
+
+def files_of(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def status_when(inventory, condition):
+    def look():
+        status = yeto_json("rl", "status", "--node-inventory", inventory)
+        assert status["state"] != "failed" or condition(status), status["reason"]
+        return condition(status) and status
+
+    return wait_until(look, "the run to get there", seconds=120)
+
+
+def test_two_ranks_learn_and_release_what_requant_would_write(tmp_path, tiny):
+    """A MoE with fused experts, AWQ factors, and a template that holds a layer which training drops."""
+    base = tiny("granitemoe")
+    yeto("quant", "calibrate", base, tmp_path / "awq", "--text", __file__, "--tokens", 600)
+    extended = rewrite(base, tmp_path / "extended", lambda all: all | {"model.layers.2.mtp.weight": torch.ones(3, 5)})
+    requant(extended, tmp_path / "template")
+    release = {"also": "bf16", "awq": "awq", "template": "template", "full_every": 5}
+    write_job(tmp_path, base, steps=16, release=release, trainer={"micro_batch_tokens": 30})
+    inventory = write_local_inventory(tmp_path, trainer={"cards": 2})
+
+    output = yeto("rl", "launch", "--node-inventory", inventory, "--run", "moe").stdout
+
+    assert "step 16/16  reward" in output and "s/step" in output and "left" in output
+    metrics = yeto_json("rl", "metrics")
+    assert [record["step"] for record in metrics] == list(range(1, 17))
+    rewards = [record["reward/mean"] for record in metrics]
+    assert statistics.fmean(rewards[-3:]) > rewards[0] + 0.3
+    assert abs(metrics[0]["rollout_corr/k3_kl"]) < 0.01 and metrics[0]["release/changed_codes"] > 0
+    assert max(record["staleness/max"] for record in metrics) >= 1  # the sampler ran ahead of the trainer
+    run = open_run(tmp_path / "store", "moe")
+    exact, served = (build_release(run, format, tmp_path / format).folder for format in ("bf16", "w4a8"))
+    assert {name: each.shape for name, each in tensors_of(exact).items()} == {name: each.shape for name, each in tensors_of(base).items()}
+    requant(exact, tmp_path / "converted", template=tmp_path / "template")
+    assert files_of(served) == files_of(tmp_path / "converted")
+    kept = {name[:10] for name in run.store.folders(run.stream("w4a8"))} - {"blocks"}
+    assert sorted(map(int, kept)) == list(range(10, 17))
+    prompts = [group.prompt for step in journal_entries(run, Step) for group in step.groups]
+    assert sorted(prompts) == list(range(48))
+
+    followed = yeto_json("quant", "follow", f"{run.store.url}/{run.stream('bf16')}", f"file://{tmp_path}/followed", "--template", tmp_path / "template")
+    assert followed["releases"][-1]["derived_from"] == 16
+    assert followed["releases"][-1]["digest"] == yeto_json("rl", "status")["islands"][0]["digest"]
+
+    listed = yeto_json("rl", "prune", "moe")
+    assert listed["keys"] and all(run.store.size(key) is not None for key in listed["keys"])
+    yeto("rl", "prune", "moe", "--yes")
+    assert files_of(build_release(run, "w4a8", tmp_path / "after").folder) == files_of(served)
+    run.store.put("runs/moe2/journal/0000000000", b"a neighbour")
+    yeto("rl", "prune", "moe", "--all", "--yes")
+    assert [each.key for each in run.store.objects("runs")] == ["runs/moe2/journal/0000000000"]
+
+
+def test_ctrl_c_leaves_the_run_going_and_a_stopped_run_resumes(tmp_path, tiny):
+    write_job(tmp_path, tiny("llama"), steps=100_000)
+    inventory = write_local_inventory(tmp_path, samplers=({"format": "w8a8"}, {"format": "bf16"}))
+    launch = ["rl", "launch", "--node-inventory", str(inventory), "--run", "long"]
+    launcher = subprocess.Popen([*YETO, *launch], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    assert launcher.stdout.readline().startswith("step ")
+    os.killpg(launcher.pid, signal.SIGINT)
+    advice = launcher.communicate()[1]
+    assert launcher.returncode == 130 and "yeto rl stop long" in advice and "--watch" in advice and "Traceback" not in advice
+
+    interrupted_at = yeto_json("rl", "status")["step"]
+    status = status_when(inventory, lambda status: status["step"] > interrupted_at and all(i["state"] == "running" for i in status["islands"]))
+    assert status["state"] == "running" and all(psutil.pid_exists(pid) for island in status["islands"] for pid in island["pids"])
+    assert "going already" in yeto(*launch, "--detach").stderr
+    stopped = yeto_json("rl", "stop")
+    assert stopped["state"] == "stopped" and not any(island["pids"] for island in stopped["islands"])
+    assert_nothing_left(tmp_path)
+    assert "[trainer@t]" in yeto("rl", "logs").stdout and "[trainer@t]" not in yeto("rl", "logs", "--island", "s0").stdout
+
+    assert "seed was 0 and is now 5" in yeto(*launch, "--set", "seed=5", status=2).stderr
+    run = open_run(tmp_path / "store", "long")
+    last = [entry for entry in journal_entries(run, Released) if entry.format == "bf16" and entry.step <= stopped["step"]][-1]
+    steps = len(journal_entries(run, Step)) + 3
+    assert "Shipped no code" in yeto(*launch, "--set", f"steps={steps}").stderr
+    assert [record["step"] for record in yeto_json("rl", "metrics")] == list(range(1, steps + 1))
+    prompts = [group.prompt for step in journal_entries(run, Step) for group in step.groups]
+    assert len(set(prompts)) == len(prompts) == 3 * steps
+    assert f"step {last.step}: reward" in yeto("rl", "logs").stdout
+
+
+def test_a_replay_gives_the_same_weights_and_a_damaged_release_is_replaced(tmp_path, tiny):
+    write_job(tmp_path, tiny("qwen3_moe"), steps=2)
+    inventory = write_local_inventory(tmp_path)
+    launch = ["rl", "launch", "--node-inventory", inventory, "--run", "r"]
+    yeto(*launch)
+    run = open_run(tmp_path / "store", "r")
+    stream, first = Stream(run.store, run.stream("w4a8")), journal_entries(run, Released)[-1]
+
+    yeto(*launch, "--set", "steps=100000", "--detach")
+    status = status_when(inventory, lambda status: status["step"] > 3)
+    again = next(entry for entry in journal_entries(run, Released) if entry.step == 2 and entry != first)
+    assert stream.manifest(again.key).digest == stream.manifest(first.key).digest
+
+    sampler = psutil.Process(status["islands"][1]["pids"][0])
+    sampler.suspend()
+    status_when(inventory, lambda status: status["waiting_for"] == "samples" and status["step"] == len(journal_entries(run, Step)))
+    for each in run.store.objects(stream.folder):
+        if each.key.endswith(".pack"):
+            run.store.put(each.key, b"noise")
+    for file in tmp_path.glob("work/runs/*/*/*/releases/*/*.safetensors"):
+        file.write_bytes(bytes(file.stat().st_size))
+    stuck_at = len(journal_entries(run, Step))
+    sampler.resume()
+    status_when(inventory, lambda status: status["step"] > stuck_at + 5)
+    assert "does not match" in journal_entries(run, Damaged)[0].cause
+    yeto("rl", "stop")
+
+
+@pytest.mark.parametrize("victim", ["rank", "engine", "agent"])
+def test_a_killed_process_fails_the_run_and_leaves_nothing(tmp_path, tiny, victim):
+    write_job(tmp_path, tiny("llama"), steps=100_000)
+    inventory = write_local_inventory(tmp_path)
+    yeto("rl", "launch", "--node-inventory", inventory, "--detach")
+    status_when(inventory, lambda status: status["step"] > 0)
+    module = {"rank": ["-u", "-m", "yeto.trainer"], "engine": ["-m", "yeto.engine"], "agent": ["-m", "yeto.agent"]}[victim]
+    next(each for each in run_processes(str(tmp_path)) if each.cmdline()[1 : 1 + len(module)] == module).kill()
+
+    reason = status_when(inventory, lambda status: status["state"] == "failed")["reason"]
+
+    assert {"rank": "exitcode: -9", "engine": "The engine exited with status -9", "agent": "lost its agent"}[victim] in reason
+    assert "release" in reason  # the end of its log
+
+
+def test_a_run_whose_every_prompt_is_dropped_fails_with_the_cause(tmp_path, tiny):
+    write_job(tmp_path, tiny("llama"))
+    inventory = write_local_inventory(tmp_path)
+    refusal = yeto("rl", "launch", "--node-inventory", inventory, "--set", "rollout.max_prompt_tokens=2", status=1).stderr
+    assert "were all dropped" in refusal and "exceed rollout.max_prompt_tokens, 2" in refusal and "Traceback" not in refusal

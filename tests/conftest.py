@@ -1,0 +1,93 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from tests.support import models
+from tools import pool as pools
+from tools import servers
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not pools.namespaces_allowed():
+        terminalreporter.write_line(pools.WITHOUT_NAMESPACES)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    """No test reads the user's keys or state, or asks a metadata service for some."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "OSS_", "ALIBABA_", "YETO_", "SSH_AUTH"))]:
+            patch.delenv(name)
+        for name, value in servers.KEYS.items():
+            patch.setenv(name, value)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+def need(name):
+    try:
+        return servers.program(name)
+    except servers.MissingServer as missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    need("minio")
+    with servers.minio(tmp_path_factory.mktemp("minio")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def pool():
+    need("minio"), need("sshd")
+    with pools.running_pool() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def isolated_pool(pool):
+    if not pool.isolated:
+        pytest.skip(pools.WITHOUT_NAMESPACES)
+    return pool
+
+
+@pytest.fixture(scope="session")
+def podman(isolated_pool):
+    return need("podman")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Other people's files, which the repository does not hold."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "samples").is_dir():
+        pytest.skip("the folder of outside samples is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from yeto.quant.hub import fetch
+
+    return fetch(models.SMOL)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny random model of a family, saved by transformers. Tests must not change it."""
+    made = {}
+
+    def folder(family):
+        if family not in made:
+            made[family] = models.save_tiny(family, tmp_path_factory.mktemp(family))
+        return made[family]
+
+    return folder

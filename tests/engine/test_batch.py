@@ -1,0 +1,66 @@
+import random
+
+import pytest
+import torch
+
+from tests.support.models import load_reference
+from yeto.engine.batch import Batch, Request
+from yeto.modeling import serving
+from yeto.modeling.devices import Device
+from yeto.quant.api import requant
+
+CPU = Device(torch.device("cpu"), torch.float32)
+
+
+def batch_for(folder, max_sequences=7):
+    return Batch(serving.ServedModel(folder, CPU, packed=True).model, CPU.place, max_sequences)
+
+
+def run(batch, requests):
+    """They join while others are in mid-answer."""
+    for request in requests:
+        batch.waiting.append(request)
+        batch.advance()
+        batch.advance()
+    while batch.waiting or batch.running:
+        batch.advance()
+    return requests
+
+
+def some_requests():
+    chance = random.Random(0)
+    prompts = [chance.choices(range(48), k=length) for length in (1, 9, 60, 3, 5)]
+    return [Request(prompt, 3, 12, 0.8, 10 * seed, {1, 5, 9, 20}, score_prompt=True) for seed, prompt in enumerate(prompts)]
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_moe", "granitemoe", "deepseek_v3"])
+def test_cached_and_batched_logprobs_are_those_of_a_plain_forward_pass(tiny, family):
+    model, requests = load_reference(tiny(family)).requires_grad_(False), run(batch_for(tiny(family)), some_requests())
+    assert {choice.finish_reason for request in requests for choice in request.choices} == {"stop", "length"}
+    for request in requests:
+        for choice in request.choices:
+            tokens, start = request.prompt + choice.tokens, len(request.prompt) - 1
+            logits = model(torch.tensor([tokens])).logits[0, :-1]
+            assert (logits / 0.8).log_softmax(-1)[range(len(logits)), tokens[1:]][start:].tolist() == pytest.approx(choice.logprobs, abs=1e-3)
+        assert logits.log_softmax(-1)[range(start), request.prompt[1:]].tolist() == pytest.approx(request.prompt_logprobs, abs=1e-3)
+
+
+def test_tokens_are_drawn_with_their_stated_probabilities(tiny):
+    [request] = run(batch_for(tiny("llama")), [Request([4, 7], 4000, 1, 0.5, 0, set())])
+    expected = (load_reference(tiny("llama"))(torch.tensor([[4, 7]])).logits[0, -1] / 0.5).softmax(-1)
+    drawn = torch.bincount(torch.tensor([choice.tokens[0] for choice in request.choices]), minlength=48) / 4000
+    assert (drawn - expected).abs().sum() < 0.1
+
+
+def test_answer_i_uses_seed_plus_i(tiny):
+    first, second = run(batch_for(tiny("llama")), [Request([4], 3, 8, 1.0, seed, set()) for seed in (7, 8)])
+    assert first.choices[1].tokens == second.choices[0].tokens != first.choices[0].tokens
+
+
+def test_the_integer_kernel_equals_rounding_in_floats(tiny, tmp_path, monkeypatch):
+    requant(tiny("llama"), tmp_path / "w4a8")
+    scores = {}
+    for name, folder, has_kernel in (("integer", tmp_path / "w4a8", True), ("float", tmp_path / "w4a8", False), ("base", tiny("llama"), False)):
+        monkeypatch.setattr(serving, "cpu_multiplies_int8", lambda answer=has_kernel: answer)
+        scores[name] = torch.tensor(run(batch_for(folder), some_requests()[2:3])[0].prompt_logprobs)
+    assert (scores["integer"] - scores["float"]).abs().mean() * 4 < (scores["integer"] - scores["base"]).abs().mean()

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from compressed_tensors.quantization import QuantizationArgs
+from compressed_tensors.quantization.lifecycle.forward import quantize
+from compressed_tensors.quantization.utils import calculate_qparams
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.models import reference_grid
+from yeto.modeling import grid as torch_grid
+from yeto.modeling.arrays import to_numpy, to_torch
+from yeto.quant.api import quantize_rows
+from yeto.quant.tensor_file import BF16
+from yeto.quant.weights import Fold, _folded
+
+
+@st.composite
+def matrices(draw):
+    """Odd sizes, of ordinary weights, exact ties, subnormals, or any finite bits. One row is zero."""
+    random = np.random.default_rng(draw(st.integers(0, 2**32)))
+    shape = draw(st.integers(2, 9)), draw(st.integers(1, 200))
+    signs = random.integers(0, 2, shape, dtype=np.uint16) << 15
+    kinds = [
+        random.normal(0, 0.02, shape).astype(BF16),
+        (random.integers(-15, 16, shape) / 2).astype(BF16),
+        (random.integers(0, draw(st.sampled_from([3, 0x80, 0x400])), shape, dtype=np.uint16) | signs).view(BF16),
+        (random.integers(0, 0x7F80, shape, dtype=np.uint16) | signs).view(BF16),
+    ]
+    values = draw(st.sampled_from(range(4)).map(kinds.__getitem__))
+    values[0] = 0
+    return to_torch(values)
+
+
+def native(values, bits, divide):
+    return tuple(map(to_torch, quantize_rows(to_numpy(values), bits, divide)))
+
+
+def same(first, second):
+    return all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(first, second, strict=True))
+
+
+@pytest.mark.parametrize("divide", ["fp32", "bf16"])
+def test_known_rows(divide):
+    codes, scales = native(torch.tensor([[7.5, -7.5, 0.5, 1.5, 2.5, -0.5, -3.5, 0], [0] * 8]), 4, divide)
+    assert codes.tolist() == [[7, -8, 0, 2, 2, 0, -4, 0], [0] * 8] and scales.tolist() == [[1], [0.0078125]]
+
+
+@given(matrices(), st.sampled_from([4, 8]))
+def test_fp32_division_equals_the_plain_rule(values, bits):
+    assert same(native(values, bits, "fp32"), reference_grid(values, bits))
+
+
+@given(matrices(), st.sampled_from([4, 8]))
+def test_bf16_division_equals_compressed_tensors(values, bits):
+    arguments = QuantizationArgs(num_bits=bits, type="int", symmetric=True, strategy="channel")
+    scale, zero = calculate_qparams(values.amin(1, keepdim=True), values.amax(1, keepdim=True), arguments)
+    assert same(native(values, bits, "bf16"), (quantize(values, scale, zero, arguments, dtype=torch.int8), scale))
+
+
+@given(matrices(), st.sampled_from([4, 8]), st.sampled_from(["fp32", "bf16"]), st.integers(0, 8), st.integers(1, 8))
+def test_torch_and_any_slice_of_rows_equal_the_kernel(values, bits, divide, start, count):
+    whole, rows = native(values, bits, divide), slice(start, start + count)
+    assert same(torch_grid.quantize_rows(values, bits, divide), whole)
+    assert same(native(values[rows], bits, divide), [each[rows] for each in whole])
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_values_that_are_not_finite_are_refused(bad):
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        quantize_rows(np.array([[1, bad, 2]], np.float32), 4)
+
+
+def test_a_fold_is_rounded_once():
+    """Just above a tie of BF16, by less than FP32 can hold."""
+    factors = np.array([1 + 2**-8 + 2**-40, 1 + 2**-8, 1 + 3 * 2**-8 - 2**-40])
+    assert _folded(np.ones((1, 3), BF16), Fold(columns=factors), 0, BF16).tolist() == [[1 + 2**-7, 1, 1 + 2**-7]]

@@ -1,0 +1,52 @@
+"""yeto as a user runs it."""
+
+import json
+import os
+import subprocess
+
+import yaml
+
+from tools.runs import YETO, run_processes
+from tools.servers import wait_until
+
+DIGITS_REWARD = '''
+from digit_rules import share_of_digits
+
+def score(data_source, solution_str, ground_truth, extra_info):
+    print("a reward may print")
+    return {"score": share_of_digits(solution_str), "other": 1}
+'''
+
+
+def yeto(*arguments, status=0, prefix=(), env=None, cwd=None):
+    command = [*prefix, *YETO, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd, timeout=400)
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr or status == 1, result.stderr
+    return result
+
+
+def yeto_json(*arguments, **options):
+    return json.loads(yeto(*arguments, "--json", **options).stdout)
+
+
+def write_job(folder, model, **changes):
+    """A job that a tiny random model can learn: to write digits."""
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"prompt": f"{a} + 1?", "answer": a + 1}) + "\n" for a in range(20)))
+    (folder / "reward.py").write_text(DIGITS_REWARD)
+    (folder / "digit_rules.py").write_text("def share_of_digits(text):\n    return sum(map(str.isdigit, text)) / 6\n")
+    job = {"model": str(model), "data": "rows.jsonl", "reward": "reward.py:score", "steps": 3, "optimizer": {"lr": 1e-2}}
+    job["rollout"] = {"prompts_per_step": 3, "answers_per_prompt": 6, "max_new_tokens": 6}
+    (folder / "job.yaml").write_text(yaml.safe_dump(job | changes))
+
+
+def write_local_inventory(folder, trainer=None, samplers=({},)):
+    nodes = [{"name": "t", "role": "trainer", **(trainer or {})}]
+    nodes += [{"name": f"s{number}", "role": "sampler", **each} for number, each in enumerate(samplers)]
+    defaults = {"ssh": "local", "family": "cpu", "host_memory_gib": 1, "work_dir": str(folder / "work")}
+    (folder / "nodes.yaml").write_text(yaml.safe_dump({"store": "file://store", "defaults": defaults, "nodes": nodes}))
+    return folder / "nodes.yaml"
+
+
+def assert_nothing_left(marker):
+    wait_until(lambda: not run_processes(str(marker)), "the run's processes to end", seconds=10)

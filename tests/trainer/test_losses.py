@@ -1,0 +1,69 @@
+"""verl's arithmetic, by worked values."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.runs import an_answer
+from yeto.config.job import Optimizer
+from yeto.trainer.batching import Branch, Tree, deal
+from yeto.trainer.losses import clipped_policy_loss, group_advantages, importance_weights, low_variance_kl, token_share
+from yeto.trainer.schedule import learning_rate
+
+
+@pytest.mark.parametrize(
+    ("rewards", "normalize", "expected"),
+    [
+        ([1, 0, 0, 0], True, [1.499997, -0.499999, -0.499999, -0.499999]),
+        ([1, 0, 0, 0], False, [0.75, -0.25, -0.25, -0.25]),
+        ([1, 0], True, [0.707106, -0.707106]),
+        ([0.1] * 7, True, [0] * 7),
+        ([0.7], True, [0.699999]),
+    ],
+)
+def test_advantages(rewards, normalize, expected):
+    assert group_advantages(torch.tensor(rewards, dtype=torch.float64), normalize).tolist() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("advantage", "ratio", "loss", "moves"), [(1, 1.5, -1.2, False), (1, 0.5, -0.5, True), (-1, 0.5, 0.8, False), (-1, 2, 2, True), (-1, 5, 3, False)]
+)
+def test_the_clipped_loss(advantage, ratio, loss, moves):
+    logprob = torch.tensor(math.log(ratio), requires_grad=True)
+    found = clipped_policy_loss(logprob, torch.tensor(0.0), torch.tensor(float(advantage)))
+    found.backward()
+    assert found.item() == pytest.approx(loss) and bool(logprob.grad) == moves
+
+
+def test_weights_are_capped_above_only_and_carry_no_gradient():
+    weights = importance_weights(torch.tensor([0.01, 1.5, 9.0], requires_grad=True).log(), torch.zeros(3), cap=2)
+    assert weights.tolist() == pytest.approx([0.01, 1.5, 2]) and not weights.requires_grad
+
+
+def test_the_kl_estimate():
+    assert low_variance_kl(torch.zeros(3), torch.tensor([0.1, -0.1, 3], dtype=torch.float64)).tolist() == pytest.approx([0.00517092, 0.00483742, 10])
+
+
+@pytest.mark.parametrize(
+    ("mode", "loss"), [("token-mean", 0.1), ("seq-mean-token-mean", 0.5), ("token-sum", 1), ("seq-mean-token-sum", 0.5), ("seq-mean-token-sum-norm", 0.025)]
+)
+def test_aggregation_of_one_token_with_loss_1_beside_nine_with_loss_0(mode, loss):
+    assert token_share(mode, 1, 10, 2, 20) == pytest.approx(loss)
+
+
+def test_schedules():
+    assert [learning_rate(Optimizer(lr=1, schedule="linear", warmup_steps=2), step, 6) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert learning_rate(Optimizer(lr=1, schedule="cosine"), 3, 4) == pytest.approx(0.5)
+
+
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=20), st.integers(1, 5), st.integers(1, 100))
+def test_every_rank_gets_as_many_passes_and_every_tree_one_place(lengths, ranks, budget):
+    trees = [Tree([7] * length, [Branch(an_answer(), 1, 1)]) for length in lengths]
+    dealt = deal(trees, ranks, budget)
+    batches = [batch for own in dealt for batch in own]
+    assert len(dealt) == ranks and len({len(own) for own in dealt}) == 1 and all(batches)
+    assert sorted(id(tree) for batch in batches for tree in batch if tree.branches[0].share) == sorted(map(id, trees))
+    assert all(len(batch) == 1 or sum(tree.tokens for tree in batch) <= budget for batch in batches)
