@@ -7,7 +7,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from tools.runs import ROOT, launch
+from tools.runs import ROOT, launch, report
 
 
 def write_second_task(path: Path) -> None:
@@ -19,7 +19,9 @@ def write_second_task(path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--arms", nargs="+", default=["sums", "no-grid", "larger"], choices=["sums", "no-grid", "larger"])
+    parser.add_argument(
+        "--arms", nargs="+", default=["sums", "no-grid", "larger"], choices=["sums", "no-grid", "larger"]
+    )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
@@ -41,7 +43,7 @@ def main() -> None:
                 "peak_gib": outcome.peak_gib,
                 "median_release_bytes": statistics.median(outcome.column("release/bytes")),
             }
-            print(json.dumps({"arm": arm, "seed": seed} | {name: round(value, 3) for name, value in figures.items()}), flush=True)
+            report(arm, seed=seed, **figures)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,10 @@ WITHOUT_NAMESPACES = (
 def namespaces_allowed() -> bool:
     try:
         command = ["unshare", "--net", "--mount", servers.program("ip"), "link", "add", "probe", "type", "bridge"]
-        return not os.environ.get("POOL_ON_LOOPBACK") and subprocess.run(command, capture_output=True, check=False).returncode == 0
+        return (
+            not os.environ.get("POOL_ON_LOOPBACK")
+            and subprocess.run(command, capture_output=True, check=False).returncode == 0
+        )
     except (OSError, servers.MissingServer):
         return False
 
@@ -44,7 +47,10 @@ class Pool:
         self.folder, self.isolated = folder, namespaces_allowed()
         self.prefix = f"yeto{os.urandom(3).hex()}"
         self.ssh_config = folder / "ssh_config"
-        self.addresses = {name: (address, 22) if self.isolated else ("127.0.0.1", servers.free_port()) for name, address in NODES.items()}
+        self.addresses = {
+            name: (address, 22) if self.isolated else ("127.0.0.1", servers.free_port())
+            for name, address in NODES.items()
+        }
         self.endpoint = ""
 
     def inside(self, name: str) -> list[str]:
@@ -66,7 +72,15 @@ class Pool:
         """Both ways. None lifts the cap."""
         for host, device in ((name, "eth0"), ("switch", f"{name}-eth0")):
             rule = ["add", "dev", device, "root", "tbf", "rate", f"{megabits}mbit", "burst", "256kb", "latency", "50ms"]
-            subprocess.run([*self.inside(host), servers.program("tc"), "qdisc", *(rule if megabits else ["del", "dev", device, "root"])], check=True)
+            subprocess.run(
+                [
+                    *self.inside(host),
+                    servers.program("tc"),
+                    "qdisc",
+                    *(rule if megabits else ["del", "dev", device, "root"]),
+                ],
+                check=True,
+            )
 
     def _ip(self, host: str, words: str) -> None:
         subprocess.run([servers.program("ip"), "-n", f"{self.prefix}-{host}", *words.split()], check=True)
@@ -89,7 +103,9 @@ class Pool:
     @staticmethod
     def _remove_host(namespace: str) -> None:
         """Whatever runs in a namespace of the pool's was started through the pool."""
-        listing = subprocess.run([servers.program("ip"), "netns", "pids", namespace], capture_output=True, text=True, check=False)
+        listing = subprocess.run(
+            [servers.program("ip"), "netns", "pids", namespace], capture_output=True, text=True, check=False
+        )
         for pid in listing.stdout.split():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(int(pid), signal.SIGKILL)
@@ -108,11 +124,19 @@ class Pool:
         unpacked = servers.SERVERS / "root"
         steps = [
             ["hostname", name],
-            *(["mount", "-t", "overlay", "overlay", "-o", f"lowerdir={unpacked}{top}:{top}", top] for top in ("/usr", "/etc") if Path(f"{unpacked}{top}").is_dir()),
+            *(
+                ["mount", "-t", "overlay", "overlay", "-o", f"lowerdir={unpacked}{top}:{top}", top]
+                for top in ("/usr", "/etc")
+                if Path(f"{unpacked}{top}").is_dir()
+            ),
             *(["mount", "-t", "tmpfs", "tmpfs", top] for top in ("/run", "/dev/shm", "/var/lib")),
             ["mkdir", "-m", "755", "/run/sshd"],
             # crun refuses a host that has both versions of cgroups.
-            *([["mount", "--bind", "-o", "ro", "/sys/fs/cgroup/unified", "/sys/fs/cgroup"]] if Path("/sys/fs/cgroup/unified").is_dir() else []),
+            *(
+                [["mount", "--bind", "-o", "ro", "/sys/fs/cgroup/unified", "/sys/fs/cgroup"]]
+                if Path("/sys/fs/cgroup/unified").is_dir()
+                else []
+            ),
             ["mount", "--bind", str(folder / "passwd"), "/etc/passwd"],
             ["mount", "--bind", str(home), str(seen_home)],  # this hides the other homes, and the head's own files
             ["exec", *sshd],
@@ -126,9 +150,18 @@ class Pool:
         known, config = [], []
         for name, (host, port) in self.addresses.items():
             (self.folder / name).mkdir()
-            known.append(f"{host if port == 22 else f'[{host}]:{port}'} {servers.write_key(self.folder / name / 'host-key')}")
-            config += [f"Host {name}", f"  HostName {host}", f"  Port {port}", *(["  ProxyJump n1"] if name == "n3" else [])]
-            stack.enter_context(servers.serving(self._node_command(name), self.folder / name / "sshd.log", "Server listening"))
+            known.append(
+                f"{host if port == 22 else f'[{host}]:{port}'} {servers.write_key(self.folder / name / 'host-key')}"
+            )
+            config += [
+                f"Host {name}",
+                f"  HostName {host}",
+                f"  Port {port}",
+                *(["  ProxyJump n1"] if name == "n3" else []),
+            ]
+            stack.enter_context(
+                servers.serving(self._node_command(name), self.folder / name / "sshd.log", "Server listening")
+            )
         (self.folder / "known_hosts").write_text("\n".join(known) + "\n")
         config += ["Host *", f"  User {pwd.getpwuid(os.getuid()).pw_name}", f"  IdentityFile {self.folder}/id"]
         self.ssh_config.write_text("\n".join([*config, f"  UserKnownHostsFile {self.folder}/known_hosts", ""]))
@@ -147,10 +180,28 @@ def running_pool() -> Iterator[Pool]:
 def main() -> None:
     with running_pool() as pool, contextlib.suppress(KeyboardInterrupt):
         nodes: list[dict[str, object]] = [{"ssh": "n1", "role": "trainer"}, {"ssh": "n3", "role": "sampler"}]
-        inventory = pool.write_inventory(pool.folder / "nodes.yaml", nodes, job=str(Path("inventories/job.yaml").resolve()))
+        inventory = pool.write_inventory(
+            pool.folder / "nodes.yaml", nodes, job=str(Path("inventories/job.yaml").resolve())
+        )
         keys = [f"{name}={value}" for name, value in servers.KEYS.items()]
-        launch = [*keys, *pool.inside("head"), sys.executable, "-m", "yeto", "rl", "launch", "--node-inventory", str(inventory)]
-        print("" if pool.isolated else WITHOUT_NAMESPACES, "The pool is up. Run the quick start on it:", shlex.join(launch), sep="\n", flush=True)
+        launch = [
+            *keys,
+            *pool.inside("head"),
+            sys.executable,
+            "-m",
+            "yeto",
+            "rl",
+            "launch",
+            "--node-inventory",
+            str(inventory),
+        ]
+        print(
+            "" if pool.isolated else WITHOUT_NAMESPACES,
+            "The pool is up. Run the quick start on it:",
+            shlex.join(launch),
+            sep="\n",
+            flush=True,
+        )
         signal.pause()
 
 

@@ -67,3 +67,20 @@ def launch(inventory: Path, settings: Mapping[str, object], *options: str, prefi
         raise SystemExit(f"The run {name} failed.")
     metrics = subprocess.run([*prefix, *YETO, "rl", "metrics", name, *where, "--json"], check=True, capture_output=True)
     return Outcome(json.loads(metrics.stdout), seconds, peak / 2**30)
+
+
+def timed(command: Sequence[object], env: Mapping[str, str] | None = None) -> tuple[float, float]:
+    """The seconds that a command takes, and its peak resident memory in MB."""
+    # A child starts out with its parent's peak, so a small process stands between.
+    measure = "import os, sys; _, status, usage = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0); "
+    measure += "print(); print(usage.ru_maxrss); sys.exit(bool(status))"
+    started = time.perf_counter()
+    output = subprocess.check_output(
+        [sys.executable, "-S", "-c", measure, *map(str, command)], env=os.environ | (env or {})
+    )
+    return time.perf_counter() - started, int(output.split()[-1]) * 1024 / 1e6
+
+
+def report(name: str, **figures: object) -> None:
+    rounded = {key: round(value, 3) if isinstance(value, float) else value for key, value in figures.items()}
+    print(json.dumps({"measure": name, **rounded}), flush=True)

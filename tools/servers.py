@@ -20,7 +20,13 @@ class MissingServer(Exception):
 
 
 def program(name: str) -> str:
-    folders = [SERVERS / "conda/bin", SERVERS / "root/usr/sbin", SERVERS / "root/usr/bin", "/usr/sbin", os.environ["PATH"]]
+    folders = [
+        SERVERS / "conda/bin",
+        SERVERS / "root/usr/sbin",
+        SERVERS / "root/usr/bin",
+        "/usr/sbin",
+        os.environ["PATH"],
+    ]
     if found := shutil.which(name, path=":".join(map(str, folders))):
         return found
     raise MissingServer(f"There is no {name}. `make servers` fetches it.")
@@ -46,10 +52,18 @@ def wait_until(condition: Callable[[], object], what: str, seconds: float = 30) 
 
 
 @contextlib.contextmanager
-def serving(command: Sequence[object], log: Path, ready: str, env: Mapping[str, str] | None = None) -> Iterator[subprocess.Popen[bytes]]:
+def serving(
+    command: Sequence[object], log: Path, ready: str, env: Mapping[str, str] | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
     """Runs `command` until the block ends. The block begins once its output holds `ready`."""
     with log.open("wb") as output:
-        process = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=os.environ | (env or {}))
+        process = subprocess.Popen(
+            list(map(str, command)),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=os.environ | (env or {}),
+        )
     try:
         wait_until(lambda: ready in log.read_text() or process.poll() is not None, f"{command[0]} to start")
         if process.poll() is not None:
@@ -65,7 +79,14 @@ def write_certificate(folder: Path, *names: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     alternatives = ",".join(["IP:127.0.0.1", *(f"DNS:{name}" for name in names)])
     command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", "-subj", "/CN=test"]
-    command += ["-addext", f"subjectAltName={alternatives}", "-keyout", str(folder / "private.key"), "-out", str(folder / "public.crt")]
+    command += [
+        "-addext",
+        f"subjectAltName={alternatives}",
+        "-keyout",
+        str(folder / "private.key"),
+        "-out",
+        str(folder / "public.crt"),
+    ]
     subprocess.run(command, check=True, capture_output=True)
     return folder / "public.crt"
 
@@ -77,7 +98,16 @@ def minio(folder: Path, host: str = "127.0.0.1", prefix: Sequence[str] = ()) -> 
     address = f"{host}:{free_port()}"
     settings = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
     settings |= {"MINIO_ROOT_USER": KEYS["AWS_ACCESS_KEY_ID"], "MINIO_ROOT_PASSWORD": KEYS["AWS_SECRET_ACCESS_KEY"]}
-    command = [*prefix, program("minio"), "server", folder / "data", "--address", address, "--certs-dir", folder / "certs"]
+    command = [
+        *prefix,
+        program("minio"),
+        "server",
+        folder / "data",
+        "--address",
+        address,
+        "--certs-dir",
+        folder / "certs",
+    ]
     with serving(command, folder / "minio.log", "API: ", settings):
         yield f"{'https' if (folder / 'certs/public.crt').exists() else 'http'}://{address}"
 
@@ -90,11 +120,24 @@ def write_key(path: Path) -> str:
 
 def sshd_command(folder: Path, host: str, port: int, authorized: Path, env: Mapping[str, str]) -> list[str]:
     """`folder/host-key` must exist. Its limits on handshakes and sessions are OpenSSH's defaults."""
-    settings = [f"ListenAddress {host}:{port}", f"HostKey {folder}/host-key", f"AuthorizedKeysFile {authorized}", "PidFile none"]
+    settings = [
+        f"ListenAddress {host}:{port}",
+        f"HostKey {folder}/host-key",
+        f"AuthorizedKeysFile {authorized}",
+        "PidFile none",
+    ]
     settings += ["StrictModes no", "UsePAM no", "PasswordAuthentication no", "KbdInteractiveAuthentication no"]
     settings += ["SetEnv " + " ".join(f'"{name}={value}"' for name, value in env.items())]
     for helper, key in (("sshd-session", "SshdSessionPath"), ("sshd-auth", "SshdAuthPath")):  # since OpenSSH 9.8 and 10
         if (unpacked := SERVERS / "root/usr/lib/openssh" / helper).exists():
             settings.append(f"{key} {unpacked}")
     (folder / "sshd_config").write_text("\n".join(settings) + "\n")
-    return ["env", f"LD_LIBRARY_PATH={unpacked_libraries()}", program("sshd"), "-D", "-e", "-f", str(folder / "sshd_config")]
+    return [
+        "env",
+        f"LD_LIBRARY_PATH={unpacked_libraries()}",
+        program("sshd"),
+        "-D",
+        "-e",
+        "-f",
+        str(folder / "sshd_config"),
+    ]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.support.cli import assert_nothing_left, write_job, write_local_inventory, yeto, yeto_json
-from tests.support.models import rewrite, tensors_of
+from tests.support.models import load_reference, rewrite, tensors_of
 from tests.support.runs import build_release, journal_entries, open_run
 from tools.runs import YETO, run_processes
 from tools.servers import wait_until
@@ -63,15 +63,28 @@ def test_two_ranks_learn_and_release_what_requant_would_write(tmp_path, tiny):
     assert max(record["staleness/max"] for record in metrics) >= 1  # the sampler ran ahead of the trainer
     run = open_run(tmp_path / "store", "moe")
     exact, served = (build_release(run, format, tmp_path / format).folder for format in ("bf16", "w4a8"))
-    assert {name: each.shape for name, each in tensors_of(exact).items()} == {name: each.shape for name, each in tensors_of(base).items()}
+    assert {name: each.shape for name, each in tensors_of(exact).items()} == {
+        name: each.shape for name, each in tensors_of(base).items()
+    }
     requant(exact, tmp_path / "converted", template=tmp_path / "template")
     assert files_of(served) == files_of(tmp_path / "converted")
+    assert yeto_json("rl", "export", "moe", tmp_path / "exported")["awq_folded"]
+    assert files_of(tmp_path / "exported") == files_of(exact)
+    assert load_reference(tmp_path / "exported")(torch.tensor([[4, 5]])).logits.isfinite().all()
+    assert "no release of step 3" in yeto("rl", "export", "moe", tmp_path / "old", "--step", 3, status=2).stderr
     kept = {name[:10] for name in run.store.folders(run.stream("w4a8"))} - {"blocks"}
     assert sorted(map(int, kept)) == list(range(10, 17))
     prompts = [group.prompt for step in journal_entries(run, Step) for group in step.groups]
     assert sorted(prompts) == list(range(48))
 
-    followed = yeto_json("quant", "follow", f"{run.store.url}/{run.stream('bf16')}", f"file://{tmp_path}/followed", "--template", tmp_path / "template")
+    followed = yeto_json(
+        "quant",
+        "follow",
+        f"{run.store.url}/{run.stream('bf16')}",
+        f"file://{tmp_path}/followed",
+        "--template",
+        tmp_path / "template",
+    )
     assert followed["releases"][-1]["derived_from"] == 16
     assert followed["releases"][-1]["digest"] == yeto_json("rl", "status")["islands"][0]["digest"]
 
@@ -88,24 +101,40 @@ def test_ctrl_c_leaves_the_run_going_and_a_stopped_run_resumes(tmp_path, tiny):
     write_job(tmp_path, tiny("llama"), steps=100_000)
     inventory = write_local_inventory(tmp_path, samplers=({"format": "w8a8"}, {"format": "bf16"}))
     launch = ["rl", "launch", "--node-inventory", str(inventory), "--run", "long"]
-    launcher = subprocess.Popen([*YETO, *launch], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    launcher = subprocess.Popen(
+        [*YETO, *launch], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
     assert launcher.stdout.readline().startswith("step ")
     os.killpg(launcher.pid, signal.SIGINT)
     advice = launcher.communicate()[1]
-    assert launcher.returncode == 130 and "yeto rl stop long" in advice and "--watch" in advice and "Traceback" not in advice
+    assert (
+        launcher.returncode == 130
+        and "yeto rl stop long" in advice
+        and "--watch" in advice
+        and "Traceback" not in advice
+    )
 
     interrupted_at = yeto_json("rl", "status")["step"]
-    status = status_when(inventory, lambda status: status["step"] > interrupted_at and all(i["state"] == "running" for i in status["islands"]))
-    assert status["state"] == "running" and all(psutil.pid_exists(pid) for island in status["islands"] for pid in island["pids"])
+    status = status_when(
+        inventory,
+        lambda status: status["step"] > interrupted_at and all(i["state"] == "running" for i in status["islands"]),
+    )
+    assert status["state"] == "running" and all(
+        psutil.pid_exists(pid) for island in status["islands"] for pid in island["pids"]
+    )
     assert "going already" in yeto(*launch, "--detach").stderr
     stopped = yeto_json("rl", "stop")
     assert stopped["state"] == "stopped" and not any(island["pids"] for island in stopped["islands"])
     assert_nothing_left(tmp_path)
-    assert "[trainer@t]" in yeto("rl", "logs").stdout and "[trainer@t]" not in yeto("rl", "logs", "--island", "s0").stdout
+    assert (
+        "[trainer@t]" in yeto("rl", "logs").stdout and "[trainer@t]" not in yeto("rl", "logs", "--island", "s0").stdout
+    )
 
     assert "seed was 0 and is now 5" in yeto(*launch, "--set", "seed=5", status=2).stderr
     run = open_run(tmp_path / "store", "long")
-    last = [entry for entry in journal_entries(run, Released) if entry.format == "bf16" and entry.step <= stopped["step"]][-1]
+    last = [
+        entry for entry in journal_entries(run, Released) if entry.format == "bf16" and entry.step <= stopped["step"]
+    ][-1]
     steps = len(journal_entries(run, Step)) + 3
     assert "Shipped no code" in yeto(*launch, "--set", f"steps={steps}").stderr
     assert [record["step"] for record in yeto_json("rl", "metrics")] == list(range(1, steps + 1))
@@ -129,7 +158,10 @@ def test_a_replay_gives_the_same_weights_and_a_damaged_release_is_replaced(tmp_p
 
     sampler = psutil.Process(status["islands"][1]["pids"][0])
     sampler.suspend()
-    status_when(inventory, lambda status: status["waiting_for"] == "samples" and status["step"] == len(journal_entries(run, Step)))
+    status_when(
+        inventory,
+        lambda status: status["waiting_for"] == "samples" and status["step"] == len(journal_entries(run, Step)),
+    )
     for each in run.store.objects(stream.folder):
         if each.key.endswith(".pack"):
             run.store.put(each.key, b"noise")
@@ -148,17 +180,27 @@ def test_a_killed_process_fails_the_run_and_leaves_nothing(tmp_path, tiny, victi
     inventory = write_local_inventory(tmp_path)
     yeto("rl", "launch", "--node-inventory", inventory, "--detach")
     status_when(inventory, lambda status: status["step"] > 0)
-    module = {"rank": ["-u", "-m", "yeto.trainer"], "engine": ["-m", "yeto.engine"], "agent": ["-m", "yeto.agent"]}[victim]
+    module = {"rank": ["-u", "-m", "yeto.trainer"], "engine": ["-m", "yeto.engine"], "agent": ["-m", "yeto.agent"]}[
+        victim
+    ]
     next(each for each in run_processes(str(tmp_path)) if each.cmdline()[1 : 1 + len(module)] == module).kill()
 
     reason = status_when(inventory, lambda status: status["state"] == "failed")["reason"]
 
-    assert {"rank": "exitcode: -9", "engine": "The engine exited with status -9", "agent": "lost its agent"}[victim] in reason
+    assert {"rank": "exitcode: -9", "engine": "The engine exited with status -9", "agent": "lost its agent"}[
+        victim
+    ] in reason
     assert "release" in reason  # the end of its log
 
 
 def test_a_run_whose_every_prompt_is_dropped_fails_with_the_cause(tmp_path, tiny):
     write_job(tmp_path, tiny("llama"))
     inventory = write_local_inventory(tmp_path)
-    refusal = yeto("rl", "launch", "--node-inventory", inventory, "--set", "rollout.max_prompt_tokens=2", status=1).stderr
-    assert "were all dropped" in refusal and "exceed rollout.max_prompt_tokens, 2" in refusal and "Traceback" not in refusal
+    refusal = yeto(
+        "rl", "launch", "--node-inventory", inventory, "--set", "rollout.max_prompt_tokens=2", status=1
+    ).stderr
+    assert (
+        "were all dropped" in refusal
+        and "exceed rollout.max_prompt_tokens, 2" in refusal
+        and "Traceback" not in refusal
+    )

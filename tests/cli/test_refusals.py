@@ -45,7 +45,10 @@ def test_models_that_cannot_be_trained(launch, tiny, tmp_path):
     (rewrite(tiny("llama"), tmp_path / "bare") / "chat_template.jinja").unlink()
     for model, message in ((tmp_path / "bare", "chat template"), (tiny("glm5_next"), "does not support")):
         assert message in yeto(*launch, "--set", f"model={model}", status=2).stderr
-    assert "the hub did not give it" in yeto(*launch, "--set", "model=no-such/model", status=2, env={"HF_HUB_OFFLINE": "1"}).stderr
+    assert (
+        "the hub did not give it"
+        in yeto(*launch, "--set", "model=no-such/model", status=2, env={"HF_HUB_OFFLINE": "1"}).stderr
+    )
 
 
 def test_a_dry_run_touches_no_store_and_shows_no_secret(tmp_path, tiny):
@@ -53,7 +56,10 @@ def test_a_dry_run_touches_no_store_and_shows_no_secret(tmp_path, tiny):
     inventory = write_local_inventory(tmp_path, trainer={"env": {"HF_TOKEN": "hunter2"}})
     plan = yeto_json("rl", "launch", "--node-inventory", inventory, "--dry-run", "--set", "optimizer.lr=1e-6")
     assert (plan["prompts"], plan["job"]["optimizer"]["lr"]) == (20, 1e-6)
-    text = yeto("rl", "launch", "--node-inventory", inventory, "--dry-run").stdout + yeto("nodes", "check", "--node-inventory", inventory, "--offline", "--json").stdout
+    text = (
+        yeto("rl", "launch", "--node-inventory", inventory, "--dry-run").stdout
+        + yeto("nodes", "check", "--node-inventory", inventory, "--offline", "--json").stdout
+    )
     assert "torch.distributed.run" in text and "hunter2" not in text + str(plan)
     assert not (tmp_path / "store").exists() and not (tmp_path / "work").exists()
 
@@ -64,12 +70,24 @@ def test_the_ppu_and_ascend_example_down_to_its_commands(tmp_path, tiny):
     plan = yeto_json(*command, ROOT / "inventories/ppu-ascend.yaml")
     first, second, sampler, _ = plan["nodes"]
     assert [island["format"] for island in plan["islands"]] == [None, "w4a8", "w4a8"]
-    assert {"--nnodes=2", "--nproc-per-node=16", "--node-rank=1", "--max-restarts=0"} <= set(second["workers"][0]["argv"])
-    assert {"--device=/dev/alixpu", "memlock=-1"} <= set(first["container"]) and "--device=/dev/davinci_manager" in sampler["container"]
+    assert {"--nnodes=2", "--nproc-per-node=16", "--node-rank=1", "--max-restarts=0"} <= set(
+        second["workers"][0]["argv"]
+    )
+    assert {"--device=/dev/alixpu", "memlock=-1"} <= set(
+        first["container"]
+    ) and "--device=/dev/davinci_manager" in sampler["container"]
     engines = sampler["workers"][0]["engines"]
-    assert [engine["env"]["ASCEND_RT_VISIBLE_DEVICES"] for engine in engines] == ["0,1,2,3", "4,5,6,7"]  # the model has four heads
-    assert len({engine["env"]["HCCL_HOST_SOCKET_PORT_RANGE"] for engine in engines}) == 2 and "processed_logprobs" in engines[0]["argv"]
-    inventory = write_local_inventory(tmp_path, samplers=[{"family": "cuda", "card": "H200", "cards": 1, "format": "w4a8"}])
+    assert [engine["env"]["ASCEND_RT_VISIBLE_DEVICES"] for engine in engines] == [
+        "0,1,2,3",
+        "4,5,6,7",
+    ]  # the model has four heads
+    assert (
+        len({engine["env"]["HCCL_HOST_SOCKET_PORT_RANGE"] for engine in engines}) == 2
+        and "processed_logprobs" in engines[0]["argv"]
+    )
+    inventory = write_local_inventory(
+        tmp_path, samplers=[{"family": "cuda", "card": "H200", "cards": 1, "format": "w4a8"}]
+    )
     assert "Use `format: w8a8`" in yeto(*command, inventory, status=2).stderr
 
 
@@ -77,7 +95,10 @@ def test_read_cards(tmp_path):
     (tmp_path / "out.txt").write_text("0, NVIDIA H200, 143771 MiB, 3 MiB\r\n", encoding="utf-16")
     [card] = yeto_json("nodes", "read-cards", "--tool", "nvidia-smi", tmp_path / "out.txt")["cards"]
     assert (card["name"], card["card"], card["memory_used_mib"]) == ("NVIDIA H200", "H200", 3)
-    assert "lists no card" in yeto_json("nodes", "read-cards", "--tool", "npu-smi", tmp_path / "out.txt", status=1)["error"]
+    assert (
+        "lists no card"
+        in yeto_json("nodes", "read-cards", "--tool", "npu-smi", tmp_path / "out.txt", status=1)["error"]
+    )
 
 
 def test_a_dead_run_is_stalled_and_its_unmerged_samples_are_counted(tmp_path):

@@ -32,7 +32,12 @@ def load(tmp_path):
 
 def test_defaults_and_the_catalog_fill_in_the_rest(load):
     trainer, sampler = load(CLEAN).nodes
-    assert (trainer.hbm_gib, trainer.fabric, sampler.image, sampler.env) == (96, "roce", "train:2.1", {"A": "1", "b": "007"})
+    assert (trainer.hbm_gib, trainer.fabric, sampler.image, sampler.env) == (
+        96,
+        "roce",
+        "train:2.1",
+        {"A": "1", "b": "007"},
+    )
 
 
 @pytest.mark.parametrize(
@@ -43,7 +48,10 @@ def test_defaults_and_the_catalog_fill_in_the_rest(load):
         CLEAN.encode("utf-16-be"),
         "---\n" + CLEAN.replace("\n  -", "\n\t\n\xa0\xa0-") + "---\n",
         CLEAN.replace("810E", "PPU-ZW810E").replace("910B3", "ascend 910b3").replace("16", '"16"'),
-        CLEAN.replace("role: trainer", "Role: TRAINER").replace("roce", "RoCE").replace("nodes", "Nodes").replace("npu", "NPU"),
+        CLEAN.replace("role: trainer", "Role: TRAINER")
+        .replace("roce", "RoCE")
+        .replace("nodes", "Nodes")
+        .replace("npu", "NPU"),
         CLEAN.replace("- {name: p0", "- &first {name: p0").replace("{name: n0", "{<<: *first, name: n0"),
     ],
 )
@@ -70,9 +78,17 @@ def test_ordinary_spellings_read_like_the_clean_file(load, content):
         ("root@p0.example", '"-oProxyCommand=x"', ":4: nodes[0].ssh"),
         ("oss://", "ftp://", ":1: store.url: 'ftp://runs/glm' must be file://"),
         ("2048", ".nan", ":4: nodes[0].host_memory_gib"),
-        ("007}}\n", "007}}\n" + THIRD + "split: [{role: trainer, cards: [0, 1]}, {role: sampler, cards: [1, 2]}]}", ":7: nodes[2].split[1].cards: card 1 is given twice"),
+        (
+            "007}}\n",
+            "007}}\n" + THIRD + "split: [{role: trainer, cards: [0, 1]}, {role: sampler, cards: [1, 2]}]}",
+            ":7: nodes[2].split[1].cards: card 1 is given twice",
+        ),
         ("007}}\n", "007}}\n" + THIRD + "split: [{role: sampler, cards: [4]}]}", "there is no card 4"),
-        ("007}}\n", "007}}\n" + THIRD.replace("810E", "M890") + "role: trainer}", ":7: nodes[2].card: the island 'trainer' has two card types"),
+        (
+            "007}}\n",
+            "007}}\n" + THIRD.replace("810E", "M890") + "role: trainer}",
+            ":7: nodes[2].card: the island 'trainer' has two card types",
+        ),
         ("cards: 16,", "cards: [16,", ":4: not valid YAML"),
     ],
 )
@@ -84,7 +100,12 @@ def test_each_fault_is_named_with_its_line(load, old, new, expected):
 
 def test_all_faults_come_at_once(load):
     with pytest.raises(BadInput) as refusal:
-        load(CLEAN.replace("roce", "omni").replace("810E", "Z9, colour: red").replace("name: n0", "name: p0").replace("cards: 8", "cards: many"))
+        load(
+            CLEAN.replace("roce", "omni")
+            .replace("810E", "Z9, colour: red")
+            .replace("name: n0", "name: p0")
+            .replace("cards: 8", "cards: many")
+        )
     assert [line.split(":")[1] for line in str(refusal.value).splitlines()] == ["2", "4", "4", "5", "5"]
 
 
@@ -95,22 +116,35 @@ def test_an_inventory_can_declare_a_card(load):
 
 
 def test_a_split_node_gives_each_island_its_own_cards(load):
-    inventory = load(CLEAN + THIRD + "split: [{role: trainer, cards: [1, 0]}, {role: sampler, cards: 2}, {role: sampler, cards: [3]}]}")
-    found = {island.name: [(member.node.name, len(member.cards), member.slot) for member in island.members] for island in inventory.islands}
-    assert found == {"trainer": [("p0", 16, 0), ("x", 2, 0)], "n0": [("n0", 8, 0)], "x-1": [("x", 1, 1)], "x-2": [("x", 1, 2)]}
+    inventory = load(
+        CLEAN
+        + THIRD
+        + "split: [{role: trainer, cards: [1, 0]}, {role: sampler, cards: 2}, {role: sampler, cards: [3]}]}"
+    )
+    found = {
+        island.name: [(member.node.name, len(member.cards), member.slot) for member in island.members]
+        for island in inventory.islands
+    }
+    assert found == {
+        "trainer": [("p0", 16, 0), ("x", 2, 0)],
+        "n0": [("n0", 8, 0)],
+        "x-1": [("x", 1, 1)],
+        "x-2": [("x", 1, 2)],
+    }
 
 
 @pytest.mark.parametrize(
     ("content", "limit"),
     [
         ("a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60)), "100,000 values"),
-        ("nodes: " + "[" * 500_000, "16 levels"),
+        ("nodes: " + "[" * 500_000, "nest"),
+        ("nodes: " + "[" * 20 + "]" * 20, "16 levels"),
         ("# " + "x" * 3_000_000, "2 MiB"),
         ("nodes: &a [*a]", "no anchor"),
         ("nodes: !!python/object/apply:os.getpid []", "not supported"),
         ("", "is empty"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_limits(load, content, limit):
     with pytest.raises(BadInput, match=limit):
@@ -123,7 +157,11 @@ def test_any_text_is_parsed_or_refused(text):
         assert isinstance(parse_yaml(text, "f").root, dict | list | str | None)
 
 
-@given(st.integers(0, len(CLEAN)), st.integers(0, 12), st.sampled_from(["", "~", "[]", "{}", "[[1]]", "-1", "x: y", "1e999", "\n"]))
+@given(
+    st.integers(0, len(CLEAN)),
+    st.integers(0, 12),
+    st.sampled_from(["", "~", "[]", "{}", "[[1]]", "-1", "x: y", "1e999", "\n"]),
+)
 def test_any_edit_gives_an_inventory_or_a_refusal(tmp_path_factory, at, cut, inserted):
     path = tmp_path_factory.getbasetemp() / "edited.yaml"
     path.write_text(CLEAN[:at] + inserted + CLEAN[at + cut :])
@@ -139,6 +177,8 @@ def test_slugs_are_safe_and_distinct(first, second):
     assert (slug(first) == slug(second)) == (first == second)
 
 
-@pytest.mark.parametrize("path", [path for path in ROOT.glob("inventories/*.yaml") if path.name != "job.yaml"], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [path for path in ROOT.glob("inventories/*.yaml") if path.name != "job.yaml"], ids=lambda path: path.name
+)
 def test_the_examples_are_valid(path):
     assert load_inventory(path).samplers

@@ -6,13 +6,19 @@ from yeto.errors import BadInput
 
 @pytest.fixture
 def path(tmp_path):
-    (tmp_path / "job.yaml").write_text("model: org/name\ndata: rows.jsonl\nreward: mine.py:score\nOptimizer:\n  lr: 1e-5\n")
+    (tmp_path / "job.yaml").write_text(
+        "model: org/name\ndata: rows.jsonl\nreward: mine.py:score\nOptimizer:\n  lr: 1e-5\n"
+    )
     return tmp_path / "job.yaml"
 
 
 def test_paths_are_relative_to_the_file(path):
     job = load_job(path)
-    assert (job.model, job.data, job.reward) == ("org/name", f"{path.parent}/rows.jsonl", f"{path.parent}/mine.py:score")
+    assert (job.model, job.data, job.reward) == (
+        "org/name",
+        f"{path.parent}/rows.jsonl",
+        f"{path.parent}/mine.py:score",
+    )
 
 
 def test_overrides_reach_nested_keys_and_keep_text_as_typed(path, monkeypatch, tmp_path_factory):

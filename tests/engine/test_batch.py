@@ -30,7 +30,9 @@ def run(batch, requests):
 def some_requests():
     chance = random.Random(0)
     prompts = [chance.choices(range(48), k=length) for length in (1, 9, 60, 3, 5)]
-    return [Request(prompt, 3, 12, 0.8, 10 * seed, {1, 5, 9, 20}, score_prompt=True) for seed, prompt in enumerate(prompts)]
+    return [
+        Request(prompt, 3, 12, 0.8, 10 * seed, {1, 5, 9, 20}, score_prompt=True) for seed, prompt in enumerate(prompts)
+    ]
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_moe", "granitemoe", "deepseek_v3"])
@@ -41,8 +43,12 @@ def test_cached_and_batched_logprobs_are_those_of_a_plain_forward_pass(tiny, fam
         for choice in request.choices:
             tokens, start = request.prompt + choice.tokens, len(request.prompt) - 1
             logits = model(torch.tensor([tokens])).logits[0, :-1]
-            assert (logits / 0.8).log_softmax(-1)[range(len(logits)), tokens[1:]][start:].tolist() == pytest.approx(choice.logprobs, abs=1e-3)
-        assert logits.log_softmax(-1)[range(start), request.prompt[1:]].tolist() == pytest.approx(request.prompt_logprobs, abs=1e-3)
+            assert (logits / 0.8).log_softmax(-1)[range(len(logits)), tokens[1:]][start:].tolist() == pytest.approx(
+                choice.logprobs, abs=1e-3
+            )
+        assert logits.log_softmax(-1)[range(start), request.prompt[1:]].tolist() == pytest.approx(
+            request.prompt_logprobs, abs=1e-3
+        )
 
 
 def test_tokens_are_drawn_with_their_stated_probabilities(tiny):
@@ -60,7 +66,11 @@ def test_answer_i_uses_seed_plus_i(tiny):
 def test_the_integer_kernel_equals_rounding_in_floats(tiny, tmp_path, monkeypatch):
     requant(tiny("llama"), tmp_path / "w4a8")
     scores = {}
-    for name, folder, has_kernel in (("integer", tmp_path / "w4a8", True), ("float", tmp_path / "w4a8", False), ("base", tiny("llama"), False)):
+    for name, folder, has_kernel in (
+        ("integer", tmp_path / "w4a8", True),
+        ("float", tmp_path / "w4a8", False),
+        ("base", tiny("llama"), False),
+    ):
         monkeypatch.setattr(serving, "cpu_multiplies_int8", lambda answer=has_kernel: answer)
         scores[name] = torch.tensor(run(batch_for(folder), some_requests()[2:3])[0].prompt_logprobs)
     assert (scores["integer"] - scores["float"]).abs().mean() * 4 < (scores["integer"] - scores["base"]).abs().mean()

@@ -26,8 +26,23 @@ def with_engine(folder, scenario):
 
 
 def test_captured_requests_get_vllms_replies(shared, smol):
-    names = ["completion_n2", "completion_batch", "completion_eos", "completion_prompt_logprobs", "completion_unknown_field", "tokenize"]
-    names += ["error_too_long", "error_model", "error_token_id", "error_empty_prompt", "error_greedy_n", "error_temperature", "error_type"]
+    names = [
+        "completion_n2",
+        "completion_batch",
+        "completion_eos",
+        "completion_prompt_logprobs",
+        "completion_unknown_field",
+        "tokenize",
+    ]
+    names += [
+        "error_too_long",
+        "error_model",
+        "error_token_id",
+        "error_empty_prompt",
+        "error_greedy_n",
+        "error_temperature",
+        "error_type",
+    ]
     names += ["error_reload_path", "error_rpc_method", "pause_wait", "is_paused", "resume", "reset_prefix_cache"]
 
     async def scenario(_, session, url):
@@ -42,10 +57,17 @@ def test_captured_requests_get_vllms_replies(shared, smol):
             elif "choices" not in theirs:
                 assert ours == theirs
             for own, other in zip(ours.get("choices", ()), theirs.get("choices", ()), strict=True):
-                assert own.keys() <= other.keys() and (own["index"], own["prompt_token_ids"]) == (other["index"], other["prompt_token_ids"])
+                assert own.keys() <= other.keys() and (own["index"], own["prompt_token_ids"]) == (
+                    other["index"],
+                    other["prompt_token_ids"],
+                )
                 if name == "completion_eos":
-                    assert [own[key] for key in ("token_ids", "text", "finish_reason")] == [other[key] for key in ("token_ids", "text", "finish_reason")]
-                    assert own["logprobs"]["token_logprobs"] == pytest.approx(other["logprobs"]["token_logprobs"], abs=0.15)
+                    assert [own[key] for key in ("token_ids", "text", "finish_reason")] == [
+                        other[key] for key in ("token_ids", "text", "finish_reason")
+                    ]
+                    assert own["logprobs"]["token_logprobs"] == pytest.approx(
+                        other["logprobs"]["token_logprobs"], abs=0.15
+                    )
 
     with_engine(smol, scenario)
 
@@ -64,7 +86,11 @@ def test_the_client_reads_vllms_replies_and_checks_them(shared):
 def test_a_reload_changes_the_weights_and_a_bad_one_changes_nothing(tiny, tmp_path):
     base = tiny("llama")
     other = rewrite(base, tmp_path / "other", lambda all: {name: each * 1.5 for name, each in all.items()})
-    renamed = rewrite(other, tmp_path / "renamed", lambda all: {name.replace("model.norm", "model.final"): each for name, each in all.items()})
+    renamed = rewrite(
+        other,
+        tmp_path / "renamed",
+        lambda all: {name.replace("model.norm", "model.final"): each for name, each in all.items()},
+    )
 
     async def scenario(client, session, url):
         prompt = await client.tokenize([{"role": "user", "content": "1+2"}])

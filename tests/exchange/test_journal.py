@@ -55,7 +55,12 @@ def test_a_newer_format_and_a_malformed_sample_are_refused_by_name():
     with pytest.raises(NewerFormat, match="the/key has format version 2"):
         decode(Group, b'{"format_version": 2, "prompt": "anything"}', "the/key")
     answer = good["answers"][0]
-    for bad in [{"prompt": 1}, [], good | {"answers": [answer | {"logprobs": []}]}, good | {"answers": [answer | {"reward": float("nan")}]}]:
+    for bad in [
+        {"prompt": 1},
+        [],
+        good | {"answers": [answer | {"logprobs": []}]},
+        good | {"answers": [answer | {"reward": float("nan")}]},
+    ]:
         with pytest.raises(Malformed, match="the/key is malformed"):
             decode(Group, json.dumps(bad).encode(), "the/key")
 
@@ -74,8 +79,12 @@ def test_grants_follow_speed_and_the_staleness_budget():
     grants = next_grants(state, set(), {"a": 3.0, "b": 1.0})
     assert Counter(grant.sampler for grant in grants.grants) == {"a": 9, "b": 3}
     assert next_grants(state.after(grants), set(), {}) is None
-    moved = next_grants(state.after(grants).after(a_launch(["a"], rollout={"prompts_per_step": 8, "staleness": 0.5})), set(), {})
-    assert [(grant.prompt, grant.sampler) for grant in moved.grants] == [(grant.prompt, "a") for grant in grants.grants if grant.sampler == "b"]
+    moved = next_grants(
+        state.after(grants).after(a_launch(["a"], rollout={"prompts_per_step": 8, "staleness": 0.5})), set(), {}
+    )
+    assert [(grant.prompt, grant.sampler) for grant in moved.grants] == [
+        (grant.prompt, "a") for grant in grants.grants if grant.sampler == "b"
+    ]
 
 
 def test_each_epoch_visits_each_row_once():
@@ -89,11 +98,17 @@ def test_under_any_schedule_each_prompt_is_trained_once_or_dropped(seed):
     """The real grants, merge and fold, with samplers that lag, drop and restart, and a trainer that restarts."""
     chance = random.Random(seed)
     size, max_age = chance.randint(1, 4), chance.randint(0, 2)
-    state = started(a_launch(steps=8, rollout={"prompts_per_step": size, "staleness": chance.choice([0, 0.5, 2]), "max_age": max_age}))
+    state = started(
+        a_launch(
+            steps=8, rollout={"prompts_per_step": size, "staleness": chance.choice([0, 0.5, 2]), "max_age": max_age}
+        )
+    )
     merge, shards, served, trained, dropped = Merge(), {}, {"a": set(), "b": set()}, [], []
     for _ in range(20_000):
         sampler, event = chance.choice("ab"), chance.random()
-        if event < 0.35 and (mine := [g for g in state.open.values() if g.sampler == sampler and g.prompt not in served[sampler]]):
+        if event < 0.35 and (
+            mine := [g for g in state.open.values() if g.sampler == sampler and g.prompt not in served[sampler]]
+        ):
             grant = chance.choice(mine)
             served[sampler].add(grant.prompt)
             group = a_group(grant.prompt, chance.randint(grant.oldest_release, state.released_step))

@@ -23,14 +23,25 @@ from yeto.quant.writer import Piece, render
 from yeto.store.file import FileStore
 
 
-@given(st.sampled_from([1, 2, 4, 8]), st.integers(1, 3000), st.sampled_from([0, 0.01, 0.4, 1]), st.booleans(), st.integers(0, 999))
+@given(
+    st.sampled_from([1, 2, 4, 8]),
+    st.integers(1, 3000),
+    st.sampled_from([0, 0.01, 0.4, 1]),
+    st.booleans(),
+    st.integers(0, 999),
+)
 def test_a_block_survives_each_encoding(width, count, share, narrow, seed):
     random = np.random.default_rng(seed)
-    old, other = (random.integers(*((-8, 8) if narrow else (-128, 128)), count * width, dtype=np.int8).view(f"u{width}") for _ in range(2))
+    old, other = (
+        random.integers(*((-8, 8) if narrow else (-128, 128)), count * width, dtype=np.int8).view(f"u{width}")
+        for _ in range(2)
+    )
     new = np.where(random.random(count) < share, other, old)
     changed, encoding, payload = codec.encode_delta(old.view(np.uint8), new.view(np.uint8), width)
     assert changed == (old != new).sum() and bool(payload) == bool(changed)
-    assert codec.decode(*codec.encode_whole(new.view(np.uint8), width), new.nbytes, width, None).tobytes() == new.tobytes()
+    assert (
+        codec.decode(*codec.encode_whole(new.view(np.uint8), width), new.nbytes, width, None).tobytes() == new.tobytes()
+    )
     if changed:
         assert codec.decode(encoding, payload, new.nbytes, width, old.view(np.uint8).copy()).tobytes() == new.tobytes()
 
@@ -65,15 +76,34 @@ class Trainer:
         step = len(self.names)
         torch.manual_seed(step)
         start = self.checkpoint(step - 1) if step else self.base
-        rewrite(start, self.checkpoint(step), lambda all: {name: each * (1 + (torch.rand(each.shape) < 0.01)).to(each.dtype) for name, each in all.items()})
+        rewrite(
+            start,
+            self.checkpoint(step),
+            lambda all: {
+                name: each * (1 + (torch.rand(each.shape) < 0.01)).to(each.dtype) for name, each in all.items()
+            },
+        )
         cut = cutting.Cut(Source.open(self.checkpoint(step)).unquantized_layout())
-        blocks = [cutting.as_bytes(render(each.content, "fp32")[0] if isinstance(each.content, Piece) else each.content) for each in cut.blocks]
+        blocks = [
+            cutting.as_bytes(render(each.content, "fp32")[0] if isinstance(each.content, Piece) else each.content)
+            for each in cut.blocks
+        ]
         name, owners, shares = release_name(step, 0), cut.owners(self.ranks), []
         for rank in range(self.ranks):
-            own = [(at, blocks[at], self.parent and self.parent[at]) for at, owner in enumerate(owners) if owner == rank]
+            own = [
+                (at, blocks[at], self.parent and self.parent[at]) for at, owner in enumerate(owners) if owner == rank
+            ]
             shares.append(upload_share(self.stream, name, cut, rank, own, delta=step > 0, full=full or not step))
         self.writer = self.writer or ManifestWriter(self.stream, cut)
-        manifest, _ = self.writer.write(name, shares, format="bf16", step=step, derived_from=step, final=final, previous=self.names[-1] if step else None)
+        manifest, _ = self.writer.write(
+            name,
+            shares,
+            format="bf16",
+            step=step,
+            derived_from=step,
+            final=final,
+            previous=self.names[-1] if step else None,
+        )
         self.stream.announce(name, step)
         self.names, self.parent = [*self.names, name], blocks
         return manifest
@@ -89,13 +119,18 @@ def trainer(tiny, tmp_path, monkeypatch):
 
 
 def test_a_digest_does_not_depend_on_the_number_of_ranks(tiny, tmp_path_factory):
-    assert len({Trainer(tiny("llama"), tmp_path_factory.mktemp("ranks"), ranks).publish().digest for ranks in (1, 2, 5)}) == 1
+    assert (
+        len({Trainer(tiny("llama"), tmp_path_factory.mktemp("ranks"), ranks).publish().digest for ranks in (1, 2, 5)})
+        == 1
+    )
 
 
 def test_a_late_or_lagging_sampler_takes_the_cheapest_way(trainer, tmp_path):
     def way(step, held):
         name = trainer.names[step]
-        best = routes(trainer.stream, name, trainer.stream.manifest(name), None if held is None else trainer.names[held])[0]
+        best = routes(
+            trainer.stream, name, trainer.stream.manifest(name), None if held is None else trainer.names[held]
+        )[0]
         return sorted({(int(release[:10]), pack.name.partition("-")[0]) for release, pack in best.packs})
 
     assert way(5, None) == [(3, "full"), (4, "delta"), (5, "delta")]
@@ -112,7 +147,9 @@ def test_a_bad_delta_is_named_and_the_next_full_release_recovers(trainer, tmp_pa
     mirror = Mirror(trainer.stream, tmp_path / "mirror")
     mirror.adopt(mirror.build(trainer.names[3]))
     key = trainer.stream.key(trainer.names[4], "delta-00001-000000.pack")
-    trainer.stream.store.delete(key) if lost else trainer.stream.store.put(key, trainer.stream.store.get(key)[:-1] + b"\xee")
+    trainer.stream.store.delete(key) if lost else trainer.stream.store.put(
+        key, trainer.stream.store.get(key)[:-1] + b"\xee"
+    )
     with pytest.raises(Malformed, match=key):
         mirror.build(trainer.names[5])
     assert compare(mirror.current.folder, trainer.checkpoint(3)).identical
@@ -129,7 +166,11 @@ def test_a_copy_that_rotted_on_disk_is_rebuilt_from_the_store(trainer, tmp_path)
 @pytest.mark.parametrize(
     ("change", "refusal", "message"),
     [
-        (lambda manifest: manifest["files"][0].update(name="../../escaped"), Malformed, "'../../escaped' leaves its folder"),
+        (
+            lambda manifest: manifest["files"][0].update(name="../../escaped"),
+            Malformed,
+            "'../../escaped' leaves its folder",
+        ),
         (lambda manifest: manifest["full"][0].update(name="/etc/pack"), Malformed, "leaves its folder"),
         (lambda manifest: manifest["files"][-1].update(digest="0"), Malformed, "model.safetensors does not match"),
         (lambda manifest: manifest["full"].pop(), Malformed, "does not match"),
@@ -148,7 +189,9 @@ def test_a_bad_manifest_is_refused(trainer, tmp_path, change, refusal, message):
 def test_retention_keeps_two_whole_chains(trainer, tmp_path):
     prune(trainer.stream, trainer.names[6])
     assert trainer.stream.store.folders("stream") == [*trainer.names[3:], "blocks"]
-    assert compare(Mirror(trainer.stream, tmp_path / "mirror").build(trainer.names[5]).folder, trainer.checkpoint(5)).identical
+    assert compare(
+        Mirror(trainer.stream, tmp_path / "mirror").build(trainer.names[5]).folder, trainer.checkpoint(5)
+    ).identical
 
 
 def test_follow_can_be_killed_at_any_write_and_ends_with_a_last_pass(trainer, tmp_path):

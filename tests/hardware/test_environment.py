@@ -5,7 +5,10 @@ from yeto.hardware.environment import island_environment
 
 def test_ascend_gets_hccl_and_no_nccl():
     found = island_environment("npu", [3, 1], fabric="roce", interface="bond0", cache_root="/c")
-    assert found.items() >= {"HCCL_SOCKET_IFNAME": "=bond0", "GLOO_SOCKET_IFNAME": "bond0", "ASCEND_RT_VISIBLE_DEVICES": "1,3"}.items()
+    assert (
+        found.items()
+        >= {"HCCL_SOCKET_IFNAME": "=bond0", "GLOO_SOCKET_IFNAME": "bond0", "ASCEND_RT_VISIBLE_DEVICES": "1,3"}.items()
+    )
     assert 120 <= int(found["HCCL_CONNECT_TIMEOUT"]) <= 7200
     assert not [name for name in found if "NCCL" in name or "CUDA" in name or "CACHE" in name]
 

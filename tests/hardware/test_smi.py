@@ -52,7 +52,9 @@ def test_every_published_sample(shared):
             found = []
         assert len(found) == len(expected), path.name
         for ours, theirs in zip(found, expected, strict=True):
-            assert {key: ours[key] for key in theirs if key in ours} == {key: theirs[key] for key in theirs if key in ours}, path.name
+            assert {key: ours[key] for key in theirs if key in ours} == {
+                key: theirs[key] for key in theirs if key in ours
+            }, path.name
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,9 @@ def test_each_form(tool, text, expected):
     assert brief(read_cards(tool, text)) == expected
 
 
-@pytest.mark.parametrize("text", ["", "No devices were found", "0, NVIDIA L20, 46068, 0\nUnable to determine the device handle for GPU1"])
+@pytest.mark.parametrize(
+    "text", ["", "No devices were found", "0, NVIDIA L20, 46068, 0\nUnable to determine the device handle for GPU1"]
+)
 def test_an_error_is_never_zero_cards(text):
     with pytest.raises(CardToolError):
         read_cards("nvidia-smi", text)
@@ -79,7 +83,10 @@ def test_an_error_is_never_zero_cards(text):
 def test_a_health_query_that_fails_costs_nothing_and_one_that_answers_counts():
     listing = {"status": 0, "output": "0, NVIDIA L20, 46068, 0, 30"}
     assert cards_from("cuda", [listing, {"status": 2, "output": 'Field "x" is not a valid field'}])[0].health is None
-    assert cards_from("cuda", [listing, {"status": 0, "output": "0, 0, No, Yes"}])[0].health == "remapped_rows.failure: Yes"
+    assert (
+        cards_from("cuda", [listing, {"status": 0, "output": "0, 0, No, Yes"}])[0].health
+        == "remapped_rows.failure: Yes"
+    )
 
 
 def test_logic_ids_come_from_the_map_when_it_is_this_tables():
@@ -88,12 +95,22 @@ def test_logic_ids_come_from_the_map_when_it_is_this_tables():
     swapped = read_cards("npu-smi", header + "4 0 1 4 Ascend910\n4 1 - - Mcu\n5 0 0 5 Ascend910")
     assert [(card.index, card.physical_id) for card in with_logic_ids(table, swapped)] == [(0, 5), (1, 4)]
     assert with_logic_ids(table, swapped[:1]) == table
-    assert swapped[0].model == "910C" and Catalog().find(read_cards("npu-smi", npu_table(1, "Ascend910"))[0].model) is None
+    assert (
+        swapped[0].model == "910C" and Catalog().find(read_cards("npu-smi", npu_table(1, "Ascend910"))[0].model) is None
+    )
 
 
 @pytest.mark.parametrize(
     ("spelling", "name"),
-    [("NVIDIA H20", "H20"), ("nvidia h200", "H200"), ("NVIDIA GeForce RTX 4090 D", "RTX 4090 D"), ("ZW-M890P", "M890"), ("910B", None), ("L40", None), ("PPU", None)],
+    [
+        ("NVIDIA H20", "H20"),
+        ("nvidia h200", "H200"),
+        ("NVIDIA GeForce RTX 4090 D", "RTX 4090 D"),
+        ("ZW-M890P", "M890"),
+        ("910B", None),
+        ("L40", None),
+        ("PPU", None),
+    ],
 )
 def test_whole_names_match_and_prefixes_do_not(spelling, name):
     assert getattr(Catalog().find(spelling), "name", None) == name

@@ -21,10 +21,14 @@ def test_kl_and_perplexity_agree_with_plain_transformers(tiny, tmp_path):
             codes, scale = reference_grid(parameter, 4)
             parameter.copy_(codes * scale.float())
     rounded = model(tokens, labels=tokens)
-    kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=each.logits[0, :-1]) for each in (exact, rounded)))
+    kl = torch.distributions.kl_divergence(
+        *(torch.distributions.Categorical(logits=each.logits[0, :-1]) for each in (exact, rounded))
+    )
 
     found = evaluate(tiny("granitemoe"), tmp_path / "out", [TEXT], int8_activations=False)
 
     assert found.kl == pytest.approx(kl.mean().item(), rel=0.25)
-    assert (found.source_perplexity, found.perplexity) == pytest.approx((math.exp(exact.loss), math.exp(rounded.loss)), rel=0.01)
+    assert (found.source_perplexity, found.perplexity) == pytest.approx(
+        (math.exp(exact.loss), math.exp(rounded.loss)), rel=0.01
+    )
     assert evaluate(tiny("granitemoe"), tiny("granitemoe"), [TEXT]).kl == 0

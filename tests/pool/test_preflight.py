@@ -12,7 +12,11 @@ from tests.support.cli import write_job, yeto, yeto_json
 from tools import servers
 from tools.runs import run_processes
 
-HEALTHY_PORT = {"*-link*": "link status: UP", "*-net_health*": "net health status: Success", "*-tls*": "dev_id:0, tls switch[0](0:disable, 1:enable)"}
+HEALTHY_PORT = {
+    "*-link*": "link status: UP",
+    "*-net_health*": "net health status: Success",
+    "*-tls*": "dev_id:0, tls switch[0](0:disable, 1:enable)",
+}
 PAIR = [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "sampler"}]
 
 
@@ -20,7 +24,16 @@ PAIR = [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "sampler"}]
 def check(pool, tmp_path):
     def run(nodes, *options, status=0, env=None, **sections):
         inventory = pool.write_inventory(tmp_path / "nodes.yaml", nodes, **sections)
-        reply = yeto_json("nodes", "check", "--node-inventory", inventory, *options, status=status, prefix=pool.inside("head"), env=env)
+        reply = yeto_json(
+            "nodes",
+            "check",
+            "--node-inventory",
+            inventory,
+            *options,
+            status=status,
+            prefix=pool.inside("head"),
+            env=env,
+        )
         return {node["name"]: " ".join(node["problems"]) for node in reply["nodes"]}, reply
 
     return run
@@ -34,9 +47,18 @@ def accelerators(pool, tmp_path):
         cards.install_tool(pool.home("n1") / "bin", tool, {"*memory.total*": cards.query_rows(2, "PPU-ZW810E", 98304)})
     for name in ("n2", "n3"):
         cards.install_tool(pool.home(name) / "bin", "npu-smi", {"info": cards.npu_table(2, first_id=4)})
-        cards.install_tool(pool.home(name) / "bin", "hccn_tool", {f'"-i "[45]{query}': reply for query, reply in HEALTHY_PORT.items()})
+        cards.install_tool(
+            pool.home(name) / "bin", "hccn_tool", {f'"-i "[45]{query}': reply for query, reply in HEALTHY_PORT.items()}
+        )
     (tmp_path / "setup.sh").write_text(f"set -eu\necho noise\nexport PYTHONPATH={tmp_path}/vendor\n")
-    ascend = {"role": "sampler", "family": "npu", "card": "Ascend 910B3", "cards": 2, "island": "ascend", "setup": f"{tmp_path}/setup.sh"}
+    ascend = {
+        "role": "sampler",
+        "family": "npu",
+        "card": "Ascend 910B3",
+        "cards": 2,
+        "island": "ascend",
+        "setup": f"{tmp_path}/setup.sh",
+    }
     yield [
         {"ssh": "n1", "role": "trainer", "family": "ppu", "card": "810E", "cards": 2, "fabric": "roce"},
         {"ssh": "n2", **ascend},
@@ -68,39 +90,82 @@ def test_a_launch_on_cards_starts_torchrun_in_the_islands_environment(pool, neig
     """There is no card behind the stand-ins, so the trainer fails, and the launch must clear every node."""
     write_job(tmp_path, tiny("qwen3_moe"))
     inventory = pool.write_inventory(tmp_path / "nodes.yaml", neighbours)
-    failure = yeto("rl", "launch", "--node-inventory", inventory, "--run", "cards", status=1, prefix=pool.inside("head")).stderr
+    failure = yeto(
+        "rl", "launch", "--node-inventory", inventory, "--run", "cards", status=1, prefix=pool.inside("head")
+    ).stderr
     assert "The worker of trainer on n3 exited" in failure and not run_processes("cards-")
-    plans = {name: yaml.safe_load(next(pool.home(name).glob(".yeto/runs/cards-*/*/assignment.json")).read_text())["workers"][0] for name in ("n3", "n2")}
+    plans = {
+        name: yaml.safe_load(next(pool.home(name).glob(".yeto/runs/cards-*/*/assignment.json")).read_text())["workers"][
+            0
+        ]
+        for name in ("n3", "n2")
+    }
     interface = "eth0" if pool.isolated else "lo"
-    assert plans["n3"]["env"].items() >= {"PCCL_SOCKET_IFNAME": f"={interface}", "NCCL_IB_DISABLE": "0", "CUDA_VISIBLE_DEVICES": "0,1"}.items()
-    assert plans["n2"]["engines"][0]["env"].items() >= {"HCCL_SOCKET_IFNAME": f"={interface}", "ASCEND_RT_VISIBLE_DEVICES": "0,1"}.items()
+    assert (
+        plans["n3"]["env"].items()
+        >= {"PCCL_SOCKET_IFNAME": f"={interface}", "NCCL_IB_DISABLE": "0", "CUDA_VISIBLE_DEVICES": "0,1"}.items()
+    )
+    assert (
+        plans["n2"]["engines"][0]["env"].items()
+        >= {"HCCL_SOCKET_IFNAME": f"={interface}", "ASCEND_RT_VISIBLE_DEVICES": "0,1"}.items()
+    )
 
 
 def test_every_nodes_faults_come_at_once(pool, check, accelerators, tmp_path):
-    cards.install_tool(pool.home("n2") / "bin", "npu-smi", {"info": cards.npu_table(3, "910B2", used=30000, health={1: "Critical"})})
-    cards.install_tool(pool.home("n3") / "bin", "npu-smi", {"*": "dcmi module initialize failed. ret is -8005"}, status=187)
+    cards.install_tool(
+        pool.home("n2") / "bin", "npu-smi", {"info": cards.npu_table(3, "910B2", used=30000, health={1: "Critical"})}
+    )
+    cards.install_tool(
+        pool.home("n3") / "bin", "npu-smi", {"*": "dcmi module initialize failed. ret is -8005"}, status=187
+    )
     cards.install_packages(tmp_path / "other", torch_npu="2.9.0")
-    accelerators[0] |= {"family": "cuda", "card": "H200", "host_memory_gib": 100_000, "interface": "bond9", "work_dir": "/dev/null/x"}
+    accelerators[0] |= {
+        "family": "cuda",
+        "card": "H200",
+        "host_memory_gib": 100_000,
+        "interface": "bond9",
+        "work_dir": "/dev/null/x",
+    }
     accelerators[2] |= {"env": {"PYTHONPATH": str(tmp_path / "other")}}
 
     problems, _ = check(accelerators, status=1)
 
     expected = {
-        "n1": ["It has PPU-ZW810E", "family: ppu", "98304 MiB", "host memory", "no interface bond9", "cannot be written"],
-        "n2": ["It has 3 cards", "It has 910B2", "Card 1 is unhealthy: Critical", "0 (30000 MiB), 1 (30000 MiB) is busy"],
+        "n1": [
+            "It has PPU-ZW810E",
+            "family: ppu",
+            "98304 MiB",
+            "host memory",
+            "no interface bond9",
+            "cannot be written",
+        ],
+        "n2": [
+            "It has 3 cards",
+            "It has 910B2",
+            "Card 1 is unhealthy: Critical",
+            "0 (30000 MiB), 1 (30000 MiB) is busy",
+        ],
         "n3": ["ret is -8005", "no vllm-ascend", "Its torch-npu is 2.9.0, and that of n2 in the same island is 2.10.0"],
     }
     assert [(name, text) for name, texts in expected.items() for text in texts if text not in problems[name]] == []
 
 
 def test_a_card_port_that_is_down_and_a_tls_switch_that_differs(pool, check, neighbours):
-    cards.install_tool(pool.home("n2") / "bin", "hccn_tool", {'"-i 5 -link"*': "link status: DOWN", '"-i 4 -tls"*': "tls switch[1]", **HEALTHY_PORT})
+    cards.install_tool(
+        pool.home("n2") / "bin",
+        "hccn_tool",
+        {'"-i 5 -link"*': "link status: DOWN", '"-i 4 -tls"*': "tls switch[1]", **HEALTHY_PORT},
+    )
     problems, _ = check(neighbours, status=1)
-    assert "link of card 1 is not up" in problems["n2"] and "TLS switch of card 0" in problems["n2"] and not problems["n1"]
+    assert (
+        "link of card 1 is not up" in problems["n2"] and "TLS switch of card 0" in problems["n2"] and not problems["n1"]
+    )
 
 
 def test_nodes_of_one_island_that_cannot_meet(isolated_pool, check):
-    problems, _ = check([{"ssh": "n2", "role": "trainer"}, {"ssh": "n3", "role": "trainer"}, {"ssh": "n1", "role": "sampler"}], status=1)
+    problems, _ = check(
+        [{"ssh": "n2", "role": "trainer"}, {"ssh": "n3", "role": "trainer"}, {"ssh": "n1", "role": "sampler"}], status=1
+    )
     assert "cannot reach the rendezvous port 10.77.0.12:29500 on n2" in problems["n3"]
 
 
@@ -110,12 +175,16 @@ def test_a_file_store_that_the_nodes_do_not_share(isolated_pool, check):
 
 
 def test_a_node_uses_its_own_endpoint(check):
-    problems, _ = check([PAIR[0], {**PAIR[1], "store": {"endpoint": f"http://127.0.0.1:{servers.free_port()}"}}], status=1)
+    problems, _ = check(
+        [PAIR[0], {**PAIR[1], "store": {"endpoint": f"http://127.0.0.1:{servers.free_port()}"}}], status=1
+    )
     assert "does not answer" in problems["n2"] and not problems["n1"]
 
 
 def test_deep_runs_an_all_reduce_between_nodes(check):
-    _, reply = check([{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "trainer"}, {"ssh": "n3", "role": "sampler"}], "--deep")
+    _, reply = check(
+        [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "trainer"}, {"ssh": "n3", "role": "sampler"}], "--deep"
+    )
     assert reply["all_reduce_gb_per_s"]["trainer"] > 0 and reply["all_reduce_gb_per_s"]["n3"] == 0
 
 
@@ -130,7 +199,10 @@ def test_a_bare_python_gets_its_light_dependencies_in_a_private_folder(pool, che
     assert "has no wheel of it" in check(nodes, status=1, env=cache, wheelhouse="empty")[0]["n2"]
 
     # The pool has no way out, so the wheels are fetched from here, as a wheelhouse's owner would.
-    fetch = "import platform as p; from yeto.pool.wheels import *; missing_wheels(Platform(p.python_version(), p.machine(), p.libc_ver()[1], ()), None)"
+    fetch = (
+        "import platform as p; from yeto.pool.wheels import *; missing_wheels(Platform(p.python_version(), "
+        "p.machine(), p.libc_ver()[1], ()), None)"
+    )
     subprocess.run(["env", f"XDG_CACHE_HOME={tmp_path}/cache", sys.executable, "-c", fetch], check=True)
     check(nodes, wheelhouse=str(next(tmp_path.glob("cache/yeto/wheels/*"))))
 
@@ -143,8 +215,24 @@ def test_discover_writes_an_inventory_that_passes_unchanged(pool, accelerators, 
     user = {"prefix": pool.inside("head"), "env": {"HOME": str(tmp_path)}}
     cards.install_tool(pool.home("n3") / "bin", "npu-smi", {"info": cards.npu_table(2, "Ascend990X")})
 
-    yeto("nodes", "discover", "n1", "n2", "n3", "--python", sys.executable, "--setup", tmp_path / "setup.sh", "-o", tmp_path / "found.yaml", **user)
+    yeto(
+        "nodes",
+        "discover",
+        "n1",
+        "n2",
+        "n3",
+        "--python",
+        sys.executable,
+        "--setup",
+        tmp_path / "setup.sh",
+        "-o",
+        tmp_path / "found.yaml",
+        **user,
+    )
 
-    found = [(node["family"], node["card"], node["cards"], node["role"]) for node in yaml.safe_load((tmp_path / "found.yaml").read_text())["nodes"]]
+    found = [
+        (node["family"], node["card"], node["cards"], node["role"])
+        for node in yaml.safe_load((tmp_path / "found.yaml").read_text())["nodes"]
+    ]
     assert found == [("ppu", "810E", 2, "trainer"), ("npu", "910B3", 2, "sampler"), ("npu", "Ascend990X", 2, "sampler")]
     assert yeto("nodes", "check", "--node-inventory", tmp_path / "found.yaml", **user).stdout.count(" ok") == 3

@@ -30,14 +30,16 @@ def test_the_quick_start_runs_on_separate_hosts_without_its_launcher(pool, smol,
     metrics, lines = yeto_json("rl", "metrics", **head), yeto_json("rl", "logs", **head)
     assert sum(record["release/changed_codes"] for record in metrics) > 0
     assert all(abs(record["rollout_corr/kl"]) < 0.1 and record["staleness/max"] == 0 for record in metrics)
-    published, served = ([line["text"].split()[-1] for line in lines if word in line["text"]] for word in ("published", "serving"))
+    published, served = (
+        [line["text"].split()[-1] for line in lines if word in line["text"]] for word in ("published", "serving")
+    )
     assert len(served) >= 3 and served == published[: len(served)] and len(set(published)) > 1
     for folder in (pool.home("n1") / ".yeto/runs", pool.home("n3") / ".yeto/runs", pool.folder / "minio/data/runs"):
         assert subprocess.run(["grep", "-rlF", secret, folder], capture_output=True).stdout == b""
 
 
 def test_a_trainer_on_two_nodes_and_names_that_are_not_shell(pool, tiny, tmp_path):
-    odd = "it's $(touch pwned) \"x\""
+    odd = 'it\'s $(touch pwned) "x"'
     (folder := tmp_path / odd).mkdir()
     write_job(folder, shutil.copytree(tiny("llama"), folder / "model"))
     nodes = [
@@ -72,7 +74,12 @@ def container_node(isolated_pool, podman):
 
     on_node("tar -C frame -c . | podman import -q - localhost/frame:1")
     folders = {"/usr", *(each for each in (sys.prefix, sys.base_prefix) if not Path(each).is_relative_to("/usr"))}
-    entry = {"ssh": "n2", "runtime": "podman", "image": "localhost/frame:1", "mounts": [f"{each}:{each}:ro" for each in folders]}
+    entry = {
+        "ssh": "n2",
+        "runtime": "podman",
+        "image": "localhost/frame:1",
+        "mounts": [f"{each}:{each}:ro" for each in folders],
+    }
     entry["container_args"] = ["--cgroups=disabled", "--ulimit=nofile=1024:1024", "--ulimit=nproc=4096:4096"]
     return entry, on_node
 
@@ -80,7 +87,9 @@ def container_node(isolated_pool, podman):
 def test_a_sampler_in_a_container_is_found_and_removed_by_label(pool, container_node, tiny, tmp_path):
     entry, on_node = container_node
     write_job(tmp_path, tiny("llama"), steps=100_000)
-    inventory = pool.write_inventory(tmp_path / "nodes.yaml", [{"ssh": "n1", "role": "trainer"}, {**entry, "role": "sampler"}])
+    inventory = pool.write_inventory(
+        tmp_path / "nodes.yaml", [{"ssh": "n1", "role": "trainer"}, {**entry, "role": "sampler"}]
+    )
     head = {"prefix": pool.inside("head")}
     yeto("rl", "launch", "--node-inventory", inventory, "--run", "boxed", "--detach", **head)
     try:
@@ -98,5 +107,12 @@ def test_a_sampler_in_a_container_is_found_and_removed_by_label(pool, container_
 
 def test_a_missing_image_is_named(pool, container_node, tmp_path):
     nodes = [{"ssh": "n1", "role": "trainer"}, {**container_node[0], "image": "localhost/absent:2", "role": "sampler"}]
-    refusal = yeto("nodes", "check", "--node-inventory", pool.write_inventory(tmp_path / "n.yaml", nodes), status=1, prefix=pool.inside("head"))
+    refusal = yeto(
+        "nodes",
+        "check",
+        "--node-inventory",
+        pool.write_inventory(tmp_path / "n.yaml", nodes),
+        status=1,
+        prefix=pool.inside("head"),
+    )
     assert "n2: podman cannot find the image localhost/absent:2" in refusal.stderr

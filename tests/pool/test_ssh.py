@@ -19,10 +19,15 @@ def check_with(pool, tmp_path):
         config = tmp_path / "config"
         config.write_text(f"{settings}\nHost *\nInclude {pool.ssh_config}\n")
         written = config.read_bytes()
-        nodes = [{"ssh": "local", "role": "trainer", "work_dir": str(tmp_path)}, {"ssh": "n2", "role": "sampler", **(sampler or {})}]
+        nodes = [
+            {"ssh": "local", "role": "trainer", "work_dir": str(tmp_path)},
+            {"ssh": "n2", "role": "sampler", **(sampler or {})},
+        ]
         inventory = pool.write_inventory(tmp_path / "nodes.yaml", nodes, ssh_config=str(config), store=None)
         env = {"XDG_STATE_HOME": str(tmp_path / "state"), **options}
-        result = yeto("nodes", "check", "--node-inventory", inventory, status=status, prefix=pool.inside("head"), env=env)
+        result = yeto(
+            "nodes", "check", "--node-inventory", inventory, status=status, prefix=pool.inside("head"), env=env
+        )
         assert config.read_bytes() == written
         return result.stdout + result.stderr
 
@@ -42,7 +47,9 @@ def test_an_unknown_host_key_is_refused_unless_the_user_accepts_new_ones(check_w
 def test_a_changed_host_key_is_always_refused(pool, check_with, tmp_path, strictness):
     host = (pool.folder / "known_hosts").read_text().splitlines()[1].split()[0]
     (tmp_path / "known").write_text(f"not a valid line\n{host} {servers.write_key(tmp_path / 'other')}\n")
-    assert "has changed" in check_with(f"Host n2\n  UserKnownHostsFile {tmp_path}/known\n  StrictHostKeyChecking {strictness}", status=1)
+    assert "has changed" in check_with(
+        f"Host n2\n  UserKnownHostsFile {tmp_path}/known\n  StrictHostKeyChecking {strictness}", status=1
+    )
 
 
 def test_jump_hosts_and_proxy_commands(pool, check_with):
@@ -57,10 +64,21 @@ def test_an_encrypted_key_serves_through_the_agent(pool, tmp_path, only):
     for name in ("id", "id.pub"):
         shutil.copy(pool.folder / name, tmp_path)
     config = tmp_path / "config"
-    config.write_text(pool.ssh_config.read_text().replace(f"{pool.folder}/id", f"{tmp_path}/id") + f"  IdentitiesOnly {only}\n")
-    subprocess.run(["ssh-keygen", "-q", "-p", "-P", "", "-N", "a passphrase", "-f", tmp_path / "id"], check=True, capture_output=True)
+    config.write_text(
+        pool.ssh_config.read_text().replace(f"{pool.folder}/id", f"{tmp_path}/id") + f"  IdentitiesOnly {only}\n"
+    )
+    subprocess.run(
+        ["ssh-keygen", "-q", "-p", "-P", "", "-N", "a passphrase", "-f", tmp_path / "id"],
+        check=True,
+        capture_output=True,
+    )
     nodes = [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "sampler"}]
-    command = ["nodes", "check", "--node-inventory", pool.write_inventory(tmp_path / "n.yaml", nodes, ssh_config=str(config), store=None)]
+    command = [
+        "nodes",
+        "check",
+        "--node-inventory",
+        pool.write_inventory(tmp_path / "n.yaml", nodes, ssh_config=str(config), store=None),
+    ]
     assert "refused every key" in yeto(*command, status=1, prefix=pool.inside("head")).stderr
     agent = {"SSH_AUTH_SOCK": str(pool.folder / f"agent-{only}")}
     with servers.serving(["ssh-agent", "-d", "-a", agent["SSH_AUTH_SOCK"]], tmp_path / "agent.log", "SSH_AUTH_SOCK"):
@@ -70,7 +88,9 @@ def test_an_encrypted_key_serves_through_the_agent(pool, tmp_path, only):
 
 def test_forty_nodes_behind_one_sshd_stay_within_its_limits(pool, tmp_path):
     host, port = pool.addresses["n2"]
-    (tmp_path / "config").write_text(f"Host many*\n  HostName {host}\n  Port {port}\nHost *\nInclude {pool.ssh_config}\n")
+    (tmp_path / "config").write_text(
+        f"Host many*\n  HostName {host}\n  Port {port}\nHost *\nInclude {pool.ssh_config}\n"
+    )
     nodes = [{"ssh": f"many{number}", "role": "sampler" if number else "trainer"} for number in range(40)]
     inventory = pool.write_inventory(tmp_path / "n.yaml", nodes, ssh_config=str(tmp_path / "config"), store=None)
     assert yeto("nodes", "check", "--node-inventory", inventory, prefix=pool.inside("head")).stdout.count(" ok") == 40
@@ -79,8 +99,23 @@ def test_forty_nodes_behind_one_sshd_stay_within_its_limits(pool, tmp_path):
 
 def test_when_one_host_does_not_answer_nothing_starts_anywhere(pool, tiny, tmp_path):
     write_job(tmp_path, tiny("llama"))
-    nodes = [{"ssh": "n1", "role": "trainer", "work_dir": "untouched"}, {"ssh": f"127.0.0.1:{servers.free_port()}", "name": "gone", "role": "sampler"}]
+    nodes = [
+        {"ssh": "n1", "role": "trainer", "work_dir": "untouched"},
+        {"ssh": f"127.0.0.1:{servers.free_port()}", "name": "gone", "role": "sampler"},
+    ]
     nodes += [{"ssh": "n2", "role": "sampler", "python": f"{sys.executable}-absent"}]
-    refusal = yeto("rl", "launch", "--node-inventory", pool.write_inventory(tmp_path / "n.yaml", nodes), status=1, prefix=pool.inside("head")).stderr
-    assert "gone: 127.0.0.1" in refusal and "does not answer" in refusal and "n2: There is no" in refusal and "Traceback" not in refusal
+    refusal = yeto(
+        "rl",
+        "launch",
+        "--node-inventory",
+        pool.write_inventory(tmp_path / "n.yaml", nodes),
+        status=1,
+        prefix=pool.inside("head"),
+    ).stderr
+    assert (
+        "gone: 127.0.0.1" in refusal
+        and "does not answer" in refusal
+        and "n2: There is no" in refusal
+        and "Traceback" not in refusal
+    )
     assert not (pool.home("n1") / "untouched").exists()

@@ -16,7 +16,10 @@ from yeto.quant.weights import Weight
 
 
 def source_of(config, shapes):
-    weights = {name: Weight(name, shape, "BF16", StoredTensor(name, "BF16", shape, Path("x.safetensors"), 0)) for name, shape in shapes.items()}
+    weights = {
+        name: Weight(name, shape, "BF16", StoredTensor(name, "BF16", shape, Path("x.safetensors"), 0))
+        for name, shape in shapes.items()
+    }
     return Source(Checkpoint(Path("absent"), config, {}), weights, config)
 
 

@@ -20,8 +20,16 @@ def _small_parts(monkeypatch):
 @pytest.fixture
 def oss(_oss_server, monkeypatch):
     _oss_server.reset()
-    settings = {"https_proxy": f"http://127.0.0.1:{_oss_server.server_port}", "no_proxy": "127.0.0.1", "OSS_ENDPOINT": fake_oss.HOST}
-    settings |= {"AWS_CA_BUNDLE": str(_oss_server.certificate), "OSS_ACCESS_KEY_ID": "osskey", "OSS_ACCESS_KEY_SECRET": "secret"}
+    settings = {
+        "https_proxy": f"http://127.0.0.1:{_oss_server.server_port}",
+        "no_proxy": "127.0.0.1",
+        "OSS_ENDPOINT": fake_oss.HOST,
+    }
+    settings |= {
+        "AWS_CA_BUNDLE": str(_oss_server.certificate),
+        "OSS_ACCESS_KEY_ID": "osskey",
+        "OSS_ACCESS_KEY_SECRET": "secret",
+    }
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     return _oss_server

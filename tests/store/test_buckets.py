@@ -18,7 +18,12 @@ LARGE = random.Random(0).randbytes(12 * MIB)
 
 def test_the_fake_refuses_what_oss_refuses(oss, monkeypatch):
     """Otherwise the tests on it would prove nothing."""
-    keys = {"aws_access_key_id": "osskey", "aws_secret_access_key": "s", "endpoint_url": "https://s3.oss-test.invalid", "region_name": "r"}
+    keys = {
+        "aws_access_key_id": "osskey",
+        "aws_secret_access_key": "s",
+        "endpoint_url": "https://s3.oss-test.invalid",
+        "region_name": "r",
+    }
     for style, code in (("path", "SecondLevelDomainForbidden"), ("virtual", "InvalidArgument")):
         plain = boto3.client("s3", config=boto3.session.Config(s3={"addressing_style": style}), **keys)
         with pytest.raises(plain.exceptions.ClientError, match=code):
@@ -31,7 +36,12 @@ def test_a_create_whose_reply_was_lost_is_still_ours(oss, oss_store):
 
 
 def test_throttling_and_server_errors_are_retried(oss, oss_store):
-    oss.faults = [("PUT", (503, "TotalQpsLimitExceeded")), ("PUT", (500, "InternalError")), ("PUT", (409, "ConditionalRequestConflict")), ("GET", "cut the body")]
+    oss.faults = [
+        ("PUT", (503, "TotalQpsLimitExceeded")),
+        ("PUT", (500, "InternalError")),
+        ("PUT", (409, "ConditionalRequestConflict")),
+        ("GET", "cut the body"),
+    ]
     oss_store.put("key", b"value")
     assert oss_store.get("key") == b"value" and not oss.faults
 
@@ -89,7 +99,9 @@ def test_abandoned_uploads_of_one_folder_are_aborted(minio):
 
 def test_a_credentials_file_must_be_private_and_is_read_again_when_its_token_expires(oss, tmp_path):
     def write(key):
-        (tmp_path / "keys.json").write_text(json.dumps({"AccessKeyId": key, "AccessKeySecret": "s", "SecurityToken": "t"}), encoding="utf-8-sig")
+        (tmp_path / "keys.json").write_text(
+            json.dumps({"AccessKeyId": key, "AccessKeySecret": "s", "SecurityToken": "t"}), encoding="utf-8-sig"
+        )
 
     write("osskey")
     address = StoreAddress(url="oss://runs", credentials_file=str(tmp_path / "keys.json"))
@@ -121,7 +133,12 @@ def test_the_variable_overrides_the_urls_implementation(oss, monkeypatch):
 
 @pytest.mark.parametrize(
     ("change", "explanation"),
-    [({"versioned": True}, "versioning"), ({"key_id": "other"}, "Check the access key"), ({"clock": 1000}, "clock"), ({"clock": 700}, "clock is -")],
+    [
+        ({"versioned": True}, "versioning"),
+        ({"key_id": "other"}, "Check the access key"),
+        ({"clock": 1000}, "clock"),
+        ({"clock": 700}, "clock is -"),
+    ],
 )
 def test_store_check_explains_a_failure(oss, change, explanation):
     vars(oss).update(change)

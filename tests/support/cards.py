@@ -4,11 +4,19 @@ import shlex
 
 
 def npu_table(count=8, name="910B3", used=3400, health=None, first_id=0):
-    rows = ["| NPU   Name    | Health  | Power(W)  Temp(C)  Hugepages-Usage(page)|", "| Chip | Bus-Id | AICore(%) Memory-Usage(MB) HBM-Usage(MB) |"]
+    rows = [
+        "| NPU   Name    | Health  | Power(W)  Temp(C)  Hugepages-Usage(page)|",
+        "| Chip | Bus-Id | AICore(%) Memory-Usage(MB) HBM-Usage(MB) |",
+    ]
     for card in range(count):
-        rows += ["+====+====+====+", f"| {first_id + card}   {name} | {(health or {}).get(card, 'OK')} | 90.1   44   0 / 0 |"]
+        rows += [
+            "+====+====+====+",
+            f"| {first_id + card}   {name} | {(health or {}).get(card, 'OK')} | 90.1   44   0 / 0 |",
+        ]
         rows += [f"| 0 | 0000:{card + 1:02X}:00.0 | 0     0 / 0    {used}/ 65536 |"]
-    return "\n".join([*rows, "| NPU  Chip | Process id | Process name | Process memory(MB) |", "| 0  0 | 123 | python | 5 |"])
+    return "\n".join(
+        [*rows, "| NPU  Chip | Process id | Process name | Process memory(MB) |", "| 0  0 | 123 | python | 5 |"]
+    )
 
 
 def query_rows(count, name, total, used=2):

@@ -9,13 +9,13 @@ import yaml
 from tools.runs import YETO, run_processes
 from tools.servers import wait_until
 
-DIGITS_REWARD = '''
+DIGITS_REWARD = """
 from digit_rules import share_of_digits
 
 def score(data_source, solution_str, ground_truth, extra_info):
     print("a reward may print")
     return {"score": share_of_digits(solution_str), "other": 1}
-'''
+"""
 
 
 def yeto(*arguments, status=0, prefix=(), env=None, cwd=None):
@@ -32,10 +32,18 @@ def yeto_json(*arguments, **options):
 
 def write_job(folder, model, **changes):
     """A job that a tiny random model can learn: to write digits."""
-    (folder / "rows.jsonl").write_text("".join(json.dumps({"prompt": f"{a} + 1?", "answer": a + 1}) + "\n" for a in range(20)))
+    (folder / "rows.jsonl").write_text(
+        "".join(json.dumps({"prompt": f"{a} + 1?", "answer": a + 1}) + "\n" for a in range(20))
+    )
     (folder / "reward.py").write_text(DIGITS_REWARD)
     (folder / "digit_rules.py").write_text("def share_of_digits(text):\n    return sum(map(str.isdigit, text)) / 6\n")
-    job = {"model": str(model), "data": "rows.jsonl", "reward": "reward.py:score", "steps": 3, "optimizer": {"lr": 1e-2}}
+    job = {
+        "model": str(model),
+        "data": "rows.jsonl",
+        "reward": "reward.py:score",
+        "steps": 3,
+        "optimizer": {"lr": 1e-2},
+    }
     job["rollout"] = {"prompts_per_step": 3, "answers_per_prompt": 6, "max_new_tokens": 6}
     (folder / "job.yaml").write_text(yaml.safe_dump(job | changes))
 

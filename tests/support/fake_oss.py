@@ -68,7 +68,10 @@ class FakeOss(ThreadingHTTPServer):
         return self._get(key, headers) if key in self.objects else _error(404, "NoSuchKey")
 
     def _keep(self, key, body, metadata):
-        own = {"ETag": f'"{hashlib.md5(body).hexdigest().upper()}"', "Last-Modified": formatdate(time.time() + self.clock, usegmt=True)}
+        own = {
+            "ETag": f'"{hashlib.md5(body).hexdigest().upper()}"',
+            "Last-Modified": formatdate(time.time() + self.clock, usegmt=True),
+        }
         self.objects[key] = body, own | metadata
         return 200, own, b""
 
@@ -92,15 +95,25 @@ class FakeOss(ThreadingHTTPServer):
         start = int(query.get("continuation-token", 0))
         stop = start + min(int(query.get("max-keys", 100)), 1000)
         more = _xml(IsTruncated=str(stop < len(found)).lower(), NextContinuationToken=stop)
-        return 200, {}, f"<ListBucketResult>{more}{''.join(list(found.values())[start:stop])}</ListBucketResult>".encode()
+        return (
+            200,
+            {},
+            f"<ListBucketResult>{more}{''.join(list(found.values())[start:stop])}</ListBucketResult>".encode(),
+        )
 
     def _multipart(self, method, key, query, headers, body):
         if method == "GET":
-            listed = "".join(f"<Upload>{_xml(Key=upload[0], UploadId=name)}</Upload>" for name, upload in self.uploads.items())
+            listed = "".join(
+                f"<Upload>{_xml(Key=upload[0], UploadId=name)}</Upload>" for name, upload in self.uploads.items()
+            )
             return 200, {}, f"<ListMultipartUploadsResult>{listed}</ListMultipartUploadsResult>".encode()
         if "uploads" in query:
             self.uploads[name := uuid.uuid4().hex] = key, {"x-amz-meta-nonce": headers["x-amz-meta-nonce"]}, {}
-            return 200, {}, f"<InitiateMultipartUploadResult>{_xml(UploadId=name)}</InitiateMultipartUploadResult>".encode()
+            return (
+                200,
+                {},
+                f"<InitiateMultipartUploadResult>{_xml(UploadId=name)}</InitiateMultipartUploadResult>".encode(),
+            )
         if query["uploadId"] not in self.uploads:
             return _error(404, "NoSuchUpload")
         if method == "PUT":
@@ -142,13 +155,19 @@ class _Handler(BaseHTTPRequestHandler):
             if callable(fault):
                 fault()
             query = dict(parse_qsl(url.query, keep_blank_values=True))
-            status, headers, reply = _error(*fault) if isinstance(fault, tuple) else server.answer(self.command, unquote(url.path[1:]), query, self.headers, body)
+            status, headers, reply = (
+                _error(*fault)
+                if isinstance(fault, tuple)
+                else server.answer(self.command, unquote(url.path[1:]), query, self.headers, body)
+            )
         self.close_connection = fault in ("lose the reply", "cut the body")
         if fault != "lose the reply":
             self.send_response(status)
             for name, value in {**headers, "Content-Length": len(reply)}.items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(b"" if self.command == "HEAD" else reply[: len(reply) // 2] if fault == "cut the body" else reply)
+            self.wfile.write(
+                b"" if self.command == "HEAD" else reply[: len(reply) // 2] if fault == "cut the body" else reply
+            )
 
     do_GET = do_PUT = do_POST = do_DELETE = do_HEAD = _serve

@@ -9,14 +9,30 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CHARACTERS = [*"0123456789+?= ", *"abcdefghijklmnopqrstuvwxyzW"]
-_COMMON = {"vocab_size": 48, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
+_COMMON = {
+    "vocab_size": 48,
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 _COMMON |= {"num_key_value_heads": 2, "initializer_range": 0.1, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
-_LATENT = {**_EXPERTS, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 16}
+_LATENT = {
+    **_EXPERTS,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 16,
+}
 _LATENT |= {"kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8, "num_key_value_heads": 4}
 _SPARSE = {**_LATENT, "index_n_heads": 2, "index_head_dim": 8, "index_topk": 64}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
-_GLM5_LAYERS = {"layer_types": ["linear_attention", "deepseek_sparse_attention"], "mlp_layer_types": ["dense", "sparse"]}
+_GLM5_LAYERS = {
+    "layer_types": ["linear_attention", "deepseek_sparse_attention"],
+    "mlp_layer_types": ["dense", "sparse"],
+}
 _GLM5_LINEAR = {"num_heads": 2, "head_dim": 8, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
 _SETTINGS = {
     "llama": {**_COMMON, "tie_word_embeddings": True},
@@ -30,7 +46,9 @@ _SETTINGS = {
     "qwen3_5_moe_text": {
         **{key: value for key, value in _COMMON.items() if key != "intermediate_size"},
         **_EXPERTS,
-        **{"num_experts": 4, "head_dim": 16, "shared_expert_intermediate_size": 16},
+        "num_experts": 4,
+        "head_dim": 16,
+        "shared_expert_intermediate_size": 16,
         "layer_types": ["linear_attention", "full_attention"],
     },
     "qwen3_vl_moe": {
@@ -38,7 +56,13 @@ _SETTINGS = {
         "vision_config": {**_VISION, "deepstack_visual_indexes": [0]},
     },
     "glm5_next": {
-        "text_config": {**_COMMON, **_SPARSE, **_GLM5_LAYERS, "qk_rope_head_dim": 0, "linear_attn_config": _GLM5_LINEAR},
+        "text_config": {
+            **_COMMON,
+            **_SPARSE,
+            **_GLM5_LAYERS,
+            "qk_rope_head_dim": 0,
+            "linear_attn_config": _GLM5_LINEAR,
+        },
         "vision_config": {**_VISION, "projection_intermediate_size": 16},
     },
 }
@@ -46,7 +70,11 @@ MIXTURES = [name for name in _SETTINGS if name not in ("llama", "mistral", "qwen
 
 
 def _loader(config):
-    return transformers.AutoModelForImageTextToText if hasattr(config, "vision_config") else transformers.AutoModelForCausalLM
+    return (
+        transformers.AutoModelForImageTextToText
+        if hasattr(config, "vision_config")
+        else transformers.AutoModelForCausalLM
+    )
 
 
 def save_tiny(family, folder):
@@ -61,7 +89,9 @@ def save_tiny(family, folder):
     vocabulary = {token: number for number, token in enumerate(["<s>", "</s>", "<unk>", *_CHARACTERS])}
     characters = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     characters.pre_tokenizer, characters.decoder = pre_tokenizers.Split(Regex("."), "isolated"), decoders.Fuse()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=characters, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+    )
     tokenizer.chat_template = "<s>{% for message in messages %}{{ message.content }}{% endfor %}="
     tokenizer.save_pretrained(folder)
     return folder
@@ -80,7 +110,10 @@ def tensors_of(folder):
 def rewrite(source, folder, change=lambda tensors: tensors, **config):
     """A copy in one file, with its tensors and config changed."""
     folder.mkdir(exist_ok=True)
-    save_file({name: tensor.contiguous().clone() for name, tensor in change(tensors_of(source)).items()}, folder / "model.safetensors")
+    save_file(
+        {name: tensor.contiguous().clone() for name, tensor in change(tensors_of(source)).items()},
+        folder / "model.safetensors",
+    )
     (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | config))
     for file in [*source.glob("tokenizer*"), *source.glob("*.jinja")]:
         (folder / file.name).write_bytes(file.read_bytes())

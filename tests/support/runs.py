@@ -29,15 +29,27 @@ def a_job(**settings):
 
 def a_launch(samplers=("a", "b"), **settings):
     islands = [IslandSpec(name="trainer", role="trainer", family="cpu", format=None, cards={"t": 1})]
-    islands += [IslandSpec(name=name, role="sampler", family="cpu", format="w4a8", cards={name: 1}) for name in samplers]
+    islands += [
+        IslandSpec(name=name, role="sampler", family="cpu", format="w4a8", cards={name: 1}) for name in samplers
+    ]
     data = Dataset(digest="d", rows=7)
-    return Launch(yeto_version="0", job=a_job(**settings), model_identity="m", data=data, islands=islands, formats=["w4a8"])
+    return Launch(
+        yeto_version="0", job=a_job(**settings), model_identity="m", data=data, islands=islands, formats=["w4a8"]
+    )
 
 
 def an_answer(tokens=(3,), reward=0.0, release=0, logprobs=None):
     count = len(tokens)
     logprobs = logprobs or [-1.0] * count
-    return Answer(tokens=tokens, logprobs=logprobs, mask=[1] * count, releases=[(release, count)], reward=reward, text="", truncated=False)
+    return Answer(
+        tokens=tokens,
+        logprobs=logprobs,
+        mask=[1] * count,
+        releases=[(release, count)],
+        reward=reward,
+        text="",
+        truncated=False,
+    )
 
 
 def a_group(prompt, release=0):

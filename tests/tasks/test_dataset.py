@@ -26,7 +26,12 @@ def read(tmp_path, name, content):
         ("rows.json", json.dumps(PLAIN, indent=2)),
         ("rows.json", LINES),
         ("rows.csv", CSV),
-        ("rows.csv", 'My questions;;\r\n\r\nQuestion ; ANSWER;\r\n\u4e00, two?;007;\r\n;;\r\n"a\r\nb";1,000;\r\n'.encode("utf-8-sig")),
+        (
+            "rows.csv",
+            'My questions;;\r\n\r\nQuestion ; ANSWER;\r\n\u4e00, two?;007;\r\n;;\r\n"a\r\nb";1,000;\r\n'.encode(
+                "utf-8-sig"
+            ),
+        ),
     ],
     ids=range(7),
 )
@@ -36,10 +41,20 @@ def test_files_as_people_save_them(tmp_path, name, content):
 
 def test_verls_schema(tmp_path):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2+2?"}]
-    row = {"prompt": messages, "data_source": "mine", "reward_model": {"style": "rule", "ground_truth": "4"}, "extra_info": {"index": 7}}
+    row = {
+        "prompt": messages,
+        "data_source": "mine",
+        "reward_model": {"style": "rule", "ground_truth": "4"},
+        "extra_info": {"index": 7},
+    }
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "rows.parquet")
     [found] = read_rows(tmp_path / "rows.parquet")
-    assert found.model_dump() == {"messages": messages, "data_source": "mine", "ground_truth": "4", "extra_info": {"index": 7}}
+    assert found.model_dump() == {
+        "messages": messages,
+        "data_source": "mine",
+        "ground_truth": "4",
+        "extra_info": {"index": 7},
+    }
 
 
 def test_a_published_verl_file(shared):

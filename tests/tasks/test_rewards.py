@@ -19,7 +19,8 @@ async def score(data_source, solution_str, ground_truth, extra_info):
         os._exit(3)
     if solution_str == "raise":
         raise KeyError("oops")
-    return {"nan": float("nan"), "none": None}.get(solution_str, extra_info["weight"] * (data_source + ground_truth == "mine4"))
+    earned = extra_info["weight"] * (data_source + ground_truth == "mine4")
+    return {"nan": float("nan"), "none": None}.get(solution_str, earned)
 """
 
 
@@ -51,7 +52,13 @@ def test_exact_number_on_every_gsm8k_solution(shared):
 
 @pytest.mark.parametrize(
     ("answer", "reason"),
-    [("hang", "took longer"), ("crash", "status 3"), ("raise", "reward.py:10: KeyError: 'oops'"), ("nan", "finite number"), ("none", "returned None")],
+    [
+        ("hang", "took longer"),
+        ("crash", "status 3"),
+        ("raise", "reward.py:10: KeyError: 'oops'"),
+        ("nan", "finite number"),
+        ("none", "returned None"),
+    ],
 )
 def test_a_failure_has_a_reason_and_the_next_call_works(tmp_path, answer, reason):
     (tmp_path / "reward.py").write_text(REWARD)
@@ -71,6 +78,11 @@ def test_a_failure_has_a_reason_and_the_next_call_works(tmp_path, answer, reason
 
 def test_only_imported_neighbours_travel_with_a_reward(tmp_path):
     (tmp_path / "rules").mkdir()
-    for name, text in {"reward.py": "import os, helper", "helper.py": "from rules.deep import x", "rules/deep.py": "x = 1", "private.py": ""}.items():
+    for name, text in {
+        "reward.py": "import os, helper",
+        "helper.py": "from rules.deep import x",
+        "rules/deep.py": "x = 1",
+        "private.py": "",
+    }.items():
         (tmp_path / name).write_text(text)
     assert set(reward_files(tmp_path / "reward.py")) == {"reward.py", "helper.py", "rules/deep.py"}

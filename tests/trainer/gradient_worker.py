@@ -27,7 +27,10 @@ for name, case in json.loads((folder / "cases.json").read_text()).items():
         policy.refresh(shard)
     accumulate_gradient(policy, [Group.model_validate(group) for group in case["groups"]], job)
     names = [name for name, _ in policy.model.named_parameters()]
-    found = {name: gather_rows(shard.master.grad, len(shard.parameter)).clone() for name, shard in zip(names, policy.shards, strict=True)}
+    found = {
+        name: gather_rows(shard.master.grad, len(shard.parameter)).clone()
+        for name, shard in zip(names, policy.shards, strict=True)
+    }
     start = policy.shards[0].master.clone()
     for _ in range(200):
         policy.shards[0].master.grad.fill_(1e-3)

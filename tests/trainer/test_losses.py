@@ -25,11 +25,14 @@ from yeto.trainer.schedule import learning_rate
     ],
 )
 def test_advantages(rewards, normalize, expected):
-    assert group_advantages(torch.tensor(rewards, dtype=torch.float64), normalize).tolist() == pytest.approx(expected, abs=1e-6)
+    assert group_advantages(torch.tensor(rewards, dtype=torch.float64), normalize).tolist() == pytest.approx(
+        expected, abs=1e-6
+    )
 
 
 @pytest.mark.parametrize(
-    ("advantage", "ratio", "loss", "moves"), [(1, 1.5, -1.2, False), (1, 0.5, -0.5, True), (-1, 0.5, 0.8, False), (-1, 2, 2, True), (-1, 5, 3, False)]
+    ("advantage", "ratio", "loss", "moves"),
+    [(1, 1.5, -1.2, False), (1, 0.5, -0.5, True), (-1, 0.5, 0.8, False), (-1, 2, 2, True), (-1, 5, 3, False)],
 )
 def test_the_clipped_loss(advantage, ratio, loss, moves):
     logprob = torch.tensor(math.log(ratio), requires_grad=True)
@@ -44,18 +47,34 @@ def test_weights_are_capped_above_only_and_carry_no_gradient():
 
 
 def test_the_kl_estimate():
-    assert low_variance_kl(torch.zeros(3), torch.tensor([0.1, -0.1, 3], dtype=torch.float64)).tolist() == pytest.approx([0.00517092, 0.00483742, 10])
+    assert low_variance_kl(torch.zeros(3), torch.tensor([0.1, -0.1, 3], dtype=torch.float64)).tolist() == pytest.approx(
+        [0.00517092, 0.00483742, 10]
+    )
 
 
 @pytest.mark.parametrize(
-    ("mode", "loss"), [("token-mean", 0.1), ("seq-mean-token-mean", 0.5), ("token-sum", 1), ("seq-mean-token-sum", 0.5), ("seq-mean-token-sum-norm", 0.025)]
+    ("mode", "loss"),
+    [
+        ("token-mean", 0.1),
+        ("seq-mean-token-mean", 0.5),
+        ("token-sum", 1),
+        ("seq-mean-token-sum", 0.5),
+        ("seq-mean-token-sum-norm", 0.025),
+    ],
 )
 def test_aggregation_of_one_token_with_loss_1_beside_nine_with_loss_0(mode, loss):
     assert token_share(mode, 1, 10, 2, 20) == pytest.approx(loss)
 
 
 def test_schedules():
-    assert [learning_rate(Optimizer(lr=1, schedule="linear", warmup_steps=2), step, 6) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert [learning_rate(Optimizer(lr=1, schedule="linear", warmup_steps=2), step, 6) for step in range(1, 7)] == [
+        0.5,
+        1,
+        1,
+        0.75,
+        0.5,
+        0.25,
+    ]
     assert learning_rate(Optimizer(lr=1, schedule="cosine"), 3, 4) == pytest.approx(0.5)
 
 

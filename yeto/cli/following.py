@@ -22,7 +22,10 @@ _STALL_PATIENCE_S = 120
 
 def how_to_go_on(run: Run) -> str:
     target = shlex.join([run.name, "--store", run.store.url])
-    return f"The run goes on without this terminal.\n  Follow it: yeto rl status {target} --watch\n  Stop it:   yeto rl stop {target}"
+    return (
+        f"The run goes on without this terminal.\n  Follow it: yeto rl status {target} --watch\n  Stop it: "
+        f"  yeto rl stop {target}"
+    )
 
 
 def statuses(journal: Journal) -> Iterator[Status]:
@@ -42,7 +45,8 @@ def statuses(journal: Journal) -> Iterator[Status]:
             last_alive = last_alive if status.state == "stalled" else last_read
             if last_read - last_alive > _STALL_PATIENCE_S:
                 raise YetoError(
-                    f"The run has stalled, waiting for {status.waiting_for}. Launch it again under its name to resume it."
+                    f"The run has stalled, waiting for {status.waiting_for}. "
+                    "Launch it again under its name to resume it."
                 )
         time.sleep(1)
 

@@ -57,7 +57,8 @@ def launch(
         return
     name = run or new_run_name()
     say(
-        f"Run {name}: {settings.model} on {inputs.rows.dataset.rows:,} prompts, for {settings.steps} steps. Checking the nodes."
+        f"Run {name}: {settings.model} on {inputs.rows.dataset.rows:,} prompts, for {settings.steps} steps. "
+        "Checking the nodes."
     )
     started = Launcher(inventory, inputs, address, name, say, _show_preflight).launch()
     _accompany(started, inventory, detach, as_json)
@@ -92,7 +93,8 @@ def _accompany(run: "Run", inventory: "Inventory", detach: bool, as_json: bool) 
     if status.has_ended:
         for node in asyncio.run(clear_nodes(run, journal.state, inventory)):
             say(
-                f"warning: {node} did not confirm that the run has left it. Once it is back, run `yeto rl stop {run.name}`."
+                f"warning: {node} did not confirm that the run has left it. "
+                f"Once it is back, run `yeto rl stop {run.name}`."
             )
         status = read_status(journal)
     if status.state == "failed":
@@ -149,8 +151,7 @@ def _show_dry_run(plan: dict[str, Any], as_json: bool) -> None:
             show(f"  with the inventory's {', '.join(node['own_variables'])}")
         for worker in node["workers"]:
             for label, command in [(worker["island"], worker), *(("engine", engine) for engine in worker["engines"])]:
-                show(
-                    f"  {label}: {' '.join(word if word[0] + word[-1] == '{}' else shlex.quote(word) for word in command['argv'])}"
-                )
+                words = (word if word[0] + word[-1] == "{}" else shlex.quote(word) for word in command["argv"])
+                show(f"  {label}: {' '.join(words)}")
                 for name, value in command["env"].items():
                     show(f"      {name}={value}")

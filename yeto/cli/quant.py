@@ -146,7 +146,8 @@ def evaluate(
         print_json(found)
     else:
         show(
-            f"KL {found.kl:.4f}, perplexity {found.source_perplexity:.3f} -> {found.perplexity:.3f}, on {found.tokens:,} tokens."
+            f"KL {found.kl:.4f}, perplexity {found.source_perplexity:.3f} -> {found.perplexity:.3f}, on "
+            f"{found.tokens:,} tokens."
         )
 
 

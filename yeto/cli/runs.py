@@ -1,4 +1,4 @@
-"""`yeto rl status`, `metrics`, `logs`, `stop` and `prune`."""
+"""`yeto rl status`, `metrics`, `logs`, `stop`, `export` and `prune`."""
 
 import contextlib
 import sys
@@ -152,12 +152,44 @@ def stop(
             else "Repeat this with --node-inventory, to clear them over SSH."
         )
         raise YetoError(
-            f"The run {journal.run.name} has ended, but {some(doubtful)} did not confirm that its processes are gone. {fix}"
+            f"The run {journal.run.name} has ended, but {some(doubtful)} did not confirm that its "
+            f"processes are gone. {fix}"
         )
     found = read_status(journal)
     print_json(found) if as_json else show(
         f"The run {found.run} has {found.state} at step {found.step}, and has left its nodes."
     )
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN")],
+    destination: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    format: Annotated[
+        str | None,
+        typer.Option("--format", metavar="FORMAT", help="One that the run publishes. The default is its most exact."),
+    ] = None,
+    step: Annotated[
+        int | None, typer.Option(min=0, help="A step whose release is kept. The default is the newest.")
+    ] = None,
+    store: StoreOption = None,
+    node_inventory: MaybeInventory = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write one of a run's releases as a Hugging Face checkpoint.
+
+    Example: yeto rl export my-run trained/
+    """
+    from yeto.report.export import export_release
+
+    done = export_release(open_journal(run, store, node_inventory), destination, format, step)
+    if as_json:
+        print_json(done)
+    else:
+        show(
+            f"Wrote step {done.step} to {destination} in "
+            f"{done.format}{', with AWQ factors folded in' if done.awq_folded else ''}."
+        )
 
 
 @app.command()

@@ -19,7 +19,7 @@ class Optimizer(Section):
     lr: float = Field(default=1e-6, ge=0, le=1)
     """AdamW's peak learning rate."""
     schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] = "constant"
-    """How the rate falls to zero over `steps`."""
+    """`constant`, or `linear` or `cosine`, which fall towards zero over `steps`."""
     warmup_steps: int = Field(default=0, ge=0)
     """Steps over which the rate rises to its peak."""
     betas: tuple[_Beta, _Beta] = (0.9, 0.999)
@@ -55,7 +55,7 @@ class Algorithm(Section):
     normalize_advantages: bool = True
     """Divide by the group's standard deviation. Dr.GRPO does not."""
     aggregation: Annotated[Aggregation, AnyCase] = "token-mean"
-    """How token losses become the step's loss, under verl's names."""
+    """How token losses become the step's loss: any of verl's five `loss_agg_mode` names."""
 
 
 class Trainer(Section):

@@ -49,7 +49,7 @@ class TokenizeBody(_Body):
 
 class RpcBody(_Body):
     method: str
-    kwargs: dict[str, Any] = Field(default_factory=dict)
+    arguments: dict[str, Any] = Field(default_factory=dict, alias="kwargs")
 
 
 def choice_reply(index: int, choice: Choice, body: CompletionBody, tokenizer: Any) -> dict[str, Any]:

@@ -131,7 +131,7 @@ class Server:
 
     async def _rpc(self, http: web.Request) -> object:
         body = await self._body(RpcBody, http)
-        if body.method != "reload_weights" or not isinstance(path := body.kwargs.get("weights_path"), str):
+        if body.method != "reload_weights" or not isinstance(path := body.arguments.get("weights_path"), str):
             raise ApiError(500, "The only method is reload_weights, with weights_path.")
         try:
             await self.runner.between_tokens(lambda: self.served.reload(Path(path)))

@@ -37,7 +37,7 @@ def build_empty(config: dict[str, Any], dtype: torch.dtype, *, packed: bool) -> 
         transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
     )
 
-    def to_meta(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter | None:
+    def to_meta(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> Any:
         return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):

@@ -84,7 +84,9 @@ def _observe(folder: Path, source: Source, quantized: set[str], windows: list[to
 
 def _best_factors(readers: list[tuple[Weight, _Inputs]], bits: int) -> torch.Tensor | None:
     """By the squared error of the readers' outputs, with weights and activations both rounded."""
-    size = (sum(inputs.energy for _, inputs in readers) / sum(inputs.count for _, inputs in readers)).sqrt()
+    size = (
+        torch.stack([inputs.energy for _, inputs in readers]).sum(0) / sum(inputs.count for _, inputs in readers)
+    ).sqrt()
     size = size.clamp(min=float(size.mean()) * 1e-2 + 1e-12)
     candidates = [(size / size.log().mean().exp()) ** exponent for exponent in _EXPONENTS]
     errors = torch.zeros(len(candidates))
@@ -116,7 +118,8 @@ def calibrate(
     rules = SmoothingRules(opened.config, opened.weights)
     if opened.config.get(FOLDED_KEY) or rules.family.norm_offset is None:
         raise BadInput(
-            f"{folder}: is smoothed already, or is of a family that yeto cannot fold into. Calibrate on a listed base model."
+            f"{folder}: is smoothed already, or is of a family that yeto cannot fold into. "
+            "Calibrate on a listed base model."
         )
     quantized = {output.name for output in opened.quantized_layout(scheme).outputs if output.holds == "codes"}
     windows = token_windows(folder, texts, tokens)

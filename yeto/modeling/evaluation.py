@@ -43,7 +43,8 @@ def token_windows(folder: Path, texts: Sequence[str], tokens: int) -> list[torch
         tokens -= len(ids)
     if not windows:
         raise BadInput(
-            f"The text gives fewer than two tokens with the tokenizer of {folder}. Give more text, and check the tokenizer."
+            f"The text gives fewer than two tokens with the tokenizer of {folder}. "
+            "Give more text, and check the tokenizer."
         )
     return windows
 

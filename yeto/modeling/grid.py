@@ -47,7 +47,7 @@ class _StraightThrough(torch.autograd.Function):
 
 def round_activations(values: torch.Tensor) -> torch.Tensor:
     """As an int8 engine sees them. The gradient passes as if nothing had happened."""
-    rounded: torch.Tensor = _StraightThrough.apply(values)
+    rounded: torch.Tensor = _StraightThrough.apply(values)  # type: ignore[no-untyped-call]
     return rounded
 
 

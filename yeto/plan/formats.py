@@ -24,7 +24,8 @@ def island_format(island: Island, inventory: Inventory, config: dict[str, Any] |
     if island.format not in (None, *choices):
         kind = "a dense model" if island.family == "npu" else "any model"
         raise BadInput(
-            f"{inventory.path}: the island {island.name!r} asks for {island.format}, which the engine on {island.family} "
+            f"{inventory.path}: the island {island.name!r} asks for {island.format}, which the "
+            f"engine on {island.family} "
             f"does not load for {kind}. Use `format: {choices[0]}`."
         )
     return island.format or choices[0]
@@ -50,5 +51,6 @@ def require_trainable(job: Job, config: dict[str, Any]) -> None:
     context, wanted = text.get("max_position_embeddings"), job.rollout.max_prompt_tokens + job.rollout.max_new_tokens
     if isinstance(context, int) and job.rollout.max_new_tokens >= context:
         raise BadInput(
-            f"{job.model}: has a context of {context} tokens, and the job asks for {wanted}. Lower rollout.max_new_tokens."
+            f"{job.model}: has a context of {context} tokens, and the job asks for {wanted}. "
+            "Lower rollout.max_new_tokens."
         )

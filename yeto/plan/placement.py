@@ -16,7 +16,7 @@ from yeto.plan.inputs import Inputs
 _MAY_CHANGE = {
     *("steps", "reward", "model", "data", "optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps"),
     *("rollout.staleness", "rollout.max_age", "rollout.max_prompt_tokens", "rollout.reward_timeout_s"),
-    *("trainer.micro_batch_tokens", "release.full_every"),
+    *("trainer.micro_batch_tokens", "release.full_every", "release.also"),
 }
 
 

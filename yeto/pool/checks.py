@@ -73,16 +73,25 @@ def _card_problems(report: NodeReport, catalog: Catalog, may_be_busy: bool) -> I
     for name in dict.fromkeys(card.model or "an unnamed card" for card in used):
         known = catalog.find(name)
         if known is None:
-            yield f"It has {name}, which is no known card, and the inventory says {node.card}. Declare it under `cards:`, with that name."
+            yield (
+                f"It has {name}, which is no known card, and the inventory says {node.card}. "
+                "Declare it under `cards:`, with that name."
+            )
         elif known.name != node.card:
-            yield f"It has {name}, and the inventory says {node.card}. Write `family: {known.family}` and `card: {known.name}`."
+            yield (
+                f"It has {name}, and the inventory says {node.card}. Write `family: {known.family}` and `card: "
+                f"{known.name}`."
+            )
     small = [
         card
         for card in used
         if card.memory_total_mib and card.memory_total_mib < (node.hbm_gib or 0) * 1024 * MEMORY_TOLERANCE
     ]
     if small:
-        yield f"Card {some(card.index for card in small)} has {small[0].memory_total_mib} MiB, and the inventory says {node.hbm_gib:g} GiB. Correct `hbm_gib`."
+        yield (
+            f"Card {some(card.index for card in small)} has {small[0].memory_total_mib} MiB, and the inventory "
+            f"says {node.hbm_gib:g} GiB. Correct `hbm_gib`."
+        )
     for card in used:
         if _health(card) not in ("ok", "warning"):
             yield f"Card {card.index} is unhealthy: {card.health}. Reset it, or leave it out with `split`."
@@ -99,15 +108,24 @@ def _host_problems(node: Node, probe: Probe) -> Iterator[str]:
     if probe.system != "Linux":
         yield f"It runs {probe.system}, and a node must run Linux."
     if (memory := probe.memory_bytes / 2**30) < node.host_memory_gib * MEMORY_TOLERANCE:
-        yield f"It has {memory:.0f} GiB of host memory, and the inventory says {node.host_memory_gib:g}. Correct `host_memory_gib`."
+        yield (
+            f"It has {memory:.0f} GiB of host memory, and the inventory says {node.host_memory_gib:g}. "
+            "Correct `host_memory_gib`."
+        )
     if not probe.writable or ":" in probe.work_dir:
         yield f"Its work folder {probe.work_dir} cannot be written, or has a `:` in its path. Correct `work_dir`."
     elif probe.free_bytes < MIN_FREE_GIB << 30:
-        yield f"{probe.work_dir} has {probe.free_bytes / 2**30:.1f} GiB of free disk, under {MIN_FREE_GIB}. Free some, or change `work_dir`."
+        yield (
+            f"{probe.work_dir} has {probe.free_bytes / 2**30:.1f} GiB of free disk, under {MIN_FREE_GIB}. "
+            "Free some, or change `work_dir`."
+        )
     if node.interface and node.interface not in probe.interfaces:
         yield f"It has no interface {node.interface}, only {some(probe.interfaces, 10)}. Correct `interface`."
     if abs(probe.clock_offset) > MAX_CLOCK_SKEW_S:
-        yield f"Its clock is {probe.clock_offset:+.0f} s from this machine's, and a bucket would refuse it. Set the clock."
+        yield (
+            f"Its clock is {probe.clock_offset:+.0f} s from this machine's, and a bucket would refuse it. "
+            "Set the clock."
+        )
 
 
 def _software_problems(node: Node, probe: Probe) -> Iterator[str]:
@@ -123,7 +141,10 @@ def _software_problems(node: Node, probe: Probe) -> Iterator[str]:
         if version is None:
             yield f"Its Python has no {name}. {fix}, or name another interpreter in `python` or `image`."
         elif tuple(map(int, re.findall(r"\d+", version)[:2])) < floor:
-            yield f"Its {name} is {version}, and yeto needs {'.'.join(map(str, floor))} or later. Use a newer environment or image."
+            yield (
+                f"Its {name} is {version}, and yeto needs {'.'.join(map(str, floor))} or later. "
+                "Use a newer environment or image."
+            )
 
 
 def check_island(island: Island, reports: Mapping[str, NodeReport]) -> None:
@@ -153,5 +174,8 @@ def check_link(card: CardReading, outputs: list[dict[str, Any]]) -> tuple[str | 
             f"The link of card {card.index} is not up. hccn_tool says: {link[-200:]}. Check its cable and switch port."
         )
     elif not re.search(r":\s*Success", health, re.IGNORECASE):
-        problem = f"The network of card {card.index} is not healthy. hccn_tool says: {health[-200:]}. Check its address and gateway."
+        problem = (
+            f"The network of card {card.index} is not healthy. hccn_tool says: {health[-200:]}. "
+            "Check its address and gateway."
+        )
     return problem, switch[1] if switch else None

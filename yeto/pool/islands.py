@@ -71,7 +71,8 @@ async def _check_card_ports(survey: Survey, island: Island) -> None:
             index for switch, cards in switches.items() for owner, index in cards if switch != usual and owner is report
         ]:
             report.problems.append(
-                f"The TLS switch of card {some(odd)} is not {usual}, as on the island's other cards. Align it with hccn_tool."
+                f"The TLS switch of card {some(odd)} is not {usual}, as on the island's other cards. "
+                "Align it with hccn_tool."
             )
 
 

@@ -137,7 +137,7 @@ class Launcher:
 
 
 async def clear_nodes(run: Run, state: RunState, inventory: Inventory | None) -> list[str]:
-    """Wait until an ended run has left its nodes, and sweep those that don't say so. Returns the ones still in doubt."""
+    """Wait until an ended run has left its nodes, and sweep the silent ones. Returns those still in doubt."""
     silent = await silent_nodes(run, state.launch_number, state.spec.nodes, ACKNOWLEDGE_S, exited=True)
     nodes = [node for node in inventory.nodes if node.name in silent] if inventory else []
     async with open_pool(nodes, inventory.ssh_config if inventory else None) as remotes:

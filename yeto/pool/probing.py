@@ -19,8 +19,9 @@ from yeto.pool.remote import Remote
 _BASICS = "index,name,memory.total,memory.used,temperature.{}"
 _HEALTH = {
     "cuda": "index,ecc.errors.uncorrected.volatile.total,remapped_rows.pending,remapped_rows.failure",
-    "ppu": "index,ecc.errors.uncorrected.volatile.dram,retired_pages.pending,remapped_rows.pending,remapped_rows.failure,"
-    "xid.correctable.ppu_reset,xid.correctable.os_reboot,xid.correctable.cold_reboot",
+    "ppu": "index,ecc.errors.uncorrected.volatile.dram,retired_pages.pending,"
+    "remapped_rows.pending,remapped_rows.failure,xid.correctable.ppu_reset,"
+    "xid.correctable.os_reboot,xid.correctable.cold_reboot",
 }
 VERSIONED = ("torch", "torch-npu", "transformers", "vllm", "vllm-ascend")
 

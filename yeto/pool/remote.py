@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _MARKER = "\n<<<yeto-reply>>>"
 _BOOTSTRAP = f"""import json, sys
 if sys.version_info < (3, 10):
-    sys.exit("yeto: This is Python %d.%d, and yeto needs 3.10 or later. Name another in `python`." % sys.version_info[:2])
+    sys.exit("yeto: Its Python is %d.%d, not 3.10 or later. Name another in `python`." % sys.version_info[:2])
 request, scope = json.loads(sys.stdin.buffer.readline()), {{}}
 exec(request["source"], scope)
 try:

@@ -41,7 +41,8 @@ def python_script(
         lines.append(f'for f in {shlex.join(places)}; do if [ -f "$f" ]; then . "$f" </dev/null >&2; break; fi; done')
     if node.setup:
         lines.append(
-            f"[ -f {_path(node.setup)} ] || {_fail(f'The set-up script {node.setup} is not on the node. Correct `setup`.')}"
+            f"[ -f {_path(node.setup)} ] || "
+            f"{_fail(f'The set-up script {node.setup} is not on the node. Correct `setup`.')}"
         )
         lines.append(f". {_path(node.setup)} </dev/null >&2")
     lines += ["set +eu"] + [f"export {name}={shlex.quote(value)}" for name, value in {**variables, **node.env}.items()]
@@ -50,7 +51,8 @@ def python_script(
         lines.append(f'export PYTHONPATH={shlex.quote(":".join(private_folders))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
     python = node.python or (sys.executable if node.is_local and node.runtime == "host" else "python3")
     lines.append(
-        f"command -v {_path(python)} >/dev/null || {_fail(f'There is no {python} on the node. Name the interpreter in `python`.')}"
+        f"command -v {_path(python)} >/dev/null || "
+        f"{_fail(f'There is no {python} on the node. Name the interpreter in `python`.')}"
     )
     # From the root, since `-m` would import from the current folder first.
     return "\n".join([*lines, "cd /", f"exec {_path(python)} {shlex.join(arguments)}"])
@@ -93,8 +95,14 @@ def container_script(node: Node, options: Sequence[str], command: Sequence[str],
         _FAIL,
         _work_folder(node),
         *([f'export PATH={shlex.quote(node.env["PATH"])}:"$PATH"'] if "PATH" in node.env else []),
-        f"command -v {runtime} >/dev/null || {_fail(f'There is no {runtime} on the node. Install it, or set `runtime: host`.')}",
-        f"{runtime} image inspect {image} </dev/null >/dev/null || {_fail(f'{runtime} cannot find the image {node.image}. Pull or load it on the node.')}",
+        (
+            f"command -v {runtime} >/dev/null || "
+            f"{_fail(f'There is no {runtime} on the node. Install it, or set `runtime: host`.')}"
+        ),
+        (
+            f"{runtime} image inspect {image} </dev/null >/dev/null || "
+            f"{_fail(f'{runtime} cannot find the image {node.image}. Pull or load it on the node.')}"
+        ),
         *(
             f"[ -e {shlex.quote(path)} ] || {_fail(f'The mount {path} is not on the node.')}"
             for path in (mount.partition(":")[0] for mount in _mounts(node, shared_folders))

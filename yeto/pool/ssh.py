@@ -133,7 +133,8 @@ class Dialer:
             )
         except asyncssh.HostKeyNotVerifiable:
             raise YetoError(
-                f"The host key of {target} has changed, so it is refused. If the change is expected, remove the old key "
+                f"The host key of {target} has changed, so it is refused. "
+                "If the change is expected, remove the old key "
                 f"with `ssh-keygen -R` from your known_hosts, or from {accepted}."
                 if judge.changed
                 else f"The host key of {target} is not known. Run {by_hand} once and accept it, or set "
@@ -141,7 +142,8 @@ class Dialer:
             ) from None
         except asyncssh.PermissionDenied:
             raise YetoError(
-                f"{target} refused every key for {settings.user}. Run `ssh-add`, or check that {by_hand} needs no password."
+                f"{target} refused every key for {settings.user}. "
+                f"Run `ssh-add`, or check that {by_hand} needs no password."
             ) from None
         except (asyncssh.ConnectionLost, ConnectionResetError):
             raise

@@ -123,8 +123,10 @@ def _download(folder: Path, wanted: list[Requirement], platform: Platform) -> No
     result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     if result.returncode:
         raise YetoError(
-            f"It lacks {', '.join(each.name for each in wanted)}, and pip could not fetch wheels for Python {platform.python} "
-            f"on {platform.machine}: {last_lines(result.stderr, 1)} Put them in a folder, and name it under `wheelhouse:`."
+            f"It lacks {', '.join(each.name for each in wanted)}, and pip could not fetch wheels for "
+            f"Python {platform.python} "
+            f"on {platform.machine}: {last_lines(result.stderr, 1)} Put them in a folder, and name it "
+            "under `wheelhouse:`."
         )
 
 
@@ -148,7 +150,8 @@ def missing_wheels(platform: Platform, wheelhouse: Path | None) -> list[Path]:
             best = max(_candidates(folder, each, platform), default=None)
             if best is None:
                 raise YetoError(
-                    f"It lacks {each}, and {folder} has no wheel of it for Python {platform.python} on {platform.machine}. Add one."
+                    f"It lacks {each}, and {folder} has no wheel of it for Python {platform.python} on "
+                    f"{platform.machine}. Add one."
                 )
             chosen[canonicalize_name(each.name)] = best[1]
         level = [inner for each in level for inner in _requirements_of(chosen[canonicalize_name(each.name)])]

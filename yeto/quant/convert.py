@@ -143,7 +143,8 @@ def _require_all_files(target: Destination) -> None:
     faults = [f"{file.name} {fault}" for file in target.layout.files if (fault := target.fault(file, resuming=False))]
     if faults:
         raise YetoError(
-            f"{target.folder}: cannot be finalized: {some(faults)}. Run every shard, and bring its files and receipts here."
+            f"{target.folder}: cannot be finalized: {some(faults)}. "
+            "Run every shard, and bring its files and receipts here."
         )
 
 

@@ -57,7 +57,8 @@ class WeightBits:
             supported = False
         if not supported:
             raise BadInput(
-                f"{self._where}: is not compressed-tensors `{_FORMAT}` with symmetric int4 or int8 weights per channel. "
+                f"{self._where}: is not compressed-tensors `{_FORMAT}` with symmetric int4 or int8 "
+                "weights per channel. "
                 "Name a checkpoint in that format."
             )
 

@@ -126,7 +126,8 @@ def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
         if is_fp8 or (tensor.dtype == "I8" and scales):
             if scales is None:
                 raise BadInput(
-                    f"{tensor.path}: the FP8 tensor {name} has no {name}_scale_inv. Use a block-scaled FP8 or a BF16 model."
+                    f"{tensor.path}: the FP8 tensor {name} has no {name}_scale_inv. "
+                    "Use a block-scaled FP8 or a BF16 model."
                 )
             weight = replace(weight, dtype="BF16", scales=scales, scale_block=_scale_block(checkpoint, tensor, scales))
             consumed.add(scales.name)

@@ -23,7 +23,8 @@ def implementation(address: StoreAddress) -> str:
     allowed = ["file"] if address.scheme == "file" else ["s3", "oss"]
     if chosen not in allowed:
         raise BadInput(
-            f"{IMPLEMENTATION_VARIABLE}={quoted(chosen)} cannot serve {address.url}. Use {' or '.join(allowed)}, or unset it."
+            f"{IMPLEMENTATION_VARIABLE}={quoted(chosen)} cannot serve {address.url}. "
+            f"Use {' or '.join(allowed)}, or unset it."
         )
     return chosen
 

@@ -107,7 +107,8 @@ def _csv_rows(path: Path, reader: Any, header: list[str], above: int) -> Records
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise BadInput(
-                    f"{path}:{line}: has {len(cells)} cells for {len(header)} columns. Quote a cell that holds the delimiter."
+                    f"{path}:{line}: has {len(cells)} cells for {len(header)} columns. "
+                    "Quote a cell that holds the delimiter."
                 )
             if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
                 yield f"{path}:{line}", {name: cell.strip() for name, cell in zip(header, cells, strict=False) if name}

@@ -42,7 +42,7 @@ def _load(reward: str) -> Callable[..., Any]:
 def _score(function: Callable[..., Any], arguments: dict[str, Any], loop: asyncio.AbstractEventLoop) -> float:
     result = function(**arguments)
     result = loop.run_until_complete(result) if inspect.isawaitable(result) else result
-    score = result.get("score") if isinstance(result, dict) else result
+    score: Any = result.get("score") if isinstance(result, dict) else result
     if not hasattr(score, "__float__") or not math.isfinite(score) or abs(float(score)) > 1e30:
         raise TypeError(f"it returned {repr(result)[:80]}, and must return a finite number, or a dict with `score`")
     return float(score)

@@ -53,7 +53,7 @@ def plant(groups: list[Group], job: Job) -> list[Tree]:
 
 
 def deal(trees: list[Tree], ranks: int, budget: int) -> list[list[list[Tree]]]:
-    """Each rank's micro-batches: the same number on every rank, within the budget, and as even as a greedy deal gets."""
+    """Each rank's micro-batches: as many on every rank, within the budget, and as even as a greedy deal gets."""
     ordered = sorted(trees, key=lambda tree: -tree.tokens)
     passes = max(1, -(-sum(min(tree.tokens, budget) for tree in trees) // (budget * ranks)))
     while True:

@@ -46,7 +46,7 @@ def low_variance_kl(logprobs: torch.Tensor, other_logprobs: torch.Tensor) -> tor
 
 
 def token_share(mode: Aggregation, own_tokens: int, step_tokens: int, step_answers: int, max_tokens: int) -> float:
-    """What each token of an answer weighs in the step's loss. It uses totals of the whole step, so no split alters it."""
+    """What each token of an answer weighs in the loss. It uses the whole step's totals, so no split alters it."""
     match mode:
         case "token-mean":
             return 1 / max(step_tokens, 1)

@@ -84,19 +84,26 @@ class Mirror:
         """The release in a new folder. Whatever goes wrong, the current copy stays as it is."""
         manifest = self.stream.manifest(release)
         spare = self.folder / "spare"
-        failures: list[Malformed] = []
-        for route in routes(self.stream, release, manifest, self.current.release if self.current else None):
+        try:
+            digest = self._assemble_by_any_route(release, manifest, spare)
+        except BaseException:
             shutil.rmtree(spare, ignore_errors=True)
-            try:
-                digest = self._assemble(release, manifest, route, spare)
-            except Malformed as failure:
-                failures.append(failure)
-                continue
-            for pack in (self.folder / "packs").iterdir():
-                pack.unlink()
-            return Copy(release, manifest, spare.rename(self.folder / digest_of(release.encode())[:16]), digest)
-        shutil.rmtree(spare, ignore_errors=True)
-        raise failures[0]
+            raise
+        for pack in (self.folder / "packs").iterdir():
+            pack.unlink()
+        return Copy(release, manifest, spare.rename(self.folder / digest_of(release.encode())[:16]), digest)
+
+    def _assemble_by_any_route(self, release: str, manifest: Manifest, spare: Path) -> str:
+        """If the cheapest way fails, the copy here may be what is damaged, so a way from nothing is tried too."""
+        failed: list[tuple[Route, Malformed]] = []
+        for held in (self.current.release, None) if self.current else (None,):
+            for route in routes(self.stream, release, manifest, held):
+                if all(route != tried for tried, _ in failed):
+                    try:
+                        return self._assemble(release, manifest, route, spare)
+                    except Malformed as failure:
+                        failed.append((route, failure))
+        raise failed[0][1]
 
     def adopt(self, copy: Copy) -> None:
         """Call once nothing reads the copy before it."""

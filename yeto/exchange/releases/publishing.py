@@ -1,4 +1,4 @@
-"""Writes releases. Each rank uploads its own blocks, and the first then writes the manifest. No rank talks to another."""
+"""Writes releases with no collectives: each rank uploads its own blocks, and the first then writes the manifest."""
 
 import itertools
 import time

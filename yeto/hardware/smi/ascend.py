@@ -32,7 +32,7 @@ def read_ascend_table(lines: list[str]) -> list[CardReading]:
                 cards[-1],
                 memory_used_mib=int(pairs[-1][0]) if pairs else None,
                 memory_total_mib=int(pairs[-1][1]) if pairs else None,
-                chip_id=ids[0] if ids else None,
+                chip_id=ids[0] if ids else 0,
                 phy_id=ids[1] if has_physical_ids and len(ids) > 1 else None,
             )
     return cards

@@ -1,0 +1,1 @@
+schema: spec-driven
