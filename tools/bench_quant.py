@@ -1,6 +1,7 @@
 """`yeto quant requant` beside `cp -r`, and its kernel beside compressed-tensors. It needs 20 GB of disk."""
 
 import argparse
+import functools
 import json
 import os
 import shutil
@@ -90,6 +91,11 @@ def kernels() -> None:
     experts = [np.roll(NOISE, shift)[: 1 << 23].reshape(2048, 4096).copy() for shift in range(16)]
     arguments = QuantizationArgs(num_bits=4, type="int", symmetric=True, strategy="channel")
 
+    buffers = [np.ones(each.shape, np.int8) for each in experts]  # the converter, too, reuses its buffers
+
+    def kernel(pool: ThreadPoolExecutor, divide: str) -> None:
+        list(pool.map(lambda weight, codes: quantize_rows(weight, 4, divide, codes), experts, buffers))
+
     def theirs() -> None:
         for weight in map(to_torch, experts):
             scale, zero = calculate_qparams(weight.amin(1, keepdim=True), weight.amax(1, keepdim=True), arguments)
@@ -106,12 +112,7 @@ def kernels() -> None:
     for threads in sorted({1, usable_cores()}):
         torch.set_num_threads(threads)
         with ThreadPoolExecutor(threads) as pool:
-            ours = {
-                divide: rate(
-                    lambda divide=divide: [None for _ in pool.map(lambda each: quantize_rows(each, 4, divide), experts)]
-                )
-                for divide in ("fp32", "bf16")
-            }
+            ours = {divide: rate(functools.partial(kernel, pool, divide)) for divide in ("fp32", "bf16")}
         other = rate(theirs)
         report(
             "kernel",

@@ -75,3 +75,12 @@ def test_a_fold_is_rounded_once():
     """Just above a tie of BF16, by less than FP32 can hold."""
     factors = np.array([1 + 2**-8 + 2**-40, 1 + 2**-8, 1 + 3 * 2**-8 - 2**-40])
     assert _folded(np.ones((1, 3), BF16), Fold(columns=factors), 0, BF16).tolist() == [[1 + 2**-7, 1, 1 + 2**-7]]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("divide", ["fp32", "bf16"])
+def test_the_kernels_shortcut_equals_a_division_for_every_pair_of_values(bits, divide):
+    """Each row has one of BF16's 128 mantissas as its largest value, and every smaller value down to 2^-14 of it."""
+    magnitudes = (np.arange(0x3F80, 0x4000)[:, None] - np.arange(14 * 128)).astype(np.uint16)
+    values = to_torch(np.hstack([magnitudes, magnitudes | 0x8000]).view(BF16))
+    assert same(native(values, bits, divide), torch_grid.quantize_rows(values, bits, divide))

@@ -51,11 +51,12 @@ def python_script(
         lines.append(f'export PYTHONPATH={shlex.quote(":".join(private_folders))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
     python = node.python or (sys.executable if node.is_local and node.runtime == "host" else "python3")
     lines.append(
-        f"command -v {_path(python)} >/dev/null || "
+        f"python=$(command -v {_path(python)}) || "
         f"{_fail(f'There is no {python} on the node. Name the interpreter in `python`.')}"
     )
+    lines.append('case $python in /*) ;; *) python=$PWD/$python ;; esac')
     # From the root, since `-m` would import from the current folder first.
-    return "\n".join([*lines, "cd /", f"exec {_path(python)} {shlex.join(arguments)}"])
+    return "\n".join([*lines, "cd /", f'exec "$python" {shlex.join(arguments)}'])
 
 
 def _mounts(node: Node, shared_folders: Sequence[str]) -> list[str]:

@@ -31,26 +31,56 @@ def _round_to_bf16(value: Any) -> Any:
 
 
 @_compiled
+def _quotient(bits: Any, reciprocal: Any) -> Any:
+    """A product that rounds as the quotient would, and costs less.
+
+    A quotient of two BF16 values is either exactly a tie, or 2^-18 of itself away from one. The product is off by
+    2^-22 at most, so dropping its last four bits puts a tie back, and makes no new one.
+    """
+    product = np.float32(_widen(bits) * reciprocal).view(np.uint32)
+    return np.uint32(np.uint32(product + np.uint32(8)) & np.uint32(0xFFFFFFF0)).view(np.float32)
+
+
+@_compiled
+def _larger(largest: Any, bits: Any) -> Any:
+    """Without their sign, floats order as their bits do, and NaN and infinity come last."""
+    return max(largest, np.uint16(bits & np.uint16(0x7FFF)))
+
+
+@_compiled
+def _code(quotient: Any, high: Any) -> Any:
+    return min(max(np.int32(np.rint(quotient)), np.int32(-high - 1)), high)
+
+
+@_compiled
 def _quantize(values: Any, codes: Any, scales: Any, half: Any, zero_scale: Any, in_bf16: bool) -> bool:
-    low, high = np.int32(-half - 0.5), np.int32(half - 0.5)
-    for row in range(values.shape[0]):
-        source, target = values[row], codes[row]
-        # Without their sign, floats order as their bits do, and NaN and infinity come last.
-        largest = np.uint16(0)
-        for column in range(source.size):
-            largest = max(largest, np.uint16(source[column] & np.uint16(0x7FFF)))
+    rows, columns = values.shape
+    high, largest = np.int32(half), np.uint16(0)
+    for column in range(columns if rows else 0):
+        largest = _larger(largest, values[0, column])
+    for row in range(rows):
         if largest >= 0x7F80:
             return False
         scale = _round_to_bf16(_widen(largest) / half)
         if scale == 0:
             scale = zero_scale
         scales[row] = np.float32(scale).view(np.uint32) >> 16
-        if in_bf16:
-            for column in range(source.size):
-                target[column] = min(max(np.int32(np.rint(_round_to_bf16(_widen(source[column]) / scale))), low), high)
+        # Each loop also scans the next row, so that the wait for memory overlaps the arithmetic.
+        source, following, target = values[row], values[min(row + 1, rows - 1)], codes[row]
+        reciprocal, largest = np.float32(1) / scale, np.uint16(0)
+        if not 1e-30 < scale < 1e30:  # the reciprocal would overflow, or lose bits
+            for column in range(columns):
+                exact = _widen(source[column]) / scale
+                target[column] = _code(_round_to_bf16(exact) if in_bf16 else exact, high)
+                largest = _larger(largest, following[column])
+        elif in_bf16:
+            for column in range(columns):
+                target[column] = _code(_round_to_bf16(_quotient(source[column], reciprocal)), high)
+                largest = _larger(largest, following[column])
         else:
-            for column in range(source.size):
-                target[column] = min(max(np.int32(np.rint(_widen(source[column]) / scale)), low), high)
+            for column in range(columns):
+                target[column] = _code(_quotient(source[column], reciprocal), high)
+                largest = _larger(largest, following[column])
     return True
 
 

@@ -12,6 +12,7 @@ from yeto.exchange.prompts import StoredRows
 from yeto.exchange.samples import Group
 from yeto.exchange.state import shard_name
 from yeto.quant.writer import usable_cores
+from yeto.sampler.client import EngineError
 from yeto.sampler.following import follow_releases
 from yeto.sampler.replica import Replica
 from yeto.sampler.rollout import roll_out
@@ -76,4 +77,11 @@ async def sample(context: WorkerContext) -> None:
     # A server closes an idle connection when it likes, and a request that races with that is lost.
     connector = aiohttp.TCPConnector(limit=512, force_close=True)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
-        await Sampler(context, session).run()
+        sampler = Sampler(context, session)
+        try:
+            await sampler.run()
+        except EngineError:
+            await asyncio.sleep(1)  # a dying engine drops its connections first, and its exit says more
+            for replica in sampler.replicas:
+                replica.require_alive()
+            raise
