@@ -25,7 +25,8 @@ def median_seconds(command: list[object], rounds: int = 3) -> float:
 
 def validation(folder: Path) -> None:
     nodes = [
-        f"  - {{name: n{n}, ssh: ops@n{n}.example, role: {'sampler' if n % 4 else 'trainer'}, family: npu, card: 910B3, "
+        "  - "
+        f"{{name: n{n}, ssh: ops@n{n}.example, role: {'sampler' if n % 4 else 'trainer'}, family: npu, card: 910B3, "
         "cards: 8, hbm_gib: 64, host_memory_gib: 1536, mounts: [/models]}"
         for n in range(1000)
     ]

@@ -8,6 +8,8 @@ class YetoError(Exception):
     """A run or a check failed."""
 
     exit_status = 1
+    is_final = True
+    """Whether a worker that is started again would meet it again."""
 
 
 class BadInput(YetoError):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import logging
 import os
 import signal
@@ -14,6 +15,9 @@ import psutil
 
 from yeto.errors import YetoError
 
+FINAL_WORD = "fatal"
+"""Begins the last words of a worker that it is useless to start again."""
+STACK_SIGNAL = signal.SIGUSR1
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
 
@@ -67,12 +71,13 @@ def run_worker(work: Callable[[], None]) -> NoReturn:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     log = logging.getLogger("yeto")
     log.setLevel(logging.INFO)
+    faulthandler.register(STACK_SIGNAL)
     status = 1
     try:
         work()
         status = 0
     except YetoError as error:
-        log.error("error: %s", error)
+        log.error("%s: %s", FINAL_WORD if error.is_final else "error", error)
     except Exception:
         log.exception("crashed:")
     # A thread that waits in a collective or on the store would block an ordinary exit.

@@ -1,6 +1,6 @@
 import pytest
 
-from yeto.config.job import load_job
+from yeto.config.job_file import load_job
 from yeto.errors import BadInput
 
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from tests.support.cards import npu_table
 from yeto.hardware.catalog import Catalog
+from yeto.hardware.health import cards_from
 from yeto.hardware.smi import CardToolError, read_cards
 from yeto.hardware.smi.ascend import with_logic_ids
-from yeto.pool.probing import cards_from
 
 NVIDIA_TABLE = """
 | GPU  Name                 Persistence-M | Bus-Id          Disp.A | Volatile Uncorr. ECC |

@@ -2,10 +2,10 @@ import asyncio
 import json
 
 import pytest
+from yeto.tasks.reward_files import reward_files
 
 from yeto.exchange.prompts import Row
 from yeto.tasks.built_in import exact_number
-from yeto.tasks.reward_files import reward_files
 from yeto.tasks.rewards import RewardFailed, RewardPool
 
 ROW = Row(messages=[], ground_truth="4", data_source="mine", extra_info={"weight": 0.5})

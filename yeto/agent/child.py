@@ -1,100 +1,153 @@
-"""One island's worker on this node: its process, its log and its progress."""
+"""One island's worker on this node: its processes, and whether they have died or hang."""
 
-import codecs
+import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
+import time
+from collections.abc import Iterable
 
+import psutil
+
+from yeto.agent.worker_log import WorkerLog
 from yeto.errors import last_lines
-from yeto.exchange.assignment import INCARNATION_VARIABLE, ISLAND_VARIABLE, ProgressFile, WorkerPlan, island_folder
+from yeto.exchange.assignment import (
+    INCARNATION_VARIABLE,
+    ISLAND_VARIABLE,
+    ProgressFile,
+    WorkerPlan,
+    island_folder,
+    last_tick,
+)
+from yeto.exchange.entries import Fault
 from yeto.exchange.heartbeats import Worker
-from yeto.exchange.logs import write_chunk
 from yeto.exchange.run import Run
-from yeto.processes import living_descendants
+from yeto.hardware.failures import diagnose
+from yeto.processes import FINAL_WORD, STACK_SIGNAL, kill_all, living_descendants
 
-_CHUNK_BYTES = 1 << 20
-_SECRET_NAME = re.compile(r"SECRET|TOKEN$|PASSWORD|ACCESS_KEY|API_KEY", re.IGNORECASE)
+START_PATIENCE_S = 3600
+"""Before its first sign of life, a worker may be reading hundreds of gigabytes."""
+_FOLLOW_ON_DELAY_S = 5
+"""A peer's timeout waits so long, for the agent that saw the real cause to enter it."""
 # What torchrun adds after a worker's own last words.
 _TORCHRUN_EPILOGUE = re.compile(r"^[WE]\d{4} .*torch/distributed/elastic", re.MULTILINE)
 
 
-def _without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name):
-            text = text.replace(value, f"<{name}>")
-    return text
-
-
 class Child:
-    def __init__(self, plan: WorkerPlan, incarnation: int, run: Run, node: str) -> None:
-        self.plan, self.incarnation, self.run, self.node = plan, incarnation, run, node
+    def __init__(self, plan: WorkerPlan, argv: list[str], incarnation: int, run: Run, node: str) -> None:
+        self.plan, self.incarnation, self.node = plan, incarnation, node
         self.folder = island_folder(incarnation)
+        self.log = WorkerLog(self.folder / "worker.log", run, plan.island, node, incarnation)
         self.process: subprocess.Popen[bytes] | None = None
-        self._log = self.folder / "worker.log"
-        self._shipped = self._chunks = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._tick, self._ticked_at = last_tick(incarnation), time.monotonic()
+        self._fault: tuple[Fault, float] | None = None
+        self._never_started = "lost its agent"
         if self.folder.exists():  # an agent before this one started it, and the supervisor has swept it
             return
-        self.folder.mkdir()
         own = {ISLAND_VARIABLE: plan.island, INCARNATION_VARIABLE: str(incarnation), "PYTHONUNBUFFERED": "1"}
-        with self._log.open("ab") as log:
-            self.process = subprocess.Popen(
-                plan.filled(incarnation=incarnation),
-                env=os.environ | plan.env | own,
-                cwd=self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+        try:
+            self.folder.mkdir()
+            with self.log.path.open("ab") as log:
+                self.process = subprocess.Popen(
+                    argv,
+                    env=os.environ | plan.env | own,
+                    cwd=self.folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                )
+        except OSError as error:
+            self._never_started = f"could not be started: {error}"
 
     @property
     def is_running(self) -> bool:
         return self.process is not None and self.process.poll() is None
 
-    def report(self) -> Worker:
-        own = (
-            [self.process.pid, *(each.pid for each in living_descendants(self.process.pid))]
-            if self.process and self.is_running
-            else []
-        )
-        return Worker(incarnation=self.incarnation, pids=own, progress=ProgressFile(self.incarnation).read())
+    def _pids(self) -> list[int]:
+        if not self.process or not self.is_running:
+            return []
+        return [self.process.pid, *(each.pid for each in living_descendants(self.process.pid))]
 
-    def obituary(self) -> str:
-        status = self.process.returncode if self.process else None
-        how = (
-            "lost its agent"
-            if status is None
-            else f"was killed by {signal.Signals(-status).name}"
-            if status < 0
-            else f"exited with status {status}"
-        )
-        with self._log.open("ab+") as log:
-            log.seek(max(0, log.tell() - 65536))
-            text = _without_secrets(log.read().decode(errors="replace"))
-        if epilogue := _TORCHRUN_EPILOGUE.search(text):
-            cause = re.search(r"failed \(exitcode: .*?\(pid: \d+\)", text)
-            text = text[: epilogue.start()] + (f"torchrun: a rank {cause[0]}" if cause else "")
-        return (
-            f"The worker of {self.plan.island} on {self.node} {how}. Its log ends:\n{last_lines(text) or '(nothing)'}"
-        )
+    def report(self) -> Worker:
+        return Worker(incarnation=self.incarnation, pids=self._pids(), progress=ProgressFile(self.incarnation).read())
 
     def ship_log(self) -> None:
-        """Whole lines only while it runs, so that no secret is cut in two."""
-        while self.process:
-            with self._log.open("rb") as log:
-                log.seek(self._shipped)
-                data = log.read(_CHUNK_BYTES)
-            if self.is_running and (b"\n" in data or len(data) < _CHUNK_BYTES):
-                data = data[: data.rfind(b"\n") + 1]
-            if not data:
-                return
-            write_chunk(
-                self.run,
-                self.plan.island,
-                self.node,
-                self.incarnation,
-                self._chunks,
-                _without_secrets(self._decoder.decode(data)),
-            )
-            self._shipped, self._chunks = self._shipped + len(data), self._chunks + 1
+        if self.process:
+            self.log.ship(self.is_running)
+
+    def excuse(self) -> None:
+        """For time in which the store was away, and no worker could be expected to progress."""
+        self._ticked_at = time.monotonic()
+
+    def fault(self, hang_s: float) -> Fault | None:
+        """A trainer's other nodes finish a moment before its first enters the end, so status 0 is no fault."""
+        now = time.monotonic()
+        if (tick := last_tick(self.incarnation)) != self._tick:
+            self._tick, self._ticked_at = tick, now
+        if self._fault is None:
+            if not self.is_running and (not self.process or self.process.returncode):
+                self._fault = self._obituary(), now
+            elif self.is_running and now - self._ticked_at > (hang_s if tick else max(hang_s, START_PATIENCE_S)):
+                self._fault = self._hang(now - self._ticked_at), now
+        if self._fault and (self._fault[0].kind != "follow-on" or now - self._fault[1] > _FOLLOW_ON_DELAY_S):
+            return self._fault[0]
+        return None
+
+    def _hang(self, seconds: float) -> Fault:
+        stopped = []
+        for pid in self._pids():
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                words = process.cmdline()
+                if process.status() == psutil.STATUS_STOPPED:
+                    rank = process.environ().get("RANK")
+                    stopped.append(f"rank {rank}" if rank else f"process {pid}")
+                elif {"yeto.trainer", "yeto.sampler"} & set(words) and "torch.distributed.run" not in words:
+                    process.send_signal(STACK_SIGNAL)
+        time.sleep(0.5)
+        what = f"The worker of {self.plan.island} on {self.node} made no progress for {seconds:.0f} s"
+        what += f", and its {', '.join(stopped)} is stopped." if stopped else "."
+        return Fault(node=self.node, what=what, kind="hang", remedy="`yeto rl logs` has the stacks of its threads.")
+
+    def _obituary(self) -> Fault:
+        status, text = self.process.returncode if self.process else None, self.log.tail()
+        how = self._never_started if status is None else f"exited with status {status}"
+        if epilogue := _TORCHRUN_EPILOGUE.search(text):
+            first = re.search(r"Root Cause.*?rank\s*: (\d+).*?exitcode\s*: (-?\d+)", text, re.DOTALL)
+            text = text[: epilogue.start()]
+            if first:
+                status = int(first[2])
+                how = f"lost rank {first[1]}, which exited with status {status}"
+        if status and status < 0:
+            how = how.replace(f"exited with status {status}", f"was killed by {signal.Signals(-status).name}")
+        recent = last_lines(text, 80) if status not in (None, -signal.SIGKILL) else ""
+        signature = diagnose(recent)
+        is_final = re.search(rf"^\S+ {FINAL_WORD}: ", recent, re.MULTILINE)
+        return Fault(
+            node=self.node,
+            what=f"The worker of {self.plan.island} on {self.node} {how}.",
+            kind="config" if is_final else signature.kind if signature else "crash",
+            remedy=str(signature) if signature and str(signature) not in recent else "",
+            log=last_lines(text),
+        )
+
+    def remove(self, others: Iterable["Child"]) -> None:
+        """Kill all that is below the agent and is not another island's, since an orphan shows no parent."""
+        spared = {pid for other in others for pid in other._pids()}
+        marks = {str(other.incarnation) for other in others}
+
+        def is_ours(process: psutil.Process) -> bool:
+            with contextlib.suppress(psutil.Error):
+                return process.pid not in spared and process.environ().get(INCARNATION_VARIABLE) not in marks
+            return False
+
+        deadline = time.monotonic() + 30
+        while time.monotonic() < deadline and (found := list(filter(is_ours, living_descendants(os.getpid())))):
+            kill_all(found)
+            if self.process:
+                self.process.poll()
+            psutil.wait_procs(found, timeout=0.2)
+        self.ship_log()
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -6,11 +6,12 @@ import signal
 import threading
 import time
 
+from yeto.agent.cards import CardWatcher
 from yeto.agent.child import Child
-from yeto.agent.policy import decide, watched_node
+from yeto.agent.policy import Seen, backoff_s, decide, is_halted, watched_node
 from yeto.errors import YetoError
 from yeto.exchange import heartbeats
-from yeto.exchange.assignment import Assignment
+from yeto.exchange.assignment import Assignment, WorkerPlan
 from yeto.exchange.entries import End
 from yeto.exchange.heartbeats import Heartbeat, read_heartbeat
 from yeto.exchange.journal import Journal
@@ -23,15 +24,27 @@ _POLL_S = 0.25
 _OWN_STALL_S = 10.0
 
 
+def placed_command(plan: WorkerPlan, state: RunState, node: str) -> list[str]:
+    """A trainer's torchrun is told the nodes that it has now, which a fault may have changed."""
+    nodes = state.placements[plan.island]
+    address, port = state.spec.addresses.get(nodes[0], ("", 0))
+    flags = {"--nnodes": len(nodes), "--node-rank": nodes.index(node), "--master-addr": address, "--master-port": port}
+    argv = plan.filled(incarnation=state.incarnations[plan.island])
+    return [f"{flag}={flags[flag]}" if (flag := word.partition("=")[0]) in flags else word for word in argv]
+
+
 class Agent:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment, self.node = assignment, assignment.node
         self.run = assignment.open_run()
         self.journal = Journal(self.run)
+        self.faults = self.journal.refresh().spec.job.faults
+        self.cards = CardWatcher(assignment.cards, self.faults.silence_s / 2)
         self.children: dict[str, Child] = {}
+        self.not_before: dict[int, float] = {}
         self.beats = 0
-        self.last_beat = time.monotonic()
-        self.heard: tuple[int | None, float] = (None, time.monotonic())
+        self.last_beat = self.last_free = time.monotonic()
+        self.heard: tuple[object, float] = (None, time.monotonic())
         self.silence: dict[str, float] = {}
         self.terminated = threading.Event()
 
@@ -40,71 +53,89 @@ class Agent:
         signal.signal(signal.SIGTERM, lambda *_: self.terminated.set())
         try:
             while self._is_wanted(state := self._enter_decisions()):
-                self._start_children(state)
+                self._match_children(state)
                 if not self.beats or time.monotonic() - self.last_beat > heartbeats.INTERVAL_S:
                     self._listen(state)
                     self._beat()
                 time.sleep(_POLL_S)
         except OSError as error:
-            self._fail(f"The agent on {self.node} failed: {error}")
+            self.journal.end(
+                End(state="failed", reason=f"The agent on {self.node} failed: {error}"),
+                self.journal.state.launch_number,
+            )
         finally:
             self._end_children()
         self._beat(exited=True)
 
     def _is_wanted(self, state: RunState) -> bool:
-        return state.end is None and state.launch_number == self.assignment.launch
-
-    def _fail(self, reason: str) -> None:
-        self.journal.end(End(state="failed", reason=reason), self.assignment.launch)
+        return state.end is None and state.agents.get(self.node) == self.assignment.launch
 
     def _enter_decisions(self) -> RunState:
-        if self.terminated.is_set():
-            self.journal.end(
-                End(state="stopped", reason=f"The agent on {self.node} got SIGTERM."), self.assignment.launch
-            )
-        # A trainer's other nodes finish a moment before its first enters the end.
-        ended = [child for child in self.children.values() if not child.is_running]
-        exits = {
-            child.plan.island: child.obituary() for child in ended if not child.process or child.process.returncode
+        state, now = self.journal.refresh(), time.monotonic()
+        if self.terminated.is_set() and self._is_wanted(state):
+            state = self.journal.stop(f"The agent on {self.node} got SIGTERM.")
+        if now - self.last_beat > _OWN_STALL_S:  # others can't be blamed for time in which we could not look
+            self.heard, self.silence, self.last_free = (None, now), {}, now
+            for child in self.children.values():
+                child.excuse()
+        if not self._is_wanted(state) or not is_halted(state):
+            self.last_free = now
+        faults = {
+            each.incarnation: fault for each in self.children.values() if (fault := each.fault(self.faults.hang_s))
         }
-        islands = {worker.island for worker in self.assignment.workers}
-        return self.journal.append(lambda state: decide(state, self.assignment.launch, islands, exits, self.silence))
+        card_fault = self.cards.fault and f"On {self.node}: {self.cards.fault}"
+        seen = Seen(
+            self.node,
+            self.assignment.launch,
+            faults,
+            self.silence,
+            card_fault,
+            self.cards.are_well,
+            now - self.last_free,
+        )
+        return self.journal.append(lambda state: decide(state, seen)) if decide(state, seen) else state
 
-    def _start_children(self, state: RunState) -> None:
+    def _match_children(self, state: RunState) -> None:
         for plan in self.assignment.workers:
-            if plan.island in state.incarnations and plan.island not in self.children:
-                self.children[plan.island] = Child(plan, state.incarnations[plan.island], self.run, self.node)
+            wanted = state.incarnations[plan.island] if self.node in state.placements.get(plan.island, ()) else None
+            if (child := self.children.get(plan.island)) and child.incarnation != wanted:
+                del self.children[plan.island]
+                child.remove(list(self.children.values()))
+            if wanted is not None and plan.island not in self.children and not state.stopping:
+                delay = backoff_s(state.failures.get(plan.island, 0))
+                if self.not_before.setdefault(wanted, time.monotonic() + delay) <= time.monotonic():
+                    self.children[plan.island] = Child(
+                        plan, placed_command(plan, state, self.node), wanted, self.run, self.node
+                    )
 
     def _listen(self, state: RunState) -> None:
-        """Silence is measured on our own clock, and only while we can reach the store ourselves."""
+        """Silence is measured on our own clock."""
+        self.silence = {}
         if peer := watched_node(state, self.node):
-            found = read_heartbeat(self.run, peer, self.assignment.launch)
-            counter, now = found[0].counter if found else None, time.monotonic()
-            if counter != self.heard[0] or now - self.last_beat > _OWN_STALL_S:
-                self.heard = counter, now
+            found = read_heartbeat(self.run, peer, state.agents[peer])
+            sign, now = (peer, state.agents[peer], found and found[0].counter), time.monotonic()
+            if sign != self.heard[0] or now - self.last_beat > _OWN_STALL_S:
+                self.heard = sign, now
             self.silence = {peer: now - self.heard[1]}
 
     def _beat(self, exited: bool = False) -> None:
         self.beats, self.last_beat = self.beats + 1, time.monotonic()
         for child in self.children.values():
             child.ship_log()
-        if self.journal.state.launch_number == self.assignment.launch:  # the key is a newer agent's otherwise
+        if self.journal.state.agents.get(self.node) in (None, self.assignment.launch):  # or the key is a newer agent's
             workers = {island: child.report() for island, child in self.children.items()}
             heartbeat = Heartbeat(launch=self.assignment.launch, counter=self.beats, workers=workers, exited=exited)
             self.run.store.put(self.run.heartbeat_key(self.node), heartbeat.encode())
 
     def _end_children(self) -> None:
-        # After a run has finished, its workers are leaving anyway, and a signal would fill their logs with noise.
-        finished = self.journal.state.end is not None and self.journal.state.end.state == "finished"
-        for child in self.children.values():
-            if child.process and not finished:
-                child.process.terminate()
-        deadline = time.monotonic() + GRACE_S
+        # Workers leave by themselves once they see the end, and a signal would fill their logs with noise.
+        deadline = time.monotonic() + (GRACE_S if self.journal.state.end else 0)
         while time.monotonic() < deadline and any(child.is_running for child in self.children.values()):
             time.sleep(0.05)
         sweep_descendants()
         for child in self.children.values():
-            shutil.rmtree(child.folder / "releases", ignore_errors=True)
+            for folder in filter(lambda path: path.is_dir(), child.folder.glob("*")):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def main() -> None:

@@ -1,31 +1,122 @@
 """What an agent enters in the journal. Every agent runs the same pure rules, so none has to lead."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from yeto.exchange.entries import End, Entry, Start
+from yeto.errors import some
+from yeto.exchange.entries import End, Entry, Exclude, Fault, IslandSpec, Readmit, Start
 from yeto.exchange.state import RunState
 
-SILENCE_LIMIT_S = 90.0
+MAX_BACKOFF_S = 60.0
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What one agent knows beyond the journal. All times are by its own clock."""
+
+    node: str
+    launch: int
+    faults: Mapping[int, Fault] = field(default_factory=dict)
+    """Of its own workers, by their incarnations."""
+    silence: Mapping[str, float] = field(default_factory=dict)
+    card_fault: str | None = None
+    cards_are_well: bool = False
+    """Whether they have passed several checks in a row."""
+    halted_s: float = 0.0
+    """For how long `is_halted` has held."""
 
 
 def watched_node(state: RunState, node: str) -> str | None:
-    """Each node watches the next one, so the requests per node don't grow with the pool."""
-    nodes = state.spec.nodes
+    """Each node watches the next one that is not lost, so the requests per node don't grow with the pool."""
+    nodes = [
+        each for each in state.spec.nodes if each == node or not (out := state.excluded.get(each)) or out.why != "lost"
+    ]
     return nodes[(nodes.index(node) + 1) % len(nodes)] if len(nodes) > 1 else None
 
 
-def decide(
-    state: RunState, launch: int, islands: Set[str], exits: Mapping[str, str], silence: Mapping[str, float]
-) -> Entry | None:
-    """`islands` are this node's, `exits` tells how any of their workers ended, and `silence` is in seconds by node."""
-    if state.end or state.launch_number != launch:
+def backoff_s(failures: int) -> float:
+    return min(MAX_BACKOFF_S, 2.0 * 3 ** (failures - 2)) if failures > 1 else 0.0
+
+
+def placement(state: RunState, island: IslandSpec, without: str | None = None) -> list[str]:
+    """The nodes that the island should run on. None of them, if it can't or need not run."""
+    out = {*state.excluded, without}
+    usable = [node for node in [*island.usual_nodes, *island.spares] if node not in out]
+    if island.role == "trainer":
+        current = state.placements.get(island.name)
+        if current and out.isdisjoint(current):
+            return current  # growing again is not worth a restart
+        return usable[: max((size for size in island.sizes if size <= len(usable)), default=0)]
+    if island.spares:
+        samplers = [each for each in state.spec.islands if each.role == "sampler"]
+        missing = sum(node in out for each in samplers for node in each.usual_nodes)
+        return [
+            node for node in usable if node in [n for each in samplers for n in each.spares if n not in out][:missing]
+        ]
+    return [node for node in usable if out.isdisjoint(island.replica_nodes(node))]
+
+
+def _can_work(state: RunState, without: str | None = None) -> bool:
+    roles = {island.role for island in state.spec.islands if placement(state, island, without)}
+    return roles == {"trainer", "sampler"}
+
+
+def is_halted(state: RunState) -> bool:
+    return state.stopping is not None or not _can_work(state)
+
+
+def decide(state: RunState, seen: Seen) -> Entry | None:
+    if state.end or state.agents.get(seen.node) != seen.launch:
         return None
-    if exits:
-        return End(state="failed", reason=next(iter(exits.values())))
-    for node, seconds in silence.items():
-        if seconds > SILENCE_LIMIT_S:
-            return End(
-                state="failed",
-                reason=f"The node {node} has been silent for {seconds:.0f} s. Check it, and launch again.",
-            )
-    return next((Start(island=island) for island in sorted(islands) if island not in state.incarnations), None)
+    faults = {name: seen.faults[number] for name, number in state.incarnations.items() if number in seen.faults}
+    if state.stopping:
+        trainer = state.spec.trainer.name
+        cannot_save = trainer in faults or not state.placements.get(trainer) or not state.entered_steps
+        return state.stopping if cannot_save or seen.halted_s >= state.spec.job.checkpoint.grace_s else None
+    return (
+        _about_nodes(state, seen) or _about_placements(state) or _about_faults(state, faults) or _given_up(state, seen)
+    )
+
+
+def _about_nodes(state: RunState, seen: Seen) -> Entry | None:
+    if own := state.excluded.get(seen.node):
+        if own.why == "lost" or (own.why == "card" and seen.cards_are_well):
+            return Readmit(node=seen.node)
+    elif seen.card_fault:
+        return Exclude(node=seen.node, why="card", fault=Fault(node=seen.node, what=seen.card_fault, kind="card"))
+    for node, seconds in seen.silence.items():
+        if seconds > state.spec.job.faults.silence_s and node == watched_node(state, seen.node):
+            what = f"The node {node} has been silent for {seconds:.0f} s."
+            return Exclude(node=node, why="lost", fault=Fault(node=node, what=what, kind="node"))
+    return None
+
+
+def _about_placements(state: RunState) -> Entry | None:
+    for island in state.spec.islands:
+        if (nodes := placement(state, island)) != state.placements.get(island.name):
+            return Start(island=island.name, nodes=nodes)
+    return None
+
+
+def _about_faults(state: RunState, faults: Mapping[str, Fault]) -> Entry | None:
+    """The smallest step that may work: the island again where it is, then without the node, then none."""
+    for island, fault in faults.items():
+        failures = state.failures.get(island, 0)
+        if fault.kind == "config":
+            return End(state="failed", reason=str(fault))
+        if (fault.kind == "card" or failures >= state.spec.job.faults.max_restarts) and _can_work(state, fault.node):
+            return Exclude(node=fault.node, why="failing", fault=fault)
+        if failures >= state.spec.job.faults.max_restarts:
+            tries = f"It had been restarted {failures} times with no progress. " if failures else ""
+            return End(state="failed", reason=f"{tries}{fault}")
+        return Start(island=island, nodes=state.placements[island], fault=fault)
+    return None
+
+
+def _given_up(state: RunState, seen: Seen) -> Entry | None:
+    if _can_work(state) or seen.halted_s <= state.spec.job.faults.hang_s:
+        return None
+    causes = " ".join(each.fault.what for each in state.excluded.values())
+    return End(
+        state="failed", reason=f"It cannot go on without {some(state.excluded)}. {causes} Mend that, and launch again."
+    )

@@ -10,9 +10,10 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from yeto.config.job import Format
+from yeto.config.job import Format, Job
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput, YetoError
+from yeto.exchange.census import Census, take_census
 from yeto.exchange.folders import FolderSource, download_folder, fingerprint
 from yeto.exchange.prompts import Row
 from yeto.exchange.records import Part
@@ -21,7 +22,7 @@ from yeto.quant.convert import release_layouts
 from yeto.quant.source import Source
 from yeto.store.base import Store
 from yeto.store.opening import COMMAND_PATIENCE, WORKER_PATIENCE, open_store
-from yeto.tasks.rewards import RewardFailed, try_reward
+from yeto.tasks.trial import try_functions
 
 
 class Questions(Part):
@@ -29,7 +30,9 @@ class Questions(Part):
     store: StoreAddress | None = None
     witness: str = ""
     """A key that the launcher has just written."""
-    reward: tuple[str, Row, float] | None = None
+    trial: tuple[Job, dict[str, str], list[Row]] | None = None
+    count_model: bool = False
+    checkpoints: str | None = None
     folders: dict[str, FolderSource] = Field(default_factory=dict)
     formats: list[Format] = Field(default_factory=list)
 
@@ -40,6 +43,7 @@ class Answers(Part):
     """Those that the node has, with their paths."""
     config: dict[str, Any] | None = None
     """The model's."""
+    census: Census | None = None
 
 
 def _check_store(address: StoreAddress, witness: str) -> None:
@@ -86,19 +90,21 @@ def answer(questions: Questions) -> Answers:
     if questions.store is None:
         return Answers()
     _check_store(questions.store, questions.witness)
-    if questions.reward:
-        try:
-            asyncio.run(try_reward(*questions.reward))
-        except RewardFailed as failure:
-            raise BadInput(f"The reward fails there on the first row: {failure}") from None
+    if questions.trial:
+        asyncio.run(try_functions(*questions.trial))
+    if questions.checkpoints and not os.access(questions.checkpoints, os.W_OK | os.X_OK):
+        raise BadInput(
+            f"It cannot write to checkpoint.store, {questions.checkpoints}. Make that folder, and mount it there."
+        )
     store, cache = open_store(questions.store, WORKER_PATIENCE), Path(questions.work_dir, "models")
     found = {name: path for name, source in questions.folders.items() if (path := _find(source, store, cache))}
-    config = None
+    config = census = None
     if found and found.keys() == questions.folders.keys():
         source = Source.open(found["model"], found.get("awq"))
         release_layouts(source, questions.formats, found.get("template"))
         config = source.config
-    return Answers(folders={name: str(path) for name, path in found.items()}, config=config)
+        census = take_census(config, Path(questions.work_dir, "censuses")) if questions.count_model else None
+    return Answers(folders={name: str(path) for name, path in found.items()}, config=config, census=census)
 
 
 if __name__ == "__main__":

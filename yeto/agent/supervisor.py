@@ -10,7 +10,8 @@ from pathlib import Path
 
 from yeto.processes import adopt_orphans, sweep_descendants
 
-_AGENT_STARTS = 3
+_QUICK_DEATHS = 3
+_QUICK_S = 30
 
 
 def main(folder: Path) -> int:
@@ -21,7 +22,9 @@ def main(folder: Path) -> int:
         except BlockingIOError:
             return 0  # a start that was sent twice
         (folder / "start.sh").unlink(missing_ok=True)  # it holds the store's keys
-        for _ in range(_AGENT_STARTS):
+        quick_deaths = 0
+        while quick_deaths < _QUICK_DEATHS:
+            started = time.monotonic()
             agent = subprocess.Popen([sys.executable, "-m", "yeto.agent"])
             signal.signal(signal.SIGTERM, lambda *_, agent=agent: agent.terminate())
             # This reaps adopted orphans too, which Popen.wait would leave as zombies.
@@ -30,6 +33,7 @@ def main(folder: Path) -> int:
             sweep_descendants()
             if ended[1] == 0:
                 return 0
+            quick_deaths = quick_deaths + 1 if time.monotonic() - started < _QUICK_S else 0
             time.sleep(0.5)
     return 1
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from yeto.cli.output import printable, say
-from yeto.cli.views import progress_text
+from yeto.cli.views import progress_text, validation_text
 from yeto.errors import YetoError
 from yeto.exchange.journal import Journal
 from yeto.exchange.metrics import read_metrics
@@ -16,8 +16,6 @@ from yeto.exchange.run import Run
 from yeto.report.status import Status, read_status
 from yeto.store.base import StoreError
 from yeto.store.opening import WORKER_PATIENCE
-
-_STALL_PATIENCE_S = 120
 
 
 def how_to_go_on(run: Run) -> str:
@@ -43,7 +41,8 @@ def statuses(journal: Journal) -> Iterator[Status]:
             if status.has_ended:
                 return
             last_alive = last_alive if status.state == "stalled" else last_read
-            if last_read - last_alive > _STALL_PATIENCE_S:
+            faults = journal.state.spec.job.faults
+            if last_read - last_alive > 2 * faults.silence_s + (faults.hang_s if status.excluded else 0):
                 raise YetoError(
                     f"The run has stalled, waiting for {status.waiting_for}. "
                     "Launch it again under its name to resume it."
@@ -64,7 +63,7 @@ def live_text(on_stderr: bool) -> Iterator[Callable[[str], None]]:
 
 def follow(journal: Journal, tell: Callable[[str], None]) -> Status:
     """Tell a line for each step. On a terminal, another below them says what the run is doing."""
-    shown, waited = None, None
+    shown, waited, told = None, None, {str(journal.refresh().last_fault)}
     with live_text(on_stderr=True) if sys.stderr.isatty() else contextlib.nullcontext() as draw:
         for status in statuses(journal):
             for each in read_metrics(
@@ -73,6 +72,13 @@ def follow(journal: Journal, tell: Callable[[str], None]) -> Status:
                 line = progress_text(replace(status, step=int(each["step"] or 0), reward=each["reward/mean"]))
                 tell(line + ("" if each["rollout_corr/kl"] is None else f"  kl {each['rollout_corr/kl']:.3f}"))
             shown = status.step
+            news = [*map(validation_text, status.validation), *status.excluded.values()]
+            if status.last_fault and not status.has_ended and str(status.last_fault) not in told:
+                told.add(str(status.last_fault))
+                news.append(status.last_fault.what)
+            for line in [line for line in dict.fromkeys(news) if line not in told]:
+                told.add(line)
+                tell(line)
             doing = status.state + (f": waiting for {status.waiting_for}" if status.waiting_for else "")
             if draw:
                 draw(f"{progress_text(status)}  {doing}")

@@ -1,12 +1,11 @@
 """`yeto rl launch`."""
 
 import shlex
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from yeto.cli.options import InventoryOption, StoreOption, store_address
+from yeto.cli.options import InventoryOption, JobOption, SetOption, StoreOption, store_address
 from yeto.cli.output import JsonOption, print_json, say, show, size
 from yeto.errors import BadInput, YetoError, quoted
 
@@ -19,16 +18,12 @@ if TYPE_CHECKING:
 
 def launch(
     node_inventory: InventoryOption,
-    job: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The default is the inventory's `job:`, or job.yaml beside it.")
-    ] = None,
+    job: JobOption = None,
     run: Annotated[
         str | None, typer.Option(metavar="NAME", help="The run's name. The same name again resumes it.")
     ] = None,
     store: StoreOption = None,
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a job key by its dotted path.")
-    ] = None,
+    overrides: SetOption = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once every node's agent is up.")] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print what would run, and dial no node or store.")
@@ -40,9 +35,10 @@ def launch(
     Example: yeto rl launch --node-inventory inventories/local.yaml --set steps=4
     """
     from yeto.config.inventory import load_inventory
-    from yeto.config.job import load_job
+    from yeto.config.job_file import load_job
     from yeto.config.schema import NAME_RULE, is_name
     from yeto.plan.inputs import read_inputs
+    from yeto.pool.home import cache_folder
     from yeto.pool.launching import Launcher, new_run_name
     from yeto.store.opening import with_environment
 
@@ -51,17 +47,21 @@ def launch(
     inventory = load_inventory(node_inventory)
     settings = load_job(job or inventory.job, overrides or ())
     address = with_environment(store_address(store, inventory))
-    inputs = read_inputs(settings, inventory)
+    inputs = read_inputs(settings, inventory, cache_folder() / "censuses")
     if dry_run:
         _show_dry_run(_dry_run(inventory, inputs) | {"store": address.model_dump(exclude_none=True)}, as_json)
         return
     name = run or new_run_name()
-    say(
-        f"Run {name}: {settings.model} on {inputs.rows.dataset.rows:,} prompts, for {settings.steps} steps. "
-        "Checking the nodes."
-    )
+    say(f"Run {name}: {settings.model} on {_data_text(inputs)}, for {inputs.job.steps} steps. Checking the nodes.")
     started = Launcher(inventory, inputs, address, name, say, _show_preflight).launch()
     _accompany(started, inventory, detach, as_json)
+
+
+def _data_text(inputs: "Inputs") -> str:
+    data = inputs.data
+    others = [f"{data.held_out.dataset.rows:,} held out"] if data.held_out else []
+    others += [f"{count:,} left out as {reason}" for reason, count in data.left_out.items()]
+    return f"{data.rows.dataset.rows:,} prompts" + (f" ({'; '.join(others)})" if others else "")
 
 
 def _show_preflight(preflight: "Preflight") -> None:
@@ -81,10 +81,15 @@ def _accompany(run: "Run", inventory: "Inventory", detach: bool, as_json: bool) 
 
     from yeto.cli.following import follow, how_to_go_on
     from yeto.exchange.journal import Journal
-    from yeto.pool.launching import clear_nodes
+    from yeto.pool.stopping import clear_nodes
     from yeto.report.status import read_status
 
     journal, tell = Journal(run), say if as_json else show
+    if len({island.format for island in journal.refresh().spec.islands} - {None}) > 1:
+        say(
+            f"The samplers' formats differ. The trainer follows {journal.state.spec.grid or 'no'} grid, "
+            "and `status` has each island's KL."
+        )
     try:
         status = read_status(journal) if detach else follow(journal, tell)
     except KeyboardInterrupt:
@@ -123,8 +128,12 @@ def _dry_run(inventory: "Inventory", inputs: "Inputs") -> dict[str, Any]:
     ]
     return {
         "job": inputs.job.model_dump(mode="json"),
-        "prompts": inputs.rows.dataset.rows,
+        "prompts": inputs.data.rows.dataset.rows,
+        "held_out": spec.held_out.rows if spec.held_out else 0,
+        "left_out": dict(inputs.data.left_out),
+        "offload": spec.offload,
         "islands": [island.model_dump() for island in spec.islands],
+        "grid": spec.grid,
         "price_per_hour": sum(node.price_per_hour or 0 for node in inventory.nodes),
         "deferred": inputs.deferred,
         "nodes": nodes,

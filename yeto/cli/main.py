@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from yeto import __version__
-from yeto.cli import launch, nodes, quant, runs, store
+from yeto.cli import launch, nodes, plan, quant, results, runs, store
 from yeto.cli.output import print_json, say
 from yeto.errors import YetoError
 
@@ -20,7 +20,9 @@ app = typer.Typer(
 )
 rl = typer.Typer(help="Launch, watch and stop runs.", no_args_is_help=True)
 rl.command()(launch.launch)
+rl.command()(plan.plan)
 rl.add_typer(runs.app)
+rl.add_typer(results.app)
 app.add_typer(rl, name="rl")
 app.add_typer(nodes.app, name="nodes")
 app.add_typer(quant.app, name="quant")

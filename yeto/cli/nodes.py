@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from yeto.cli.options import InventoryOption, StoreOption, store_address
+from yeto.cli.options import InventoryOption, MaybeInventory, StoreOption, open_journal, store_address
 from yeto.cli.output import JsonOption, print_json, say, show, table
 from yeto.cli.views import preflight_text
-from yeto.errors import BadInput, quoted
+from yeto.errors import BadInput, quoted, some
 
 app = typer.Typer(help="Check and describe the nodes.", no_args_is_help=True)
 Tool = Enum("Tool", {name: name for name in ("nvidia-smi", "npu-smi", "ppu-smi")})  # type: ignore[misc]
@@ -19,8 +19,7 @@ Tool = Enum("Tool", {name: name for name in ("nvidia-smi", "npu-smi", "ppu-smi")
 def _described(node: Any) -> dict[str, Any]:
     from yeto.hardware.catalog import TORCH_DEVICE
 
-    # A variable's value may be a secret.
-    return {**node.model_dump(mode="json"), "env": dict.fromkeys(node.env, "***"), "device": TORCH_DEVICE[node.family]}
+    return {**node.without_secrets(), "device": TORCH_DEVICE[node.family]}
 
 
 @app.command()
@@ -155,3 +154,25 @@ def read_cards(
     print_json({"cards": cards}) if as_json else show(
         table([name.upper() for name in columns], ([card[name] for name in columns] for card in cards))
     )
+
+
+@app.command()
+def readmit(
+    node: Annotated[str, typer.Argument(metavar="NODE")],
+    run: Annotated[str | None, typer.Option(metavar="NAME", help="The default is the latest.")] = None,
+    store: StoreOption = None,
+    node_inventory: MaybeInventory = None,
+) -> None:
+    """Take a node out of a live run's quarantine.
+
+    Example: yeto nodes readmit npu-3
+    """
+    from yeto.exchange.entries import Readmit
+
+    journal = open_journal(run, store, node_inventory)
+    if node not in (excluded := journal.refresh().excluded):
+        raise BadInput(
+            f"The run {journal.run.name} has not excluded {quoted(node)}. It is without: {some(excluded) or 'no node'}."
+        )
+    journal.append(lambda state: Readmit(node=node) if node in state.excluded else None)
+    show(f"The run {journal.run.name} may use {node} again.")

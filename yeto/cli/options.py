@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from yeto.config.nodes import Inventory
     from yeto.config.store_address import StoreAddress
     from yeto.exchange.journal import Journal
+    from yeto.store.base import Store
 
 InventoryOption = Annotated[
     Path, typer.Option("--node-inventory", metavar="FILE", help="The file that lists the nodes.")
@@ -24,6 +25,13 @@ MaybeInventory = Annotated[
 StoreOption = Annotated[
     str | None,
     typer.Option("--store", metavar="URL", help="The store. The default is the inventory's, or the last launch's."),
+]
+JobOption = Annotated[
+    Path | None,
+    typer.Option("--job", metavar="FILE", help="The default is the inventory's `job:`, or job.yaml beside it."),
+]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a job key by its dotted path.")
 ]
 RunArgument = Annotated[str | None, typer.Argument(metavar="[RUN]", help="The run's name. The default is the latest.")]
 
@@ -57,11 +65,15 @@ def _environment_names_endpoint() -> bool:
     return any(os.environ.get(name) for names in ENDPOINT_VARIABLES.values() for name in names)
 
 
-def open_journal(run: str | None, url: str | None, inventory_file: Path | None) -> "Journal":
+def open_named_store(url: str | None, inventory_file: Path | None) -> "Store":
     from yeto.config.inventory import load_inventory
-    from yeto.exchange.journal import Journal
-    from yeto.exchange.run import find_run
     from yeto.store.opening import open_store
 
-    address = store_address(url, load_inventory(inventory_file) if inventory_file else None)
-    return Journal(find_run(open_store(address), run))
+    return open_store(store_address(url, load_inventory(inventory_file) if inventory_file else None))
+
+
+def open_journal(run: str | None, url: str | None, inventory_file: Path | None) -> "Journal":
+    from yeto.exchange.journal import Journal
+    from yeto.exchange.run import find_run
+
+    return Journal(find_run(open_named_store(url, inventory_file), run))

@@ -19,7 +19,9 @@ _PLAIN_PROGRESS_EVERY_S = 10
 
 def printable(text: str) -> str:
     return re.sub(
-        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], without_password(text)
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]",
+        lambda found: ascii(found[0])[1:-1],
+        without_password(text),
     )
 
 
@@ -34,7 +36,11 @@ def show(text: str) -> None:
 def print_json(value: Any) -> None:
     def plain(inner: Any) -> Any:
         return (
-            dataclasses.asdict(inner) if dataclasses.is_dataclass(inner) and not isinstance(inner, type) else str(inner)
+            dataclasses.asdict(inner)
+            if dataclasses.is_dataclass(inner) and not isinstance(inner, type)
+            else inner.model_dump()
+            if hasattr(inner, "model_dump")
+            else str(inner)
         )
 
     print(without_password(json.dumps(value, indent=2, default=plain)), flush=True)
@@ -50,6 +56,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
         for row in cells
     )
+
+
+def figure(value: object, form: str = ".4g") -> object:
+    return format(value, form) if isinstance(value, float) else value
 
 
 def size(count: float) -> str:

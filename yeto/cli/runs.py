@@ -1,4 +1,4 @@
-"""`yeto rl status`, `metrics`, `logs`, `stop`, `export` and `prune`."""
+"""`yeto rl status`, `list`, `logs`, `stop` and `prune`."""
 
 import contextlib
 import sys
@@ -8,21 +8,12 @@ from typing import Annotated
 
 import typer
 
-from yeto.cli.options import MaybeInventory, RunArgument, StoreOption, open_journal
-from yeto.cli.output import JsonOption, print_json, say, show, size, table
+from yeto.cli.options import MaybeInventory, RunArgument, StoreOption, open_journal, open_named_store
+from yeto.cli.output import JsonOption, figure, print_json, say, show, size, table
 from yeto.cli.views import status_text
 from yeto.errors import BadInput, YetoError, some, suggestion
 
 app = typer.Typer()
-_COLUMNS = (
-    "step",
-    "reward/mean",
-    "rollout_corr/kl",
-    "response_length/mean",
-    "actor/grad_norm",
-    "release/bytes",
-    "timing_s/step",
-)
 
 
 @app.command()
@@ -55,33 +46,27 @@ def status(
         print_json(found)
 
 
-@app.command()
-def metrics(
-    run: RunArgument = None,
-    store: StoreOption = None,
-    node_inventory: MaybeInventory = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Show each completed step's figures. --json has all of them.
+@app.command("list")
+def list_(store: StoreOption = None, node_inventory: MaybeInventory = None, as_json: JsonOption = False) -> None:
+    """List the runs in a store, the newest first.
 
-    Example: yeto rl metrics --json
+    Example: yeto rl list --store s3://rl-runs
     """
-    from yeto.exchange.metrics import read_metrics
+    from yeto.report.listing import list_runs
 
-    journal = open_journal(run, store, node_inventory)
-    records = read_metrics(journal.run, range(1, journal.refresh().trained_steps + 1))
-    if as_json:
-        print_json(records)
-    else:
-        show(
-            table(
-                _COLUMNS,
-                (
-                    [f"{value:.4g}" if isinstance(value, float) else value for value in map(each.get, _COLUMNS)]
-                    for each in records
-                ),
-            )
+    runs = list_runs(open_named_store(store, node_inventory))
+    rows = [
+        (
+            each.run,
+            each.state,
+            f"{each.step}/{each.steps}",
+            figure(each.reward),
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(each.launched)),
+            each.model,
         )
+        for each in runs
+    ]
+    print_json(runs) if as_json else show(table(("RUN", "STATE", "STEP", "REWARD", "LAUNCHED", "MODEL"), rows))
 
 
 @app.command()
@@ -125,6 +110,7 @@ def stop(
     run: RunArgument = None,
     store: StoreOption = None,
     node_inventory: MaybeInventory = None,
+    now: Annotated[bool, typer.Option("--now", help="Save no last checkpoint.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Stop a run, and wait until its processes are gone. Launching it again resumes it.
@@ -134,14 +120,13 @@ def stop(
     import asyncio
 
     from yeto.config.inventory import load_inventory
-    from yeto.exchange.entries import End
     from yeto.pool.home import LastLaunch
-    from yeto.pool.launching import clear_nodes
+    from yeto.pool.stopping import clear_nodes, end_run
     from yeto.report.status import read_status
 
     journal = open_journal(run, store, node_inventory)
-    state = journal.append(lambda state: None if state.end else End(state="stopped"))
     inventory, last = load_inventory(node_inventory) if node_inventory else None, LastLaunch.load()
+    state = end_run(journal, say, at_once=now)
     if not inventory and last and (last.run, last.store.url) == (journal.run.name, journal.run.store.url):
         with contextlib.suppress(BadInput):
             inventory = load_inventory(Path(last.inventory))
@@ -159,37 +144,6 @@ def stop(
     print_json(found) if as_json else show(
         f"The run {found.run} has {found.state} at step {found.step}, and has left its nodes."
     )
-
-
-@app.command()
-def export(
-    run: Annotated[str, typer.Argument(metavar="RUN")],
-    destination: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    format: Annotated[
-        str | None,
-        typer.Option("--format", metavar="FORMAT", help="One that the run publishes. The default is its most exact."),
-    ] = None,
-    step: Annotated[
-        int | None, typer.Option(min=0, help="A step whose release is kept. The default is the newest.")
-    ] = None,
-    store: StoreOption = None,
-    node_inventory: MaybeInventory = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Write one of a run's releases as a Hugging Face checkpoint.
-
-    Example: yeto rl export my-run trained/
-    """
-    from yeto.report.export import export_release
-
-    done = export_release(open_journal(run, store, node_inventory), destination, format, step)
-    if as_json:
-        print_json(done)
-    else:
-        show(
-            f"Wrote step {done.step} to {destination} in "
-            f"{done.format}{', with AWQ factors folded in' if done.awq_folded else ''}."
-        )
 
 
 @app.command()

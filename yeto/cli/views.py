@@ -2,12 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from yeto.cli.output import duration, size, table
+from yeto.cli.output import duration, figure, size, table
 
 if TYPE_CHECKING:
+    from yeto.exchange.metrics import Metrics
     from yeto.pool.checks import NodeReport
     from yeto.pool.survey import Survey
-    from yeto.report.status import Status
+    from yeto.report.status import IslandStatus, Status
+
+_BARS = "▁▂▃▄▅▆▇█"
+_SHOWN_ISLANDS = 10
 
 
 def progress_text(status: "Status") -> str:
@@ -18,30 +22,83 @@ def progress_text(status: "Status") -> str:
     return "  ".join(parts)
 
 
+def pairs_text(record: "Metrics") -> str:
+    """As verl's console logger writes a step."""
+    return " - ".join(f"{name}:{figure(value, '.6g')}" for name, value in record.items() if value is not None)
+
+
+def validation_text(record: dict[str, object]) -> str:
+    scores = ", ".join(
+        f"{name} {figure(value, '.3f')}" for name, value in record.items() if name.startswith(("reward", "pass@"))
+    )
+    return (
+        f"validation of release {record['release']} in {record['format']}, "
+        f"{record['rows']} rows of {record['data_source']}: {scores}"
+    )
+
+
+def _trend(values: list[float]) -> str:
+    low, span = min(values), max(values) - min(values) or 1
+    return (
+        f"reward {values[0]:.3f} {''.join(_BARS[round((each - low) / span * 7)] for each in values)} {values[-1]:.3f}"
+    )
+
+
+def _island_row(each: "IslandStatus", grid: str | None) -> tuple[object, ...]:
+    return (
+        each.name,
+        each.state,
+        f"{each.cards} {each.family}",
+        each.format or f"{grid or 'no'} grid",
+        each.release,
+        figure(each.groups_per_s, ".3g"),
+        figure(each.idle_share, ".0%"),
+        figure(each.swap_share, ".0%"),
+        figure(each.kl, ".3f"),
+        f"{each.backlog} ({each.unmerged} in)" if each.format else None,
+        each.restarts,
+        each.waiting_for,
+    )
+
+
 def status_text(status: "Status") -> str:
-    rows = [
-        (
-            each.name,
-            each.role,
-            each.state,
-            each.format,
-            each.release,
-            each.unmerged,
-            each.restarts,
-            len(each.pids),
-            each.waiting_for,
-        )
-        for each in status.islands
+    """One screen, however many islands there are. Those in trouble come first."""
+    islands = sorted(
+        status.islands, key=lambda each: (each.role != "trainer", each.state == "running" and not each.problem)
+    )
+    lines = [
+        f"{status.run}: {status.state}  {progress_text(status)}" + (f"  cost {status.cost:,.2f}" if status.cost else "")
     ]
-    lines = [f"{status.run}: {status.state}  {progress_text(status)}"]
+    lines += [_trend(status.reward_trend)] if len(status.reward_trend) > 1 else []
+    lines += map(validation_text, status.validation[:3])
     lines += [f"waiting for {status.waiting_for}"] if status.waiting_for else []
-    lines += [f"{status.dropped} prompts dropped; `yeto rl logs` gives the reasons"] if status.dropped else []
-    lines += [
-        "",
-        table(("ISLAND", "ROLE", "STATE", "FORMAT", "RELEASE", "UNMERGED", "RESTARTS", "PROCESSES", "WAITS FOR"), rows),
-    ]
-    lines += [f"{each.name}: {each.problem}" for each in status.islands if each.problem]
-    return "\n".join(lines + (["", status.reason] if status.reason else []))
+    header = (
+        "ISLAND",
+        "STATE",
+        "CARDS",
+        "FORMAT",
+        "RELEASE",
+        "GROUPS/S",
+        "IDLE",
+        "SWAP",
+        "KL",
+        "BACKLOG",
+        "RESTARTS",
+        "WAITS FOR",
+    )
+    lines += ["", table(header, (_island_row(each, status.grid) for each in islands[:_SHOWN_ISLANDS]))]
+    lines += [f"and {len(islands) - _SHOWN_ISLANDS} more, which --json lists"] if len(islands) > _SHOWN_ISLANDS else []
+    notes = [status.limit, *(f"warning: {each}" for each in status.warnings), status.reason]
+    notes += (
+        [f"{status.dropped} prompts were dropped or filtered; `yeto rl logs` has the drops' reasons."]
+        if status.dropped
+        else []
+    )
+    notes += [f"{each.name}: {each.problem}" for each in islands[:_SHOWN_ISLANDS] if each.problem]
+    notes += [f"without {node}: {why}" for node, why in list(status.excluded.items())[:3]]
+    if (fault := status.last_fault) and fault.node not in status.excluded and not status.reason:
+        notes.append(f"last fault: {fault.what} {fault.remedy}".strip())
+    return "\n".join([*lines, *([""] if any(notes) else []), *filter(None, notes)])
 
 
 def _row(report: "NodeReport") -> tuple[object, ...]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from yeto.config.document import Document, Place, load_mapping
+from yeto.config.engine import Engine
 from yeto.config.inventory_file import InventoryFile, NodeEntry, Role
 from yeto.config.nodes import Inventory, Island, Member, Node
 from yeto.config.schema import beside, plain_keys, validate
@@ -51,7 +52,7 @@ def load_inventory(path: Path) -> Inventory:
     document = load_mapping(path)
     file, faulty = validate(InventoryFile, document.root, document)
     assert file is not None  # no key is required
-    catalog = Catalog(Card(card.name, card.family, card.hbm_gib, card.names) for card in file.cards)
+    catalog = Catalog(Card(card.name, card.family, card.hbm_gib, card.names, card.tflops) for card in file.cards)
     drafts = _drafts(file, document)
     for draft in drafts:
         _check_keys(draft)
@@ -60,9 +61,13 @@ def load_inventory(path: Path) -> Inventory:
     _check_repeats(drafts)
     islands = _islands(drafts)
     unsure = "nodes" in faulty or len(drafts) < len(file.nodes) or any({"role", "split"} & d.faulty for d in drafts)
+    for island in islands:
+        island.members.sort(key=lambda member: member.node.spare)
     for role in ("trainer", "sampler"):
-        if not unsure and not any(island.role == role for island in islands):
-            document.fault(("nodes",), f"there is no {role}. Give at least one node `role: {role}`.")
+        if not unsure and not any(island.role == role and island.working for island in islands):
+            document.fault(
+                ("nodes",), f"there is no {role}. Give at least one node `role: {role}`, and not as a spare."
+            )
     document.refuse_if_faulty()
     return Inventory(
         path=path,
@@ -94,8 +99,9 @@ def _drafts(file: InventoryFile, document: Document) -> list[_Draft]:
         for key in _not_applicable(own, own.family or defaults.family, own.role or defaults.role):
             inherited.pop(key, None)
         inherited["env"] = defaults.env | own.env
-        if own.store and defaults.store:
-            inherited["store"] = defaults.store.model_copy(update=own.store.model_dump(exclude_none=True))
+        for key in ("store", "engine"):
+            if (mine := getattr(own, key)) and (usual := getattr(defaults, key)):
+                inherited[key] = usual.model_copy(update=mine.model_dump(exclude_unset=True))
         entry = own.model_copy(update=inherited)
         drafts.append(_Draft(document, ("nodes", position), entry, faulty | (faulty_defaults - given)))
     return drafts
@@ -104,7 +110,7 @@ def _drafts(file: InventoryFile, document: Document) -> list[_Draft]:
 def _not_applicable(own: NodeEntry, family: str | None, role: Role | None) -> list[str]:
     """Defaults that are meant for other kinds of node."""
     keys = ["card", "hbm_gib"] if family == "cpu" else []
-    keys += ["role", "format", "island"] if own.split else ["format", "island"] if role == "trainer" else []
+    keys += ["role", "format", "island"] if own.split else ["format", "island", "engine"] if role == "trainer" else []
     keys += ["split"] if own.role else []
     keys += ["image", "mounts", "container_args"] if own.runtime == "host" and "runtime" in own.model_fields_set else []
     return keys + (["jump"] if own.ssh == "local" else [])
@@ -122,6 +128,10 @@ def _check_keys(draft: _Draft) -> None:
         draft.fault("image", f"{entry.image!r} would not be used. Set `runtime` to docker or podman, or remove it.")
     if entry.ssh == "local" and entry.jump:
         draft.fault("jump", "`ssh: local` is this machine, and takes no jump host. Remove it.")
+    if entry.spare and (entry.split or (entry.role == "sampler" and entry.island)):
+        draft.fault(
+            "spare", "a spare is a whole node, and a spare sampler is its own island. Remove `split` or `island`."
+        )
     if entry.split:
         for key in ("role", "island", "format"):
             if getattr(entry, key):
@@ -130,6 +140,8 @@ def _check_keys(draft: _Draft) -> None:
         draft.require("role")
         if entry.role == "trainer" and entry.format:
             draft.fault("format", "only a sampler has a release format. Remove it.")
+        if entry.role == "trainer" and entry.engine:
+            draft.fault("engine", "only a sampler has an engine. Remove it.")
 
 
 def _check_card(draft: _Draft, catalog: Catalog) -> None:
@@ -167,6 +179,8 @@ def _check_split(draft: _Draft) -> None:
             taken.add(card)
         if share.role == "trainer" and share.format:
             draft.document.fault((*place, "format"), "only a sampler has a release format. Remove it.")
+        if share.role == "trainer" and share.engine:
+            draft.document.fault((*place, "engine"), "only a sampler has an engine. Remove it.")
 
 
 def _check_repeats(drafts: list[_Draft]) -> None:
@@ -202,7 +216,7 @@ def _islands(drafts: list[_Draft]) -> list[Island]:
                     draft.fault(key, f"a run has one trainer island, and it is {name!r}. Remove {share.island!r}.")
             else:
                 name = share.island or (f"{node.name}-{slot}" if several else node.name)
-            island = islands.setdefault(name, Island(name, share.role, share.format, []))
+            island = islands.setdefault(name, Island(name, share.role, share.format, [], node.engine_of(share)))
             founder = founders.setdefault(name, draft)
             if island.role != share.role:
                 draft.fault(key, f"the island {name!r} would hold a trainer and a sampler. Give one another `island`.")
@@ -211,7 +225,20 @@ def _islands(drafts: list[_Draft]) -> list[Island]:
             if island.members and island.members[-1].node is node and island.role == share.role:
                 draft.fault(key, f"two parts of this node are in the island {name!r}. Join them.")
             island.members.append(Member(node, tuple(sorted(share.cards)), slot))
+            _check_engine(draft, island, node.engine_of(share))
     return list(islands.values())
+
+
+def _check_engine(draft: _Draft, island: Island, engine: Engine) -> None:
+    if "engine" in draft.faulty:
+        return
+    if engine.model_dump() != island.engine.model_dump():
+        draft.fault("engine", f"the nodes of the island {island.name!r} differ in `engine`. Give them the same.")
+    elif not island.runs_vllm and (unused := sorted(engine.model_fields_set - {"reload", "env"})):
+        draft.fault(
+            "engine",
+            f"`{unused[0]}` is for vLLM, and cpu runs the built-in engine. Remove it, or name an `executable`.",
+        )
 
 
 def _check_same_kind(draft: _Draft, founder: _Draft, island: Island, format: str | None) -> None:

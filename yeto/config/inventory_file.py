@@ -1,12 +1,12 @@
 """The inventory as it is written. Required keys are checked after `defaults:` has filled them in."""
 
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from yeto.config.engine import Engine
 from yeto.config.job import Format
-from yeto.config.schema import AnyCase, OneOrMany, Section, Text
+from yeto.config.schema import AnyCase, OneOrMany, Section, Text, Variables, matching
 from yeto.config.ssh_target import parse_target
 from yeto.config.store_address import StoreAccess, StoreAddress
 from yeto.hardware.catalog import Family
@@ -14,15 +14,6 @@ from yeto.hardware.environment import Fabric
 
 Role = Literal["trainer", "sampler"]
 Runtime = Literal["host", "docker", "podman"]
-
-
-def _matching(pattern: str, rule: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(rule)
-        return text
-
-    return AfterValidator(check)
 
 
 def _target(text: str) -> str:
@@ -35,11 +26,8 @@ def _hops(text: str) -> str:
 
 
 Name = Annotated[Text, Field(max_length=63)]
-Mount = Annotated[
-    Text, _matching(r"/[^:]*(:/[^:]*)?(:[a-zZ,]+)?", "must be /HOST[:/CONTAINER][:ro], in absolute paths")
-]
-Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "is not a variable's name")]
-Interface = Annotated[Text, _matching(r"[^\s/,=^]{1,15}", "must be one interface's name, such as bond0")]
+Mount = Annotated[Text, matching(r"/[^:]*(:/[^:]*)?(:[a-zZ,]+)?", "must be /HOST[:/CONTAINER][:ro], in absolute paths")]
+Interface = Annotated[Text, matching(r"[^\s/,=^]{1,15}", "must be one interface's name, such as bond0")]
 
 
 class Share(Section):
@@ -53,6 +41,8 @@ class Share(Section):
     """As on a node."""
     format: Format | None = None
     """As on a node."""
+    engine: Engine | None = None
+    """As on a node. The default is the node's."""
 
 
 class NodeEntry(Section):
@@ -78,6 +68,10 @@ class NodeEntry(Section):
     """Groups sampler nodes under one name. All trainer nodes are always one island."""
     format: Format | None = None
     """A sampler's release format. The default is the smallest that its engine loads."""
+    engine: Engine | None = None
+    """A sampler's [engine settings](samplers.md#settings)."""
+    spare: bool = False
+    """It works only in place of a lost node of its role."""
     jump: Annotated[Text, AfterValidator(_hops)] | None = None
     """Jump hosts, separated by commas."""
     fabric: Annotated[Fabric, AnyCase] = "tcp"
@@ -86,7 +80,7 @@ class NodeEntry(Section):
     """The network interface for collectives. The default is the one that SSH arrived on."""
     runtime: Annotated[Runtime, AnyCase] = "host"
     """`host`, `docker` or `podman`."""
-    image: Annotated[Text, _matching(r"[^\s-]\S*", "is not an image's name")] | None = None
+    image: Annotated[Text, matching(r"[^\s-]\S*", "is not an image's name")] | None = None
     """The container's image, which must be on the node already."""
     mounts: Annotated[tuple[Mount, ...], OneOrMany] = ()
     """`/HOST[:/CONTAINER][:ro]` for each folder that the container needs."""
@@ -98,10 +92,10 @@ class NodeEntry(Section):
     """A script on the node, sourced by bash after the vendor's own."""
     work_dir: Text = "~/.yeto"
     """The node's folder for code, models, releases and logs."""
-    env: dict[Variable, Annotated[str, _matching(r"[^\x00]*", "must hold no NUL")]] = Field(default_factory=dict)
+    env: Variables = Field(default_factory=dict)
     """More variables for everything that runs on the node. They win over yeto's own."""
     price_per_hour: float | None = Field(default=None, ge=0)
-    """What the node costs. `--dry-run` adds the prices up."""
+    """What the node costs. `plan` and `status` add the prices up."""
     store: StoreAccess | None = None
     """This node's `endpoint`, `region` or `credentials_file` for the store."""
 
@@ -115,6 +109,8 @@ class CardEntry(Section):
     """Whose software drives it."""
     hbm_gib: float = Field(gt=0)
     """Memory of each device."""
+    tflops: float | None = Field(default=None, gt=0)
+    """Its dense BF16 peak, for the MFU. The default is the measured rate of a large product."""
     names: Annotated[tuple[Text, ...], OneOrMany] = ()
     """The names that its tool prints, where they differ."""
 
@@ -123,7 +119,7 @@ class InventoryFile(Section):
     nodes: list[Any] = Field(default_factory=list)
     """The nodes."""
     defaults: dict[str, Any] = Field(default_factory=dict)
-    """Values for each node key that a node leaves out. `env` and `store` are merged key by key."""
+    """Values for each node key that a node leaves out. `env`, `store` and `engine` are merged key by key."""
     store: StoreAddress | None = None
     """A URL, or a mapping of `url`, `endpoint`, `region` and `credentials_file`."""
     job: Text = "job.yaml"

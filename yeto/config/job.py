@@ -1,17 +1,45 @@
-"""The job file: what to train, on what, and how."""
+"""The job: what to train, on what, and how."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from yeto.config.document import Document, load_mapping, parse_yaml, plain_key
-from yeto.config.schema import AnyCase, OneOrMany, Section, Text, beside, plain_keys, validate
-from yeto.errors import BadInput, quoted
+from yeto.config.algorithm import Algorithm
+from yeto.config.schema import AnyCase, OneOrMany, Section, Text, typed, written_as
 
 Format = Annotated[Literal["bf16", "w8a8", "w4a8"], AnyCase]
-Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+Offload = Literal["none", "optimizer", "full"]
+Files = Annotated[Text | Annotated[tuple[Text, ...], Field(min_length=1)], written_as("a path, or a list of paths")]
+PROBE_TOLERANCE: dict[Format, float] = {"bf16": 0.15, "w8a8": 0.4, "w4a8": 0.4}
+_TRUNCATION = "It would cut the distribution that the log-probs describe, and bias every importance weight. Remove it."
+VERL_NAMES = {
+    "staleness_threshold": "rollout.staleness",
+    "trigger_parameter_sync_step": "release.every",
+    "require_batches": "trainer.mini_batches",
+    "partial_rollout": "rollout.partial",
+    "rollout_is": "algorithm.importance",
+    "rollout_is_threshold": "algorithm.importance_cap",
+    "rollout_is_batch_normalize": "algorithm.normalize_importance",
+    "rollout_rs": "algorithm.rejection",
+    "rollout_rs_threshold": "algorithm.rejection",
+    "max_off_policy_threshold": "rollout.max_age",
+    "loss_agg_mode": "algorithm.aggregation",
+    "clip_ratio_low": "algorithm.clip_low",
+    "clip_ratio_high": "algorithm.clip_high",
+    "clip_ratio_c": "algorithm.dual_clip",
+    "entropy_coeff": "algorithm.entropy_bonus",
+    "kl_loss_coef": "algorithm.kl_weight",
+    "kl_loss_type": "algorithm.kl_estimator",
+    "norm_adv_by_std_in_grpo": "algorithm.normalize_advantages",
+    "train_batch_size": "rollout.prompts_per_step",
+    "max_prompt_length": "rollout.max_prompt_tokens",
+    "max_response_length": "rollout.max_new_tokens",
+    "ppo_max_token_len_per_gpu": "trainer.micro_batch_tokens",
+    "fsdp_size": "trainer.shard_ranks",
+    "ulysses_sequence_parallel_size": "trainer.sequence_parallel",
+    "save_freq": "checkpoint.every",
+    "test_freq": "validation.every",
+}
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -32,37 +60,87 @@ class Optimizer(Section):
 
 class Rollout(Section):
     prompts_per_step: int = Field(default=8, ge=1, le=65_536)
-    """Prompts in one optimizer step."""
+    """Prompts in one step."""
     answers_per_prompt: int = Field(default=8, ge=2, le=1024)
     """Answers that GRPO compares for each prompt."""
     max_prompt_tokens: int = Field(default=512, ge=1)
-    """A longer prompt is dropped, with that reason."""
+    """Longer prompts are left out, and counted."""
     max_new_tokens: int = Field(default=256, ge=1)
-    """The longest answer."""
+    """The longest answer, with what its tools return."""
     temperature: float = Field(default=1.0, ge=0.01, le=100)
     """Of sampling, and of the trainer's log-probs too."""
     staleness: float = Field(default=1.0, ge=0, le=64)
     """How many steps' worth of prompts the samplers may run ahead. 0 makes them take turns with the trainer."""
     max_age: int = Field(default=4, ge=0)
     """A group whose release is more steps older than the step that would train on it is dropped."""
+    partial: bool = True
+    """A new release interrupts running answers, which go on under its weights. Otherwise it waits for them."""
     reward_timeout_s: float = Field(default=60, gt=0)
-    """The time limit of one call of a reward file's function."""
+    """The time limit of one call of the reward."""
+    reward_workers: int = Field(default=32, ge=1, le=1024)
+    """The most processes that a sampler node starts for rewards, and again for tools."""
 
 
-class Algorithm(Section):
-    importance_cap: float = Field(default=2.0, gt=0)
-    """The cap on each token's weight, the trainer's probability over the sampler's."""
-    normalize_advantages: bool = True
-    """Divide by the group's standard deviation. Dr.GRPO does not."""
-    aggregation: Annotated[Aggregation, AnyCase] = "token-mean"
-    """How token losses become the step's loss: any of verl's five `loss_agg_mode` names."""
+class Prompts(Section):
+    columns: dict[Literal["prompt", "answer", "data_source", "images"], Text] = Field(default_factory=dict)
+    """Your own names for columns, such as `{prompt: problem, answer: solution}`."""
+    system: str | None = None
+    """A system message for each row that has none."""
+    template_options: dict[str, Annotated[Any, BeforeValidator(typed)]] = Field(default_factory=dict)
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
+    image_options: dict[str, Annotated[Any, BeforeValidator(typed)]] = Field(default_factory=dict)
+    """Settings for the model's image processor, such as `{do_image_splitting: false}`."""
+    shuffle: bool = True
+    """In each epoch, by `seed`."""
+
+
+class Tools(Section):
+    functions: Annotated[tuple[Text, ...], OneOrMany] = ()
+    """`file.py:function` for each tool that the model may call."""
+    max_turns: int = Field(default=4, ge=1, le=1000)
+    """Rounds of tool calls in one answer."""
+    max_calls: int = Field(default=4, ge=1, le=64)
+    """Calls in one round. Any more are answered with an error."""
+    max_output_characters: int = Field(default=1024, ge=16)
+    """A longer result loses its middle."""
+    timeout_s: float = Field(default=30, gt=0)
+    """The time limit of one call."""
+
+
+class Validation(Section):
+    data: Files | None = None
+    """Held-out rows, given as `data` is."""
+    hold_out: int = Field(default=0, ge=0)
+    """Or this many rows of `data`, chosen by `seed`, which are then never trained on."""
+    every: int = Field(default=10, ge=1)
+    """Steps between validations. There is one before the first step, and one after the last."""
+    answers_per_prompt: int = Field(default=1, ge=1, le=1024)
+    """The largest k of pass@k."""
+    temperature: float = Field(default=0, ge=0, le=100)
+    """0 is greedy."""
+    top_p: float = Field(default=1, gt=0, le=1)
+    """No importance weight depends on these answers, so they may be truncated."""
 
 
 class Trainer(Section):
     match_grid: bool = True
     """Compute the forward pass on the release's integer grid, with a straight-through gradient."""
+    mini_batches: int = Field(default=1, ge=1)
+    """Optimizer steps that a step's prompts are divided into."""
     micro_batch_tokens: int = Field(default=2048, ge=1)
     """Tokens in one forward pass on one rank. A single longer sequence gets a pass to itself."""
+    offload: Annotated[Literal["auto"] | Offload, AnyCase, written_as("auto, none, optimizer or full")] = "auto"
+    """What lives on the host: `none`, `optimizer` or `full`. `auto` takes the least that fits."""
+    activation_checkpointing: bool | None = None
+    """Compute each layer again in the backward pass. The default is on for cards, and off on `cpu`."""
+    shard_ranks: int | None = Field(default=None, ge=1)
+    """Ranks that share one copy of the model. Fewer than all gives hybrid sharding."""
+    sequence_parallel: int = Field(default=1, ge=1)
+    """Ranks that share each micro-batch, by Ulysses."""
+    train_layers: int | None = Field(default=None, ge=1)
+    """Train only so many of the last layers, and freeze the rest with the embeddings."""
+    freeze_vision: bool = True
+    """Leave a vision tower as it is."""
 
 
 class Release(Section):
@@ -72,70 +150,77 @@ class Release(Section):
     """A folder of AWQ factors, folded into the weights once, at load."""
     also: Annotated[tuple[Format, ...], OneOrMany] = ()
     """Formats to publish although no sampler needs them."""
+    every: int = Field(default=1, ge=1)
+    """Steps between releases."""
     full_every: int = Field(default=100, ge=1)
-    """Steps between full releases. Those in between are deltas."""
+    """Every so many releases, one is full. The others are deltas."""
+    probe_tolerance: float | None = Field(default=None, gt=0)
+    """The mean gap per token that an engine's [probe](samplers.md#the-probe) may have. The default is the format's."""
+
+    def tolerance(self, format: Format) -> float:
+        return self.probe_tolerance or PROBE_TOLERANCE[format]
+
+
+class Checkpoint(Section):
+    every: int = Field(default=50, ge=1)
+    """Steps between checkpoints. A restarted trainer replays the steps since the last."""
+    keep: int = Field(default=2, ge=1, le=1000)
+    """How many are kept. Samples from before the oldest are removed."""
+    store: Text | None = None
+    """A folder that every trainer node has mounted, in place of the run's store."""
+    grace_s: float = Field(default=120, ge=0)
+    """The time that a run which is being stopped has for a last checkpoint."""
+
+
+class Faults(Section):
+    max_restarts: int = Field(default=3, ge=0, le=1000)
+    """Of one island, with no progress between them. The next fault fails the run."""
+    hang_s: float = Field(default=600, ge=1)
+    """An engine or a trainer that has work and shows no progress for so long is restarted."""
+    silence_s: float = Field(default=60, ge=5)
+    """A node without a heartbeat for so long is lost. Cards are checked twice in that time."""
+    shrink: bool = False
+    """Let the trainer go on with fewer nodes when no spare is left, if the plan still fits."""
 
 
 class Job(Section):
+    advice: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("top_p", "top_k", "min_p"), _TRUNCATION),
+        **{theirs: f"That is verl's name. Use {ours}." for theirs, ours in VERL_NAMES.items()},
+    }
+
     model: Text
     """A Hugging Face hub name, or a folder."""
-    data: Text
-    """A JSON Lines, JSON, CSV or parquet file of prompts."""
-    reward: Text
-    """A built-in reward's name, or `file.py:function`."""
+    data: Files
+    """JSON Lines, JSON, CSV or parquet: a file, a glob, or a list of them."""
+    reward: Annotated[
+        Text | Annotated[dict[str, Text], Field(min_length=1)], written_as("a name, or names by data_source")
+    ]
+    """A built-in reward's name, or `file.py:function`, or a mapping from `data_source` to those."""
     steps: int = Field(default=100, ge=1, le=10_000_000)
-    """Optimizer steps in the run."""
+    """Steps in the run. The data is repeated as often as they need."""
     seed: int = Field(default=0, ge=0, lt=2**31)
     """Seeds the order of the prompts, and sampling."""
+    epochs: int | None = Field(default=None, ge=1)
+    """Passes over the data, in place of `steps`."""
+    prompts: Prompts = Prompts()
+    tools: Tools = Tools()
+    validation: Validation = Validation()
     optimizer: Optimizer = Optimizer()
     rollout: Rollout = Rollout()
     algorithm: Algorithm = Algorithm()
     trainer: Trainer = Trainer()
     release: Release = Release()
+    checkpoint: Checkpoint = Checkpoint()
+    faults: Faults = Faults()
 
+    @property
+    def validates(self) -> bool:
+        return bool(self.validation.data or self.validation.hold_out)
 
-def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
-    """The job with `KEY=VALUE` overrides applied and its paths absolute. An override's path starts from here."""
-    document = load_mapping(path)
-    for override in overrides:
-        _apply(document, override)
-    job, _ = validate(Job, document.root, document)
-    document.refuse_if_faulty()
-    assert job is not None
+    def releases_after(self, step: int) -> bool:
+        return step % self.release.every == 0 or step == self.steps
 
-    def located(value: str, *place: str) -> str:
-        typed_here = any(place[: len(key)] == key for key in document.overridden)
-        from_here, from_file = beside(Path.cwd() / "_", value), beside(path, value)
-        return str(from_here if typed_here and (from_here.exists() or not from_file.exists()) else from_file)
-
-    folder = located(job.model, "model")
-    is_folder = Path(folder).exists() or job.model.startswith(("/", ".", "~"))
-    file, colon, function = job.reward.rpartition(":")
-    release = {
-        key: located(value, "release", key) for key in ("template", "awq") if (value := getattr(job.release, key))
-    }
-    return job.model_copy(
-        update={
-            "model": folder if is_folder else job.model,
-            "data": located(job.data, "data"),
-            "reward": f"{located(file, 'reward')}:{function}" if colon else job.reward,
-            "release": job.release.model_copy(update=release),
-        }
-    )
-
-
-def _apply(document: Document, override: str) -> None:
-    dotted, equals, text = override.partition("=")
-    place = tuple(plain_key(part) for part in dotted.split("."))
-    if not equals or not all(place):
-        raise BadInput(f"--set {quoted(override)}: write KEY=VALUE, such as optimizer.lr=1e-6.")
-    section: dict[str, Any] = plain_keys(document.root)
-    document.root = section
-    for part in place[:-1]:
-        inner = section.get(part)
-        section[part] = plain_keys(inner) if isinstance(inner, dict) else {}
-        section = section[part]
-    # Anything else stays as typed, since a path may hold `#` or `: `.
-    is_yaml = text.startswith(("[", "{", '"', "'")) or text == "null"
-    section[place[-1]] = parse_yaml(text, f"--set {dotted}").root if is_yaml else text
-    document.overridden.add(place)
+    def has_passed(self, interval: int, step: int) -> bool:
+        """Whether a multiple of `interval` lies between the release before `step` and `step`."""
+        return step // interval > (step - 1) // self.release.every * self.release.every // interval

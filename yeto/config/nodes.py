@@ -4,7 +4,9 @@ import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from yeto.config.engine import Engine
 from yeto.config.inventory_file import NodeEntry, Role, Share
 from yeto.config.job import Format
 from yeto.config.store_address import StoreAddress
@@ -31,6 +33,13 @@ class Node(NodeEntry):
     def is_local(self) -> bool:
         return self.ssh == "local"
 
+    def without_secrets(self) -> dict[str, Any]:
+        """A variable's value may be one."""
+        return {**self.model_dump(mode="json"), "env": dict.fromkeys(self.env, "***")}
+
+    def engine_of(self, share: Share) -> Engine:
+        return (share.engine or self.engine or Engine()) if share.role == "sampler" else Engine()
+
     @property
     def shares(self) -> tuple[Share, ...]:
         if self.split:
@@ -55,6 +64,15 @@ class Island:
     role: Role
     format: Format | None
     members: list[Member]
+    engine: Engine
+
+    @property
+    def working(self) -> list[Member]:
+        return [member for member in self.members if not member.node.spare]
+
+    @property
+    def runs_vllm(self) -> bool:
+        return self.role == "sampler" and (self.family != "cpu" or self.engine.executable is not None)
 
     @property
     def family(self) -> Family:

@@ -1,10 +1,20 @@
 """Strict models over a document, with every fault worded for its author."""
 
+import json
 import re
+import shlex
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 from yeto.config.document import Document, Place, plain_key
 from yeto.errors import quoted, suggestion
@@ -23,7 +33,52 @@ def _one_line(text: str) -> str:
     return text.strip()
 
 
+def matching(pattern: str, rule: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(rule)
+        return text
+
+    return AfterValidator(check)
+
+
+def written_as(forms: str) -> WrapValidator:
+    """One message for a key with several forms, in place of one for each form."""
+
+    def check(value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"must be {forms}") from None
+
+    return WrapValidator(check)
+
+
+def typed(value: Any) -> Any:
+    """The parser leaves every scalar as text. Where no model says what one is, JSON's spelling decides."""
+    if isinstance(value, dict):
+        return {key: typed(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [typed(inner) for inner in value]
+    if isinstance(value, str) and re.fullmatch(r"(?i)true|false|-?(0|[1-9]\d{0,17})(\.\d+)?", value):
+        return json.loads(value.lower())
+    return value
+
+
+def as_words(value: Any) -> Any:
+    """A command line, or a list of its pieces, as a shell would split it. A word that is no flag stays whole."""
+    if isinstance(value, str):
+        return shlex.split(value)
+    if not isinstance(value, list):
+        return value
+    return [word for each in value for word in (shlex.split(each) if re.match(r"-[\w-]+ ", str(each)) else [each])]
+
+
 Text = Annotated[str, AfterValidator(_one_line)]
+Variables = dict[
+    Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "is not a variable's name")],
+    Annotated[str, matching(r"[^\x00]*", "must hold no NUL")],
+]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
@@ -37,6 +92,8 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
     )
+    advice: ClassVar[dict[str, str]] = {}
+    """For keys that people bring from elsewhere, at any depth."""
 
     @model_validator(mode="before")
     @classmethod
@@ -64,6 +121,8 @@ def _dotted_keys(model: type[Section]) -> list[str]:
 
 def _unknown_key(root: type[Section], place: Place) -> str:
     model, word = root, str(place[-1])
+    if word in root.advice:
+        return f"unknown key. {root.advice[word]}"
     for part in place[:-1]:
         if part in model.model_fields:
             model = _section_in(model.model_fields[str(part)].annotation) or model

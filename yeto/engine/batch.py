@@ -32,6 +32,8 @@ class Request:
     seed: int
     stop_tokens: Set[int]
     score_prompt: bool = False
+    top_p: float = 1.0
+    images: dict[str, torch.Tensor] = field(default_factory=dict)
     done: Callable[[], object] = lambda: None
     choices: list[Choice] = field(init=False)
     prompt_logprobs: list[float] = field(default_factory=list)
@@ -45,6 +47,7 @@ class Batch:
         self.model, self.device, self.max_sequences = model, device, max_sequences
         self.waiting: deque[Request] = deque()
         self.running: list[Choice] = []
+        self.sampled = 0
         self._cache = KeyValueCache()
 
     @torch.inference_mode()
@@ -85,10 +88,13 @@ class Batch:
         last = []
         for request, own in zip(requests, logits.split([len(own) for own in kept]), strict=True):
             last.append(own[-1:].expand(request.n, -1))
-            if len(own) > 1:
-                scores = own[:-1].float().log_softmax(-1).gather(1, self._tensor(request.prompt[1:])[:, None])
-                request.prompt_logprobs = scores[:, 0].tolist()
+            self._score_prompt(request, own)
         self._sample(self.running[first:], torch.cat(last))
+
+    def _score_prompt(self, request: Request, logits: torch.Tensor) -> None:
+        if len(logits) > 1:
+            scores = logits[:-1].float().log_softmax(-1).gather(1, self._tensor(request.prompt[1:])[:, None])
+            request.prompt_logprobs = scores[:, 0].tolist()
 
     def _decode(self) -> None:
         positions = self._tensor([len(choice.request.prompt) + len(choice.tokens) - 1 for choice in self.running])
@@ -103,8 +109,14 @@ class Batch:
 
     def _sample(self, choices: list[Choice], logits: torch.Tensor) -> None:
         """Each sequence draws from its own generator, so its tokens don't depend on who shares its batch."""
+        self.sampled += len(choices)
         temperatures = self._tensor([[choice.request.temperature] for choice in choices])
         logprobs = logits.float().div_(temperatures.where(temperatures > 0, 1.0)).log_softmax(-1)
+        for row, choice in enumerate(choices):
+            if choice.request.top_p < 1:
+                ordered, order = logprobs[row].exp().sort(descending=True)
+                logprobs[row, order[ordered.cumsum(0) - ordered >= choice.request.top_p]] = -torch.inf
+                logprobs[row] = logprobs[row].log_softmax(0)
         totals = logprobs.exp().cumsum_(-1)
         draws = self._tensor([[1.0 - choice.randomness.random()] for choice in choices]) * totals[:, -1:]
         tokens = torch.searchsorted(totals, draws).clamp_(max=logits.shape[-1] - 1)

@@ -1,6 +1,6 @@
 """The requests and replies of vLLM's API that the built-in engine serves."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -22,29 +22,43 @@ class _Body(BaseModel):
     model: str | None = None
 
 
-class CompletionBody(_Body):
-    prompt: list[int] | list[list[int]] | str
+class SamplingBody(_Body):
     n: int = Field(default=1, ge=1, le=1024)
     max_tokens: int = Field(default=16, ge=1)
     temperature: float = Field(default=1.0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     seed: int | None = None
-    logprobs: Literal[0] | None = None
     prompt_logprobs: Literal[0] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     stop_token_ids: list[int] = Field(default_factory=list)
     ignore_eos: bool = False
     # vLLM has these and we don't. Ignoring them would give another distribution than the one asked for.
-    top_p: float = Field(default=1.0, ge=1, le=1)
     top_k: int = Field(default=0, le=0)
     stream: Literal[False] = False
     stop: list[str] | None = Field(default=None, max_length=0)
+
+
+class CompletionBody(SamplingBody):
+    prompt: list[int] | list[list[int]] | str
+    logprobs: Literal[0] | None = None
 
 
 class TokenizeBody(_Body):
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+
+class ChatBody(SamplingBody, TokenizeBody):
+    pass
+
+
+class DetokenizeBody(_Body):
+    tokens: list[Annotated[int, Field(ge=0, lt=2**31)]]
 
 
 class RpcBody(_Body):
@@ -68,7 +82,7 @@ def choice_reply(index: int, choice: Choice, body: CompletionBody, tokenizer: An
     ]
     return {
         "index": index,
-        "text": tokenizer.decode(choice.tokens[:-1] if stopped else choice.tokens, skip_special_tokens=True),
+        "text": _text(choice, tokenizer),
         "logprobs": logprobs,
         "finish_reason": choice.finish_reason,
         "stop_reason": choice.tokens[-1] if stopped and choice.tokens[-1] in body.stop_token_ids else None,
@@ -76,3 +90,19 @@ def choice_reply(index: int, choice: Choice, body: CompletionBody, tokenizer: An
         "prompt_token_ids": request.prompt if body.return_token_ids else None,
         "prompt_logprobs": [None, *scored] if request.score_prompt else None,
     }
+
+
+def chat_choice_reply(index: int, choice: Choice, tokenizer: Any) -> dict[str, Any]:
+    scored = zip(choice.tokens, choice.logprobs, strict=True)
+    return {
+        "index": index,
+        "message": {"role": "assistant", "content": _text(choice, tokenizer)},
+        "logprobs": {"content": [{"token": f"token_id:{token}", "logprob": value} for token, value in scored]},
+        "finish_reason": choice.finish_reason,
+        "token_ids": choice.tokens,
+    }
+
+
+def _text(choice: Choice, tokenizer: Any) -> str:
+    shown = choice.tokens[:-1] if choice.finish_reason == "stop" else choice.tokens
+    return str(tokenizer.decode(shown, skip_special_tokens=True))

@@ -9,18 +9,30 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import transformers
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
 from yeto import __version__
-from yeto.engine.batch import Batch, Request
-from yeto.engine.protocol import ApiError, CompletionBody, RpcBody, TokenizeBody, choice_reply
+from yeto.engine.batch import Batch, Choice, Request
+from yeto.engine.chat import ChatReader
+from yeto.engine.plain import PlainBatch
+from yeto.engine.protocol import (
+    ApiError,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    RpcBody,
+    SamplingBody,
+    TokenizeBody,
+    chat_choice_reply,
+    choice_reply,
+)
 from yeto.engine.runner import Runner
 from yeto.errors import YetoError
 from yeto.modeling.devices import Device
 from yeto.modeling.serving import ServedModel
-from yeto.quant.checkpoint import stop_tokens
+from yeto.quant.checkpoint import read_config, stop_tokens
+from yeto.quant.families import is_packable
 
 BodyT = TypeVar("BodyT", bound=BaseModel)
 Route = Callable[[web.Request], Awaitable[object]]
@@ -30,10 +42,12 @@ class Server:
     def __init__(self, folder: Path, name: str, max_length: int, max_sequences: int) -> None:
         device = Device.of("cpu")
         self.name, self.max_length = name, max_length
-        self.served = ServedModel(folder, device, packed=True)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        packed = is_packable(config := read_config(folder))
+        self.served = ServedModel(folder, device, packed=packed)
+        self.chats = ChatReader(folder, device.compute_dtype, sees="vision_config" in config)
+        self.tokenizer = self.chats.tokenizer
         self.stop_tokens = {*stop_tokens(folder), self.tokenizer.eos_token_id} - {None}
-        self.runner = Runner(Batch(self.served.model, device.place, max_sequences))
+        self.runner = Runner((Batch if packed else PlainBatch)(self.served.model, device.place, max_sequences))
 
     def application(self) -> web.Application:
         routes: dict[tuple[str, str], Route] = {
@@ -42,7 +56,10 @@ class Server:
             ("GET", "/is_paused"): _constant(lambda: {"is_paused": self.runner.paused}),
             ("GET", "/v1/models"): _constant(self._models),
             ("POST", "/v1/completions"): self._completions,
+            ("POST", "/v1/chat/completions"): self._chat,
             ("POST", "/tokenize"): self._tokenize,
+            ("POST", "/detokenize"): self._detokenize,
+            ("GET", "/metrics"): _constant(lambda: f"vllm:generation_tokens_total {self.runner.batch.sampled}\n"),
             ("POST", "/pause"): self._pause,
             ("POST", "/resume"): self._resume,
             ("POST", "/collective_rpc"): self._rpc,
@@ -67,7 +84,7 @@ class Server:
     def _models(self) -> object:
         return {"object": "list", "data": [{"id": self.name, "object": "model", "max_model_len": self.max_length}]}
 
-    def _request(self, prompt: list[int], body: CompletionBody) -> Request:
+    def _request(self, prompt: list[int], body: SamplingBody) -> Request:
         vocabulary = self.served.model.get_input_embeddings().num_embeddings
         if not prompt:
             raise ApiError(400, "The prompt is empty.")
@@ -81,7 +98,9 @@ class Server:
         seed = random.getrandbits(62) if body.seed is None else body.seed
         stops = {*body.stop_token_ids, *(() if body.ignore_eos else self.stop_tokens)}
         max_tokens = min(body.max_tokens, self.max_length - len(prompt))
-        return Request(prompt, body.n, max_tokens, body.temperature, seed, stops, body.prompt_logprobs is not None)
+        return Request(
+            prompt, body.n, max_tokens, body.temperature, seed, stops, body.prompt_logprobs is not None, body.top_p
+        )
 
     async def _completions(self, http: web.Request) -> object:
         body = await self._body(CompletionBody, http)
@@ -89,35 +108,43 @@ class Server:
         requests = [
             self._request(prompt, body) for prompt in (given if given and isinstance(given[0], list) else [given])
         ]
+        return await self._reply(
+            requests, "text_completion", lambda at, choice: choice_reply(at, choice, body, self.tokenizer)
+        )
+
+    async def _chat(self, http: web.Request) -> object:
+        body = await self._body(ChatBody, http)
+        tokens, images = await asyncio.to_thread(self.chats.read, body)
+        request = self._request(tokens, body)
+        request.images = images
+        reply = await self._reply(
+            [request], "chat.completion", lambda at, choice: chat_choice_reply(at, choice, self.tokenizer)
+        )
+        return reply | {"prompt_token_ids": tokens}
+
+    async def _reply(
+        self, requests: list[Request], kind: str, show: Callable[[int, Choice], object]
+    ) -> dict[str, object]:
         await asyncio.gather(*map(self.runner.complete, requests))
         choices = [choice for request in requests for choice in request.choices]
         if not all(math.isfinite(value) for choice in choices for value in choice.logprobs):
             raise ApiError(500, "The model's log-probs are not finite.")
-        prompts, sampled = (
-            sum(len(request.prompt) for request in requests),
-            sum(len(choice.tokens) for choice in choices),
-        )
+        prompts, sampled = sum(len(each.prompt) for each in requests), sum(len(each.tokens) for each in choices)
         return {
             "id": f"cmpl-{uuid.uuid4().hex[:16]}",
-            "object": "text_completion",
+            "object": kind,
             "created": int(time.time()),
             "model": self.name,
-            "choices": [choice_reply(index, choice, body, self.tokenizer) for index, choice in enumerate(choices)],
+            "choices": [show(index, choice) for index, choice in enumerate(choices)],
             "usage": {"prompt_tokens": prompts, "completion_tokens": sampled, "total_tokens": prompts + sampled},
         }
 
     async def _tokenize(self, http: web.Request) -> object:
-        body = await self._body(TokenizeBody, http)
-        try:
-            text = body.prompt or ""
-            if body.messages is not None:
-                text = self.tokenizer.apply_chat_template(
-                    body.messages, add_generation_prompt=body.add_generation_prompt, tokenize=False
-                )
-        except Exception as error:  # a template may raise anything
-            raise ApiError(400, f"The chat template failed: {error}") from None
-        tokens = self.tokenizer.encode(text, add_special_tokens=body.messages is None)
+        tokens, _ = self.chats.read(await self._body(TokenizeBody, http))
         return {"count": len(tokens), "max_model_len": self.max_length, "tokens": tokens, "token_strs": None}
+
+    async def _detokenize(self, http: web.Request) -> object:
+        return {"prompt": self.tokenizer.decode((await self._body(DetokenizeBody, http)).tokens)}
 
     async def _pause(self, http: web.Request) -> object:
         if (mode := http.query.get("mode", "abort")) not in ("abort", "wait", "keep"):
@@ -153,6 +180,6 @@ def _as_handler(route: Route) -> Callable[[web.Request], Awaitable[web.Response]
             reply = await route(http)
         except ApiError as error:
             return web.json_response(error.body, status=error.status)
-        return web.Response() if reply is None else web.json_response(reply)
+        return web.Response(text=reply) if reply is None or isinstance(reply, str) else web.json_response(reply)
 
     return handler

@@ -5,7 +5,7 @@ import sys
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -14,6 +14,7 @@ from yeto.exchange.heartbeats import Progress
 from yeto.exchange.journal import FencedJournal
 from yeto.exchange.records import Part, Record, decode
 from yeto.exchange.run import Run
+from yeto.hardware.catalog import Family
 from yeto.store.opening import WORKER_PATIENCE, open_store
 
 FOLDER_VARIABLE = "YETO_RUN_FOLDER"
@@ -21,6 +22,7 @@ FOLDER_VARIABLE = "YETO_RUN_FOLDER"
 ISLAND_VARIABLE = "YETO_ISLAND"
 INCARNATION_VARIABLE = "YETO_INCARNATION"
 FILE = "assignment.json"
+Reload = Literal["in-place", "restart", "auto"]
 
 
 class Command(Part):
@@ -34,12 +36,29 @@ class Command(Part):
         return [known.get(argument, argument) for argument in self.argv]
 
 
+class EnginePlan(Command):
+    first_port: int | None = None
+    """Of the range that is this replica's own. The built-in engine needs none."""
+
+    @property
+    def is_vllm(self) -> bool:
+        return self.first_port is not None
+
+
 class WorkerPlan(Command):
     island: str
-    engines: list[Command] = Field(default_factory=list)
+    engines: list[EnginePlan] = Field(default_factory=list)
     """A sampler's replicas."""
-    reloads: bool = True
-    """Whether they take new weights in place. If not, they are restarted."""
+    reload: Reload = "in-place"
+    context: int = 0
+    """The tokens that they take in one sequence."""
+
+
+class CardWatch(Part):
+    family: Family
+    cards: list[int]
+    links: bool
+    """Whether the cards' own ports carry the run's traffic."""
 
 
 class Assignment(Record):
@@ -48,7 +67,9 @@ class Assignment(Record):
     node: str
     store: StoreAddress
     workers: list[WorkerPlan]
-    reward: str
+    functions: dict[str, str]
+    """Where this node has each of the job's rewards and tools."""
+    cards: CardWatch | None = None
     folders: dict[str, str]
     """Where this node has the job's `model`, `template` and `awq`."""
 
@@ -67,6 +88,14 @@ def run_folder() -> Path:
 
 def island_folder(incarnation: int) -> Path:
     return run_folder() / f"incarnation-{incarnation}"
+
+
+def last_tick(incarnation: int) -> int | None:
+    """It changes whenever a worker progresses. Its value means nothing, so a clock may jump."""
+    try:
+        return (island_folder(incarnation) / "tick").stat().st_mtime_ns
+    except OSError:
+        return None
 
 
 class ProgressFile:
@@ -91,6 +120,9 @@ class WorkerContext:
     plan: WorkerPlan
     journal: FencedJournal
     progress: ProgressFile
+
+    def tick(self) -> None:
+        (island_folder(self.journal.incarnation) / "tick").touch()
 
     @classmethod
     def load(cls) -> "WorkerContext":

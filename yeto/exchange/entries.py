@@ -1,14 +1,16 @@
 """The journal's entries. A decision exists once it is one of these."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from yeto.config.inventory_file import Role
-from yeto.config.job import Format, Job
+from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import slug
 from yeto.exchange.records import Part, Record
 from yeto.hardware.catalog import Family
+
+FILTERED = "its answers all scored alike, and algorithm.filter_groups is on"
 
 
 class IslandSpec(Part):
@@ -18,9 +20,29 @@ class IslandSpec(Part):
     format: Format | None
     cards: dict[str, int]
     """How many cards each of its nodes gives, in the order of their ranks."""
+    nodes_per_replica: int = 1
+    spares: list[str] = Field(default_factory=list)
+    """Those of its nodes that work only in place of a lost one."""
+    sizes: list[int] = Field(default_factory=list)
+    """The numbers of nodes that a trainer may run on."""
+    tflops: float | None = None
+    price_per_hour: float = 0
+
+    @property
+    def usual_nodes(self) -> list[str]:
+        return [node for node in self.cards if node not in self.spares]
+
+    def replica_nodes(self, node: str) -> list[str]:
+        """Those that share an engine with it. The first takes the requests."""
+        first = list(self.cards).index(node) // self.nodes_per_replica * self.nodes_per_replica
+        return list(self.cards)[first : first + self.nodes_per_replica]
+
+    def samplers(self, nodes: list[str]) -> list[str]:
+        heads = nodes[:: self.nodes_per_replica] if self.role == "sampler" else []
+        return [self.sampler_name(node) for node in heads]
 
     def sampler_name(self, node: str) -> str:
-        """Each node of a sampler island takes its own grants and writes its own shard."""
+        """Each node that takes requests has its own grants, and writes its own shard."""
         return slug(self.name if len(self.cards) == 1 else f"{self.name}@{node}")
 
 
@@ -40,7 +62,37 @@ class Launch(Part):
     data: Dataset
     islands: list[IslandSpec]
     formats: list[Format]
-    """The release streams, smallest first. The trainer follows the first one's grid."""
+    """The release streams, smallest first."""
+    earlier_cost: float = 0
+    """Of the launches before this one."""
+    held_out: Dataset | None = None
+    context: int = 2048
+    """The most tokens in one sequence."""
+    offload: Offload = "none"
+    addresses: dict[str, tuple[str, int]] = Field(default_factory=dict)
+    """Where each trainer node takes the rendezvous, when it is the first."""
+    identities: dict[str, str] = Field(default_factory=dict)
+    """A digest of each node's settings and of the code that it runs."""
+    kept: list[str] = Field(default_factory=list)
+    """Nodes for which nothing has changed, so that their agents go on."""
+    inventory: list[dict[str, Any]] = Field(default_factory=list)
+    """The nodes as normalised, without their variables, which may be secrets."""
+    versions: dict[str, dict[str, str]] = Field(default_factory=dict)
+    """Of each node's software."""
+
+    @property
+    def trainer(self) -> IslandSpec:
+        return next(island for island in self.islands if island.role == "trainer")
+
+    @property
+    def trainer_job(self) -> Job:
+        return self.job.model_copy(update={"trainer": self.job.trainer.model_copy(update={"offload": self.offload})})
+
+    @property
+    def grid(self) -> Format | None:
+        """The trainer follows the smallest format that a sampler serves, as that one strays the furthest."""
+        served = next(format for format in self.formats if any(island.format == format for island in self.islands))
+        return served if self.job.trainer.match_grid and served != "bf16" else None
 
     @property
     def nodes(self) -> list[str]:
@@ -50,11 +102,42 @@ class Launch(Part):
         return next(island for island in self.islands if island.name == name)
 
 
+class Fault(Part):
+    node: str
+    what: str
+    kind: str
+    """`crash`, `hang`, or a failure signature's."""
+    remedy: str = ""
+    log: str = ""
+
+    def __str__(self) -> str:
+        ending = f" Its log ends:\n{self.log}\n" if self.log else " "
+        return f"{self.what}{ending}{self.remedy}".strip()
+
+
+class Exclude(Part):
+    """No island runs on the node until it is readmitted, or launched again."""
+
+    kind: Literal["exclude"] = "exclude"
+    node: str
+    why: Literal["lost", "card", "failing"]
+    fault: Fault
+
+
+class Readmit(Part):
+    kind: Literal["readmit"] = "readmit"
+    node: str
+
+
 class Start(Part):
     """Its number in the journal is the island's incarnation."""
 
     kind: Literal["start"] = "start"
     island: str
+    nodes: list[str]
+    """With none, the island rests."""
+    fault: Fault | None = None
+    """That ended the incarnation before it."""
 
 
 class Grant(Part):
@@ -101,6 +184,7 @@ class Released(Part):
     format: Format
     step: int
     key: str
+    digest: str = ""
 
 
 class Damaged(Part):
@@ -125,7 +209,51 @@ class End(Part):
     reason: str = ""
 
 
-Entry = Launch | Start | Grants | Step | Drop | Released | Damaged | Trained | End
+class Stopping(Part):
+    kind: Literal["stopping"] = "stopping"
+    end: End
+
+
+class Checkpointed(Part):
+    kind: Literal["checkpoint"] = "checkpoint"
+    step: int
+    key: str
+    journal: int
+    """A replay from it begins at this entry."""
+    positions: dict[str, int]
+
+
+class ValidationPart(Part):
+    """Every `parts`th held-out row, from row `part` on."""
+
+    format: Format
+    step: int
+    key: str
+    part: int
+    parts: int
+
+
+class Validated(Part):
+    kind: Literal["validated"] = "validated"
+    part: ValidationPart
+
+
+Entry = (
+    Launch
+    | Start
+    | Exclude
+    | Readmit
+    | Grants
+    | Step
+    | Drop
+    | Released
+    | Damaged
+    | Trained
+    | Checkpointed
+    | Validated
+    | Stopping
+    | End
+)
 
 
 class JournalRecord(Record):

@@ -9,33 +9,40 @@ from yeto.exchange.prompts import place_of
 from yeto.exchange.state import RunState
 
 
-def samplers_of(state: RunState) -> list[str]:
-    islands = (island for island in state.spec.islands if island.role == "sampler")
-    return [island.sampler_name(node) for island in islands for node in island.cards]
+def _oldest_release(state: RunState, prompt: int, released: int) -> int:
+    """What keeps the prompt within the age limit, even if it is trained a step later than its turn."""
+    rollout = state.spec.job.rollout
+    turn = max((prompt - state.dropped) // rollout.prompts_per_step, state.entered_steps)
+    return max(0, min(released, turn + 1 - rollout.max_age)) if rollout.staleness else released
 
 
-def next_grants(state: RunState, delivered: Set[int], speeds: Mapping[str, float]) -> Grants | None:
+def next_grants(
+    state: RunState, delivered: Set[int], speeds: Mapping[str, float], stalled: Set[str] = frozenset()
+) -> Grants | None:
     """Fill the budget, giving each prompt to the sampler that would finish it first.
 
-    With release r out, the prompts of steps up to r + 1 + staleness may be granted. A dropped prompt does not count,
-    so it gives its budget back. `delivered` are the open prompts whose group has arrived.
+    With release r out, the prompts of steps up to r + release.every + staleness may be granted. A dropped prompt does
+    not count, so it gives its budget back. `delivered` are the open prompts whose group has arrived. The grants of a
+    sampler that is gone or `stalled` go to the others.
     """
     job, released = state.spec.job, state.released_step
-    if released is None:
+    samplers = [sampler for sampler in state.samplers() if sampler not in stalled] or state.samplers()
+    if released is None or not samplers:
         return None
-    steps = min(released + 1 + min(job.rollout.staleness, job.rollout.max_age), job.steps)
+    steps = min(released + 1 + min(job.release.every - 1 + job.rollout.staleness, job.rollout.max_age), job.steps)
     room = int(steps * job.rollout.prompts_per_step) - (state.next_prompt - state.dropped)
-    samplers = samplers_of(state)
     waiting = [grant for grant in state.open.values() if grant.prompt not in delivered]
-    orphaned = [grant.prompt for grant in waiting if grant.sampler not in samplers]
     backlog = Counter(grant.sampler for grant in waiting)
     # One that has not been measured counts as the fastest, so that it gets its chance.
-    speed = {sampler: speeds.get(sampler) or max(speeds.values(), default=1.0) for sampler in samplers}
+    fastest = max(speeds.values(), default=1.0)
+    speed = {sampler: speeds.get(sampler) or fastest for sampler in samplers}
+    orphaned = [grant.prompt for grant in waiting if grant.sampler not in speed]
     queue = sorted(((backlog[sampler] + 1) / speed[sampler], sampler) for sampler in samplers)
     grants = []
     for prompt in [*orphaned, *range(state.next_prompt, state.next_prompt + room)]:
         finish, sampler = queue[0]
         heapq.heapreplace(queue, (finish + 1 / speed[sampler], sampler))
-        epoch, row = place_of(prompt, state.spec.data.rows, job.seed)
-        grants.append(Grant(prompt=prompt, epoch=epoch, row=row, sampler=sampler, oldest_release=released))
+        epoch, row = place_of(prompt, state.spec.data.rows, job.seed if job.prompts.shuffle else None)
+        oldest = _oldest_release(state, prompt, released)
+        grants.append(Grant(prompt=prompt, epoch=epoch, row=row, sampler=sampler, oldest_release=oldest))
     return Grants(grants=grants) if grants else None

@@ -1,9 +1,12 @@
 """What each agent says of its node, over and over, under one key."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from pydantic import Field
 
 from yeto.exchange.records import Part, Record, decode
 from yeto.exchange.run import Run
+from yeto.exchange.state import RunState
 
 INTERVAL_S = 2.0
 STALE_AFTER_S = 20.0
@@ -19,6 +22,11 @@ class Progress(Part):
     """Of the release that it published, or built and serves."""
     groups: int = 0
     """That it has appended to its shard."""
+    engine_restarts: int = 0
+    swap_share: float | None = None
+    idle_share: float | None = None
+    groups_per_s: float | None = None
+    probe_gap: float | None = None
     problem: str | None = None
 
 
@@ -37,6 +45,9 @@ class Heartbeat(Record):
     """The last one: the node's workers are gone."""
 
 
+Beats = dict[str, tuple[Heartbeat, float] | None]
+
+
 def read_heartbeat(run: Run, node: str, launch: int) -> tuple[Heartbeat, float] | None:
     """The node's heartbeat for that launch, and its age by the store's clock."""
     key = run.heartbeat_key(node)
@@ -45,3 +56,24 @@ def read_heartbeat(run: Run, node: str, launch: int) -> tuple[Heartbeat, float] 
         if heartbeat.launch == launch:
             return heartbeat, found[1]
     return None
+
+
+def read_heartbeats(run: Run, state: RunState) -> Beats:
+    run.store.calibrate_ages()
+    with ThreadPoolExecutor(32) as pool:
+        return dict(
+            zip(state.agents, pool.map(lambda agent: read_heartbeat(run, *agent), state.agents.items()), strict=True)
+        )
+
+
+def live_nodes(run: Run, state: RunState) -> set[str]:
+    beats = read_heartbeats(run, state)
+    return {node for node, beat in beats.items() if beat and not beat[0].exited and beat[1] < STALE_AFTER_S}
+
+
+def cost_so_far(run: Run, state: RunState, beats: Beats) -> float:
+    """Each launch's price, until the next launch or its last sign of life, by the store's clock."""
+    price = sum(island.price_per_hour for island in state.spec.islands)
+    launch = run.store.get_with_age(run.journal_key(state.launch_number)) if price else None
+    seconds = launch[1] - min((beat[1] for beat in beats.values() if beat), default=launch[1]) if launch else 0
+    return state.spec.earlier_cost + price * max(0.0, seconds) / 3600

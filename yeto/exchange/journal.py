@@ -5,10 +5,11 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from yeto.errors import YetoError
-from yeto.exchange.entries import End, Entry, JournalRecord
-from yeto.exchange.records import Malformed, read
+from yeto.exchange.entries import End, Entry, JournalRecord, Stopping
+from yeto.exchange.records import Malformed, read, require
 from yeto.exchange.run import Run
 from yeto.exchange.state import RunState
 
@@ -41,6 +42,13 @@ class Journal:
             yield record
             start += 1
 
+    def history(self, numbers: range) -> Iterator[JournalRecord]:
+        """Entries that are known to exist, read many at a time."""
+        with ThreadPoolExecutor(16) as pool:
+            for start in range(0, len(numbers), SNAPSHOT_EVERY):
+                keys = map(self.run.journal_key, numbers[start : start + SNAPSHOT_EVERY])
+                yield from pool.map(lambda key: require(JournalRecord, self.run.store, key), keys)
+
     def append(self, decide: Callable[[RunState], Entry | None]) -> RunState:
         """Enter what `decide` makes of the newest state, if anything. It is asked again whenever a rival is faster."""
         with self._lock:
@@ -52,6 +60,11 @@ class Journal:
                         self.run.store.put(self._snapshot_key, self.state.encode())
                     break
             return self.state
+
+    def stop(self, reason: str = "") -> RunState:
+        """Let the trainer save a last checkpoint, and then end the run."""
+        stopping = Stopping(end=End(state="stopped", reason=reason))
+        return self.append(lambda state: None if state.end or state.stopping else stopping)
 
     def end(self, end: End, launch_number: int) -> RunState:
         """End that launch, unless it is over already."""

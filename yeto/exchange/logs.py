@@ -6,6 +6,9 @@ from yeto.config.nodes import slug
 from yeto.exchange.records import Record, require
 from yeto.exchange.run import Run
 
+KEPT_CHUNKS = 10_000
+"""Of each worker."""
+
 
 class LogChunk(Record):
     island: str
@@ -21,6 +24,8 @@ def log_folder(run: Run, island: str, node: str, incarnation: int) -> str:
 def write_chunk(run: Run, island: str, node: str, incarnation: int, number: int, text: str) -> None:
     chunk = LogChunk(island=island, node=node, time=time.time(), text=text)
     run.store.put(f"{log_folder(run, island, node, incarnation)}/{number:010d}", chunk.encode())
+    if number >= KEPT_CHUNKS:
+        run.store.delete(f"{log_folder(run, island, node, incarnation)}/{number - KEPT_CHUNKS:010d}")
 
 
 def chunk_keys(run: Run, island: str | None = None) -> list[str]:

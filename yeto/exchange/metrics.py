@@ -12,6 +12,10 @@ class _StepMetrics(Record):
     values: Metrics
 
 
+def island_kl(island: str) -> str:
+    return f"rollout_corr/kl/{island}"
+
+
 def write_metrics(run: Run, step: int, values: Metrics) -> None:
     run.store.put(run.metrics_key(step), _StepMetrics(values={"step": step, **values}).encode())
 

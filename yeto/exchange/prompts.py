@@ -1,55 +1,79 @@
-"""A run's rows, stored once in chunks, and the order in which they are granted."""
+"""A run's rows and images, each stored once, and the order in which the rows are granted."""
 
 import functools
 import hashlib
-from collections.abc import Iterable
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pydantic_core
+import zstandard
 from numpy.typing import NDArray
+from pydantic import Field
 
 from yeto.exchange.entries import Dataset
-from yeto.exchange.records import Part, Record, require
+from yeto.exchange.records import FORMAT_VERSION, Malformed, Part, Record, decode
 from yeto.exchange.run import Run
 
 CHUNK_ROWS = 256
+IMAGE_MARK = "<image>"
+_MAX_CHUNK_BYTES = 2 << 30
 
 
 class Row(Part):
     messages: list[dict[str, str]]
     ground_truth: Any
     data_source: str
-    extra_info: dict[str, Any]
+    extra_info: dict[str, Any] = Field(default_factory=dict)
+    images: list[str] = Field(default_factory=list)
+    """A digest for each `<image>` in the messages."""
 
 
 class _Chunk(Record):
     rows: list[Row]
 
 
+def _rows_in(data: bytes | None, key: str) -> list[Row]:
+    try:
+        if data is None or not 0 < zstandard.frame_content_size(data) <= _MAX_CHUNK_BYTES:
+            raise Malformed(key, "is missing from the store, or is too large.")
+        return decode(_Chunk, zstandard.decompress(data), key).rows
+    except zstandard.ZstdError:
+        raise Malformed(key, "is not valid zstd.") from None
+
+
 class EncodedRows:
-    """Rows as they will be stored. Bytes take a fraction of the memory of the objects."""
+    """Rows as they will be stored. They come as plain dicts, since a million models would take too long to make."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
+    def __init__(self) -> None:
         self.chunks: list[bytes] = []
-        count, pending = 0, []
-        for row in rows:
-            count += 1
-            pending.append(row)
-            if len(pending) == CHUNK_ROWS:
-                self.chunks.append(_Chunk(rows=pending).encode())
-                pending = []
-        self.chunks += [_Chunk(rows=pending).encode()] if pending else []
-        digest = hashlib.sha256()
-        for chunk in self.chunks:
-            digest.update(chunk)
-        self.dataset = Dataset(digest=digest.hexdigest(), rows=count)
+        self.count = 0
+        self._pending: list[dict[str, Any]] = []
+        self._digest, self._compressor = hashlib.sha256(), zstandard.ZstdCompressor(level=1)
 
-    def first(self) -> Row:
-        return _Chunk.model_validate_json(self.chunks[0]).rows[0]
+    def add(self, row: dict[str, Any]) -> None:
+        self._pending.append(row)
+        if len(self._pending) == CHUNK_ROWS:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._pending:
+            data = pydantic_core.to_json({"format_version": FORMAT_VERSION, "rows": self._pending}, inf_nan_mode="null")
+            self._digest.update(data)
+            self.chunks.append(self._compressor.compress(data))
+            self.count, self._pending = self.count + len(self._pending), []
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        """No row may be added after this."""
+        self._flush()
+        return Dataset(digest=self._digest.hexdigest(), rows=self.count)
 
     def upload(self, run: Run) -> None:
-        keys = [_chunk_key(run, self.dataset, number) for number in range(len(self.chunks))]
+        dataset = self.dataset
+        keys = [_chunk_key(run, dataset, number) for number in range(len(self.chunks))]
         if run.store.size(keys[-1]) is None:  # the last one goes last, and so vouches for the rest
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(run.store.put, keys[:-1], self.chunks))
@@ -62,12 +86,49 @@ def _chunk_key(run: Run, dataset: Dataset, number: int) -> str:
 
 class StoredRows:
     def __init__(self, run: Run, dataset: Dataset) -> None:
-        self._chunk = functools.lru_cache(256)(
-            lambda number: require(_Chunk, run.store, _chunk_key(run, dataset, number))
-        )
+        def chunk(number: int) -> list[Row]:
+            return _rows_in(run.store.get(key := _chunk_key(run, dataset, number)), key)
+
+        self._chunk = functools.lru_cache(256)(chunk)
 
     def __getitem__(self, row: int) -> Row:
-        return self._chunk(row // CHUNK_ROWS).rows[row % CHUNK_ROWS]
+        return self._chunk(row // CHUNK_ROWS)[row % CHUNK_ROWS]
+
+
+class ImageSpool:
+    """Images on their way to the store. They wait on disk, as a dataset's may not fit in memory."""
+
+    def __init__(self) -> None:
+        self.digests: set[str] = set()
+
+    @functools.cached_property
+    def _folder(self) -> "tempfile.TemporaryDirectory[str]":
+        return tempfile.TemporaryDirectory(prefix="yeto-images-")
+
+    def add(self, image: bytes) -> str:
+        if (digest := hashlib.sha256(image).hexdigest()) not in self.digests:
+            Path(self._folder.name, digest).write_bytes(image)
+            self.digests.add(digest)
+        return digest
+
+    def upload(self, run: Run) -> None:
+        def send(digest: str) -> None:
+            run.store.put(f"{run.folder}/images/{digest}", Path(self._folder.name, digest).read_bytes())
+
+        stored = (
+            {each.key.rpartition("/")[2] for each in run.store.objects(f"{run.folder}/images")}
+            if self.digests
+            else set()
+        )
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(send, self.digests - stored))
+
+
+def read_image(run: Run, digest: str) -> bytes:
+    image = run.store.get(key := f"{run.folder}/images/{digest}")
+    if image is None or hashlib.sha256(image).hexdigest() != digest:
+        raise Malformed(key, "is missing, or does not match its digest.")
+    return image
 
 
 @functools.lru_cache(2)
@@ -76,7 +137,7 @@ def _shuffled(rows: int, seed: int, epoch: int) -> NDArray[Any]:
     return np.random.RandomState([seed, epoch]).permutation(rows)
 
 
-def place_of(prompt: int, rows: int, seed: int) -> tuple[int, int]:
-    """The epoch and the row of the run's `prompt`th prompt."""
+def place_of(prompt: int, rows: int, seed: int | None) -> tuple[int, int]:
+    """The epoch and the row of the run's `prompt`th prompt. Without a seed, rows keep their order."""
     epoch, position = divmod(prompt, rows)
-    return epoch, int(_shuffled(rows, seed, epoch)[position])
+    return epoch, position if seed is None else int(_shuffled(rows, seed, epoch)[position])

@@ -1,6 +1,8 @@
 """What every stored record shares: JSON, a format version, and a refusal by name when it can't be read."""
 
 import json
+import time
+from collections.abc import Callable
 from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -71,4 +73,12 @@ def require(kind: type[RecordT], store: Store, key: str) -> RecordT:
     record = read(kind, store, key)
     if record is None:
         raise Malformed(key, "is missing from the store.")
+    return record
+
+
+def await_record(kind: type[RecordT], store: Store, key: str, still_wanted: Callable[[], object]) -> RecordT:
+    """`still_wanted` raises to end the wait."""
+    while (record := read(kind, store, key)) is None:
+        still_wanted()
+        time.sleep(store.poll_seconds)
     return record

@@ -20,6 +20,9 @@ class Answer(Part):
     reward: float
     text: str
     truncated: bool
+    extras: dict[str, float] = Field(default_factory=dict)
+    """The other numbers in the reward's dict."""
+    tool_turns: int = 0
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> "Answer":
@@ -30,7 +33,11 @@ class Answer(Part):
 
 class Group(Record):
     prompt: int
+    row: int = 0
+    island: str = ""
     prompt_tokens: list[Token] = Field(default_factory=list)
+    images: list[Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]] = Field(default_factory=list)
+    """Their digests."""
     answers: list[Answer] = Field(default_factory=list)
     release_digest: str = ""
     """Of the files that the sampler built and served."""

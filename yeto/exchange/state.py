@@ -2,12 +2,36 @@
 
 from pydantic import Field
 
-from yeto.exchange.entries import Damaged, Drop, End, Entry, Grant, Grants, Launch, Released, Start, Step, Trained
+from yeto.config.job import Format
+from yeto.exchange.entries import (
+    Checkpointed,
+    Damaged,
+    Drop,
+    End,
+    Entry,
+    Exclude,
+    Fault,
+    Grant,
+    Grants,
+    Launch,
+    Readmit,
+    Released,
+    Start,
+    Step,
+    Stopping,
+    Trained,
+    Validated,
+    ValidationPart,
+)
 from yeto.exchange.records import Record
 
 
 def shard_name(sampler: str, incarnation: int) -> str:
     return f"{sampler}/{incarnation:010d}"
+
+
+def incarnation_of(shard: str) -> int:
+    return int(shard.rpartition("/")[2])
 
 
 class RunState(Record):
@@ -16,19 +40,36 @@ class RunState(Record):
     entries: int = 0
     launch: Launch | None = None
     launch_number: int = -1
+    stopping: End | None = None
+    """How the run will end, once the trainer has saved a last checkpoint."""
     end: End | None = None
+    agents: dict[str, int] = Field(default_factory=dict)
+    """For each node, the launch that started its agent."""
+    excluded: dict[str, Exclude] = Field(default_factory=dict)
     incarnations: dict[str, int] = Field(default_factory=dict)
-    """Of the islands that have started since the last launch."""
+    placements: dict[str, list[str]] = Field(default_factory=dict)
+    """The nodes that each started island runs on."""
     starts: dict[str, int] = Field(default_factory=dict)
+    failures: dict[str, int] = Field(default_factory=dict)
+    """Each island's, since it last made progress."""
+    last_fault: Fault | None = None
     open: dict[int, Grant] = Field(default_factory=dict)
     """Prompts that are granted, and neither trained nor dropped."""
     next_prompt: int = 0
     dropped: int = 0
     positions: dict[str, int] = Field(default_factory=dict)
     entered_steps: int = 0
+    step_entry: int = 0
+    """The number of the last step's entry."""
     trained_steps: int = 0
     releases: dict[str, Released] = Field(default_factory=dict)
     damaged: dict[str, Damaged] = Field(default_factory=dict)
+    checkpoints: list[Checkpointed] = Field(default_factory=list)
+    """Those that are kept, oldest first."""
+    validations: list[ValidationPart] = Field(default_factory=list)
+    """Those that are still to do."""
+    last_validations: dict[str, int] = Field(default_factory=dict)
+    """By format, the last step for which one was opened."""
 
     @property
     def spec(self) -> Launch:
@@ -41,49 +82,119 @@ class RunState(Record):
         steps = [self.releases[format].step for format in self.spec.formats if format in self.releases]
         return min(steps) if len(steps) == len(self.spec.formats) else None
 
+    @property
+    def needs_full_release(self) -> bool:
+        """Whether some sampler is stuck on the newest release of its stream."""
+        return any(self.releases[format].key == report.key for format, report in self.damaged.items())
+
+    def nodes_of(self, island: str) -> list[str]:
+        """Where it runs, or will."""
+        return self.placements.get(island, self.spec.island(island).usual_nodes)
+
+    @property
+    def cards(self) -> int:
+        """Those at work."""
+        return sum(island.cards[node] for island in self.spec.islands for node in self.nodes_of(island.name))
+
+    def samplers(self, format: Format | None = None) -> list[str]:
+        islands = (island for island in self.spec.islands if format in (None, island.format))
+        return [name for island in islands for name in island.samplers(self.nodes_of(island.name))]
+
+    def validator_of(self, part: ValidationPart) -> str | None:
+        samplers = self.samplers(part.format)
+        return samplers[part.part % len(samplers)] if samplers else None
+
     def is_current(self, island: str, incarnation: int) -> bool:
         return self.end is None and self.incarnations.get(island) == incarnation
-
-    def _open_without(self, prompts: set[int]) -> dict[int, Grant]:
-        return {prompt: grant for prompt, grant in self.open.items() if prompt not in prompts}
 
     def after(self, entry: Entry) -> "RunState":
         changes: dict[str, object]
         match entry:
             case Launch():
-                changes = {"launch": entry, "launch_number": self.entries, "end": None, "incarnations": {}}
-            case Start(island=name):
-                island = self.spec.island(name)
-                samplers = map(island.sampler_name, island.cards) if island.role == "sampler" else ()
-                changes = {
-                    "incarnations": self.incarnations | {name: self.entries},
-                    "starts": self.starts | {name: self.starts.get(name, 0) + 1},
-                    "positions": self.positions | {shard_name(sampler, self.entries): 0 for sampler in samplers},
-                }
+                changes = self._launched(entry)
+            case Start():
+                changes = self._started(entry)
+            case Exclude(node=node):
+                cleared = {name: count for name, count in self.failures.items() if node not in self.nodes_of(name)}
+                changes = {"excluded": self.excluded | {node: entry}, "last_fault": entry.fault, "failures": cleared}
+            case Readmit(node=node):
+                changes = {"excluded": {name: each for name, each in self.excluded.items() if name != node}}
             case Grants(grants=grants):
                 changes = {
                     "open": self.open | {grant.prompt: grant for grant in grants},
                     "next_prompt": max([self.next_prompt, *(grant.prompt + 1 for grant in grants)]),
                 }
             case Step():
-                changes = {
-                    "open": self._open_without({group.prompt for group in entry.groups}),
-                    "positions": self.positions | entry.positions,
-                    "entered_steps": entry.step,
-                }
+                changes = self._stepped(entry)
             case Drop(reasons=reasons):
                 changes = {"open": self._open_without(set(reasons)), "dropped": self.dropped + len(reasons)}
             case Released(format=format):
-                changes = {"releases": self.releases | {format: entry}}
+                changes = {"releases": self.releases | {format: entry}, **self._validations_after(entry)}
             case Damaged(format=format):
                 changes = {"damaged": self.damaged | {format: entry}}
             case Trained(step=step):
-                changes = {"trained_steps": step}
+                changes = {"trained_steps": step, "failures": self.failures | {self.spec.trainer.name: 0}}
+            case Checkpointed():
+                changes = {"checkpoints": [*self.checkpoints, entry][-self.spec.job.checkpoint.keep :]}
+            case Validated(part=part):
+                changes = {"validations": [each for each in self.validations if each != part]}
+            case Stopping(end=end):
+                changes = {"stopping": end}
             case End():
                 changes = {"end": entry}
         return self.model_copy(update={**changes, "entries": self.entries + 1})
 
-    @property
-    def needs_full_release(self) -> bool:
-        """Whether some sampler is stuck on the newest release of its stream."""
-        return any(self.releases[format].key == report.key for format, report in self.damaged.items())
+    def _open_without(self, prompts: set[int]) -> dict[int, Grant]:
+        return {prompt: grant for prompt, grant in self.open.items() if prompt not in prompts}
+
+    def _launched(self, launch: Launch) -> dict[str, object]:
+        kept = set() if self.end or self.stopping else set(launch.kept)
+        undisturbed = [
+            island.name
+            for island in launch.islands
+            if island.name in self.placements
+            and kept & island.cards.keys()
+            and kept >= set(self.placements[island.name])
+        ]
+        return {
+            "launch": launch,
+            "launch_number": self.entries,
+            "stopping": None,
+            "end": None,
+            "agents": {node: self.agents[node] if node in kept else self.entries for node in launch.nodes},
+            "excluded": {},
+            "failures": {},
+            "incarnations": {name: self.incarnations[name] for name in undisturbed},
+            "placements": {name: self.placements[name] for name in undisturbed},
+        }
+
+    def _started(self, start: Start) -> dict[str, object]:
+        name = start.island
+        samplers = self.spec.island(name).samplers(start.nodes)
+        return {
+            "incarnations": self.incarnations | {name: self.entries},
+            "placements": self.placements | {name: start.nodes},
+            "starts": self.starts | {name: self.starts.get(name, 0) + bool(start.nodes)},
+            "failures": self.failures | {name: self.failures.get(name, 0) + bool(start.fault)},
+            "last_fault": start.fault or self.last_fault,
+            "positions": self.positions | {shard_name(sampler, self.entries): 0 for sampler in samplers},
+        }
+
+    def _stepped(self, step: Step) -> dict[str, object]:
+        delivering = {incarnation_of(group.shard) for group in step.groups}
+        return {
+            "open": self._open_without({group.prompt for group in step.groups}),
+            "positions": self.positions | step.positions,
+            "entered_steps": step.step,
+            "step_entry": self.entries,
+            "failures": self.failures | {name: 0 for name, each in self.incarnations.items() if each in delivering},
+        }
+
+    def _validations_after(self, release: Released) -> dict[str, object]:
+        job, format, step = self.spec.job, release.format, release.step
+        is_due = step in (0, job.steps) or job.has_passed(job.validation.every, step)
+        if not job.validates or not is_due or step <= self.last_validations.get(format, -1):
+            return {}
+        count = len(self.samplers(format))
+        parts = [ValidationPart(format=format, step=step, key=release.key, part=at, parts=count) for at in range(count)]
+        return {"validations": self.validations + parts, "last_validations": self.last_validations | {format: step}}

@@ -1,11 +1,12 @@
 # Per device, as the runtime counts them. `names` are the other spellings that tools and makers print.
 # Whole names match, never prefixes: H20 and H200, or 910B4 and 910B4-1, are different cards.
-- {name: 910B1, family: npu, hbm_gib: 64}
-- {name: 910B2, family: npu, hbm_gib: 64}
-- {name: 910B2C, family: npu, hbm_gib: 64}
-- {name: 910B3, family: npu, hbm_gib: 64}
-- {name: 910B4, family: npu, hbm_gib: 32}
-- {name: 910B4-1, family: npu, hbm_gib: 64}
+# `tflops` are the BF16 peaks that verl uses, so that MFUs compare.
+- {name: 910B1, family: npu, hbm_gib: 64, tflops: 354}
+- {name: 910B2, family: npu, hbm_gib: 64, tflops: 354}
+- {name: 910B2C, family: npu, hbm_gib: 64, tflops: 354}
+- {name: 910B3, family: npu, hbm_gib: 64, tflops: 354}
+- {name: 910B4, family: npu, hbm_gib: 32, tflops: 354}
+- {name: 910B4-1, family: npu, hbm_gib: 64, tflops: 354}
 - name: 910C
   family: npu
   hbm_gib: 64
@@ -15,14 +16,15 @@
 - name: A100
   family: cuda
   hbm_gib: 80
+  tflops: 312
   names: [A100-80GB, A100-SXM4-80GB, A100 80GB PCIe, A100-PCIE-80GB]
-- {name: A100-40GB, family: cuda, hbm_gib: 40, names: [A100-SXM4-40GB, A100-PCIE-40GB]}
-- {name: A800, family: cuda, hbm_gib: 80, names: [A800-80GB, A800-SXM4-80GB, A800 80GB PCIe]}
-- {name: H100, family: cuda, hbm_gib: 80, names: [H100 80GB, H100 80GB HBM3, H100 SXM, H100 PCIe]}
-- {name: H800, family: cuda, hbm_gib: 80, names: [H800 PCIe]}
-- {name: H20, family: cuda, hbm_gib: 96}
-- {name: H20-3e, family: cuda, hbm_gib: 141}
-- {name: H200, family: cuda, hbm_gib: 141, names: [H200 NVL]}
+- {name: A100-40GB, family: cuda, hbm_gib: 40, tflops: 312, names: [A100-SXM4-40GB, A100-PCIE-40GB]}
+- {name: A800, family: cuda, hbm_gib: 80, tflops: 312, names: [A800-80GB, A800-SXM4-80GB, A800 80GB PCIe]}
+- {name: H100, family: cuda, hbm_gib: 80, tflops: 989, names: [H100 80GB, H100 80GB HBM3, H100 SXM, H100 PCIe]}
+- {name: H800, family: cuda, hbm_gib: 80, tflops: 989, names: [H800 PCIe]}
+- {name: H20, family: cuda, hbm_gib: 96, tflops: 148}
+- {name: H20-3e, family: cuda, hbm_gib: 141, tflops: 148}
+- {name: H200, family: cuda, hbm_gib: 141, tflops: 989, names: [H200 NVL]}
 - {name: B200, family: cuda, hbm_gib: 180}
 - {name: L20, family: cuda, hbm_gib: 48}
 - {name: L40S, family: cuda, hbm_gib: 48}

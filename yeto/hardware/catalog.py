@@ -24,6 +24,7 @@ class Card:
     family: Family
     hbm_gib: float | None = None
     names: tuple[str, ...] = ()
+    tflops: float | None = None
 
 
 def _bare(name: str) -> str:

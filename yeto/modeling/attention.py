@@ -11,6 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from yeto.errors import YetoError
 
+_DENSE_TOKENS = 256
+"""Up to here, one masked product over a tree is quicker than one for each branch."""
 Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float | None, int | None], torch.Tensor]
 """From the layer, query, key and value [batch, heads, tokens, size], scale and sliding window, to the output."""
 
@@ -26,33 +28,55 @@ def attention_forward(
     return output.transpose(1, 2), None
 
 
+class _Tree:
+    """A prompt and its branches. A branch sees the prompt and itself."""
+
+    def __init__(self, prompt: int, branches: Sequence[int], device: torch.device) -> None:
+        self.prompt, self.branches = prompt, [length for length in branches if length]
+        places = [*range(prompt), *(prompt + at for length in self.branches for at in range(length))]
+        self.positions = torch.tensor(places, device=device)
+
+    def _visible(self, queries: torch.Tensor, keys: torch.Tensor, window: int | None) -> torch.Tensor:
+        distance = queries[:, None] - keys
+        return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+
+    def mask(self, window: int | None) -> torch.Tensor | None:
+        """Of the whole tree if it is small or has one branch, and otherwise of its longest branch."""
+        if len(self.branches) < 2:
+            plain = window is None or len(self.positions) <= window
+            return None if plain else self._visible(self.positions, self.positions, window)
+        if len(self.positions) > _DENSE_TOKENS:
+            longest = torch.arange(self.prompt + max(self.branches), device=self.positions.device)
+            return self._visible(longest, longest, window)
+        owners = [0] * self.prompt + [at for at, length in enumerate(self.branches, 1) for _ in range(length)]
+        owner = torch.tensor(owners, device=self.positions.device)
+        return self._visible(self.positions, self.positions, window) & ((owner == 0) | (owner[:, None] == owner))
+
+    def attend(
+        self, states: Sequence[torch.Tensor], mask: torch.Tensor | None, scale: float | None
+    ) -> list[torch.Tensor]:
+        if mask is None or len(mask) == len(self.positions):
+            query, key, value = states
+            return [scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)]
+        (query, *queries), (key, *keys), (value, *values) = (
+            each.split([self.prompt, *self.branches], dim=2) for each in states
+        )
+        outputs = [scaled_dot_product_attention(query, key, value, mask[: self.prompt, : self.prompt], scale=scale)]
+        for length, own_query, own_key, own_value in zip(self.branches, queries, keys, values, strict=True):
+            end = self.prompt + length
+            seen = torch.cat([key, own_key], dim=2), torch.cat([value, own_value], dim=2)
+            outputs.append(scaled_dot_product_attention(own_query, *seen, mask[self.prompt : end, :end], scale=scale))
+        return outputs
+
+
 class PackedRow:
-    """Trees side by side. Each is a prompt's length and its branches' lengths; a branch sees the prompt and itself."""
+    """Trees side by side, each given as its prompt's length and its branches' lengths."""
 
     def __init__(self, trees: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> None:
-        self.lengths = [prompt + sum(branches) for prompt, branches in trees]
-        self._positions = [
-            torch.tensor([*range(prompt), *(prompt + at for length in branches for at in range(length))], device=device)
-            for prompt, branches in trees
-        ]
-        self._branches = [
-            torch.tensor(
-                [0] * prompt + [at for at, length in enumerate(branches, 1) for _ in range(length)], device=device
-            )
-            if len(branches) > 1
-            else None
-            for prompt, branches in trees
-        ]
-        self.positions = torch.cat(self._positions)[None]
+        self._trees = [_Tree(prompt, branches, device) for prompt, branches in trees]
+        self.lengths = [len(tree.positions) for tree in self._trees]
+        self.positions = torch.cat([tree.positions for tree in self._trees])[None]
         self._masks: dict[int | None, list[torch.Tensor | None]] = {}
-
-    @staticmethod
-    def _mask(positions: torch.Tensor, branches: torch.Tensor | None, window: int | None) -> torch.Tensor | None:
-        if branches is None and (window is None or len(positions) <= window):
-            return None
-        distance = positions[:, None] - positions
-        visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
-        return visible if branches is None else visible & ((branches == 0) | (branches[:, None] == branches))
 
     def __call__(
         self,
@@ -64,15 +88,9 @@ class PackedRow:
         window: int | None,
     ) -> torch.Tensor:
         if window not in self._masks:
-            self._masks[window] = [
-                self._mask(*tree, window) for tree in zip(self._positions, self._branches, strict=True)
-            ]
+            self._masks[window] = [tree.mask(window) for tree in self._trees]
         # Fused kernels on cards take a mask or grouped heads, but not both.
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
-        parts = zip(
-            *(each.split(self.lengths, dim=2) for each in (query, key, value)), self._masks[window], strict=True
-        )
-        outputs = [
-            scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale) for q, k, v, mask in parts
-        ]
-        return torch.cat(outputs, dim=2)
+        states = zip(*(each.split(self.lengths, dim=2) for each in (query, key, value)), strict=True)
+        parts = zip(self._trees, states, self._masks[window], strict=True)
+        return torch.cat([output for tree, own, mask in parts for output in tree.attend(own, mask, scale)], dim=2)

@@ -14,7 +14,7 @@ from transformers.integrations.moe import ExpertsInterface
 from yeto.errors import BadInput, some
 from yeto.modeling.arrays import to_torch
 from yeto.modeling.attention import attention_forward
-from yeto.modeling.experts import experts_forward
+from yeto.modeling.experts import experts_forward, route_in_fp32
 from yeto.quant.weights import Weight
 
 _OURS = "yeto"
@@ -43,6 +43,7 @@ def build_empty(config: dict[str, Any], dtype: torch.dtype, *, packed: bool) -> 
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
         attention = _OURS if packed else "sdpa"
         model = loader.from_config(parsed, dtype=dtype, attn_implementation=attention, experts_implementation=_OURS)
+    route_in_fp32(model)
     return model.eval()  # dropout would set the trainer apart from the sampler
 
 

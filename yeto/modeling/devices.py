@@ -1,6 +1,7 @@
 """The one place that knows how torch reaches each family's devices."""
 
 import os
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -44,6 +45,23 @@ class Device:
     @property
     def has_fused_adam(self) -> bool:
         return self.place.type != "npu"
+
+    @property
+    def is_host(self) -> bool:
+        return self.place.type == "cpu"
+
+    def measure_flops(self) -> float:
+        """The rate of a large product, for a card whose maker states none."""
+        size = 1024 if self.is_host else 8192
+        matrix, seconds = torch.ones(size, size, dtype=self.compute_dtype, device=self.place), []
+        for _ in range(6):
+            started = time.perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            seconds.append(time.perf_counter() - started)
+        return 2 * size**3 / min(seconds)
+
+
+HOST = torch.device("cpu")
 
 
 def join_island(family: Family) -> Device:

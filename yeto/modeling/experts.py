@@ -8,16 +8,39 @@ from torch.nn.functional import linear
 from yeto.modeling.grid import round_activations
 
 
+def routers(model: Any) -> list[Any]:
+    """The modules that choose experts: each stands beside them, and has a row of weights for each."""
+    blocks = [module for module in model.modules() if hasattr(getattr(module, "experts", None), "gate_up_proj")]
+    return [child for block in blocks for name, child in block.named_children() if name in ("gate", "router")]
+
+
+def route_in_fp32(model: Any) -> None:
+    """In BF16, near ties between experts would fall differently with each batch's shape."""
+    for router in routers(model):
+        router.float().register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
+
+
+def stack_expert_rows(model: Any) -> None:
+    """FSDP pads the first dimension to a multiple of the ranks. Counted in rows, and not in experts, that is little."""
+    for module in model.modules():
+        for name in ("gate_up_proj", "down_proj"):
+            if isinstance(fused := getattr(module, name, None), torch.nn.Parameter):
+                setattr(module, name, torch.nn.Parameter(fused.flatten(0, 1), fused.requires_grad))
+
+
 def experts_forward(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     rounded = round_activations if getattr(experts, "rounds_activations", False) else torch.nn.Identity()
     order = chosen.flatten().argsort(stable=True)
     tokens = order // chosen.shape[-1]
-    counts = torch.bincount(chosen.flatten(), minlength=len(experts.down_proj)).tolist()
+    counts = torch.bincount(chosen.flatten(), minlength=experts.num_experts).tolist()
+    gates_ups, downs = (
+        each.view(len(counts), -1, each.shape[-1]) for each in (experts.gate_up_proj, experts.down_proj)
+    )
     inputs = rounded(hidden)[tokens].split(counts)
     # Unbinding builds one gradient for all experts. Indexing would build a full-sized one for each.
     outputs = [
         linear(rounded(experts._apply_gate(linear(own, gate_up))), down)
-        for own, gate_up, down in zip(inputs, experts.gate_up_proj.unbind(), experts.down_proj.unbind(), strict=True)
+        for own, gate_up, down in zip(inputs, gates_ups.unbind(), downs.unbind(), strict=True)
         if len(own)
     ]
     weighted = torch.cat(outputs).float() * weights.flatten()[order, None].float()

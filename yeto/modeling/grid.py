@@ -51,9 +51,12 @@ def round_activations(values: torch.Tensor) -> torch.Tensor:
     return rounded
 
 
-def round_inputs_of(module: torch.nn.Module) -> None:
+def _rounded_input(module: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor] | None:
+    return (round_activations(inputs[0]),) if module.rounds_activations else None
+
+
+def round_inputs_of(module: Any, rounds: bool = True) -> None:
     """For a linear, or for fused experts, whose forward pass in `modeling.experts` looks for the mark."""
-    if isinstance(module, torch.nn.Linear):
-        module.register_forward_pre_hook(lambda _, inputs: (round_activations(inputs[0]),))
-    else:
-        module.rounds_activations = True  # type: ignore[assignment]
+    if isinstance(module, torch.nn.Linear) and not hasattr(module, "rounds_activations"):
+        module.register_forward_pre_hook(_rounded_input)
+    module.rounds_activations = rounds

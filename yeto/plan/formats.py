@@ -5,49 +5,59 @@ from typing import Any
 from yeto.config.job import Format, Job
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput
-from yeto.hardware.catalog import Family
 from yeto.quant.checkpoint import text_config
-from yeto.quant.families import family_of, has_experts, model_type
+from yeto.quant.families import family_of, has_experts, is_packable, model_type
 from yeto.quant.source import refuse_if_quantized
 
 SMALLEST_FIRST: tuple[Format, ...] = ("w4a8", "w8a8", "bf16")
 
 
-def loadable(family: Family, config: dict[str, Any]) -> tuple[Format, ...]:
-    """Ascend takes W4A8 for routed experts only, and vLLM on CUDA has no kernel for it."""
-    return SMALLEST_FIRST if family == "cpu" or (family == "npu" and has_experts(config)) else SMALLEST_FIRST[1:]
+def loadable(island: Island, config: dict[str, Any]) -> tuple[Format, ...]:
+    """Ascend takes W4A8 for routed experts only, and vLLM elsewhere has no kernel for it."""
+    takes_w4a8 = not island.runs_vllm or (island.family == "npu" and has_experts(config))
+    return SMALLEST_FIRST if takes_w4a8 else SMALLEST_FIRST[1:]
 
 
-def island_format(island: Island, inventory: Inventory, config: dict[str, Any] | None) -> Format:
+def island_format(island: Island, config: dict[str, Any] | None) -> Format:
     """Without the model's config, the answer is provisional."""
-    choices = loadable(island.family, {"num_experts": 1} if config is None else config)
+    choices = loadable(island, {"num_experts": 1} if config is None else config)
     if island.format not in (None, *choices):
         kind = "a dense model" if island.family == "npu" else "any model"
         raise BadInput(
-            f"{inventory.path}: the island {island.name!r} asks for {island.format}, which the "
-            f"engine on {island.family} "
-            f"does not load for {kind}. Use `format: {choices[0]}`."
+            f"the island {island.name!r} asks for {island.format}, which vLLM on {island.family} does not load for "
+            f"{kind}. Use `format: {choices[0]}`."
         )
     return island.format or choices[0]
 
 
-def require_trainable(job: Job, config: dict[str, Any]) -> None:
+def _parallelism_problem(job: Job, config: dict[str, Any], trainer: Island) -> str | None:
+    settings, text = job.trainer, text_config(config)
+    ranks = sum(len(member.cards) for member in trainer.working)
+    for key, size in (("shard_ranks", settings.shard_ranks or 1), ("sequence_parallel", settings.sequence_parallel)):
+        if ranks % size:
+            return f"trainer.{key} is {size}, which does not divide the trainer's {ranks} ranks. Change one of the two."
+    if settings.sequence_parallel > 1 and not is_packable(config):
+        return (
+            "trainer.sequence_parallel shares out plain attention's heads, and this model has a vision tower, or "
+            "linear, sparse or soft-capped attention, which needs the whole sequence. Remove that key."
+        )
+    if (heads := text.get("num_attention_heads", 0)) % settings.sequence_parallel:
+        return f"trainer.sequence_parallel is {settings.sequence_parallel}, which does not divide its {heads} heads."
+    if (settings.train_layers or 0) > (layers := text.get("num_hidden_layers", 0)):
+        return f"trainer.train_layers is {settings.train_layers}, and it has {layers} layers. Lower that."
+    if not settings.freeze_vision and "vision_config" not in config:
+        return "trainer.freeze_vision is false, and it has no vision tower. Remove that key."
+    return None
+
+
+def require_trainable(job: Job, config: dict[str, Any], inventory: Inventory) -> None:
     refuse_if_quantized(config, job.model)
     family_of(config)
     text = text_config(config)
-    kinds = set(text.get("layer_types") or ()) - {"full_attention", "sliding_attention"}
-    obstacles = [f"{kind} layers" for kind in sorted(kinds)]
-    marks = {
-        "vision_config": "a vision tower",
-        "index_topk": "sparse attention",
-        "attn_logit_softcapping": "soft-capped attention",
-    }
-    obstacles += [what for key, what in {**marks, "is_encoder_decoder": "an encoder"}.items() if text.get(key)]
-    if obstacles:
-        raise BadInput(
-            f"{job.model}: {model_type(config)} has {' and '.join(obstacles)}, which the trainer does not support. "
-            "Use a text decoder with full or sliding attention."
-        )
+    if text.get("is_encoder_decoder") or not all(text.get(key) for key in ("num_hidden_layers", "num_attention_heads")):
+        raise BadInput(f"{job.model}: {model_type(config)} is not a decoder in Llama's layout. Use another model.")
+    if problem := _parallelism_problem(job, config, inventory.trainer):
+        raise BadInput(f"{job.model}: {problem}")
     context, wanted = text.get("max_position_embeddings"), job.rollout.max_prompt_tokens + job.rollout.max_new_tokens
     if isinstance(context, int) and job.rollout.max_new_tokens >= context:
         raise BadInput(

@@ -1,6 +1,7 @@
 """A job's inputs, read and checked on this machine before any node is dialled."""
 
 import asyncio
+import contextlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,37 +9,87 @@ from typing import Any
 from yeto.config.job import Job
 from yeto.config.nodes import Inventory
 from yeto.errors import BadInput
+from yeto.exchange.census import Census, take_census
 from yeto.exchange.folders import FolderSource, fingerprint
-from yeto.exchange.prompts import EncodedRows
 from yeto.plan.formats import require_trainable
 from yeto.quant import hub
-from yeto.quant.checkpoint import read_config, read_json_object
+from yeto.quant.checkpoint import read_config
 from yeto.quant.source import Source
-from yeto.tasks.dataset import read_rows
-from yeto.tasks.reward_files import reward_files, split_reward
-from yeto.tasks.rewards import RewardFailed, try_reward
+from yeto.tasks.function_files import function_files, split_function
+from yeto.tasks.lengths import Ruler, chat_template
+from yeto.tasks.preparing import Data, prepare_data
+from yeto.tasks.trial import LacksModule, try_functions
 
 
 @dataclass
 class Inputs:
     job: Job
-    rows: EncodedRows
-    reward_files: dict[str, bytes]
+    data: Data = field(init=False)
+    functions: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    """For each reward and tool of the user's, the files that travel with it."""
     folders: dict[str, FolderSource] = field(default_factory=dict)
     config: dict[str, Any] | None = None
     """The model's. None while only the nodes have it."""
+    census: Census | None = None
     deferred: list[str] = field(default_factory=list)
-    """Checks that this machine can't make, and leaves to the preflight."""
+    """Checks that this machine can't make, and leaves to the nodes."""
 
 
-def read_inputs(job: Job, inventory: Inventory) -> Inputs:
-    reward_file, _ = split_reward(job.reward)
-    inputs = Inputs(job, EncodedRows(read_rows(Path(job.data))), reward_files(reward_file) if reward_file else {})
-    _check_reward(inputs, inventory)
-    for key, name in {"model": job.model, "template": job.release.template, "awq": job.release.awq}.items():
-        if name:
-            _find_folder(inputs, inventory, key, name)
+def read_inputs(job: Job, inventory: Inventory, cache: Path) -> Inputs:
+    inputs = Inputs(job)
+    rewards = [job.reward] if isinstance(job.reward, str) else job.reward.values()
+    for name in [*(each for each in rewards if each.lower() != "auto" or each is not job.reward), *job.tools.functions]:
+        file, _ = split_function(name, "tool" if name in job.tools.functions else "reward")
+        inputs.functions |= {name: function_files(file)} if file else {}
+    named = {"model": job.model, "template": job.release.template, "awq": job.release.awq}
+    found = {key: _find_folder(inputs, inventory, key, name) for key, name in named.items() if name}
+    inputs.data = prepare_data(job, _ruler(inputs, inventory, found["model"]))
+    if job.epochs:
+        steps = max(1, job.epochs * inputs.data.rows.dataset.rows // job.rollout.prompts_per_step)
+        inputs.job = job.model_copy(update={"steps": steps})
+    require_images_supported(inputs)
+    try:
+        asyncio.run(try_functions(job, {}, list(inputs.data.trials.values())))
+    except LacksModule as failure:
+        if _all_here(inventory, "sampler"):
+            raise
+        inputs.deferred.append(
+            f"the reward and the tools, which need a module that this machine lacks ({str(failure).splitlines()[0]})"
+        )
+    inputs.census = take_census(inputs.config, cache) if inputs.config else None
+    if not inputs.census:
+        inputs.deferred.append("the trainer's memory, which needs the model's config.json and the `train` extra")
     return inputs
+
+
+def require_images_supported(inputs: Inputs) -> None:
+    if place := inputs.data.first_with_images:
+        if inputs.config and "vision_config" not in inputs.config:
+            raise BadInput(
+                f"{place}: has an image, and {inputs.job.model} reads only text. Use a vision-language model."
+            )
+        if inputs.job.tools.functions:
+            raise BadInput(
+                f"{place}: has an image, and the job has tools. vLLM takes images only with text, so a second turn "
+                "would be tokenized again. Remove one of the two."
+            )
+
+
+def _ruler(inputs: Inputs, inventory: Inventory, folder: Path | None) -> Ruler | None:
+    job = inputs.job
+    if folder:
+        inputs.config = read_config(folder)
+        require_trainable(job, inputs.config, inventory)
+        if not chat_template(folder):
+            raise BadInput(
+                f"{job.model}: has no tokenizer with a chat template. Use an instruct model, "
+                "or add chat_template.jinja."
+            )
+        with contextlib.suppress(ValueError):
+            in_parts = "vision_config" in inputs.config
+            return Ruler(folder, job.prompts.template_options, job.rollout.max_prompt_tokens, in_parts=in_parts)
+    inputs.deferred.append("the prompts' lengths, which need the model's tokenizer.json; the samplers drop long ones")
+    return None
 
 
 def _all_here(inventory: Inventory, role: str) -> bool:
@@ -46,27 +97,18 @@ def _all_here(inventory: Inventory, role: str) -> bool:
     return all(node.is_local and node.runtime == "host" and not node.python for node in nodes)
 
 
-def _check_reward(inputs: Inputs, inventory: Inventory) -> None:
-    job = inputs.job
-    try:
-        asyncio.run(try_reward(job.reward, inputs.rows.first(), job.rollout.reward_timeout_s))
-    except RewardFailed as failure:
-        if not failure.lacks_module or _all_here(inventory, "sampler"):
-            raise BadInput(
-                f"The reward {job.reward} fails on the first row of {job.data}: {failure}\n"
-                "It is called by keyword, with data_source, solution_str, ground_truth and extra_info."
-            ) from None
-        inputs.deferred.append(f"the reward, which needs a module that this machine lacks ({failure})")
+def model_folder(name: str) -> Path:
+    """Where this machine has the model's config, fetched if it is a hub's."""
+    if Path(name).is_absolute():
+        return Path(name)
+    if not hub.is_hub_name(name):
+        raise BadInput(f"The model {name!r} is neither a folder beside the job file nor a hub name. Correct `model`.")
+    return hub.fetch(name, weights=False)
 
 
-def _find_folder(inputs: Inputs, inventory: Inventory, key: str, name: str) -> None:
-    folder = Path(name)
-    if not folder.is_absolute():
-        if not hub.is_hub_name(name):
-            raise BadInput(
-                f"The model {name!r} is neither a folder beside the job file nor a hub name. Correct `model`."
-            )
-        folder = hub.fetch(name, weights=False)
+def _find_folder(inputs: Inputs, inventory: Inventory, key: str, name: str) -> Path | None:
+    folder = model_folder(name)
+    if not Path(name).is_absolute():
         inputs.folders[key] = FolderSource(name=name, on_hub=True, identity=folder.name)
     elif folder.exists() or _all_here(inventory, "trainer"):
         if not folder.is_dir():
@@ -77,18 +119,5 @@ def _find_folder(inputs: Inputs, inventory: Inventory, key: str, name: str) -> N
     else:
         inputs.folders[key] = FolderSource(name=name)
         inputs.deferred.append(f"the {key} {name}, which is not on this machine and must be on the trainer's nodes")
-        return
-    if key == "model":
-        inputs.config = read_config(folder)
-        require_trainable(inputs.job, inputs.config)
-        _require_chat_template(name, folder)
-
-
-def _require_chat_template(name: str, folder: Path) -> None:
-    settings = folder / "tokenizer_config.json"
-    if not any(folder.glob("chat_template.*")) and not (
-        settings.exists() and read_json_object(settings).get("chat_template")
-    ):
-        raise BadInput(
-            f"{name}: has no tokenizer with a chat template. Use an instruct model, or add chat_template.jinja."
-        )
+        return None
+    return folder

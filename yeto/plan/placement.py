@@ -1,45 +1,92 @@
 """From an inventory and a job to the journal's launch entry and each node's workers."""
 
+import hashlib
 from collections.abc import Mapping
+from typing import Any
 
 from yeto import __version__
-from yeto.config.job import Format
-from yeto.config.nodes import Inventory
+from yeto.config.job import Format, Job
+from yeto.config.nodes import Inventory, Island, Node
 from yeto.errors import BadInput
-from yeto.exchange.assignment import WorkerPlan
+from yeto.exchange.assignment import CardWatch, WorkerPlan
 from yeto.exchange.entries import IslandSpec, Launch
-from yeto.plan.commands import NodeFacts, sampler_plan, trainer_plan
+from yeto.plan.commands import NodeFacts, trainer_plan
+from yeto.plan.engines import context_length, sampler_plan
+from yeto.plan.fitting import divides_ranks, fit, least_offload, shortfall
 from yeto.plan.formats import SMALLEST_FIRST, island_format
 from yeto.plan.inputs import Inputs
+from yeto.plan.memory import TrainerModel
+from yeto.plan.replicas import replica_shape, require_room
 
-# A replay gives the same weights whatever these are. The journal keeps each step's learning rate.
-_MAY_CHANGE = {
-    *("steps", "reward", "model", "data", "optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps"),
-    *("rollout.staleness", "rollout.max_age", "rollout.max_prompt_tokens", "rollout.reward_timeout_s"),
-    *("trainer.micro_batch_tokens", "release.full_every", "release.also"),
-}
+
+def plan_islands(inventory: Inventory, config: dict[str, Any] | None, *, check_room: bool = True) -> list[IslandSpec]:
+    try:
+        return [_island_spec(inventory, island, config, check_room) for island in inventory.islands]
+    except BadInput as error:
+        raise BadInput(f"{inventory.path}: {error}") from None
+
+
+def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | None, check_room: bool) -> IslandSpec:
+    format, span = island_format(island, config) if island.role == "sampler" else None, 1
+    if format and island.runs_vllm:
+        shape = replica_shape(island, format, config or {})
+        span = shape.nodes
+        if check_room:
+            require_room(island, shape, format)
+    card = inventory.catalog.find(island.members[0].node.card or "")
+    return IslandSpec(
+        name=island.name,
+        role=island.role,
+        family=island.family,
+        format=format,
+        cards={member.node.name: len(member.cards) for member in island.members},
+        nodes_per_replica=span,
+        spares=[member.node.name for member in island.members if member.node.spare],
+        sizes=[len(island.working)] if island.role == "trainer" else [],
+        tflops=card.tflops if card else None,
+        price_per_hour=sum(
+            (each.node.price_per_hour or 0) * len(each.cards) / each.node.cards for each in island.members
+        ),
+    )
+
+
+def formats_of(islands: list[IslandSpec], job: Job) -> list[Format]:
+    return [
+        format for format in SMALLEST_FIRST if format in {*(island.format for island in islands), *job.release.also}
+    ]
 
 
 def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
-    islands = [
-        IslandSpec(
-            name=island.name,
-            role=island.role,
-            family=island.family,
-            format=island_format(island, inventory, inputs.config) if island.role == "sampler" else None,
-            cards={member.node.name: len(member.cards) for member in island.members},
-        )
-        for island in inventory.islands
-    ]
-    wanted: set[Format | None] = {*(island.format for island in islands), *inputs.job.release.also}
+    """Until the model is counted, the offload mode is provisional."""
+    job, islands, trainer = inputs.job, plan_islands(inventory, inputs.config), inventory.trainer
+    formats, offload = formats_of(islands, job), "none" if job.trainer.offload == "auto" else job.trainer.offload
+    if inputs.census and inputs.config:
+        model = TrainerModel(inputs.census, inputs.config, job, formats, trainer.family == "cpu")
+        if not (chosen := least_offload(model, trainer, len(trainer.working))).fits:
+            raise BadInput(f"{inventory.path}: {shortfall(model, trainer, chosen)} `yeto rl plan` has the details.")
+        offload, counts = chosen.offload, {len(member.cards) for member in trainer.members}
+        if job.faults.shrink and len(counts) == 1:
+            whole = (size for size in range(1, len(trainer.working) + 1) if divides_ranks(job, size * min(counts)))
+            islands[0] = islands[0].model_copy(
+                update={"sizes": [size for size in whole if fit(model, trainer, offload, size).fits]}
+            )
     return Launch(
         yeto_version=__version__,
-        job=inputs.job,
-        model_identity=inputs.folders["model"].identity or inputs.job.model,
-        data=inputs.rows.dataset,
+        job=job,
+        model_identity=inputs.folders["model"].identity or job.model,
+        data=inputs.data.rows.dataset,
+        held_out=inputs.data.held_out.dataset if inputs.data.held_out else None,
         islands=islands,
-        formats=[format for format in SMALLEST_FIRST if format in wanted],
+        formats=formats,
+        context=context_length(job, inputs.config or {}),
+        offload=offload,
+        inventory=[node.without_secrets() for node in inventory.nodes],
     )
+
+
+def node_identity(node: Node, *more: object) -> str:
+    """Of its variables only the names count, since a digest of a weak secret could be guessed."""
+    return hashlib.sha256(repr([node.without_secrets(), *more]).encode()).hexdigest()
 
 
 def plan_workers(
@@ -50,36 +97,20 @@ def plan_workers(
     for island in inventory.islands:
         format = launch.island(island.name).format
         for member in island.members:
-            own = facts[member.node.name]
             workers[member.node.name].append(
-                sampler_plan(island, member, own, format, inputs.job, inputs.config or {})
+                sampler_plan(island, member, facts, format, inputs.job, inputs.config or {})
                 if format
-                else trainer_plan(island, member, own, facts[island.members[0].node.name])
+                else trainer_plan(island, member, facts[member.node.name], facts[island.members[0].node.name])
             )
     return workers
 
 
-def _settings(launch: Launch) -> dict[str, object]:
-    flat: dict[str, object] = {
-        "the model's files": launch.model_identity[:12],
-        "the data's rows": launch.data.digest[:12],
-    }
-    flat["the trainer's grid"] = launch.formats[0]
-    for key, value in launch.job.model_dump().items():
-        flat |= {f"{key}.{inner}": each for inner, each in value.items()} if isinstance(value, dict) else {key: value}
-    return flat
-
-
-def require_resumable(name: str, before: Launch, now: Launch, entered_steps: int) -> None:
-    old, new = _settings(before), _settings(now)
-    changes = [
-        f"{key} was {old[key]!r} and is now {new[key]!r}"
-        for key in new
-        if old[key] != new[key] and key not in _MAY_CHANGE
-    ]
-    if now.job.steps < entered_steps:
-        changes.append(f"steps is {now.job.steps}, and {entered_steps} are taken")
-    if changes:
-        raise BadInput(
-            f"The run {name!r} cannot be resumed: {'; '.join(changes)}. Undo that, or give --run a new name."
-        )
+def card_watch(node: Node, launch: Launch) -> CardWatch | None:
+    own = [island for island in launch.islands if node.name in island.cards]
+    linked = any(len(each.usual_nodes) > 1 if each.role == "trainer" else each.nodes_per_replica > 1 for each in own)
+    cards = sorted(index for share in node.shares for index in share.cards)
+    return (
+        None
+        if node.family == "cpu"
+        else CardWatch(family=node.family, cards=cards, links=linked and node.family == "npu")
+    )

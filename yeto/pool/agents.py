@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import shlex
 import time
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from yeto.config.nodes import slug
 from yeto.exchange.assignment import FILE, FOLDER_VARIABLE, Assignment
@@ -48,14 +48,14 @@ async def sweep(remote: Remote, run: Run) -> None:
     await remote.errand("sweep", {"variable": FOLDER_VARIABLE, "run": label})
 
 
-async def silent_nodes(run: Run, launch: int, nodes: Iterable[str], seconds: float, *, exited: bool) -> list[str]:
+async def silent_nodes(run: Run, agents: Mapping[str, int], seconds: float, *, exited: bool) -> list[str]:
     """Wait for a heartbeat from each node, or for its last one. Returns the nodes that sent none."""
 
     async def heard(node: str) -> bool:
-        found = await asyncio.to_thread(read_heartbeat, run, node, launch)
+        found = await asyncio.to_thread(read_heartbeat, run, node, agents[node])
         return found is not None and (found[0].exited or not exited)
 
-    waiting, deadline = list(nodes), time.monotonic() + seconds
+    waiting, deadline = list(agents), time.monotonic() + seconds
     while True:
         waiting = [
             node

@@ -1,15 +1,15 @@
 """What a probe must show for a node to be as its inventory says. Pure functions."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from yeto.config.nodes import Island, Node
 from yeto.errors import some
 from yeto.hardware.catalog import Catalog
+from yeto.hardware.health import cards_from, is_faulty
 from yeto.hardware.smi import CardReading, CardToolError
-from yeto.pool.probing import Probe, cards_from
+from yeto.hardware.versions import ascend_mismatches, series
+from yeto.pool.probing import Probe
 from yeto.store.guarantees import MAX_CLOCK_SKEW_S
 
 MEMORY_TOLERANCE = 0.9
@@ -28,6 +28,8 @@ class NodeReport:
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     folders: dict[str, str] = field(default_factory=dict)
+    functions: dict[str, str] = field(default_factory=dict)
+    """The name there of each reward and tool that was shipped."""
 
     @property
     def seen(self) -> Probe:
@@ -50,15 +52,14 @@ def check_node(report: NodeReport, catalog: Catalog, *, may_be_busy: bool = Fals
             report.problems.append(str(error))
     report.problems += _host_problems(node, probe)
     report.problems += _software_problems(node, probe)
+    if node.family == "npu" and "vllm-ascend" in probe.versions and "vllm" in _needed_packages(node):
+        for fatal, message in ascend_mismatches(probe.versions):
+            (report.problems if fatal else report.warnings).append(message)
     report.warnings += [
-        f"Card {card.index} reports Warning." for card in report.used_cards if _health(card) == "warning"
+        f"Card {card.index} reports Warning." for card in report.used_cards if (card.health or "").lower() == "warning"
     ]
     if _NOTABLE_SKEW_S < abs(probe.clock_offset) <= MAX_CLOCK_SKEW_S:
         report.warnings.append(f"Its clock is {probe.clock_offset:+.0f} s from this machine's.")
-
-
-def _health(card: CardReading) -> str:
-    return (card.health or "ok").lower()
 
 
 def _card_problems(report: NodeReport, catalog: Catalog, may_be_busy: bool) -> Iterator[str]:
@@ -93,7 +94,7 @@ def _card_problems(report: NodeReport, catalog: Catalog, may_be_busy: bool) -> I
             f"says {node.hbm_gib:g} GiB. Correct `hbm_gib`."
         )
     for card in used:
-        if _health(card) not in ("ok", "warning"):
+        if is_faulty(card):
             yield f"Card {card.index} is unhealthy: {card.health}. Reset it, or leave it out with `split`."
     busy = [
         f"{card.index} ({card.memory_used_mib} MiB)"
@@ -128,19 +129,34 @@ def _host_problems(node: Node, probe: Probe) -> Iterator[str]:
         )
 
 
-def _software_problems(node: Node, probe: Probe) -> Iterator[str]:
-    floors = {"torch": (2, 6)} | ({"torch-npu": (0,)} if node.family == "npu" else {})
+def executables(node: Node) -> list[str]:
+    return [name for share in node.shares if (name := node.engine_of(share).executable)]
+
+
+def _needed_packages(node: Node) -> dict[str, tuple[int, ...]]:
+    """With their lowest versions. An engine that is named by its executable has an environment of its own."""
+    floors: dict[str, tuple[int, ...]] = {}
     for share in node.shares:
+        if node.engine_of(share).executable:
+            continue
+        floors |= {"torch": (2, 6)} | ({"torch-npu": (0,)} if node.family == "npu" else {})
         if share.role == "trainer" or node.family == "cpu":
             floors["transformers"] = (5, 14)
         else:
-            floors |= {"vllm": (0,)} | ({"vllm-ascend": (0,)} if node.family == "npu" else {})
+            floors |= {"vllm": (0, 18)} | ({"vllm-ascend": (0, 18)} if node.family == "npu" else {})
+    return floors
+
+
+def _software_problems(node: Node, probe: Probe) -> Iterator[str]:
     fix = "Install yeto's `train` extra" if node.is_local and node.family == "cpu" else "Install it there"
-    for name, floor in floors.items():
+    for name in executables(node):
+        if name not in probe.present:
+            yield f"It has no program {name}. Correct `engine.executable`."
+    for name, floor in _needed_packages(node).items():
         version = probe.packages.get(name)
         if version is None:
             yield f"Its Python has no {name}. {fix}, or name another interpreter in `python` or `image`."
-        elif tuple(map(int, re.findall(r"\d+", version)[:2])) < floor:
+        elif series(version) < floor:
             yield (
                 f"Its {name} is {version}, and yeto needs {'.'.join(map(str, floor))} or later. "
                 "Use a newer environment or image."
@@ -158,24 +174,3 @@ def check_island(island: Island, reports: Mapping[str, NodeReport]) -> None:
                     f"Its {name} is {ours.get(name, 'absent')}, and that of {seen[0].node.name} in the same island is "
                     f"{theirs.get(name, 'absent')}. Give them the same environment or image."
                 )
-
-
-def link_commands(card: CardReading) -> list[list[str]]:
-    return [["hccn_tool", "-i", str(card.physical_id), f"-{query}", "-g"] for query in ("link", "net_health", "tls")]
-
-
-def check_link(card: CardReading, outputs: list[dict[str, Any]]) -> tuple[str | None, str | None]:
-    """A problem with an Ascend card's own port, and its TLS switch."""
-    link, health, tls = (each["output"].strip() for each in outputs)
-    switch = re.search(r"tls switch\s*\[(\d+)", tls, re.IGNORECASE)
-    problem = None
-    if not re.search(r"link status\s*:\s*UP\b", link, re.IGNORECASE):
-        problem = (
-            f"The link of card {card.index} is not up. hccn_tool says: {link[-200:]}. Check its cable and switch port."
-        )
-    elif not re.search(r":\s*Success", health, re.IGNORECASE):
-        problem = (
-            f"The network of card {card.index} is not healthy. hccn_tool says: {health[-200:]}. "
-            "Check its address and gateway."
-        )
-    return problem, switch[1] if switch else None

@@ -10,8 +10,9 @@ from yeto.config.nodes import Node
 from yeto.config.ssh_target import parse_target
 from yeto.errors import YetoError
 from yeto.hardware.catalog import Catalog, Family
+from yeto.hardware.health import card_commands, cards_from
 from yeto.hardware.smi import CardReading
-from yeto.pool.probing import Probe, card_commands, cards_from, probe
+from yeto.pool.probing import Probe, probe
 from yeto.pool.remote import Remote, open_pool
 
 # ppu-smi comes before nvidia-smi, since the PPU's SDK ships one of those too.

@@ -132,7 +132,7 @@ def probe(commands: list[list[str]], first_port: int, paths: list[str]) -> dict[
         "interfaces": _interfaces(),
         "ssh_address": [*os.environ.get("SSH_CONNECTION", "").split()[2:3], None][0],
         "free_port": _free_port(first_port),
-        "present": [path for path in paths if os.path.exists(path)],
+        "present": [path for path in paths if os.path.exists(path) or shutil.which(path)],
         "time": time.time(),
     }
 

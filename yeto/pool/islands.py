@@ -6,8 +6,9 @@ import re
 
 from yeto.config.nodes import Island
 from yeto.errors import YetoError, last_lines, some
+from yeto.hardware.health import check_link, link_commands
 from yeto.plan.commands import environment, torchrun
-from yeto.pool.checks import NodeReport, check_link, link_commands
+from yeto.pool.checks import NodeReport
 from yeto.pool.remote import Remote
 from yeto.pool.survey import Survey
 
@@ -89,7 +90,9 @@ async def _all_reduce(survey: Survey, island: Island) -> None:
 
     async def take_part(report: NodeReport, remote: Remote) -> None:
         member = members[report.node.name]
-        argv = torchrun(island, member, facts[_nodes(island)[0]], "yeto.modeling.allreduce", island.family)
+        argv = torchrun(
+            island, member, facts[_nodes(island)[0]], "yeto.modeling.allreduce", island.family, with_spares=True
+        )
         command = ["check" if argument == "{incarnation}" else argument for argument in argv]
         arguments = {
             "commands": [command],

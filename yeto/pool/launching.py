@@ -9,17 +9,19 @@ from dataclasses import dataclass
 
 from yeto.config.nodes import Inventory
 from yeto.config.store_address import StoreAddress
-from yeto.errors import YetoError, last_lines
+from yeto.errors import YetoError, last_lines, some
 from yeto.exchange.assignment import Assignment
 from yeto.exchange.entries import End, Launch
-from yeto.exchange.heartbeats import STALE_AFTER_S, read_heartbeat
+from yeto.exchange.heartbeats import cost_so_far, live_nodes, read_heartbeats
 from yeto.exchange.journal import Journal
 from yeto.exchange.run import Run
 from yeto.exchange.state import RunState
 from yeto.plan.formats import require_trainable
-from yeto.plan.inputs import Inputs
-from yeto.plan.placement import plan_launch, plan_workers, require_resumable
+from yeto.plan.inputs import Inputs, require_images_supported
+from yeto.plan.placement import card_watch, node_identity, plan_launch, plan_workers
+from yeto.plan.resuming import require_resumable, undisturbed_nodes
 from yeto.pool.agents import launch_folder, silent_nodes, start_agent, sweep
+from yeto.pool.bundles import Bundle, own_code
 from yeto.pool.checks import NodeReport
 from yeto.pool.home import LastLaunch
 from yeto.pool.preflight import Preflight, Say
@@ -28,19 +30,10 @@ from yeto.store.guarantees import require_journal_support
 from yeto.store.opening import open_store
 
 _FIRST_HEARTBEAT_S = 60
-ACKNOWLEDGE_S = 8
 
 
 def new_run_name() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-
-
-def _is_live(run: Run, state: RunState) -> bool:
-    """Whether every one of its agents is at work."""
-    if state.launch is None or state.end:
-        return False
-    beats = (read_heartbeat(run, node, state.launch_number) for node in state.spec.nodes)
-    return all(beat and not beat[0].exited and beat[1] < STALE_AFTER_S for beat in beats)
 
 
 @dataclass
@@ -53,73 +46,111 @@ class Launcher:
     show: Callable[[Preflight], None]
 
     def launch(self) -> Run:
-        """Returns once every agent has been heard. A run that is going as asked already is left alone."""
-        spec = plan_launch(self.inventory, self.inputs)
+        """Returns once every agent has been heard. Nodes that are going as asked already are left alone."""
+        plan_launch(self.inventory, self.inputs)  # what it refuses needs no store
         run = Run(open_store(self.address), self.name)
         require_journal_support(run.store)
         journal = Journal(run)
         before = journal.refresh()
-        if before.launch:
-            require_resumable(self.name, before.spec, spec, before.entered_steps)
+        spec = self._spec(run, before)
         if before.end and before.end.state == "finished" and before.trained_steps == spec.job.steps:
             self.say(f"The run {self.name} has finished already. Raise `steps` to take it further.")
-        elif before.launch == spec and _is_live(run, before):
-            self.say(f"The run {self.name} is going already.")
-        else:
+        elif not self._is_going(before, spec):
             asyncio.run(self._start(journal, before))
         self._remember(run)
         return run
+
+    def _spec(self, run: Run, before: RunState) -> Launch:
+        spec = plan_launch(self.inventory, self.inputs)
+        code = [own_code().name, *(Bundle("function", files).name for files in self.inputs.functions.values())]
+        spec = spec.model_copy(
+            update={"identities": {node.name: node_identity(node, code) for node in self.inventory.nodes}}
+        )
+        if not before.launch:
+            return spec
+        require_resumable(self.name, before.spec, spec, before.entered_steps)
+        return spec.model_copy(update={"kept": undisturbed_nodes(before, spec, live_nodes(run, before))})
+
+    def _is_going(self, before: RunState, spec: Launch) -> bool:
+        if going := bool(spec.kept) and spec.kept == spec.nodes == before.spec.nodes and not before.excluded:
+            self.say(f"The run {self.name} is going already.")
+        return going
 
     def _remember(self, run: Run) -> None:
         run.mark_latest()
         LastLaunch(store=self.address, run=self.name, inventory=str(self.inventory.path.resolve())).save()
 
+    async def _check(self, preflight: Preflight, run: Run, before: RunState) -> None:
+        if before.end:  # what a killed supervisor left would count as someone else's
+            await preflight.on_each(lambda _, remote: sweep(remote, run))
+        if preflight.passed:
+            await preflight.inspect(may_be_busy=set() if before.end else set(before.agents))
+        await preflight.deploy(self.inputs)
+        await preflight.check_readiness(self.inputs)
+        self.show(preflight)
+        preflight.require_passed()
+        require_trainable(self.inputs.job, self.inputs.config or {}, self.inventory)
+        require_images_supported(self.inputs)
+
     async def _start(self, journal: Journal, before: RunState) -> None:
+        run, data = journal.run, self.inputs.data
         async with open_pool(self.inventory.nodes, self.inventory.ssh_config) as remotes:
             preflight = Preflight(self.inventory, remotes, self.address, self.say)
-            if before.end:  # what a killed supervisor left would count as someone else's
-                await preflight.on_each(lambda _, remote: sweep(remote, journal.run))
-            if preflight.passed:
-                await preflight.inspect(may_be_busy=before.launch is not None and not before.end)
-            await preflight.deploy(self.inputs)
-            await preflight.check_readiness(self.inputs)
-            self.show(preflight)
-            preflight.require_passed()
-            require_trainable(self.inputs.job, self.inputs.config or {})
-            spec = plan_launch(self.inventory, self.inputs)
-            self.inputs.rows.upload(journal.run)
+            await self._check(preflight, run, before)
+            data.images.upload(run)
+            for rows in filter(None, (data.rows, data.held_out)):
+                rows.upload(run)
+            if (now := journal.refresh()).launch_number != before.launch_number:
+                self.say(f"Another launch of {self.name} was faster.")
+                return
+            if self._is_going(now, spec := self._spec(run, now)):
+                return
+            facts = preflight.facts
+            addresses = {node: (facts[node].address, facts[node].free_port) for node in spec.trainer.cards}
+            versions = {name: report.seen.versions for name, report in preflight.reports.items()}
+            cost = cost_so_far(run, now, read_heartbeats(run, now)) if now.launch else 0
+            spec = spec.model_copy(update={"addresses": addresses, "versions": versions, "earlier_cost": cost})
             state = journal.append(lambda state: spec if state.launch_number == before.launch_number else None)
             if state.launch is not spec:
                 self.say(f"Another launch of {self.name} was faster.")
                 return
-            self._remember(journal.run)
-            try:
-                await self._start_agents(preflight, journal.run, spec, state.launch_number, before)
-            except BaseException as error:
+            self._remember(run)
+            await self._start_or_undo(preflight, journal, state, sweep_first=bool(now.launch and not before.end))
+
+    async def _start_or_undo(
+        self, preflight: Preflight, journal: Journal, state: RunState, *, sweep_first: bool
+    ) -> None:
+        new = [node for node, launch in state.agents.items() if launch == state.launch_number]
+        if kept := [node for node in state.agents if node not in new]:
+            self.say(f"Leaving {some(kept)} at work.")
+        try:
+            await self._start_agents(preflight, journal.run, state, new, sweep_first)
+        except BaseException as error:
+            if not kept:  # the others will find these nodes silent, and go on without them
                 end = End(state="failed", reason=str(error)) if isinstance(error, Exception) else End(state="stopped")
                 with contextlib.suppress(YetoError):
                     journal.end(end, state.launch_number)
-                await preflight.on_each(lambda _, remote: sweep(remote, journal.run))
-                raise
+            await preflight.on_each(lambda _, remote: sweep(remote, journal.run), new)
+            raise
 
-    async def _start_agents(self, preflight: Preflight, run: Run, spec: Launch, number: int, before: RunState) -> None:
-        workers = plan_workers(self.inventory, self.inputs, spec, preflight.facts)
-        folders = {
-            name: launch_folder(report.seen.work_dir, run, name, number) for name, report in preflight.reports.items()
-        }
+    async def _start_agents(
+        self, preflight: Preflight, run: Run, state: RunState, nodes: list[str], sweep_first: bool
+    ) -> None:
+        number, workers = state.launch_number, plan_workers(self.inventory, self.inputs, state.spec, preflight.facts)
+        folders = {name: launch_folder(preflight.reports[name].seen.work_dir, run, name, number) for name in nodes}
 
         async def start(report: NodeReport, remote: Remote) -> None:
             name, access = report.node.name, preflight.access(report.node.name)
-            if before.launch and not before.end:
+            if sweep_first:
                 await sweep(remote, run)
-            reward = preflight.rewards.get(name, "")
             assignment = Assignment(
                 run=run.name,
                 launch=number,
                 node=name,
                 store=access.address,
                 workers=workers[name],
-                reward=reward,
+                functions=report.functions,
+                cards=card_watch(report.node, state.spec),
                 folders=report.folders,
             )
             await start_agent(remote, run, folders[name], assignment, access.variables)
@@ -128,25 +159,8 @@ class Launcher:
             log = await remote.errand("read_log", {"folder": folders[report.node.name]})
             raise YetoError(f"Its agent sent no heartbeat. Its log ends:\n{last_lines(log, 8) or '(nothing)'}")
 
-        await preflight.on_each(start)
+        await preflight.on_each(start, nodes)
         if preflight.passed:
-            await preflight.on_each(
-                explain, await silent_nodes(run, number, spec.nodes, _FIRST_HEARTBEAT_S, exited=False)
-            )
+            silent = await silent_nodes(run, dict.fromkeys(nodes, number), _FIRST_HEARTBEAT_S, exited=False)
+            await preflight.on_each(explain, silent)
         preflight.require_passed()
-
-
-async def clear_nodes(run: Run, state: RunState, inventory: Inventory | None) -> list[str]:
-    """Wait until an ended run has left its nodes, and sweep the silent ones. Returns those still in doubt."""
-    silent = await silent_nodes(run, state.launch_number, state.spec.nodes, ACKNOWLEDGE_S, exited=True)
-    nodes = [node for node in inventory.nodes if node.name in silent] if inventory else []
-    async with open_pool(nodes, inventory.ssh_config if inventory else None) as remotes:
-
-        async def clear(remote: Remote) -> None:
-            with contextlib.suppress(YetoError):
-                if Journal(run).refresh().launch_number == state.launch_number:  # and not a newer launch's processes
-                    await sweep(remote, run)
-                silent.remove(remote.node.name)
-
-        await asyncio.gather(*map(clear, remotes.values()))
-    return silent

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from pathlib import Path
 
 from yeto.agent.readiness import Answers, Questions
@@ -11,21 +11,28 @@ from yeto.config.nodes import Inventory
 from yeto.config.store_address import StoreAddress
 from yeto.errors import YetoError, last_lines, some
 from yeto.exchange.folders import upload_folder
+from yeto.hardware.health import card_commands
 from yeto.plan.inputs import Inputs
 from yeto.plan.placement import plan_launch
 from yeto.pool import islands
 from yeto.pool.access import Access, address_for, node_access
 from yeto.pool.bundles import Bundle, own_code
-from yeto.pool.checks import NodeReport, check_island, check_node
-from yeto.pool.probing import card_commands, probe
+from yeto.pool.checks import NodeReport, check_island, check_node, executables
+from yeto.pool.probing import probe
 from yeto.pool.remote import Remote, open_pool
 from yeto.pool.survey import Survey
-from yeto.pool.wheels import Platform, wheel_bundle
+from yeto.pool.wheels import IMAGE_REQUIREMENT, MATH_REQUIREMENT, Platform, wheel_bundle
 from yeto.quant import hub
 from yeto.store.guarantees import require_journal_support, scratch_folder
 from yeto.store.opening import WORKER_PATIENCE, open_store
+from yeto.tasks.built_in import NEED_MATH_VERIFY
 
 Say = Callable[[str], None]
+
+
+def _extras(inputs: Inputs, samples: bool) -> tuple[str, ...]:
+    needs_math = samples and not NEED_MATH_VERIFY.isdisjoint(map(str.lower, inputs.data.trials))
+    return (MATH_REQUIREMENT,) * needs_math + (IMAGE_REQUIREMENT,) * bool(inputs.data.first_with_images)
 
 
 class Preflight(Survey):
@@ -35,8 +42,6 @@ class Preflight(Survey):
         self.addresses = (
             {node.name: address_for(node, store, inventory.path) for node in inventory.nodes} if store else {}
         )
-        self.rewards: dict[str, str] = {}
-        """The reward's name on each sampler node."""
         self.shipped_bytes = 0
         for remote in remotes.values():
             remote.shared_folders = [store.location] if store and store.scheme == "file" else []
@@ -44,13 +49,15 @@ class Preflight(Survey):
     def access(self, name: str) -> Access:
         return node_access(self.reports[name].node, self.reports[name].seen, self.addresses[name])
 
-    async def inspect(self, *, may_be_busy: bool = False) -> None:
-        """Changes nothing on any node."""
+    async def inspect(self, *, may_be_busy: Set[str] = frozenset()) -> None:
+        """Changes nothing on any node. `may_be_busy` are those on which this run itself holds cards."""
 
         async def look(report: NodeReport, remote: Remote) -> None:
             keys = address.credentials_file if (address := self.addresses.get(report.node.name)) else None
-            report.probe = await probe(remote, card_commands(report.node.family), [keys] if keys else [])
-            check_node(report, self.inventory.catalog, may_be_busy=may_be_busy)
+            report.probe = await probe(
+                remote, card_commands(report.node.family), [*filter(None, [keys]), *executables(report.node)]
+            )
+            check_node(report, self.inventory.catalog, may_be_busy=report.node.name in may_be_busy)
 
         await self.on_each(look)
         for island in self.inventory.islands:
@@ -61,7 +68,7 @@ class Preflight(Survey):
     async def deploy(self, inputs: Inputs | None) -> None:
         wheels: dict[Platform, asyncio.Future[Bundle | None]] = {}
         fetching = asyncio.Lock()
-        reward = Bundle("reward", inputs.reward_files) if inputs and inputs.reward_files else None
+        functions = {name: Bundle("function", files) for name, files in inputs.functions.items()} if inputs else {}
 
         async def fetch(platform: Platform) -> Bundle | None:
             async with fetching:  # two downloads into one folder would collide
@@ -73,15 +80,13 @@ class Preflight(Survey):
             return folder
 
         async def equip(report: NodeReport, remote: Remote) -> None:
-            if (platform := Platform.of(report.seen)) not in wheels:
+            samples = any(share.role == "sampler" for share in report.node.shares)
+            if (platform := Platform.of(report.seen, _extras(inputs, samples) if inputs else ())) not in wheels:
                 wheels[platform] = asyncio.ensure_future(fetch(platform))
             bundles = [bundle for bundle in (own_code(), await wheels[platform]) if bundle]
             remote.private_folders = [await ship(bundle, report, remote) for bundle in bundles]
-            if inputs and any(share.role == "sampler" for share in report.node.shares):
-                name = inputs.job.reward
-                self.rewards[report.node.name] = (
-                    f"{await ship(reward, report, remote)}/{Path(name).name}" if reward else name
-                )
+            for name, bundle in functions.items() if samples else ():
+                report.functions[name] = f"{await ship(bundle, report, remote)}/{Path(name).name}"
 
         if self.passed:
             await self.on_each(equip)
@@ -106,12 +111,14 @@ class Preflight(Survey):
                 await self.on_each(ask, [name for name, keys in lacking.items() if keys and self.passed])
 
     async def _ask(self, report: NodeReport, remote: Remote, witness: str, inputs: Inputs | None, trains: bool) -> None:
-        access, reward = self.access(report.node.name), self.rewards.get(report.node.name)
+        access, samples = self.access(report.node.name), any(share.role == "sampler" for share in report.node.shares)
         questions = Questions(
             work_dir=report.seen.work_dir,
             store=access.address,
             witness=witness,
-            reward=(reward, inputs.rows.first(), inputs.job.rollout.reward_timeout_s) if inputs and reward else None,
+            trial=(inputs.job, report.functions, list(inputs.data.trials.values())) if inputs and samples else None,
+            count_model=bool(inputs and not inputs.census and report.node is self.inventory.trainer.members[0].node),
+            checkpoints=inputs.job.checkpoint.store if inputs and trains else None,
             folders=inputs.folders if inputs and trains else {},
             formats=plan_launch(self.inventory, inputs).formats if inputs and inputs.config else [],
         )
@@ -127,8 +134,8 @@ class Preflight(Survey):
         if answers.problem:
             raise YetoError(answers.problem)
         report.folders = answers.folders
-        if inputs and inputs.config is None:
-            inputs.config = answers.config
+        if inputs:
+            inputs.config, inputs.census = inputs.config or answers.config, inputs.census or answers.census
 
     async def _send_through_store(self, inputs: Inputs, key: str, nodes: list[str]) -> None:
         source = inputs.folders[key]

@@ -1,59 +1,16 @@
 """One look at a node, which changes nothing there."""
 
-import contextlib
 import hashlib
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel
 
-from yeto.hardware.catalog import CARD_TOOL, Family
-from yeto.hardware.smi import CardReading, CardToolError, read_cards
-from yeto.hardware.smi.ascend import with_logic_ids
 from yeto.plan.commands import FIRST_RENDEZVOUS_PORT, NodeFacts
 from yeto.pool.remote import Remote
 
-# A dead card's memory cells still parse, and its temperature does not.
-_BASICS = "index,name,memory.total,memory.used,temperature.{}"
-_HEALTH = {
-    "cuda": "index,ecc.errors.uncorrected.volatile.total,remapped_rows.pending,remapped_rows.failure",
-    "ppu": "index,ecc.errors.uncorrected.volatile.dram,retired_pages.pending,"
-    "remapped_rows.pending,remapped_rows.failure,xid.correctable.ppu_reset,"
-    "xid.correctable.os_reboot,xid.correctable.cold_reboot",
-}
 VERSIONED = ("torch", "torch-npu", "transformers", "vllm", "vllm-ascend")
-
-
-def card_commands(family: Family) -> list[list[str]]:
-    """The list of cards first. The second command adds to it and may fail, as an old driver refuses a new field."""
-    if family == "cpu":
-        return []
-    if family == "npu":
-        return [["npu-smi", "info"], ["npu-smi", "info", "-m"]]
-    kind = "ppu" if family == "ppu" else "gpu"
-    queries = (_BASICS.format(kind), _HEALTH[family])
-    return [[CARD_TOOL[family], f"--query-{kind}={fields}", "--format=csv,noheader,nounits"] for fields in queries]
-
-
-def cards_from(family: Family, outputs: Sequence[dict[str, Any]]) -> list[CardReading]:
-    tool, (first, second) = CARD_TOOL[family], outputs
-    fields = [None if family == "npu" else command[1].partition("=")[2].split(",") for command in card_commands(family)]
-    if first["status"] is None:
-        raise CardToolError(f"{first['output']}. Check the driver, and that `family: {family}` is right.")
-    cards = read_cards(tool, first["output"], fields[0])
-    if first["status"]:
-        raise CardToolError(f"{tool} failed with status {first['status']}: {first['output'].strip()[-300:]}")
-    with contextlib.suppress(CardToolError):
-        more = read_cards(tool, second["output"], fields[1])
-        faults = {card.index: card.health for card in more}
-        return (
-            with_logic_ids(cards, more)
-            if family == "npu"
-            else [replace(c, health=c.health or faults.get(c.index)) for c in cards]
-        )
-    return cards
 
 
 class Probe(BaseModel):
@@ -98,7 +55,8 @@ class Probe(BaseModel):
             repr([self.machine, self.versions, self.packages.get("triton")]).encode()
         ).hexdigest()[:16]
         address = self.interfaces.get(interface) or self.ssh_address or "127.0.0.1"
-        return NodeFacts(address, interface, self.free_port, self.cores, f"{self.work_dir}/compile-caches/{identity}")
+        caches = f"{self.work_dir}/compile-caches/{identity}"
+        return NodeFacts(address, interface, self.free_port, self.cores, caches, self.packages.get("vllm-ascend"))
 
 
 def probe_arguments(commands: list[list[str]], paths: Sequence[str] = ()) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def python_script(
         f"python=$(command -v {_path(python)}) || "
         f"{_fail(f'There is no {python} on the node. Name the interpreter in `python`.')}"
     )
-    lines.append('case $python in /*) ;; *) python=$PWD/$python ;; esac')
+    lines.append("case $python in /*) ;; *) python=$PWD/$python ;; esac")
     # From the root, since `-m` would import from the current folder first.
     return "\n".join([*lines, "cd /", f'exec "$python" {shlex.join(arguments)}'])
 

@@ -23,6 +23,7 @@ NODE_REQUIREMENTS = (
     *("aiohttp>=3.9", "blake3>=1.0", "boto3>=1.37", "ml-dtypes>=0.4", "numpy>=1.24"),
     *("psutil>=5.9", "pydantic>=2.7", "pyyaml>=6", "zstandard>=0.22"),
 )
+MATH_REQUIREMENT, IMAGE_REQUIREMENT = "math-verify>=0.7", "pillow>=10.1"
 _OLD_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
@@ -34,10 +35,12 @@ class Platform:
     machine: str
     glibc: str
     packages: tuple[tuple[str, str], ...]
+    extras: tuple[str, ...] = ()
+    """Requirements that only this job has."""
 
     @classmethod
-    def of(cls, probe: Probe) -> "Platform":
-        return cls(probe.python, probe.machine, probe.glibc, tuple(sorted(probe.packages.items())))
+    def of(cls, probe: Probe, extras: tuple[str, ...] = ()) -> "Platform":
+        return cls(probe.python, probe.machine, probe.glibc, tuple(sorted(probe.packages.items())), extras)
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -133,7 +136,7 @@ def _download(folder: Path, wanted: list[Requirement], platform: Platform) -> No
 def missing_wheels(platform: Platform, wheelhouse: Path | None) -> list[Path]:
     folder = wheelhouse or cache_folder() / "wheels" / "cp{}{}-{}".format(*platform.version, platform.machine)
     chosen: dict[str, Path] = {}
-    level = [Requirement(text) for text in NODE_REQUIREMENTS]
+    level = [Requirement(text) for text in (*NODE_REQUIREMENTS, *platform.extras)]
     while level := [
         each
         for each in level

@@ -42,6 +42,13 @@ def has_experts(config: dict[str, Any]) -> bool:
     return any(text_config(config).get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
 
 
+def is_packable(config: dict[str, Any]) -> bool:
+    """Whether sequences can share a row and a prompt. Linear attention would carry its state from one to the next."""
+    text = text_config(config)
+    kinds = set(text.get("layer_types") or ()) - {"full_attention", "sliding_attention"}
+    return not (kinds or any(text.get(key) for key in ("vision_config", "index_topk", "attn_logit_softcapping")))
+
+
 def model_type(config: dict[str, Any]) -> str:
     return str(text_config(config).get("model_type")).removesuffix("_text")
 

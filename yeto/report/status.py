@@ -1,20 +1,19 @@
 """How a run stands, from the store alone."""
 
 import statistics
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from yeto.exchange.entries import IslandSpec
-from yeto.exchange.heartbeats import STALE_AFTER_S, Heartbeat, Worker, read_heartbeat
+from yeto.exchange.entries import Fault, IslandSpec
+from yeto.exchange.heartbeats import STALE_AFTER_S, Beats, Progress, cost_so_far, read_heartbeats
 from yeto.exchange.journal import Journal
-from yeto.exchange.metrics import read_metrics
-from yeto.exchange.run import Run
+from yeto.exchange.metrics import Metrics, island_kl, read_metrics
 from yeto.exchange.state import RunState, shard_name
+from yeto.exchange.validations import read_validations
+from yeto.report.advice import limit_sentence, warnings_of
 
-_RECENT_STEPS = 5
+TREND_STEPS = 24
+_PACE_STEPS = 5
 _START_PATIENCE_S = 90
-
-Beats = dict[str, tuple[Heartbeat, float] | None]
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,24 @@ class IslandStatus:
     family: str
     format: str | None
     nodes: list[str]
+    cards: int
     release: int | None
     digest: str | None
     restarts: int
     pids: list[int]
     waiting_for: str | None
+    groups_per_s: float | None
+    idle_share: float | None
+    backlog: int
+    """Prompts that are granted to it, and not yet trained."""
     unmerged: int
     """Groups in its shards that no step has taken yet."""
     problem: str | None
+    swap_share: float | None
+    """Of a sampler's time, spent on changing weights."""
+    probe_gap: float | None
+    kl: float | None
+    """From a sampler to the trainer, in the last step that trained on its answers."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +55,21 @@ class Status:
     reason: str | None
     """Why it ended, where that needs saying."""
     reward: float | None
+    reward_trend: list[float]
+    validation: list[dict[str, object]]
     seconds_per_step: float | None
     seconds_left: float | None
+    cost: float | None
     dropped: int
     unmerged: int
+    grid: str | None
+    """The format whose integers the trainer's forward pass uses."""
+    checkpoint: int | None
+    limit: str | None
+    warnings: list[str]
+    last_fault: Fault | None
+    excluded: dict[str, str]
+    """The nodes that are lost or in quarantine, and why."""
     islands: list[IslandStatus]
 
     @property
@@ -57,85 +77,130 @@ class Status:
         return self.state in ("stopped", "failed", "finished")
 
 
+def silent_nodes(journal: Journal, beats: Beats) -> list[str]:
+    state = journal.state
+    launch = None in beats.values() and journal.run.store.get_with_age(journal.run.journal_key(state.launch_number))
+    just_launched = bool(launch and launch[1] < _START_PATIENCE_S)
+    return [
+        node
+        for node, beat in beats.items()
+        if (beat[1] > STALE_AFTER_S or beat[0].exited if beat else not just_launched)
+    ]
+
+
+def overall_state(state: RunState, silent: list[str]) -> str:
+    """A node that the run has given up on does not hold it up."""
+    if state.end:
+        return state.end.state
+    working = {island.role for island in state.spec.islands if state.nodes_of(island.name)}
+    if len(working) < 2 or any(node in silent for island in state.spec.islands for node in state.nodes_of(island.name)):
+        return "stalled"
+    return "running" if state.entered_steps else "starting"
+
+
 def read_status(journal: Journal) -> Status:
     run, state = journal.run, journal.refresh()
-    run.store.calibrate_ages()
-    with ThreadPoolExecutor(16) as pool:
-        found = pool.map(lambda node: read_heartbeat(run, node, state.launch_number), state.spec.nodes)
-        beats: Beats = dict(zip(state.spec.nodes, found, strict=True))
-        just_launched = None in beats.values() and _age_of_launch(run, state) < _START_PATIENCE_S
-        silent = [
-            node
-            for node, beat in beats.items()
-            if (beat[1] > STALE_AFTER_S or beat[0].exited if beat else not just_launched)
-        ]
-        islands = list(pool.map(lambda island: _island(state, island, beats, silent), state.spec.islands))
-    step, steps = state.trained_steps, state.spec.job.steps
-    recent = read_metrics(run, range(max(1, step - _RECENT_STEPS + 1), step + 1))
-    pace = statistics.median(each["timing_s/step"] or 0 for each in recent) if recent else None
-    overall = (
-        state.end.state
-        if state.end
-        else "stalled"
-        if silent
-        else "running"
-        if step or state.entered_steps
-        else "starting"
+    beats = read_heartbeats(run, state)
+    silent, step, steps = silent_nodes(journal, beats), state.trained_steps, state.spec.job.steps
+    recent = read_metrics(run, range(max(1, step - TREND_STEPS + 1), step + 1))
+    islands, overall = (
+        [_island(state, each, beats, silent, recent[-_PACE_STEPS:]) for each in state.spec.islands],
+        overall_state(state, silent),
     )
+    pace = statistics.median(each["timing_s/step"] or 0 for each in recent[-_PACE_STEPS:]) if recent else None
+    last_validations = set(state.last_validations.values()) | {each.step for each in state.validations}
+    validated = read_validations(run, None if state.validations else last_validations) if last_validations else []
     return Status(
         run=run.name,
         store=run.store.url,
         state=overall,
         step=step,
         steps=steps,
-        waiting_for=None if state.end else f"a heartbeat from {', '.join(silent)}" if silent else _waiting_for(islands),
+        waiting_for=None if state.end else _waiting_for(state, islands, silent if overall == "stalled" else []),
         reason=(state.end.reason or None) if state.end else None,
         reward=recent[-1]["reward/mean"] if recent else None,
+        reward_trend=[each["reward/mean"] or 0 for each in recent],
+        validation=[each for each in validated if each["step"] == validated[-1]["step"]],
         seconds_per_step=pace,
         seconds_left=pace * (steps - step) if pace and overall == "running" else None,
+        cost=cost_so_far(run, state, beats) or None,
         dropped=state.dropped,
         unmerged=sum(island.unmerged for island in islands),
+        grid=state.spec.grid,
+        checkpoint=state.checkpoints[-1].step if state.checkpoints else None,
+        limit=limit_sentence(state, recent[-_PACE_STEPS:], max(each.swap_share or 0 for each in islands)),
+        warnings=warnings_of(recent),
+        last_fault=state.last_fault,
+        excluded={node: each.fault.what for node, each in state.excluded.items()},
         islands=islands,
     )
 
 
-def _age_of_launch(run: Run, state: RunState) -> float:
-    found = run.store.get_with_age(run.journal_key(state.launch_number))
-    return found[1] if found else 0.0
-
-
-def _waiting_for(islands: list[IslandStatus]) -> str | None:
+def _waiting_for(state: RunState, islands: list[IslandStatus], silent: list[str]) -> str | None:
+    if silent or (state.excluded and overall_state(state, []) == "stalled"):
+        return f"a heartbeat from {', '.join(silent)}" if silent else f"{', '.join(state.excluded)} to come back"
     starting = [island.name for island in islands if island.state == "starting" and not island.waiting_for]
     return f"{', '.join(starting)} to start" if starting else islands[0].waiting_for
 
 
-def _island(state: RunState, island: IslandSpec, beats: Beats, silent: list[str]) -> IslandStatus:
-    workers: dict[str, Worker] = {
-        node: beat[0].workers[island.name]
-        for node in island.cards
-        if (beat := beats[node]) and island.name in beat[0].workers
+def _most(accounts: list[Progress], name: str) -> float | None:
+    return max((value for each in accounts if (value := getattr(each, name)) is not None), default=None)
+
+
+def _island(
+    state: RunState, island: IslandSpec, beats: Beats, silent: list[str], recent: list[Metrics]
+) -> IslandStatus:
+    nodes, trains = state.nodes_of(island.name), island.role == "trainer"
+    workers = {
+        node: worker
+        for node in nodes
+        if (beat := beats[node])
+        and (worker := beat[0].workers.get(island.name))
+        and worker.incarnation == state.incarnations.get(island.name)
     }
-    # Only a trainer's first node gives an account.
-    accounts = [worker.progress for worker in workers.values()][: 1 if island.role == "trainer" else None]
+    accounts = [worker.progress for worker in workers.values()][
+        : 1 if trains else None
+    ]  # only a trainer's first gives one
     oldest = min(accounts, key=lambda each: each.release or 0, default=None)
-    ready = len(workers) == len(island.cards) and all(each.ready for each in accounts)
-    is_silent = any(node in silent for node in island.cards)
-    read = {
-        node: state.positions.get(shard_name(island.sampler_name(node), worker.incarnation), 0)
-        for node, worker in workers.items()
-    }
+    ready = len(workers) == len(nodes) and all(each.ready for each in accounts)
+    is_silent, samplers = any(node in silent for node in nodes), set(island.samplers(nodes))
+    resting = "spare" if not island.usual_nodes and not island.cards.keys() & state.excluded else "down"
+    unread = (
+        each.progress.groups - state.positions.get(shard_name(island.sampler_name(node), each.incarnation), 0)
+        for node, each in workers.items()
+    )
+    seconds = sum(each["timing_s/step"] or 0 for each in recent)
     return IslandStatus(
         name=island.name,
         role=island.role,
-        state=state.end.state if state.end else "stalled" if is_silent else "running" if ready else "starting",
+        state=state.end.state
+        if state.end
+        else resting
+        if not nodes
+        else "stalled"
+        if is_silent
+        else "running"
+        if ready
+        else "starting",
         family=island.family,
         format=island.format,
-        nodes=list(island.cards),
+        nodes=nodes,
+        cards=sum(island.cards[node] for node in nodes),
         release=oldest.release if oldest else None,
         digest=oldest.digest if oldest else None,
-        restarts=max(0, state.starts.get(island.name, 0) - 1),
+        restarts=max(0, state.starts.get(island.name, 0) - 1) + sum(each.engine_restarts for each in accounts),
         pids=[pid for node, worker in workers.items() if node not in silent for pid in worker.pids],
         waiting_for=oldest.waiting_for if oldest and not state.end and not is_silent else None,
-        unmerged=sum(max(0, worker.progress.groups - read[node]) for node, worker in workers.items()),
+        groups_per_s=len(recent) * state.spec.job.rollout.prompts_per_step / seconds
+        if trains and seconds
+        else sum(each.groups_per_s or 0 for each in accounts) or None,
+        idle_share=sum(each["timing_s/gen"] or 0 for each in recent) / seconds
+        if trains and seconds
+        else _most(accounts, "idle_share"),
+        backlog=sum(grant.sampler in samplers for grant in state.open.values()),
+        unmerged=sum(max(0, each) for each in unread),
         problem=next((each.problem for each in accounts if each.problem), None),
+        swap_share=_most(accounts, "swap_share"),
+        probe_gap=_most(accounts, "probe_gap"),
+        kl=next((each[name] for each in reversed(recent) if (name := island_kl(island.name)) in each), None),
     )

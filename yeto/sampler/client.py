@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +13,19 @@ import aiohttp
 from yeto.errors import YetoError
 
 MODEL_NAME = "policy"
+_TOKEN_COUNTS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\S* (\S+)$", re.MULTILINE)
 
 
 class EngineError(YetoError):
-    """The engine failed, or its reply is not what was asked for."""
+    """The engine failed. A restart may mend it."""
 
 
 class RequestRefused(EngineError):
     """The engine will never take this request."""
+
+
+class WrongReply(YetoError):
+    """The reply is not what was asked for, and this engine will never give a better one."""
 
 
 @dataclass(frozen=True)
@@ -29,27 +36,65 @@ class Completion:
     finish_reason: str
 
 
-def read_completions(reply: Any, prompt: list[int], n: int) -> list[Completion]:
+def _completion(choice: Any) -> Completion:
+    if choice["finish_reason"] == "abort" and not choice["token_ids"]:
+        return Completion([], [], "", "abort")
+    if "message" in choice:
+        text, logprobs = choice["message"]["content"] or "", [each["logprob"] for each in choice["logprobs"]["content"]]
+    else:
+        text, logprobs = choice["text"], choice["logprobs"]["token_logprobs"]
+    return Completion(list(choice["token_ids"]), list(map(float, logprobs)), str(text), choice["finish_reason"])
+
+
+def read_completions(reply: Any, prompt: list[int] | None, n: int) -> list[Completion]:
     """vLLM ignores fields that it does not know, so what was asked for may simply be absent."""
     try:
         choices = sorted(reply["choices"], key=lambda choice: choice["index"])
-        completions = [
-            Completion(
-                list(choice["token_ids"]),
-                list(choice["logprobs"]["token_logprobs"]),
-                choice["text"],
-                choice["finish_reason"],
-            )
+        completions = list(map(_completion, choices))
+        same_prompt = prompt is not None and all(
+            choice.get("prompt_token_ids", reply.get("prompt_token_ids")) == prompt
             for choice in choices
-        ]
-        same_prompt = all(choice["prompt_token_ids"] == prompt for choice in choices)
-    except (KeyError, TypeError):
-        raise EngineError(
+            if choice["token_ids"]
+        )
+    except (KeyError, TypeError, ValueError):
+        raise WrongReply(
             "The engine's reply lacks token ids or log-probs. It must support `return_token_ids`."
         ) from None
     if len(completions) != n or not same_prompt or any(len(each.tokens) != len(each.logprobs) for each in completions):
-        raise EngineError(f"The engine's reply is not {n} answers to the prompt sent, with a log-prob for each token.")
+        raise WrongReply(f"The engine's reply is not {n} answers to the prompt sent, with a log-prob for each token.")
+    # vLLM writes minus infinity as -9999, and no token that was drawn can have that.
+    if not all(-9999 < value <= 1e-3 for each in completions for value in each.logprobs):
+        raise EngineError("The engine gave a sampled token an impossible log-prob.")
     return completions
+
+
+def read_scores(reply: Any, tokens: list[int]) -> list[float]:
+    """The log-prob of each token after the first."""
+    try:
+        scored = reply["choices"][0]["prompt_logprobs"][1:]
+        scores = [float(each[str(token)]["logprob"]) for token, each in zip(tokens[1:], scored, strict=True)]
+    except (LookupError, TypeError, ValueError):
+        raise WrongReply(
+            "The engine's reply lacks the prompt's log-probs. It must support `prompt_logprobs`."
+        ) from None
+    if not all(map(math.isfinite, scores)):
+        raise EngineError("The engine's log-probs are not finite.")
+    return scores
+
+
+def _sampling(
+    *, n: int, max_tokens: int, temperature: float, seed: int, stop_tokens: list[int], top_p: float = 1.0
+) -> dict[str, Any]:
+    """Answer i uses `seed + i`."""
+    body = {
+        "model": MODEL_NAME,
+        "n": n,
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "seed": seed,
+        "top_p": top_p,
+    }
+    return body | {"stop_token_ids": stop_tokens, "return_token_ids": True, "return_tokens_as_token_ids": True}
 
 
 class EngineClient:
@@ -61,36 +106,66 @@ class EngineClient:
             async with self._session.post(self._url + path, json=body) as response:
                 text = await response.text()
             if response.status != 200:
-                raise (RequestRefused if response.status == 400 else EngineError)(
-                    f"{path} answered {response.status}: {text[:500]}"
-                )
+                # Weights that give NaN get a 400 as well, and that is no fault of the request.
+                refused = response.status == 400 and "Out of range float" not in text
+                raise (RequestRefused if refused else EngineError)(f"{path} answered {response.status}: {text[:500]}")
             return json.loads(text)
         except (aiohttp.ClientError, ValueError) as error:
             raise EngineError(f"The engine did not answer {path}: {error}") from None
 
-    async def is_healthy(self) -> bool:
+    async def _get(self, path: str) -> str | None:
         try:
-            async with self._session.get(f"{self._url}/health", timeout=aiohttp.ClientTimeout(5)) as response:
-                return response.status == 200
+            async with self._session.get(self._url + path, timeout=aiohttp.ClientTimeout(5)) as response:
+                return await response.text() if response.status == 200 else None
         except (aiohttp.ClientError, asyncio.TimeoutError):
-            return False
+            return None
 
-    async def tokenize(self, messages: list[dict[str, str]]) -> list[int]:
-        reply = await self._post(
-            "/tokenize", {"model": MODEL_NAME, "messages": messages, "add_generation_prompt": True}
-        )
-        return list(reply["tokens"])
+    async def is_healthy(self) -> bool:
+        """It says so while paused or corrupted too."""
+        return await self._get("/health") is not None
 
-    async def complete(
-        self, prompt: list[int], *, n: int, max_tokens: int, temperature: float, seed: int, stop_tokens: list[int]
-    ) -> list[Completion]:
-        """Answer i uses `seed + i`. Nothing truncates the distribution, as that would bias the importance weights."""
-        body = {"model": MODEL_NAME, "prompt": prompt, "n": n, "max_tokens": max_tokens, "temperature": temperature}
-        body |= {"seed": seed, "top_p": 1.0, "stop_token_ids": stop_tokens, "logprobs": 0}
-        body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        return read_completions(await self._post("/v1/completions", body), prompt, n)
+    async def tokens_processed(self) -> float | None:
+        text = await self._get("/metrics")
+        return None if text is None else sum(map(float, _TOKEN_COUNTS.findall(text)))
 
-    async def reload(self, folder: Path) -> None:
-        await self._post("/pause?mode=wait")  # this also clears the prefix cache
-        await self._post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+    async def tokenize(
+        self, messages: list[dict[str, Any]], options: dict[str, Any] | None = None, **more: Any
+    ) -> list[int]:
+        body = {"model": MODEL_NAME, "messages": messages, "add_generation_prompt": True, **more}
+        return list((await self._post("/tokenize", body | {"chat_template_kwargs": options or None}))["tokens"])
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        return str((await self._post("/detokenize", {"model": MODEL_NAME, "tokens": tokens}))["prompt"])
+
+    async def complete(self, prompt: list[int], **how: Any) -> list[Completion]:
+        reply = await self._post("/v1/completions", _sampling(**how) | {"prompt": prompt, "logprobs": 0})
+        return read_completions(reply, prompt, how["n"])
+
+    async def chat(
+        self,
+        messages: list[dict[str, Any]],
+        template_options: dict[str, Any],
+        image_options: dict[str, Any],
+        **how: Any,
+    ) -> tuple[list[int], list[Completion]]:
+        """The prompt's tokens, as the engine made them, and the answers."""
+        body = _sampling(**how) | {"messages": messages, "logprobs": True}
+        body |= {"chat_template_kwargs": template_options or None, "mm_processor_kwargs": image_options or None}
+        reply = await self._post("/v1/chat/completions", body)
+        return reply.get("prompt_token_ids"), read_completions(reply, reply.get("prompt_token_ids"), how["n"])
+
+    async def score(self, tokens: list[int]) -> list[float]:
+        body = {"model": MODEL_NAME, "prompt": tokens, "max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}
+        return read_scores(await self._post("/v1/completions", body), tokens)
+
+    async def interrupt(self) -> None:
+        """Every running request returns with the tokens that it has."""
+        await self._post("/pause?mode=abort")
         await self._post("/resume")
+
+    async def reload(self, folder: Path, method: str = "reload_weights") -> None:
+        await self._post("/pause?mode=wait")
+        await self._post("/collective_rpc", {"method": method, "kwargs": {"weights_path": str(folder)}})
+        await self._post("/resume")
+        if not (await self._post("/reset_prefix_cache") or {}).get("success", True):
+            raise EngineError("The engine kept its prefix cache, which holds the old weights' states.")

@@ -1,44 +1,103 @@
-"""Keeps a node's replicas on the newest release of their stream. They share one download."""
+"""Brings a stream's releases to a node's replicas, which share one download."""
 
 import asyncio
 import logging
+import time
+from collections import deque
 
 from yeto.config.job import Format
-from yeto.exchange.assignment import WorkerContext, island_folder
-from yeto.exchange.entries import Damaged
+from yeto.exchange.assignment import WorkerContext
+from yeto.exchange.entries import Damaged, ValidationPart
 from yeto.exchange.records import Malformed
-from yeto.exchange.releases.manifest import Stream
-from yeto.exchange.releases.mirror import Mirror
-from yeto.sampler.replica import Replica
+from yeto.exchange.releases.mirror import Copy, Mirror
+from yeto.sampler.rollout import Workshop
+from yeto.sampler.spanning import Head
+from yeto.sampler.validating import validate
 
 log = logging.getLogger(__name__)
+SLOW_SWAP_S = 5.0
+SWAP_SHARE = 0.2
+"""The most of its time that a slow replica spends on releases that no grant insists on."""
 
 
-async def follow_releases(context: WorkerContext, format: Format, replicas: list[Replica]) -> None:
-    journal = context.journal
-    mirror = Mirror(
-        Stream(journal.run.store, journal.run.stream(format)), island_folder(journal.incarnation) / "releases"
-    )
-    tried = None
-    while True:
-        newest = journal.state.releases.get(format)
-        if newest is None or newest.key == tried:
-            await asyncio.sleep(0.05)
-            continue
-        tried = newest.key
+def rest_after(swap_s: float) -> float:
+    """The seconds for which a replica should sample before it takes another release."""
+    return swap_s * (1 / SWAP_SHARE - 1) if swap_s > SLOW_SWAP_S else 0.0
+
+
+class Follower:
+    def __init__(
+        self, context: WorkerContext, format: Format, mirror: Mirror, shop: Workshop, head: Head | None
+    ) -> None:
+        self.context, self.format, self.mirror, self.shop, self.head = context, format, mirror, shop, head
+        self.journal, self.fleet = context.journal, shop.fleet
+        self._name = self.journal.state.spec.island(context.plan.island).sampler_name(context.assignment.node)
+        self._rested_at = 0.0
+        self.is_validating = False
+
+    def wanted_step(self, oldest_acceptable: int) -> int:
+        """Where a swap is quick, a new prompt waits for the newest release."""
+        newest = self.context.journal.state.releases.get(self.format)
+        stays = self.is_validating or rest_after(self.fleet.last_swap_s)
+        return oldest_acceptable if stays or not newest else newest.step
+
+    def _is_due(self) -> bool:
+        held = self.mirror.current
+        return not held or self.fleet.needed_step > held.manifest.step or time.monotonic() >= self._rested_at
+
+    def _next_validation(self) -> ValidationPart | None:
+        state = self.journal.state
+        return next((part for part in state.validations if state.validator_of(part) == self._name), None)
+
+    async def run(self) -> None:
+        """A validation has its release to itself, however many newer ones there are."""
+        tried: deque[str] = deque(maxlen=64)
+        while True:
+            part, held, newest = (
+                self._next_validation(),
+                self.mirror.current,
+                self.journal.state.releases.get(self.format),
+            )
+            if part and held and held.manifest.step >= part.step:
+                self.is_validating = True
+                await validate(self.journal, self.shop, part, held.manifest.step)
+                self.is_validating = False
+                continue
+            wanted = [part.key] if part else []
+            wanted += [newest.key] if newest and (part or self._is_due()) else []
+            if release := next((key for key in wanted if key not in tried), None):
+                tried.append(release)
+                if copy := await self._build(release):
+                    await self._serve(copy)
+            else:
+                await asyncio.sleep(0.02)
+
+    async def _serve(self, copy: Copy) -> None:
+        await self.fleet.swap_to(copy)
+        self._rested_at = time.monotonic() + rest_after(self.fleet.last_swap_s)
+        gap = max(replica.gap or 0 for replica in self.fleet.replicas)
+        log.info(
+            "serving release %d (%s), probe gap %.3f, digest %s", copy.manifest.step, self.format, gap, copy.digest
+        )
+        self.context.progress.update(
+            ready=True, problem=None, release=copy.manifest.step, digest=copy.digest, probe_gap=gap
+        )
+        await asyncio.to_thread(self.mirror.adopt, copy)
+
+    async def _build(self, release: str) -> Copy | None:
+        copy = None
         try:
-            copy = await asyncio.to_thread(mirror.build, newest.key)
+            if self.head:
+                await self.head.announce(release)
+            copy = await asyncio.to_thread(self.mirror.build, release)
+            if self.head:
+                await self.head.wait_until_built()
+            return copy
         except Malformed as damage:
             log.warning("keeping the release in service: %s", damage)
-            context.progress.update(problem=str(damage))
-            report = Damaged(format=format, key=newest.key, cause=str(damage))
-            await asyncio.to_thread(journal.append, lambda _: report)  # noqa: B023  (awaited before `report` changes)
-            continue
-        if mirror.current:
-            for replica in replicas:  # one at a time, so that the others go on sampling
-                await replica.swap_to(copy)
-        else:
-            await asyncio.gather(*(replica.swap_to(copy) for replica in replicas))
-        await asyncio.to_thread(mirror.adopt, copy)
-        log.info("serving release %d (%s), digest %s", copy.manifest.step, format, copy.digest)
-        context.progress.update(ready=True, release=copy.manifest.step, digest=copy.digest, problem=None)
+            self.context.progress.update(problem=str(damage))
+            report = Damaged(format=self.format, key=release, cause=str(damage))
+        if copy:
+            await asyncio.to_thread(self.mirror.discard, copy)
+        await asyncio.to_thread(self.context.journal.append, lambda _: report)
+        return None

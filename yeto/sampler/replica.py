@@ -1,100 +1,134 @@
-"""One engine's process, and the release that it serves."""
+"""One engine, and how it gets from one release to the next. It serves only weights that have passed the probe."""
 
 import asyncio
-import contextlib
 import logging
-import os
-import socket
-import subprocess
-from collections.abc import AsyncIterator
+import statistics
+from dataclasses import dataclass
 
 import aiohttp
 
-from yeto.exchange.assignment import Command
+from yeto.errors import YetoError
+from yeto.exchange.assignment import EnginePlan, Reload
 from yeto.exchange.releases.mirror import Copy
-from yeto.processes import kill_all, living_descendants
 from yeto.sampler.client import EngineClient, EngineError
+from yeto.sampler.process import PORT_ATTEMPTS, START_TIMEOUT_S, CannotStart, EngineProcess, port_block
+from yeto.sampler.spanning import Head
 
 log = logging.getLogger(__name__)
-START_TIMEOUT_S = 3600
-"""A model of hundreds of gigabytes takes most of that to load."""
+_COLD_AGREEMENT = 0.1
+"""Of the tolerance. One engine on the same weights should agree with itself far better than with the trainer."""
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+class ProbeMissed(YetoError):
+    """A fresh engine does not compute what the trainer does."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    reload: Reload
+    tolerance: float
+    hang_s: float
+
+
+def distance(scores: list[float], others: list[float]) -> float:
+    return statistics.fmean(abs(one - other) for one, other in zip(scores, others, strict=True))
 
 
 class Replica:
-    def __init__(self, command: Command, reloads: bool, session: aiohttp.ClientSession) -> None:
-        self._command, self._reloads, self._session = command, reloads, session
-        self._process: subprocess.Popen[bytes] | None = None
-        self._client: EngineClient | None = None
-        self._serving: Copy | None = None
-        self._changed = asyncio.Condition()
-        self._swapping = False
-        self._requests = 0
-        self.load = 0
-        """Requests that use it, or wait to."""
+    def __init__(
+        self, plan: EnginePlan, settings: Settings, session: aiohttp.ClientSession, head: Head | None = None
+    ) -> None:
+        self.plan, self.settings, self.reload = plan, settings, settings.reload
+        self._session, self._head = session, head
+        self.process: EngineProcess | None = None
+        self.restarts = 0
+        """Those that a fault called for."""
+        self.gap: float | None = None
+        """By which it missed the trainer's log-probs at its last probe."""
 
-    def require_alive(self) -> None:
-        if self._process and self._process.poll() is not None:
-            raise EngineError(f"The engine exited with status {self._process.returncode}. Its last lines are above.")
+    @property
+    def client(self) -> EngineClient:
+        assert self.process
+        return self.process.client
 
-    @contextlib.asynccontextmanager
-    async def serving(self, oldest_step: int) -> AsyncIterator[tuple[EngineClient, Copy]]:
-        """Wait for a release that is new enough. It is the one served until the block ends."""
-        self.load += 1
-        async with self._changed:
-            await self._changed.wait_for(
-                lambda: not self._swapping and self._serving and self._serving.manifest.step >= oldest_step
+    async def take(self, copy: Copy) -> None:
+        """Serve `copy`, by the quickest way that passes its probe. No request may be running."""
+        if self.process and self.reload != "restart":
+            try:
+                await self._reload(copy)
+                return
+            except EngineError as error:
+                log.warning("the reload failed, so the engine is restarted: %s", error)
+                self.restarts += self.reload != "auto"
+                self.reload = "restart" if self.settings.reload == "auto" else self.reload
+                await self.stop(grace=0)
+        await self._start_and_probe(copy)
+
+    async def stop(self, **how: float) -> None:
+        if self.process:
+            await self.process.stop(**how)
+        self.process = None
+
+    async def _reload(self, copy: Copy) -> None:
+        method = "yeto_reload" if self.settings.reload == "auto" and self.plan.is_vllm else "reload_weights"
+        try:
+            await asyncio.wait_for(self.client.reload(copy.folder, method), START_TIMEOUT_S)
+        except asyncio.TimeoutError:
+            raise EngineError(f"The reload took more than {START_TIMEOUT_S} s.") from None
+        scores = await self._probe(copy)
+        if self.reload == "auto":
+            gap = distance(scores, await self._start_and_probe(copy))
+            self.reload = "in-place" if gap <= _COLD_AGREEMENT * self.settings.tolerance else "restart"
+            log.info("reloaded and cold engines differ by %.4f a token, so releases go by: %s", gap, self.reload)
+
+    async def _probe(self, copy: Copy) -> list[float]:
+        probe, step = copy.manifest.probe, copy.manifest.step
+        if probe is None:
+            raise ProbeMissed(
+                f"Release {step} has no probe: the trainer's log-probs are not finite. Lower optimizer.lr."
             )
-            self._requests += 1
-        assert self._client and self._serving
         try:
-            yield self._client, self._serving
-        finally:
-            async with self._changed:
-                self._requests, self.load = self._requests - 1, self.load - 1
-                self._changed.notify_all()
+            scores = await asyncio.wait_for(self.client.score(probe.tokens), self.settings.hang_s)
+        except asyncio.TimeoutError:
+            raise EngineError(f"The probe got no answer within {self.settings.hang_s:g} s.") from None
+        self.gap = distance(scores, probe.logprobs)
+        if self.gap > self.settings.tolerance:
+            raise EngineError(
+                f"On release {step}, its log-probs of {len(scores)} fixed tokens miss the trainer's by {self.gap:.3f} "
+                f"a token, and release.probe_tolerance is {self.settings.tolerance:g}. Their mean is "
+                f"{statistics.fmean(scores):.2f}, and the trainer's {statistics.fmean(probe.logprobs):.2f}."
+            )
+        return scores
 
-    async def swap_to(self, copy: Copy) -> None:
-        async with self._changed:
-            self._swapping = True
-            await self._changed.wait_for(lambda: not self._requests)
-        if self._client and self._reloads:
-            await self._client.reload(copy.folder)
-        else:
-            await self._restart(copy)
-        async with self._changed:
-            self._serving, self._swapping = copy, False
-            self._changed.notify_all()
-
-    async def _restart(self, copy: Copy) -> None:
-        if old := self._process:
-            self._process = None
-            children = living_descendants(old.pid)
-            old.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                await asyncio.to_thread(old.wait, 30)
-            old.kill()
-            kill_all(children)
-            await asyncio.to_thread(old.wait)
-        port = _free_port()
-        argv = self._command.filled(release=copy.folder, port=port)
-        environment = os.environ | self._command.env
-        if "yeto.engine" not in argv:  # yeto's private packages must not shadow the vendor's
-            environment["PYTHONPATH"] = environment.get("YETO_NODE_PYTHONPATH", "")
-        log.info("starting the engine on port %d", port)
+    async def _start_and_probe(self, copy: Copy) -> list[float]:
+        await self._start(copy)
         try:
-            self._process = subprocess.Popen(argv, env=environment, stdin=subprocess.DEVNULL)
-        except OSError as error:
-            raise EngineError(f"{argv[0]} cannot be started: {error.strerror}. Install it on this node.") from None
-        self._client = EngineClient(self._session, port)
-        deadline = asyncio.get_running_loop().time() + START_TIMEOUT_S
-        while not await self._client.is_healthy():
-            self.require_alive()
-            if asyncio.get_running_loop().time() > deadline:
-                raise EngineError(f"The engine was not healthy after {START_TIMEOUT_S} s.")
-            await asyncio.sleep(0.2)
+            return await self._probe(copy)
+        except EngineError as error:
+            log.warning("the probe failed, so the engine is restarted: %s", error)
+        self.restarts += 1
+        await self._start(copy)
+        try:
+            return await self._probe(copy)
+        except EngineError as error:
+            await self.stop(grace=0)
+            raise ProbeMissed(
+                f"The engine failed its probe after a restart too, and has served nothing of this release. {error} "
+                "Look in its log for tensors that it skipped, or try another `format`."
+            ) from None
+
+    async def _start(self, copy: Copy) -> None:
+        for attempt in range(PORT_ATTEMPTS):
+            await self.stop()
+            if self._head:
+                await self._head.start(copy.release, attempt, port_block(self.plan, attempt))
+            self.process = EngineProcess(self.plan, copy.folder, self._session, attempt)
+            healthy = self.process.wait_until_healthy(self.settings.hang_s)
+            try:
+                await (self._head.unless_a_peer_fails(healthy) if self._head else healthy)
+                return
+            except CannotStart as failure:
+                if attempt + 1 == PORT_ATTEMPTS or not failure.signature or failure.signature.kind != "port":
+                    await self.stop(grace=0)
+                    raise
+                log.warning("a port is taken, so the engine starts again on others")

@@ -1,62 +1,95 @@
 """The rollout worker: starts every grant as it appears, and appends each group as it finishes."""
 
 import asyncio
+import functools
 import logging
 import time
+from collections import deque
 
 import aiohttp
 
-from yeto.exchange.assignment import WorkerContext
+from yeto.exchange.assignment import WorkerContext, island_folder
 from yeto.exchange.entries import Grant
-from yeto.exchange.prompts import StoredRows
+from yeto.exchange.prompts import StoredRows, read_image
+from yeto.exchange.releases.manifest import Stream
+from yeto.exchange.releases.mirror import Mirror
 from yeto.exchange.samples import Group
 from yeto.exchange.state import shard_name
-from yeto.quant.writer import usable_cores
-from yeto.sampler.client import EngineError
-from yeto.sampler.following import follow_releases
-from yeto.sampler.replica import Replica
-from yeto.sampler.rollout import roll_out
-from yeto.tasks.rewards import RewardPool
+from yeto.sampler.fleet import Fleet
+from yeto.sampler.following import Follower
+from yeto.sampler.prompting import Prompter
+from yeto.sampler.replica import Replica, Settings
+from yeto.sampler.rollout import Rollout, Sampling, Workshop
+from yeto.sampler.spanning import Head, follow_head
+from yeto.tasks.rewards import Rewards
+from yeto.tasks.tools import Toolbox
 
 log = logging.getLogger(__name__)
+_RECENT_GROUPS = 256
 
 
 class Sampler:
-    def __init__(self, context: WorkerContext, session: aiohttp.ClientSession) -> None:
+    def __init__(self, context: WorkerContext, mirror: Mirror, session: aiohttp.ClientSession) -> None:
         self.context, self.journal = context, context.journal
-        spec = self.journal.state.spec
+        spec, node = self.journal.state.spec, context.assignment.node
         self.job, self.island = spec.job, spec.island(context.plan.island)
-        self.name = self.island.sampler_name(context.assignment.node)
+        assert self.island.format is not None
+        self.name = self.island.sampler_name(node)
         self.rows = StoredRows(self.journal.run, spec.data)
-        self.replicas = [Replica(command, context.plan.reloads, session) for command in context.plan.engines]
-        self.rewards = RewardPool(context.assignment.reward, self.job.rollout.reward_timeout_s, min(usable_cores(), 16))
+        head = Head(context, peers) if (peers := self.island.replica_nodes(node)[1:]) else None
+        settings = Settings(context.plan.reload, self.job.release.tolerance(self.island.format), self.job.faults.hang_s)
+        replicas = [Replica(plan, settings, session, head) for plan in context.plan.engines]
+        self.fleet = Fleet(replicas, interrupts=self.job.rollout.partial, head=head)
+        places = context.assignment.functions
+        self.shop = Workshop(
+            self.job,
+            context.plan.context,
+            self.fleet,
+            Rewards(self.job, places),
+            Prompter(self.job, Toolbox(self.job, places)),
+            functools.partial(read_image, self.journal.run),
+        )
+        self.follower = Follower(context, self.island.format, mirror, self.shop, head)
         self.appending = asyncio.Lock()
         self.position = self.in_flight = 0
         self.busy_since = 0.0
+        self.recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_GROUPS)
+        """When each of the last groups was done, and the seconds that it took."""
 
     async def run(self) -> None:
-        assert self.island.format is not None
-        tasks = {asyncio.create_task(follow_releases(self.context, self.island.format, self.replicas))}
+        await self.shop.prompter.prepare()
+        tasks = {asyncio.create_task(self.follower.run()), asyncio.create_task(self.fleet.run())}
         taken: set[int] = set()
         while True:
             state = await asyncio.to_thread(self.journal.refresh)
             mine = {prompt for prompt, grant in state.open.items() if grant.sampler == self.name}
             tasks |= {asyncio.create_task(self._serve(state.open[prompt])) for prompt in sorted(mine - taken)}
-            taken = mine
-            for replica in self.replicas:
-                replica.require_alive()
-            waiting_for = "grants" if self.island.format in state.releases else "the first release"
-            self.context.progress.update(waiting_for=None if self.in_flight else waiting_for)
+            taken = (taken | mine) & state.open.keys()
+            self._report(self.island.format in state.releases)
             await asyncio.sleep(self.journal.run.store.poll_seconds)
             for task in [task for task in tasks if task.done()]:
                 tasks.remove(task)
                 task.result()
 
+    def _report(self, has_release: bool) -> None:
+        busy = self.in_flight or self.follower.is_validating
+        self.context.tick()
+        self.context.progress.update(
+            waiting_for=self.fleet.waiting_for or (None if busy else "grants" if has_release else "the first release"),
+            engine_restarts=sum(replica.restarts for replica in self.fleet.replicas),
+            swap_share=round(self.fleet.swap_share, 3),
+        )
+
     async def _serve(self, grant: Grant) -> None:
         if not self.in_flight:
             self.busy_since = time.monotonic()
         self.in_flight += 1
-        group = await roll_out(grant, self.job, self.rows, self.replicas, self.rewards)
+        row, settings = await asyncio.to_thread(self.rows.__getitem__, grant.row), self.job.rollout
+        sampling, oldest = (
+            Sampling(settings.answers_per_prompt, settings.temperature),
+            self.follower.wanted_step(grant.oldest_release),
+        )
+        group = await Rollout(self.shop, row, sampling, grant.prompt, oldest).group(grant.row)
         if group.dropped:
             log.warning("dropping %s", group.dropped)
         await self._append(group)
@@ -67,21 +100,30 @@ class Sampler:
         async with self.appending:
             before, self.busy_since = self.busy_since, time.monotonic()
             key = self.journal.run.sample_key(shard_name(self.name, self.journal.incarnation), self.position)
-            timed = group.model_copy(update={"seconds": self.busy_since - before})
-            await asyncio.to_thread(self.journal.run.store.put, key, timed.encode())
+            signed = group.model_copy(update={"seconds": self.busy_since - before, "island": self.island.name})
+            await asyncio.to_thread(self.journal.run.store.put, key, signed.encode())
             self.position += 1
-            self.context.progress.update(groups=self.position)
+            self.recent.append((self.busy_since, signed.seconds))
+            elapsed = max(self.busy_since - self.recent[0][0] + self.recent[0][1], 1e-3)
+            idle = max(0.0, 1 - sum(seconds for _, seconds in self.recent) / elapsed)
+            self.context.progress.update(groups=self.position, groups_per_s=len(self.recent) / elapsed, idle_share=idle)
+
+
+def engine_session() -> aiohttp.ClientSession:
+    # A server closes an idle connection when it likes, and a request that races with that is lost.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
 
 
 async def sample(context: WorkerContext) -> None:
-    # A server closes an idle connection when it likes, and a request that races with that is lost.
-    connector = aiohttp.TCPConnector(limit=512, force_close=True)
-    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
-        sampler = Sampler(context, session)
-        try:
-            await sampler.run()
-        except EngineError:
-            await asyncio.sleep(1)  # a dying engine drops its connections first, and its exit says more
-            for replica in sampler.replicas:
-                replica.require_alive()
-            raise
+    run, island = context.journal.run, context.journal.state.spec.island(context.plan.island)
+    assert island.format is not None
+    mirror = Mirror(
+        Stream(run.store, run.stream(island.format)), island_folder(context.journal.incarnation) / "releases"
+    )
+    head = island.replica_nodes(context.assignment.node)[0]
+    async with engine_session() as session:
+        if head == context.assignment.node:
+            await Sampler(context, mirror, session).run()
+        else:
+            await follow_head(context, head, mirror, session)

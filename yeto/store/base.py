@@ -10,6 +10,8 @@ from yeto.errors import YetoError, quoted
 class StoreError(YetoError):
     """The store refused a request, or stayed out of reach through every retry."""
 
+    is_final = False
+
 
 class Listed(NamedTuple):
     key: str

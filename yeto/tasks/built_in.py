@@ -7,6 +7,7 @@ from typing import Any
 
 # A minus right after a digit or a letter is a subtraction or a hyphen, and no sign.
 _NUMBER = re.compile(r"(?:(?<![0-9A-Za-z)])-)?(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?")
+_GSM8K_TAIL = 300
 
 
 def last_number(text: str) -> Decimal | None:
@@ -24,4 +25,64 @@ def exact_number(
     return float(last_number(solution_str) == truth)
 
 
-BUILT_IN: dict[str, Callable[..., float]] = {"exact_number": exact_number}
+def _gsm8k_truth(ground_truth: Any) -> str:
+    """The number, or a worked solution that ends in it."""
+    return str(ground_truth).rpartition("####")[2].strip().replace(",", "")
+
+
+def gsm8k(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any] | None = None) -> float:
+    """verl's strict mode: the last `#### N` near the end, compared as text."""
+    found = re.findall(r"#### (-?[0-9.,]+)", solution_str[-_GSM8K_TAIL:])
+    return float(bool(found) and found[-1].replace(",", "") == _gsm8k_truth(ground_truth))
+
+
+def gsm8k_flexible(
+    data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any] | None = None
+) -> float:
+    return exact_number(data_source, solution_str[-_GSM8K_TAIL:], _gsm8k_truth(ground_truth))
+
+
+def last_boxed(text: str) -> str | None:
+    if (start := text.rfind("\\boxed{")) < 0:
+        return None
+    depth, inside = 1, text[start + len("\\boxed{") :]
+    for brace in re.finditer(r"\\.|[{}]", inside):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return inside[: brace.start()]
+    return None
+
+
+def boxed_math(
+    data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any] | None = None
+) -> float:
+    """1 if math-verify finds the last `\\boxed{}` equal to the truth."""
+    from math_verify import parse, verify
+
+    answer, truth = last_boxed(solution_str), last_boxed(str(ground_truth)) or str(ground_truth).strip("$ ")
+    return float(answer is not None and verify(*(parse(f"\\boxed{{{each}}}") for each in (truth, answer))))
+
+
+def geometry3k(
+    data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any] | None = None
+) -> dict[str, float]:
+    """verl's mix. The format is a closed `<think>` at the very start, and a box after it."""
+    accuracy, (thought, closed, rest) = (
+        boxed_math(data_source, solution_str, ground_truth),
+        solution_str.partition("</think>"),
+    )
+    format = float(thought.startswith("<think>") and bool(closed) and last_boxed(rest) is not None)
+    return {"score": 0.9 * accuracy + 0.1 * format, "acc": accuracy, "format": format}
+
+
+BUILT_IN: dict[str, Callable[..., Any]] = {
+    **{each.__name__: each for each in (exact_number, gsm8k, gsm8k_flexible, boxed_math, geometry3k)},
+    "gsm8k_strict": gsm8k,
+}
+NEED_MATH_VERIFY = {"boxed_math", "geometry3k"}
+BY_SOURCE = {
+    "openai/gsm8k": "gsm8k",
+    "hiyouga/geometry3k": "geometry3k",
+    **dict.fromkeys(("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"), "boxed_math"),
+}
+"""What `reward: auto` selects."""

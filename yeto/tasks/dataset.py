@@ -1,84 +1,128 @@
 """Rows in verl's schema, or plain prompts with answers, brought to one form."""
 
+import glob
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from yeto.config.job import Prompts
 from yeto.errors import BadInput, quoted, some
-from yeto.exchange.prompts import Row
+from yeto.exchange.prompts import IMAGE_MARK, ImageSpool
 from yeto.tasks.files import PROMPT_COLUMNS, read_records
+from yeto.tasks.images import BadRow, read_images
 
 MAX_DEPTH = 32
+RowFields = dict[str, Any]
+"""Those of a `Row`."""
 
 
-class _BadRow(Exception):
-    pass
+def data_files(names: str | Sequence[str]) -> list[Path]:
+    files: list[Path] = []
+    for name in [names] if isinstance(names, str) else names:
+        found = [name] if Path(name).exists() or not glob.has_magic(name) else sorted(glob.glob(name, recursive=True))
+        if not found:
+            raise BadInput(f"{name}: matches no file. Correct the job; the pattern is relative to the job file.")
+        files += map(Path, found)
+    return files
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """A row without a `data_source` gets the file's name, without its ending."""
-    found = False
-    for place, record in read_records(path):
-        try:
-            yield _row(record, path.stem)
-        except _BadRow as cause:
-            raise BadInput(f"{place}: {cause}") from None
-        found = True
-    if not found:
-        raise BadInput(f"{path}: has no rows. Add at least one, with a `prompt` and an `answer`.")
+class RowReader:
+    def __init__(self, settings: Prompts, spool: ImageSpool) -> None:
+        self._system, self._spool = settings.system, spool
+        self._names: dict[str, str] = {ours: theirs.lower() for ours, theirs in settings.columns.items()}
+        self._prompt_columns = (self._names["prompt"],) if "prompt" in self._names else PROMPT_COLUMNS
+
+    def read(self, path: Path) -> Iterator[tuple[str, RowFields]]:
+        """Each row with its place. One without a `data_source` gets the file's name, without its ending."""
+        found, source = False, path.stem
+        for place, record in read_records(path, self._prompt_columns):
+            try:
+                yield place, self._row(record, source, path)
+            except BadRow as cause:
+                raise BadInput(f"{place}: {cause}") from None
+            found = True
+        if not found:
+            raise BadInput(f"{path}: has no rows. Add at least one, with a `prompt` and an `answer`.")
+
+    def _row(self, record: Any, source: str, path: Path) -> RowFields:
+        if not isinstance(record, dict):
+            raise BadRow(f'a row must be an object such as {{"prompt": ..., "answer": ...}}, not {quoted(record)}.')
+        names = self._names
+        cells = {key.strip().lower(): value for key, value in record.items() if value is not None and value != ""}
+        prompt = cells.get(self._prompt_columns[0], cells.get(self._prompt_columns[-1]))
+        if prompt is None:
+            raise _missing(" or ".join(f"`{name}`" for name in self._prompt_columns), "prompt", record)
+        truth = cells.get(names.get("answer", "answer"))
+        if "reward_model" in cells and "answer" not in names:
+            truth = _mapping(cells, "reward_model").get("ground_truth", truth)
+        if truth is None:
+            raise _missing(
+                f"`{names['answer']}`" if "answer" in names else "`answer` or `reward_model.ground_truth`",
+                "answer",
+                record,
+            )
+        messages = _messages(prompt)
+        if self._system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self._system})
+        source = str(cells.get(names.get("data_source", "data_source"), source))
+        row = {"messages": messages, "ground_truth": _as_json(truth), "data_source": _as_json(source)}
+        if "extra_info" in cells:
+            row["extra_info"] = _as_json(_mapping(cells, "extra_info"))
+        if images := cells.get(names.get("images", "images")):
+            row["images"] = [self._spool.add(each) for each in read_images(images, path.parent)]
+            _place_images(messages, len(row["images"]))
+        return row
 
 
-def _row(record: Any, source: str) -> Row:
-    if not isinstance(record, dict):
-        raise _BadRow(f'a row must be an object such as {{"prompt": ..., "answer": ...}}, not {quoted(record)}.')
-    cells = {key.strip().lower(): value for key, value in record.items() if value is not None and value != ""}
-    columns = f"The columns found are: {some(record, 12) or 'none'}."
-    if cells.get("images"):
-        raise _BadRow("has `images`, and yeto trains on text only. Remove the rows with images.")
-    prompt = next((cells[name] for name in PROMPT_COLUMNS if name in cells), None)
-    if prompt is None:
-        raise _BadRow(f"has no `prompt` or `question`. {columns}")
-    truth = _mapping(cells, "reward_model").get("ground_truth", cells.get("answer"))
-    if truth is None:
-        raise _BadRow(f"has no `answer` or `reward_model.ground_truth`. {columns}")
-    messages, extra_info = _messages(prompt), _mapping(cells, "extra_info")
-    _require_json([messages, truth, extra_info], 0)
-    return Row(
-        messages=messages, ground_truth=truth, data_source=str(cells.get("data_source", source)), extra_info=extra_info
+def _missing(wanted: str, key: str, record: dict[str, Any]) -> BadRow:
+    found = some(record, 12) or "none"
+    return BadRow(
+        f"has no {wanted}, or it is empty. The columns found are: {found}. Name yours in prompts.columns.{key}."
     )
 
 
+def _place_images(messages: list[dict[str, str]], count: int) -> None:
+    marks = sum(message["content"].count(IMAGE_MARK) for message in messages)
+    if not marks:
+        first = next((message for message in messages if message["role"] == "user"), messages[-1])
+        first["content"] = IMAGE_MARK * count + first["content"]
+    elif marks != count:
+        raise BadRow(f"has {count} images, and {marks} `{IMAGE_MARK}` marks in its prompt. Give each image one.")
+
+
 def _mapping(cells: dict[str, Any], name: str) -> dict[str, Any]:
-    value = cells.get(name, {})
+    value = cells[name]
     try:
         value = json.loads(value) if isinstance(value, str) else value  # a CSV cell can only hold it as text
     except (ValueError, RecursionError):
         value = cells[name]
     if not isinstance(value, dict):
-        raise _BadRow(f"`{name}` must be an object, not {quoted(value)}.")
+        raise BadRow(f"`{name}` must be an object, not {quoted(value)}.")
     return value
 
 
 def _messages(prompt: Any) -> list[dict[str, str]]:
-    if isinstance(prompt, str) and prompt.strip():
-        return [{"role": "user", "content": prompt}]
+    if isinstance(prompt, str) and not prompt.isspace():
+        return [{"role": "user", "content": _as_json(prompt)}]
     if isinstance(prompt, list) and prompt and all(isinstance(message, dict) for message in prompt):
-        messages = [{key: message.get(key) for key in ("role", "content")} for message in prompt]
-        if all(isinstance(value, str) for message in messages for value in message.values()):
+        messages = [{"role": message.get("role"), "content": message.get("content")} for message in prompt]
+        if all(isinstance(_as_json(value), str) for message in messages for value in message.values()):
             return messages
-    raise _BadRow(f"the prompt must be text, or a list of messages with `role` and `content`, not {quoted(prompt)}.")
+    raise BadRow(f"the prompt must be text, or a list of messages with `role` and `content`, not {quoted(prompt)}.")
 
 
-def _require_json(value: Any, depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise _BadRow(f"is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-    if isinstance(value, dict | list | tuple):
+def _as_json(value: Any, depth: int = 0) -> Any:
+    """The same value, once it is known to be storable."""
+    if isinstance(value, str):
+        if value.isascii() or value.encode(errors="ignore").decode() == value:
+            return value
+    elif isinstance(value, dict | list | tuple):
+        if depth >= MAX_DEPTH:
+            raise BadRow(f"is nested more than {MAX_DEPTH} levels deep. Flatten it.")
         for inner in [*value, *value.values()] if isinstance(value, dict) else value:
-            _require_json(inner, depth + 1)
-    elif isinstance(value, bytes) or (isinstance(value, str) and not value.isascii() and _has_surrogate(value)):
-        raise _BadRow(f"holds {quoted(value)}, which is not valid text. Mend or remove it.")
-
-
-def _has_surrogate(text: str) -> bool:
-    return text.encode(errors="ignore").decode() != text
+            _as_json(inner, depth + 1)
+        return value
+    elif not isinstance(value, bytes):
+        return value
+    raise BadRow(f"holds {quoted(value)}, which is not valid text. Mend or remove it.")

@@ -1,10 +1,13 @@
 """Records from JSON Lines, JSON, CSV and parquet files, each with its place for a message."""
 
 import csv
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import pydantic_core
 
 from yeto.config.text import encoding_of, read_text
 from yeto.errors import BadInput
@@ -17,13 +20,15 @@ _TITLE_LINES = 20
 Records = Iterator[tuple[str, Any]]
 
 
-def read_records(path: Path) -> Records:
-    readers = {
+def read_records(path: Path, prompt_columns: Sequence[str] = PROMPT_COLUMNS) -> Records:
+    """A CSV file's header is the first line that names one of `prompt_columns`."""
+    table = functools.partial(_csv, prompt_columns=prompt_columns)
+    readers: dict[str, Callable[[Path], Records]] = {
         ".jsonl": _json_lines,
         ".ndjson": _json_lines,
         ".json": _json,
-        ".csv": _csv,
-        ".tsv": _csv,
+        ".csv": table,
+        ".tsv": table,
         ".parquet": _parquet,
     }
     if not path.is_file():
@@ -50,7 +55,7 @@ def _lines(path: Path) -> Iterator[str]:
                     raise BadInput(
                         f"{path}:{number}: is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten it."
                     )
-                line.encode()  # fails on a byte that was no text
+                line.isascii() or line.encode()  # fails on a byte that was no text
                 yield line.removeprefix("\ufeff")
         except UnicodeError:
             raise BadInput(f"{path}:{max(number, 1)}: is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
@@ -68,9 +73,13 @@ def _parse(text: str, path: Path, line: int) -> Any:
 
 
 def _json_lines(path: Path) -> Records:
+    name = str(path)
     for number, line in enumerate(_lines(path), 1):
-        if line.strip():
-            yield f"{path}:{number}", _parse(line.strip(), path, number)
+        try:
+            yield f"{name}:{number}", pydantic_core.from_json(line)
+        except ValueError:  # the slower parser gives the better message
+            if line.strip():
+                yield f"{name}:{number}", _parse(line.strip(), path, number)
 
 
 def _json(path: Path) -> Records:
@@ -82,14 +91,14 @@ def _json(path: Path) -> Records:
         yield f"{path}: row {number}", record
 
 
-def _csv(path: Path) -> Records:
-    """The header is the first line that names a prompt column. Whatever stands above it is a title."""
+def _csv(path: Path, prompt_columns: Sequence[str]) -> Records:
+    """Whatever stands above the header is a title."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = _lines(path)
     for above, line in zip(range(1, _TITLE_LINES + 1), lines, strict=False):
         for delimiter in ",;\t|":
             header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-            if len(header) > 1 and any(cell.lower() in PROMPT_COLUMNS for cell in header):
+            if len(header) > 1 and any(cell.lower() in prompt_columns for cell in header):
                 yield from _csv_rows(
                     path, csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), header, above
                 )
@@ -97,7 +106,8 @@ def _csv(path: Path) -> Records:
     first = next((line.strip() for line in _lines(path) if line.strip()), None)
     if first:
         raise BadInput(
-            f"{path}:1: has no header with `prompt` or `question`, and `answer`. It begins with {first[:80]!r}."
+            f"{path}:1: has no header with `{'` or `'.join(prompt_columns)}`, and an answer. "
+            f"It begins with {first[:80]!r}. Name your columns in prompts.columns."
         )
 
 
@@ -122,8 +132,11 @@ def _parquet(path: Path) -> Records:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
+        batches, name = (
+            pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False).iter_batches(1024),
+            str(path),
+        )
         for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
-            yield f"{path}: row {number}", record
+            yield f"{name}: row {number}", record
     except pyarrow.ArrowException as error:
         raise BadInput(f"{path}: is not a valid parquet file: {error} Write it again.") from None

@@ -1,76 +1,52 @@
-"""Scores answers in worker processes, so that a reward that hangs or crashes costs one group and nothing else."""
+"""Scores answers, by the reward that each row's data source selects."""
 
-import asyncio
-import contextlib
-import json
-import os
-import signal
-import sys
+from collections import deque
+from collections.abc import Mapping
 
+from yeto.config.job import Job
 from yeto.errors import YetoError
 from yeto.exchange.prompts import Row
+from yeto.tasks.built_in import BY_SOURCE
+from yeto.tasks.workers import CallFailed, WorkerPool
+
+_WINDOW = 128
+"""The last calls, of which most must not fail."""
 
 
-class RewardFailed(YetoError):
-    def __init__(self, message: str, lacks_module: bool = False) -> None:
-        super().__init__(message)
-        self.lacks_module = lacks_module
+def selection(job: Job) -> Mapping[str, str] | None:
+    """By data source, unless one reward serves all."""
+    if isinstance(job.reward, str):
+        return BY_SOURCE if job.reward.lower() == "auto" else None
+    return job.reward
 
 
-class RewardPool:
-    """Workers start when they are first needed. With `quiet`, their output is discarded."""
+def reward_for(job: Job, source: str) -> str:
+    return table[source] if (table := selection(job)) else str(job.reward)
 
-    def __init__(self, reward: str, timeout: float, workers: int = 1, *, quiet: bool = False) -> None:
-        self.reward, self.timeout, self.quiet = reward, timeout, quiet
-        self._free = asyncio.Semaphore(workers)
-        self._idle: list[asyncio.subprocess.Process] = []
 
-    async def score(self, row: Row, answer: str) -> float:
-        arguments = {"solution_str": answer, **row.model_dump(mode="json", exclude={"messages"})}
-        async with self._free:
-            worker = self._idle.pop() if self._idle else await self._start()
-            assert worker.stdin and worker.stdout
-            line = b""
-            try:
-                worker.stdin.write(json.dumps(arguments).encode() + b"\n")
-                line = await asyncio.wait_for(worker.stdout.readline(), self.timeout)
-            except asyncio.TimeoutError:
-                raise RewardFailed(f"it took longer than rollout.reward_timeout_s, {self.timeout:g} s") from None
-            finally:
-                if not line:
-                    await _end(worker)
-            if not line:
-                raise RewardFailed(f"its process died, with status {worker.returncode}")
-            self._idle.append(worker)
-        reply = json.loads(line)
-        if "error" in reply:
-            raise RewardFailed(reply["error"], reply["lacks_module"])
-        return float(reply["score"])
+class Rewards:
+    """`places` gives a function's name on this node, where that differs from the job's."""
 
-    async def _start(self) -> asyncio.subprocess.Process:
-        return await asyncio.create_subprocess_exec(
-            *(sys.executable, "-B", "-m", "yeto.tasks.reward_worker", self.reward),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.DEVNULL if self.quiet else None,
-            start_new_session=True,
+    def __init__(self, job: Job, places: Mapping[str, str], *, quiet: bool = False) -> None:
+        self._job, self._places, settings = job, places, job.rollout
+        self.pool = WorkerPool(
+            settings.reward_timeout_s, "rollout.reward_timeout_s", settings.reward_workers, quiet=quiet
         )
+        self._recent: deque[CallFailed | None] = deque(maxlen=_WINDOW)
 
-    async def close(self) -> None:
-        while self._idle:
-            await _end(self._idle.pop())
-
-
-async def _end(worker: asyncio.subprocess.Process) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(worker.pid, signal.SIGKILL)
-    await worker.wait()
-
-
-async def try_reward(reward: str, row: Row, timeout: float) -> float:
-    """Score the row's own truth as if it were an answer."""
-    pool = RewardPool(reward, timeout, quiet=True)
-    try:
-        return await pool.score(row, str(row.ground_truth))
-    finally:
-        await pool.close()
+    async def score(self, row: Row, answer: str) -> dict[str, float]:
+        """The `score`, and any other numbers."""
+        name = reward_for(self._job, row.data_source)
+        arguments = {"solution_str": answer, **row.model_dump(mode="json", exclude={"messages", "images"})}
+        try:
+            scores: dict[str, float] = await self.pool.call("score", self._places.get(name, name), arguments)
+        except CallFailed as failure:
+            self._recent.append(failure)
+            if (count := sum(map(bool, self._recent))) > _WINDOW // 2:
+                raise YetoError(
+                    f"The reward failed in {count} of its last {len(self._recent)} calls. The last time:\n"
+                    f"{failure.traceback}{failure.error}"
+                ) from None
+            raise
+        self._recent.append(None)
+        return scores

@@ -1,40 +1,70 @@
 """The first rank's thread that reads the shards, enters drops, and keeps the samplers in grants."""
 
 import logging
+import re
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from yeto.errors import YetoError
-from yeto.exchange.entries import Drop, Step
+from yeto.exchange.entries import FILTERED, Step
 from yeto.exchange.grants import next_grants
 from yeto.exchange.journal import FencedJournal
 from yeto.exchange.merge import Merge
 from yeto.exchange.records import Malformed, read
 from yeto.exchange.samples import Group
-from yeto.exchange.state import RunState
+from yeto.exchange.speeds import Speeds
+from yeto.exchange.state import incarnation_of
+from yeto.trainer.background import Background
 from yeto.trainer.schedule import learning_rate
 
 log = logging.getLogger(__name__)
-_SPEED_WINDOW = 64
 _MIN_DROPS_IN_A_ROW = 64
+_FILTERED_WEIGHT = 0.1
+"""A filtered group is no fault, so it takes ten times as many to fail the run."""
+_IDLE_POLL_EVERY = 20
+"""A shard whose sampler owes nothing is looked at in one poll of so many."""
 
 
-class Feeder:
-    def __init__(self, journal: FencedJournal, vocabulary: int) -> None:
-        self.journal, self.vocabulary = journal, vocabulary
-        self._merge, self._lock = Merge(), threading.Lock()
-        self._seconds: dict[str, deque[float]] = {}
+class Feeder(Background):
+    def __init__(self, journal: FencedJournal, vocabulary: int, image_token: int | None = None) -> None:
+        super().__init__()
+        self.journal, self.vocabulary, self.image_token = journal, vocabulary, image_token
+        self._merge, self._speeds, self._lock = Merge(), Speeds(), threading.Lock()
         self._drained: set[str] = set()
         self._drops_in_a_row: list[str] = []
         self._readers = ThreadPoolExecutor(16)
-        self._thread = ThreadPoolExecutor(1).submit(self._feed_forever)
+        self._polls = 0
+
+    def feed_forever(self) -> None:
+        while True:
+            if not self.poll():
+                time.sleep(self.journal.run.store.poll_seconds)
+
+    def poll(self) -> int:
+        """Returns the number of groups that arrived."""
+        state = self.journal.refresh()
+        with self._lock:
+            delivered = self._merge.delivered
+        owing = {grant.sampler for grant in state.open.values() if grant.prompt not in delivered}
+        everyone, self._polls = self._polls % _IDLE_POLL_EVERY == 0, self._polls + 1
+        shards = [
+            each
+            for each in state.positions
+            if each not in self._drained and (everyone or each.rpartition("/")[0] in owing)
+        ]
+        arrived = sum(self._readers.map(self._read_shard, shards))
+        with self._lock:
+            self._enter_drops()
+            delivered, speeds = self._merge.delivered, self._speeds.groups_per_second
+            stalled = self._speeds.stalled(self.journal.state, delivered, time.monotonic())
+            self.journal.append(lambda state: next_grants(state, delivered, speeds, stalled))
+        return arrived
 
     def next_step(self) -> tuple[Step, list[Group]] | None:
         """Enter the next step, if its groups have arrived."""
-        if self._thread.done():
-            self._thread.result()
+        self.check()
         with self._lock:
             state = self.journal.state
             job = state.spec.job
@@ -42,24 +72,13 @@ class Feeder:
             if step is None:
                 return None
             self.journal.append(lambda _: step)
+            self._drops_in_a_row.clear()
             return step, [self._merge.waiting[place.prompt].group for place in step.groups]
-
-    def _feed_forever(self) -> None:
-        while True:
-            state = self.journal.refresh()
-            shards = [shard for shard in state.positions if shard not in self._drained]
-            arrived = sum(self._readers.map(self._read_shard, shards))
-            with self._lock:
-                self.journal.append(self._drops)
-                speeds = {sampler: len(times) / max(sum(times), 1e-3) for sampler, times in self._seconds.items()}
-                self.journal.append(lambda state: next_grants(state, self._merge.delivered, speeds))  # noqa: B023
-            if not arrived:
-                time.sleep(self.journal.run.store.poll_seconds)
 
     def _read_shard(self, shard: str) -> int:
         """Asks for the one key that comes next, so a poll costs the same at any step."""
         run, count = self.journal.run, 0
-        superseded = int(shard.rpartition("/")[2]) not in self.journal.state.incarnations.values()
+        superseded = incarnation_of(shard) not in self.journal.state.incarnations.values()
         while True:
             key = run.sample_key(shard, self._merge.next_position(self.journal.state, shard))
             try:
@@ -70,31 +89,44 @@ class Feeder:
                 self._drained |= {shard} if superseded else set()
                 return count
             count += 1
+            fault = group.dropped or self._fault(group, key) or self._filtered(group)
             with self._lock:
-                self._merge.receive(self.journal.state, shard, group, self._fault(group, key))
-                if group.answers:
+                self._merge.receive(self.journal.state, shard, group, fault)
+                self._speeds.heard(shard.rpartition("/")[0], group.seconds if group.answers else None, time.monotonic())
+                if not fault:
                     self._drops_in_a_row.clear()
-                    self._seconds.setdefault(shard.rpartition("/")[0], deque(maxlen=_SPEED_WINDOW)).append(
-                        group.seconds
-                    )
 
     def _fault(self, group: Group, key: str) -> str | None:
         if len(group.answers) != self.journal.state.spec.job.rollout.answers_per_prompt or not group.prompt_tokens:
             return f"{key} is not a whole group"
+        if group.images and any(self.image_token in answer.tokens for answer in group.answers):
+            return f"row {group.row + 1}: an answer holds the token that stands for an image"
         highest = max(max(tokens) for tokens in (group.prompt_tokens, *(answer.tokens for answer in group.answers)))
         return f"{key} holds the token {highest}, which the model lacks" if highest >= self.vocabulary else None
 
-    def _drops(self, state: RunState) -> Drop | None:
+    def _filtered(self, group: Group) -> str | None:
+        """Before the overlong penalty, which would keep a group of wrong answers alive."""
+        settings = self.journal.state.spec.job.algorithm
+        scores = {
+            each.extras.get(settings.filter_metric) if settings.filter_metric else each.reward for each in group.answers
+        }
+        if None in scores:
+            raise YetoError(f"The reward returns no {settings.filter_metric!r}. Correct algorithm.filter_metric.")
+        return FILTERED if settings.filter_groups and len(scores) == 1 else None
+
+    def _enter_drops(self) -> None:
         """A run whose every prompt is dropped would otherwise turn for ever."""
-        if len(self._drops_in_a_row) >= max(_MIN_DROPS_IN_A_ROW, 4 * state.spec.job.rollout.prompts_per_step):
-            commonest = Counter(reason.partition(": ")[2] or reason for reason in self._drops_in_a_row).most_common(1)[
-                0
-            ][0]
+        if not (drop := self._merge.drops(self.journal.state)):
+            return
+        self.journal.append(lambda _: drop)
+        self._merge.forget_closed(self.journal.state)
+        for reason in drop.reasons.values():
+            if reason != FILTERED:
+                log.warning("dropping %s", reason)
+            self._drops_in_a_row.append(re.sub(r"^row \d+: ", "", reason))
+        weight = sum(_FILTERED_WEIGHT if reason == FILTERED else 1 for reason in self._drops_in_a_row)
+        if weight >= max(_MIN_DROPS_IN_A_ROW, 4 * self.journal.state.spec.job.rollout.prompts_per_step):
+            [(commonest, _)] = Counter(self._drops_in_a_row).most_common(1)
             raise YetoError(
                 f"The last {len(self._drops_in_a_row)} prompts were all dropped, most often because {commonest}"
             )
-        drop = self._merge.drops(state)
-        for reason in drop.reasons.values() if drop else ():
-            log.warning("dropping %s", reason)
-            self._drops_in_a_row.append(reason)
-        return drop

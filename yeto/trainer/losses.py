@@ -1,51 +1,61 @@
-"""GRPO with rollout correction, by verl's arithmetic. Tensors in, tensors out."""
+"""The losses, by verl's arithmetic. Tensors in and out, with a value for each token. `owners` names its answer."""
 
 import torch
 
-from yeto.config.job import Aggregation
+from yeto.config.algorithm import Aggregation, KlEstimator
 
-_LOG_RATIO_LIMIT = 20.0
-
-
-def group_advantages(rewards: torch.Tensor, normalize: bool = True) -> torch.Tensor:
-    """For one prompt's answers. A lone answer keeps its reward."""
-    if len(rewards) == 1:
-        return rewards / (1 + 1e-6) if normalize else rewards
-    # Taken about the first reward, so that equal rewards give exactly 0 and no rounding error to divide by 1e-6.
-    shifted = rewards - rewards[0]
-    centred = shifted - shifted.mean()
-    return centred / (shifted.std() + 1e-6) if normalize else centred
+LOG_RATIO_LIMIT = 20.0
 
 
-def _ratio(numerator: torch.Tensor, denominator: torch.Tensor) -> torch.Tensor:
-    return (numerator - denominator).clamp(-_LOG_RATIO_LIMIT, _LOG_RATIO_LIMIT).exp()
+def over_answer(values: torch.Tensor, owners: torch.Tensor, reduce: str = "sum") -> torch.Tensor:
+    """For each token, the `sum`, `mean` or `amax` over its answer."""
+    return torch.zeros_like(values).scatter_reduce(0, owners, values, reduce, include_self=False)[owners]
+
+
+def token_ratio(logprobs: torch.Tensor, old_logprobs: torch.Tensor) -> torch.Tensor:
+    return (logprobs - old_logprobs).clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT).exp()
+
+
+def sequence_ratio(
+    logprobs: torch.Tensor, old_logprobs: torch.Tensor, mask: torch.Tensor, owners: torch.Tensor
+) -> torch.Tensor:
+    """GSPO's: the answer's geometric mean in value, with each token's own gradient."""
+    mean = over_answer((logprobs.detach() - old_logprobs) * mask, owners) / over_answer(mask, owners).clamp(min=1)
+    return (logprobs - logprobs.detach() + mean).clamp(max=10).exp()
 
 
 def clipped_policy_loss(
-    logprobs: torch.Tensor,
-    old_logprobs: torch.Tensor,
+    ratio: torch.Tensor,
     advantages: torch.Tensor,
     clip_low: float = 0.2,
     clip_high: float = 0.2,
-    dual_clip: float = 3.0,
-) -> torch.Tensor:
-    ratio = _ratio(logprobs, old_logprobs)
-    loss = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high))
-    return torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss)
-
-
-def importance_weights(old_logprobs: torch.Tensor, sampler_logprobs: torch.Tensor, cap: float) -> torch.Tensor:
-    """Token by token: a product over a long answer from a 4-bit sampler would be all but zero."""
-    return _ratio(old_logprobs, sampler_logprobs).clamp(max=cap).detach()
+    dual_clip: float | None = 3.0,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The loss, where the clip acts, and where the dual clip does."""
+    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    loss = torch.maximum(plain, clipped)
+    bounded = (advantages < 0) & (loss > -advantages * (dual_clip or 0)) & (dual_clip is not None)
+    return torch.where(bounded, -advantages * (dual_clip or 0), loss), clipped > plain, bounded
 
 
 def low_variance_kl(logprobs: torch.Tensor, other_logprobs: torch.Tensor) -> torch.Tensor:
     """The k3 estimate of KL(policy, other), for tokens that the policy sampled."""
-    gap = (other_logprobs - logprobs).clamp(-_LOG_RATIO_LIMIT, _LOG_RATIO_LIMIT)
+    gap = (other_logprobs - logprobs).clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
     return (gap.exp() - gap - 1).clamp(-10, 10)
 
 
-def token_share(mode: Aggregation, own_tokens: int, step_tokens: int, step_answers: int, max_tokens: int) -> float:
+def kl_estimate(logprobs: torch.Tensor, reference: torch.Tensor, estimator: KlEstimator) -> torch.Tensor:
+    gap = logprobs - reference
+    squared = gap.square() / 2
+    by_name = {"kl": gap, "k1": gap, "abs": gap.abs(), "mse": squared, "k2": squared}
+    name = estimator.removesuffix("+")
+    value = by_name[name] if name in by_name else low_variance_kl(logprobs, reference)
+    return squared - squared.detach() + value.detach() if estimator.endswith("+") else value
+
+
+def token_share(
+    mode: Aggregation, own_tokens: torch.Tensor, step_tokens: float, step_answers: int, max_tokens: int
+) -> torch.Tensor | float:
     """What each token of an answer weighs in the loss. It uses the whole step's totals, so no split alters it."""
     match mode:
         case "token-mean":

@@ -1,128 +1,82 @@
 """The model under training.
 
-The optimizer owns FP32 masters. The sharded model holds what a sampler would serve: each master rounded to its stored
-dtype and, where the release is quantized, put on the grid. So the gradient of one is the straight-through gradient of
-the other.
+The optimizer owns FP32 masters, and the network holds them rounded. So the gradient of one is the straight-through
+gradient of the other.
 """
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from yeto.config.job import Optimizer
-from yeto.modeling.arrays import torch_dtype
-from yeto.modeling.building import Binding, bind, build_empty, owner_of
-from yeto.modeling.devices import Device
-from yeto.modeling.grid import dequantize, quantize_rows, round_inputs_of
+from yeto.config.job import Job
+from yeto.modeling.devices import HOST
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
-from yeto.trainer.batching import MicroBatch
-from yeto.trainer.sharding import rows_per_rank, shard_by_layer
+from yeto.trainer.network import Network, Shard
+from yeto.trainer.sharding import Ranks
 
 
-@dataclass
-class Shard:
-    """This rank's rows of one parameter."""
-
-    parameter: DTensor
-    master: torch.Tensor
-    binding: Binding
-    bits: int | None
-
-
-@dataclass
-class Rounded:
-    """A shard's master as it is stored, for the length of one refresh. The forward pass and every release share it."""
-
-    values: torch.Tensor
-    _grids: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
-
-    def on_grid(self, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
-        if bits not in self._grids:
-            self._grids[bits] = quantize_rows(self.values, bits)
-        return self._grids[bits]
-
-
-class Policy:
-    def __init__(self, source: Source, grid: Layout | None, settings: Optimizer, device: Device) -> None:
-        self.device, self.settings = device, settings
-        self.model = build_empty(source.config, device.compute_dtype, packed=True)
-        bindings = bind(self.model, source.weights)
-        outputs = [output for output in grid.outputs if output.holds == "codes"] if grid else []
-        widths = {name: output.bits for output in outputs for name in (output.weight.name, output.weight.stored.name)}
-        bits = {
-            name: widths.get(each.weights[0].name, widths.get(each.weights[0].stored.name))
-            for name, each in bindings.items()
-        }
-        for module in {owner_of(self.model, name) for name, width in bits.items() if width}:
-            round_inputs_of(module)
-        shard_by_layer(self.model, device)
-        self.shards = [
-            self._load(parameter, bindings[name], bits[name]) for name, parameter in self.model.named_parameters()
-        ]
-        for name, buffer in self.model.named_buffers():
-            if name in bindings:
-                bindings[name].read_into(buffer)
-        self.optimizer = torch.optim.AdamW(
-            [shard.master for shard in self.shards if shard.master.numel()],
-            betas=settings.betas,
-            weight_decay=settings.weight_decay,
-            fused=device.has_fused_adam,
+class Policy(Network):
+    def __init__(self, source: Source, grid: Layout | None, job: Job, ranks: Ranks) -> None:
+        super().__init__(source, job, ranks)
+        self.settings, self.grid = job.optimizer, self.grid_of(grid)
+        self.trained = [shard for shard in self.shards if shard.parameter.requires_grad]
+        self.updates = 0
+        self.before_update: Callable[[], object] = lambda: None
+        """Whatever still reads the masters finishes here."""
+        offloaded = job.trainer.offload in ("optimizer", "full")
+        self._masters = [shard.read(HOST if offloaded else self.device.place) for shard in self.trained]
+        for shard, master in zip(self.trained, self._masters, strict=True):
+            shard.master = master
+        self._fused = offloaded or self.device.has_fused_adam
+        self._optimizer = torch.optim.AdamW(
+            [master for master in self._masters if master.numel()] or [torch.zeros(1)],
+            betas=job.optimizer.betas,
+            weight_decay=job.optimizer.weight_decay,
+            fused=self._fused,
         )
+        for master in self._masters:
+            master.grad = torch.zeros_like(master)
+            if master.numel():
+                self._optimizer.state[master] = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+        self.set_updates(0)
 
-    def _load(self, parameter: DTensor, binding: Binding, bits: int | None) -> Shard:
-        master = torch.empty(parameter.to_local().shape, dtype=torch.float32, device=self.device.place)
-        binding.read_into(master, dist.get_rank() * rows_per_rank(len(parameter)) * math.prod(parameter.shape[1:]))
-        master.grad = torch.zeros_like(master)
-        return Shard(parameter, master, binding, bits)
+    def set_updates(self, updates: int) -> None:
+        """Adam's count, which a skipped step does not raise."""
+        self.updates = updates
+        for master, state in self._optimizer.state.items():
+            state["step"] = torch.tensor(float(updates), device=master.device if self._fused else HOST)
 
-    @torch.no_grad()
-    def refresh(self, shard: Shard) -> Rounded:
-        """Bring the model's shard up to date with its master."""
-        rounded = Rounded(shard.master.to(torch_dtype(shard.binding.weights[0].dtype)))
-        served = dequantize(*rounded.on_grid(shard.bits), self.device.compute_dtype) if shard.bits else rounded.values
-        shard.parameter.to_local().copy_(served)
-        return rounded
-
-    def logprobs(self, batch: MicroBatch, temperature: float) -> torch.Tensor:
-        """Of the answers' tokens. No other position gets logits."""
-        logits = (
-            self.model(
-                input_ids=batch.inputs,
-                position_ids=batch.row.positions,
-                logits_to_keep=batch.predictors,
-                use_cache=False,
-                attend=batch.row,
-            )
-            .logits[0]
-            .float()
-        )
-        return -torch.nn.functional.cross_entropy(
-            logits if temperature == 1 else logits / temperature, batch.targets, reduction="none"
-        )
+    def state(self) -> Iterator[tuple[str, Shard, torch.Tensor]]:
+        """This rank's rows of everything that a checkpoint holds."""
+        for shard, master in zip(self.trained, self._masters, strict=True):
+            if master.numel():
+                yield shard.name, shard, master
+                for name in ("exp_avg", "exp_avg_sq"):
+                    yield f"{shard.name}:{name}", shard, self._optimizer.state[master][name]
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add this micro-batch's gradient to the masters', in FP32."""
-        (loss * dist.get_world_size()).backward()  # FSDP averages over the ranks, and we want the sum
-        for shard in self.shards:
-            if isinstance(gradient := shard.parameter.grad, DTensor) and shard.master.grad is not None:
-                shard.master.grad += gradient.to_local()
+        (loss * self.ranks.world).backward()  # FSDP averages over the ranks, and we want the sum
+        for shard, master in zip(self.trained, self._masters, strict=True):
+            if isinstance(gradient := shard.parameter.grad, DTensor) and master.grad is not None:
+                master.grad += gradient.to_local().to(master.device)
                 shard.parameter.grad = None
 
     def step(self, lr: float) -> float:
         """Clip and apply the gradient, and return its norm. One that is not finite changes nothing."""
-        gradients = [shard.master.grad for shard in self.shards if shard.master.grad is not None]
+        gradients = [master.grad for master in self._masters if master.grad is not None]
         squares = torch.stack([torch.dot(gradient.view(-1), gradient.view(-1)) for gradient in gradients]).sum()
-        dist.all_reduce(squares)
-        norm = math.sqrt(squares.item())
+        norm = math.sqrt(self.ranks.total(squares).item() / self.ranks.copies)
         if math.isfinite(norm):
             if norm > self.settings.grad_clip:
                 for gradient in gradients:
                     gradient *= self.settings.grad_clip / (norm + 1e-6)
-            self.optimizer.param_groups[0]["lr"] = lr
-            self.optimizer.step()
-        self.optimizer.zero_grad(set_to_none=False)
+            self.before_update()
+            self._optimizer.param_groups[0]["lr"] = lr
+            self._optimizer.step()
+            self.updates += 1
+        self._optimizer.zero_grad(set_to_none=False)
         return norm

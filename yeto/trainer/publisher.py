@@ -3,105 +3,116 @@
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-
-import torch.distributed as dist
+from dataclasses import dataclass
+from typing import TypeVar
 
 from yeto.config.job import Format
 from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.entries import Released, Trained
 from yeto.exchange.metrics import Metrics, write_metrics
 from yeto.exchange.releases.cutting import Cut
-from yeto.exchange.releases.manifest import Stream, release_name
+from yeto.exchange.releases.manifest import Probe, Stream, release_name
 from yeto.exchange.releases.publishing import ManifestWriter, collect, hand_in, upload_share
 from yeto.exchange.releases.retention import prune
 from yeto.quant.layout import Layout
+from yeto.trainer.background import Background
 from yeto.trainer.policy import Policy
+from yeto.trainer.probe import take_probe
 from yeto.trainer.snapshot import Snapshot, Snapshotter
 
 log = logging.getLogger(__name__)
+BlockT = TypeVar("BlockT")
+
+
+@dataclass(frozen=True)
+class Occasion:
+    step: int
+    attempt: int
+    full: bool = False
+    archives: bool = False
+    """Whether BF16 goes out too, although no sampler needs it."""
+    streams: bool = True
+    """Whether the samplers' formats do."""
 
 
 class _StreamPublisher:
     def __init__(self, context: WorkerContext, format: Format, layout: Layout, policy: Policy) -> None:
-        self.context, self.journal, self.format = context, context.journal, format
-        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.context, self.journal, self.format, self.policy = context, context.journal, format, policy
+        self.is_archive = format not in self.journal.state.spec.formats
+        self.grid = policy.grid_of(layout)
         self.stream = Stream(self.journal.run.store, self.journal.run.stream(format))
         self.snapshotter = Snapshotter(policy, Cut(layout))
-        self.manifests = ManifestWriter(self.stream, self.snapshotter.cut) if self.rank == 0 else None
+        self.manifests: ManifestWriter | None = None
         self.parent: Snapshot | None = None
 
-    def publish(self, step: int, attempt: int, snapshot: Snapshot, full: bool) -> tuple[int, int]:
+    def take(self, tokens: list[int]) -> tuple[Snapshot, Probe | None]:
+        """It leaves the network on this stream's grid."""
+        snapshot: Snapshot = {}
+        self.policy.refresh(self.grid, lambda shard, rounded: snapshot.update(self.snapshotter.take(shard, rounded)))
+        return snapshot, take_probe(self.policy, tokens)
+
+    def _with_tick(self, block: BlockT) -> BlockT:
+        """A full release over a slow link takes long, and is no hang."""
+        self.context.tick()
+        return block
+
+    def publish(self, occasion: Occasion, snapshot: Snapshot, probe: Probe | None) -> tuple[int, int]:
         """On the first rank, the bytes published and the codes changed."""
-        name, parent, job = release_name(step, attempt), self.parent, self.journal.state.spec.job
-        full = full or parent is None or step % job.release.full_every == 0
-        blocks = ((number, new, parent[number] if parent else None) for number, new in sorted(snapshot.items()))
+        step, parent, job, ranks = occasion.step, self.parent, self.journal.state.spec.job, self.policy.ranks
+        name = release_name(step, occasion.attempt)
+        full = occasion.full or parent is None or step % (job.release.full_every * job.release.every) == 0
+        blocks = map(self._with_tick, self.snapshotter.blocks(snapshot, parent, with_constant=full))
         share = upload_share(
-            self.stream, name, self.snapshotter.cut, self.rank, blocks, delta=parent is not None, full=full
+            self.stream, name, self.snapshotter.cut, ranks.rank, blocks, delta=parent is not None, full=full
         )
-        self.parent = snapshot
-        if self.manifests is None:
-            hand_in(self.stream, name, self.rank, share)
+        self.parent = None if self.is_archive else snapshot
+        if ranks.rank:
+            hand_in(self.stream, name, ranks.rank, share)
             return 0, 0
-        shares = [share, *collect(self.stream, name, range(1, self.ranks), self.journal.refresh)]
+        shares = [share, *collect(self.stream, name, range(1, ranks.world), self.journal.refresh)]
         previous = self.journal.refresh().releases.get(self.format)
-        fields = {"format": self.format, "step": step, "derived_from": step, "final": step == job.steps}
+        fields = {"format": self.format, "step": step, "derived_from": step, "final": step == job.steps, "probe": probe}
+        self.manifests = self.manifests or ManifestWriter(self.stream, self.snapshotter.cut)
         manifest, size = self.manifests.write(name, shares, previous=previous and previous.key, **fields)
-        self.journal.append(lambda _: Released(format=self.format, step=step, key=name))
+        self.journal.append(lambda _: Released(format=self.format, step=step, key=name, digest=manifest.digest))
         self.stream.announce(name, step)
-        log.info("published release %d (%s), %d bytes, digest %s", step, self.format, size, manifest.digest)
+        verb = "archived" if self.is_archive else "published"
+        log.info("%s release %d (%s), %d bytes, digest %s", verb, step, self.format, size, manifest.digest)
         if self.format == self.journal.state.spec.formats[0]:
             self.context.progress.update(ready=True, release=step, digest=manifest.digest)
         if full:
             prune(self.stream, name)
-        return size, sum(share.changed_codes for share in shares)
+        return (0, 0) if self.is_archive else (size, sum(share.changed_codes for share in shares))
 
 
-class Publisher:
-    def __init__(self, context: WorkerContext, layouts: dict[Format, Layout], policy: Policy) -> None:
-        self.journal, self.policy = context.journal, policy
+class Publisher(Background):
+    def __init__(self, context: WorkerContext, layouts: dict[Format, Layout], policy: Policy, probe: list[int]) -> None:
+        super().__init__()
+        self.journal, self.policy, self.probe = context.journal, policy, probe
         self.streams = [_StreamPublisher(context, format, layout, policy) for format, layout in layouts.items()]
-        self._thread = ThreadPoolExecutor(1)
-        self._running: Future[None] | None = None
 
-    @property
-    def is_idle(self) -> bool:
-        """Raises what the last release failed with."""
-        if self._running and self._running.done():
-            self.wait()
-        return self._running is None
-
-    def wait(self) -> None:
-        if self._running:
-            self._running.result()
-        self._running = None
-
-    def refresh_and_publish(
-        self, step: int, attempt: int, metrics: Callable[[], Metrics] | None = None, *, full: bool = False
-    ) -> None:
-        """Bring the model up to date with the masters, and release the same values. `metrics` completes the step."""
+    def refresh(self, occasion: Occasion | None, finish: Callable[[], tuple[int, Metrics]] | None = None) -> None:
+        """Bring the network up to date with the masters, and release the same values. `finish` completes a step."""
         self.wait()
-        snapshots = [dict(stream.snapshotter.constant) for stream in self.streams]
-        for shard in self.policy.shards:
-            rounded = self.policy.refresh(shard)
-            for stream, snapshot in zip(self.streams, snapshots, strict=True):
-                snapshot |= stream.snapshotter.take(shard, rounded)
-        self._running = self._thread.submit(
-            self._publish, step, attempt, snapshots, metrics() if metrics else None, full
-        )
-
-    def _publish(self, step: int, attempt: int, snapshots: list[Snapshot], metrics: Metrics | None, full: bool) -> None:
-        started = time.monotonic()
-        results = [
-            stream.publish(step, attempt, snapshot, full)
-            for stream, snapshot in zip(self.streams, snapshots, strict=True)
+        due = [
+            each for each in self.streams if occasion and (occasion.archives if each.is_archive else occasion.streams)
         ]
-        if metrics is not None and self.streams[0].rank == 0:
-            sizes, changed = zip(*results, strict=True)
-            published = {
-                "release/bytes": sum(sizes),
-                "release/changed_codes": changed[0],
-                "timing_s/publish": time.monotonic() - started,
-            }
-            write_metrics(self.journal.run, step, metrics | published)
-            self.journal.append(lambda _: Trained(step=step))
+        order = sorted(due, key=lambda each: each.grid == self.policy.grid)
+        taken = {each: each.take(self.probe) for each in order}
+        if not order or order[-1].grid != self.policy.grid:
+            self.policy.refresh(self.policy.grid)
+        finished = finish() if finish else None
+
+        def publish() -> None:
+            started = time.monotonic()
+            results = [each.publish(occasion, *taken.pop(each)) for each in due if occasion] or [(0, 0)]
+            if finished and not self.policy.ranks.rank:
+                step, metrics = finished
+                metrics["release/bytes"], metrics["release/changed_codes"] = (
+                    sum(size for size, _ in results),
+                    results[0][1],
+                )
+                write_metrics(self.journal.run, step, metrics | {"timing_s/publish": time.monotonic() - started})
+                self.journal.append(lambda _: Trained(step=step))
+
+        self.start(publish)

@@ -5,37 +5,63 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from yeto.modeling.devices import Device
+from yeto.config.job import Trainer
+from yeto.modeling.devices import HOST, Device
+from yeto.modeling.experts import routers
 
 
-def shard_by_layer(model: Any, device: Device) -> None:
+class Ranks:
+    """Neighbouring ranks share a copy of the model, and nearer ones a micro-batch."""
+
+    def __init__(self, device: Device, settings: Trainer) -> None:
+        self.device, self.world, self.rank = device, dist.get_world_size(), dist.get_rank()
+        self.shards, self.sequence = min(settings.shard_ranks or self.world, self.world), settings.sequence_parallel
+        kind, self.copies = device.place.type, self.world // self.shards
+        if self.copies > 1:
+            self.mesh = init_device_mesh(kind, (self.copies, self.shards), mesh_dim_names=("copy", "shard"))
+        else:
+            self.mesh = init_device_mesh(kind, (self.world,), mesh_dim_names=("shard",))
+        self._shard_group = self.mesh.get_group("shard")
+        self.sequence_group = dist.new_subgroups(self.sequence)[0] if self.sequence > 1 else None
+
+    def own_rows(self, rows: int) -> range:
+        """As FSDP deals them: the last ranks may get fewer, or none."""
+        each = -(-rows // self.shards)
+        first = self.rank % self.shards * each
+        return range(min(first, rows), min(first + each, rows))
+
+    def gather_rows(self, shard: torch.Tensor, rows: int) -> torch.Tensor:
+        """The whole tensor, on every rank. Unlike gather, all-gather works on every backend."""
+        if self.shards == 1:
+            return shard
+        whole = shard.new_empty(self.shards, -(-rows // self.shards), *shard.shape[1:])
+        padded = torch.zeros_like(whole[0])
+        padded[: len(shard)] = shard
+        dist.all_gather(list(whole), padded, group=self._shard_group)
+        return whole.flatten(0, 1)[:rows]
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum over all ranks, in FP32, since HCCL has no FP64."""
+        summed = values.detach().to(self.device.place, torch.float32, copy=True)
+        dist.all_reduce(summed)
+        return summed
+
+
+def decoder_layers(model: Any) -> list[torch.nn.Module]:
+    return list(model.get_decoder().layers)
+
+
+def shard_by_layer(root: torch.nn.Module, model: Any, ranks: Ranks, *, offload: bool) -> None:
     """Along the first dimension: a row's scale needs the whole row. Then the shards get memory, and no values yet."""
-    mesh = init_device_mesh(device.place.type, (dist.get_world_size(),))
     # Rotary tables keep the dtype that the model gave them.
     precision = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in model.modules():
-        if type(module).__name__ in model._no_split_modules:
-            fully_shard(module, mesh=mesh, mp_policy=precision)
-    fully_shard(model, mesh=mesh, mp_policy=precision)
+    placement = CPUOffloadPolicy(pin_memory=not ranks.device.is_host) if offload else OffloadPolicy()
+    # A unit has one dtype, so each router is its own. A vision tower stays in the root, as not every pass uses it.
+    for unit in [*routers(model), *decoder_layers(model), root]:
+        fully_shard(unit, mesh=ranks.mesh, mp_policy=precision, offload_policy=placement)
     buffers = dict(model.named_buffers())
-    model.to_empty(device=device.place)
+    root.to_empty(device=HOST if offload else ranks.device.place)
     for name, buffer in model.named_buffers():
-        buffer.copy_(buffers[name])
-
-
-def rows_per_rank(rows: int) -> int:
-    """As FSDP deals them: the last ranks may get fewer, or none."""
-    return -(-rows // dist.get_world_size())
-
-
-def gather_rows(shard: torch.Tensor, rows: int) -> torch.Tensor:
-    """The whole tensor, on every rank. Unlike gather, all-gather works on every backend."""
-    if dist.get_world_size() == 1:
-        return shard
-    padded = shard.new_zeros(rows_per_rank(rows), *shard.shape[1:])
-    padded[: len(shard)] = shard
-    parts = [torch.empty_like(padded) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, padded)
-    return torch.cat(parts)[:rows]
+        buffer.data = buffers[name].to(ranks.device.place)

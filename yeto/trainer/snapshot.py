@@ -1,14 +1,16 @@
 """Copies each rank's blocks of each release out of the policy. It holds all of publishing's collectives."""
 
+from collections.abc import Iterator
+
 import torch
-import torch.distributed as dist
 
 from yeto.exchange.releases.cutting import Cut, as_bytes
 from yeto.modeling.arrays import to_numpy, torch_dtype
+from yeto.modeling.devices import HOST
 from yeto.quant.tensor_file import Array
 from yeto.quant.writer import Piece, render
-from yeto.trainer.policy import Policy, Rounded, Shard
-from yeto.trainer.sharding import gather_rows
+from yeto.trainer.network import Rounded, Shard
+from yeto.trainer.policy import Policy
 
 Snapshot = dict[int, Array]
 """The bytes of this rank's blocks, by their numbers."""
@@ -18,23 +20,33 @@ class Snapshotter:
     """For one stream."""
 
     def __init__(self, policy: Policy, cut: Cut) -> None:
-        self.cut = cut
-        self._mine = {
-            number for number, owner in enumerate(cut.owners(dist.get_world_size())) if owner == dist.get_rank()
-        }
+        self.cut, self._ranks = cut, policy.ranks
+        self._mine = {number for number, owner in enumerate(cut.owners(self._ranks.world)) if owner == self._ranks.rank}
         places: dict[str, tuple[Shard, int]] = {}
-        for shard in policy.shards:
+        for shard in policy.trained:
             places |= dict.fromkeys([shard.binding.weights[0].stored.name, *shard.binding.aliases], (shard, 0))
             places |= {weight.name: (shard, offset) for weight, offset in shard.binding.offsets()}
-        self._pieces: dict[int, list[tuple[int, Piece, int]]] = {id(shard): [] for shard in policy.shards}
-        self.constant: Snapshot = {}
+        self._pieces: dict[int, list[tuple[int, Piece, int]]] = {id(shard): [] for shard in policy.trained}
+        self._constant: list[int] = []
         """Headers, small files, and tensors that training does not touch, such as a prediction layer."""
         for number, (content, _, _) in enumerate(cut.blocks):
             if isinstance(content, Piece) and content.output.weight.name in places:
                 shard, offset = places[content.output.weight.name]
                 self._pieces[id(shard)].append((number, content, offset))
             elif number in self._mine:
-                self.constant[number] = as_bytes(_untrained(content) if isinstance(content, Piece) else content)
+                self._constant.append(number)
+
+    def blocks(
+        self, snapshot: Snapshot, parent: Snapshot | None, *, with_constant: bool
+    ) -> Iterator[tuple[int, Array, Array | None]]:
+        """Each with its bytes in the parent. What never changes is read from the base model, for full releases only."""
+        for number in sorted([*snapshot, *(self._constant if with_constant else ())]):
+            if number in snapshot:
+                yield number, snapshot[number], parent[number] if parent else None
+            else:
+                content = self.cut.blocks[number].content
+                values = as_bytes(_untrained(content) if isinstance(content, Piece) else content)
+                yield number, values, values
 
     def take(self, shard: Shard, rounded: Rounded) -> Snapshot:
         """Every rank must call this for every shard, in the same order."""
@@ -47,15 +59,15 @@ class Snapshotter:
                     if output.holds == "values"
                     else rounded.on_grid(output.bits)[output.holds == "scales"]
                 )
-                whole = gather_rows(own, len(shard.parameter))
+                whole = self._ranks.gather_rows(own, len(shard.parameter))
                 still_fused = len(output.shape) == 3 and shard.binding.weights[0].transposed
-                gathered[form] = (whole.transpose(1, 2) if still_fused else whole).reshape(-1)
+                gathered[form] = (whole.view(shard.shape).transpose(1, 2) if still_fused else whole).reshape(-1)
             if number in self._mine:
                 columns = output.weight.columns
                 unit = columns if output.holds == "codes" else 1
                 first = offset // columns if output.holds == "scales" else offset
                 values = gathered[form][first + start * unit : first + stop * unit]
-                blocks[number] = as_bytes(to_numpy(values.to("cpu", torch_dtype(output.dtype), copy=True)))
+                blocks[number] = as_bytes(to_numpy(values.to(HOST, torch_dtype(output.dtype), copy=True)))
         return blocks
 
 

@@ -58,6 +58,19 @@ class Entry(Part):
     digest: str
 
 
+class Probe(Part):
+    """Fixed tokens, and the trainer's log-prob for each after the first, on this release's own grid."""
+
+    tokens: list[int] = Field(min_length=2)
+    logprobs: list[float]
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> "Probe":
+        if len(self.logprobs) != len(self.tokens) - 1:
+            raise ValueError("tokens and logprobs differ in length")
+        return self
+
+
 class Manifest(Record):
     format: Format
     step: int = Field(ge=0)
@@ -77,6 +90,7 @@ class Manifest(Record):
     delta: list[Entry] | None = None
     full: list[Entry] | None = None
     """The packs that build it from nothing."""
+    probe: Probe | None = None
 
     @property
     def digest(self) -> str:

@@ -111,6 +111,10 @@ class Mirror:
             shutil.rmtree(self.current.folder)
         self.current = copy
 
+    def discard(self, copy: Copy) -> None:
+        """For one that was built, and will not be adopted."""
+        shutil.rmtree(copy.folder)
+
     def _fetch(self, release: str, pack: Entry) -> list[_Piece]:
         key, path = self.stream.key(release, pack.name), self.folder / "packs" / digest_of(pack.digest.encode())
         if pack.size > MAX_PACK_BYTES:

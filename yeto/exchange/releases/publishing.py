@@ -1,12 +1,11 @@
 """Writes releases with no collectives: each rank uploads its own blocks, and the first then writes the manifest."""
 
 import itertools
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from yeto.exchange.records import Record, read
+from yeto.exchange.records import Record, await_record
 from yeto.exchange.releases.codec import encode_delta, encode_whole
 from yeto.exchange.releases.cutting import Cut
 from yeto.exchange.releases.manifest import MANIFEST, Entry, Manifest, Stream, combined, digest_of
@@ -68,15 +67,9 @@ def hand_in(stream: Stream, release: str, rank: int, share: Share) -> None:
 
 def collect(stream: Stream, release: str, ranks: range, still_wanted: Callable[[], object]) -> list[Share]:
     """Wait for the other ranks' shares. `still_wanted` raises to end the wait."""
-
-    def wait(rank: int) -> Share:
-        while (share := read(Share, stream.store, _share_key(stream, release, rank))) is None:
-            still_wanted()
-            time.sleep(stream.store.poll_seconds)
-        return share
-
     with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(wait, ranks))
+        keys = (_share_key(stream, release, rank) for rank in ranks)
+        return list(pool.map(lambda key: await_record(Share, stream.store, key, still_wanted), keys))
 
 
 class ManifestWriter:

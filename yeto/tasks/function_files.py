@@ -1,4 +1,4 @@
-"""A reward's name, and the files that must travel with it."""
+"""A reward's or a tool's name, and the files that must travel with it."""
 
 import ast
 from pathlib import Path
@@ -9,20 +9,18 @@ from yeto.tasks.built_in import BUILT_IN
 MAX_FILE_BYTES = 4 << 20
 
 
-def split_reward(reward: str) -> tuple[Path | None, str]:
-    """The file, unless the reward is built in, and the function's name."""
-    file, colon, function = reward.rpartition(":")
-    if not colon and reward.lower() not in BUILT_IN:
-        hint = f"Write {reward}:FUNCTION." if reward.endswith(".py") else suggestion(reward, BUILT_IN)
-        raise BadInput(f"The reward {quoted(reward)} is not built in, and not `file.py:function`. {hint}")
+def split_function(name: str, kind: str = "reward") -> tuple[Path | None, str]:
+    """The file, unless it is a built-in reward, and the function's name."""
+    file, colon, function = name.rpartition(":")
+    if not colon and (kind == "tool" or name.lower() not in BUILT_IN):
+        hint = f"Write {name}:FUNCTION." if name.endswith(".py") or kind == "tool" else suggestion(name, BUILT_IN)
+        raise BadInput(f"The {kind} {quoted(name)} is not built in, and not `file.py:function`. {hint}")
     if colon and not Path(file).is_file():
-        raise BadInput(
-            f"{file}: there is no such reward file. Correct `reward` in the job; it is relative to the job file."
-        )
-    return (Path(file), function) if colon else (None, reward.lower())
+        raise BadInput(f"{file}: there is no such {kind} file. Correct the job; the path is relative to the job file.")
+    return (Path(file), function) if colon else (None, name.lower())
 
 
-def reward_files(file: Path) -> dict[str, bytes]:
+def function_files(file: Path) -> dict[str, bytes]:
     """The file, and the modules beside it that it imports, by their paths from its folder."""
     found: dict[str, bytes] = {}
     queue = [file]
@@ -32,7 +30,7 @@ def reward_files(file: Path) -> dict[str, bytes]:
         if name in found:
             continue
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise BadInput(f"{path}: is larger than the limit of {MAX_FILE_BYTES >> 20} MiB for a reward's file.")
+            raise BadInput(f"{path}: is larger than the limit of {MAX_FILE_BYTES >> 20} MiB for a Python file.")
         found[name] = path.read_bytes()
         for module in _imported(path, found[name]):
             package, single = file.parent / module, file.parent / f"{module}.py"
@@ -45,7 +43,7 @@ def _imported(path: Path, source: bytes) -> set[str]:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         line, cause = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
-        raise BadInput(f"{path}:{line}: is not valid Python: {cause}. Mend the reward's file.") from None
+        raise BadInput(f"{path}:{line}: is not valid Python: {cause}. Mend the file.") from None
     names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
     names += [
         node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module and not node.level

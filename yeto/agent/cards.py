@@ -1,0 +1,57 @@
+"""Watches this node's cards, and their links, while the run goes on."""
+
+import subprocess
+import threading
+import time
+from typing import Any
+
+from yeto.exchange.assignment import CardWatch
+from yeto.hardware.health import card_commands, cards_from, check_link, is_faulty, link_commands
+from yeto.hardware.smi import CardToolError
+
+BAD_CHECKS, GOOD_CHECKS = 2, 3
+"""In a row, before a node is quarantined and before it comes back. One bad reading may be the tool's."""
+
+
+def _output(command: list[str]) -> dict[str, Any]:
+    try:
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=60, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return {"status": None, "output": f"{command[0]} gave no answer: {error}"}
+    return {"status": done.returncode, "output": done.stdout.decode(errors="replace")}
+
+
+def find_fault(watch: CardWatch) -> str | None:
+    try:
+        cards = {each.index: each for each in cards_from(watch.family, list(map(_output, card_commands(watch.family))))}
+    except CardToolError as error:
+        return str(error)
+    for index in watch.cards:
+        if index not in cards:
+            return f"Card {index} is gone."
+        if is_faulty(cards[index]):
+            return f"Card {index} is unhealthy: {cards[index].health}."
+        if watch.links and (problem := check_link(cards[index], list(map(_output, link_commands(cards[index]))))[0]):
+            return problem
+    return None
+
+
+class CardWatcher:
+    def __init__(self, watch: CardWatch | None, interval_s: float) -> None:
+        self._recent: list[str | None] = []
+        if watch:
+            threading.Thread(target=self._watch, args=(watch, interval_s), daemon=True).start()
+
+    def _watch(self, watch: CardWatch, interval_s: float) -> None:
+        while True:
+            time.sleep(interval_s)
+            self._recent = [*self._recent[1 - GOOD_CHECKS :], find_fault(watch)]
+
+    @property
+    def fault(self) -> str | None:
+        last = self._recent[-BAD_CHECKS:]
+        return last[-1] if len(last) == BAD_CHECKS and all(last) else None
+
+    @property
+    def are_well(self) -> bool:
+        return self._recent == [None] * GOOD_CHECKS

@@ -1,0 +1,155 @@
+"""`yeto rl metrics`, `samples`, `audit` and `export`: what a run has made."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from yeto.cli.options import MaybeInventory, RunArgument, StoreOption, open_journal
+from yeto.cli.output import JsonOption, figure, print_json, show, table
+from yeto.cli.views import pairs_text, validation_text
+from yeto.errors import BadInput, YetoError
+
+app = typer.Typer()
+_COLUMNS = (
+    "step",
+    "reward/mean",
+    "rollout_corr/kl",
+    "response_length/mean",
+    "actor/grad_norm",
+    "release/bytes",
+    "timing_s/step",
+)
+
+
+@app.command()
+def metrics(
+    run: RunArgument = None,
+    store: StoreOption = None,
+    node_inventory: MaybeInventory = None,
+    validation: Annotated[bool, typer.Option("--validation", help="The held-out rows' figures instead.")] = False,
+    pairs: Annotated[bool, typer.Option("--verl", help="Every figure, as verl's key:value pairs.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show each completed step's figures. --json has all of them.
+
+    Example: yeto rl metrics --json
+    """
+    from yeto.exchange.metrics import read_metrics
+    from yeto.exchange.validations import read_validations
+
+    journal = open_journal(run, store, node_inventory)
+    if validation:
+        found = read_validations(journal.run)
+        print_json(found) if as_json else show("\n".join(map(validation_text, found)) or "There is no validation yet.")
+        return
+    records = read_metrics(journal.run, range(1, journal.refresh().trained_steps + 1))
+    if as_json:
+        print_json(records)
+    elif pairs:
+        show("\n".join(map(pairs_text, records)))
+    else:
+        show(table(_COLUMNS, ([figure(each.get(name)) for name in _COLUMNS] for each in records)))
+
+
+@app.command()
+def samples(
+    run: RunArgument = None,
+    store: StoreOption = None,
+    node_inventory: MaybeInventory = None,
+    step: Annotated[int | None, typer.Option(help="The default is the last.")] = None,
+    best: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the N highest rewards.")] = None,
+    worst: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the N lowest rewards.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a step's prompts and answers, with their rewards and advantages.
+
+    Example: yeto rl samples --step 20 --worst 5
+    """
+    from yeto.report.samples import read_samples
+
+    if best and worst:
+        raise BadInput("--best and --worst exclude each other. Give one of the two.")
+    found, row = read_samples(open_journal(run, store, node_inventory), step), None
+    if best or worst:
+        found = sorted(found, key=lambda each: (each.reward, each.advantage), reverse=bool(best))[: best or worst]
+    if as_json:
+        print_json(found)
+        return
+    for each in found:
+        if each.row != row:
+            show(f"\nstep {each.step}, row {(row := each.row)}, truth {each.ground_truth!r}")
+            show("\n".join(f"  {message['role']}: {_indented(message['content'])}" for message in each.prompt))
+        ending = " [truncated]" if each.truncated else ""
+        show(f"  reward {each.reward:g}, advantage {each.advantage:+.2f}: {_indented(each.answer)}{ending}")
+
+
+def _indented(text: str) -> str:
+    return text.replace("\n", "\n      ")
+
+
+@app.command()
+def audit(
+    run: RunArgument = None,
+    store: StoreOption = None,
+    node_inventory: MaybeInventory = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check that no prompt is lost or repeated and no release is bad, and list the recoveries.
+
+    Example: yeto rl audit my-run
+    """
+    from yeto.report.audit import audit_run
+
+    found = audit_run(open_journal(run, store, node_inventory))
+    if as_json:
+        print_json(found)
+        raise typer.Exit(0 if found.ok else 1)
+    show(
+        f"{found.trained} prompts trained, {found.dropped} dropped, {found.open} open, {found.lost} lost, "
+        f"{found.repeated} repeated; {found.bad_releases} bad releases."
+    )
+    rows = [
+        (
+            time.strftime("%m-%d %H:%M:%S", time.localtime(each.time)),
+            figure(each.seconds_lost),
+            each.action,
+            each.why,
+            each.what,
+        )
+        for each in found.recoveries
+    ]
+    if rows:
+        show(table(("WHEN", "SECONDS LOST", "ACTION", "WHY", "WHAT"), rows))
+    if not found.ok:
+        raise YetoError("\n".join(["The audit failed.", *found.problems]))
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN")],
+    destination: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    format: Annotated[str, typer.Option("--format", metavar="FORMAT", help="bf16, w8a8 or w4a8.")] = "bf16",
+    step: Annotated[int | None, typer.Option(min=0, help="A step that is kept. The default is the newest.")] = None,
+    store: StoreOption = None,
+    node_inventory: MaybeInventory = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a run's weights as a Hugging Face checkpoint.
+
+    Example: yeto rl export my-run trained/
+    """
+    from yeto.report.export import export_release
+
+    done = export_release(open_journal(run, store, node_inventory), destination, format.lower(), step)
+    if as_json:
+        print_json(done)
+        return
+    show(f"Wrote step {done.step} to {destination} in {done.format}{', with AWQ factors folded in' * done.awq_folded}.")
+    if done.step < done.trained_steps and step is None:
+        show(f"The run is at step {done.trained_steps}. BF16 is kept at each checkpoint, at a stop and at the end.")
+    if done.grid and done.grid != done.format:
+        show(f"The trainer learned on the {done.grid} grid, so these weights may score differently.")
+    for record in done.validation:
+        show(validation_text(record))

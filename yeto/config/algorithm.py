@@ -1,0 +1,88 @@
+"""The job's `algorithm:` section."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from yeto.config.schema import AnyCase, OneOrMany, Section, Text, plain_keys
+
+Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+KlEstimator = Literal["low_var_kl", "k3", "k3+", "low_var_kl+", "kl", "k1", "k1+", "abs", "mse", "k2"]
+Statistic = Literal[
+    "token_k1", "token_k2", "token_k3",
+    "seq_sum_k1", "seq_sum_k2", "seq_sum_k3",
+    "seq_mean_k1", "seq_mean_k2", "seq_mean_k3",
+    "seq_max_k2", "seq_max_k3",
+]  # fmt: skip
+_Bounds = Annotated[tuple[Annotated[float, Field(gt=0)], ...], OneOrMany, Field(min_length=1, max_length=2)]
+_PRESETS: dict[str, dict[str, Any]] = {
+    "dr_grpo": {"normalize_advantages": False, "aggregation": "seq-mean-token-sum-norm"},
+    "dapo": {"clip_high": 0.28, "filter_groups": True},
+    "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "seq-mean-token-mean"},
+}
+
+
+class Algorithm(Section):
+    name: Annotated[Literal["grpo", "dr_grpo", "dapo", "gspo"], AnyCase] = "grpo"
+    """`grpo`, `dr_grpo`, `dapo` or `gspo`. It [sets the defaults](algorithms.md#presets) of the other keys."""
+    normalize_advantages: bool = True
+    """Divide by the group's standard deviation."""
+    aggregation: Annotated[Aggregation, AnyCase] = "token-mean"
+    """How token losses become the step's loss: any of verl's five `loss_agg_mode` names."""
+    clip_low: float = Field(default=0.2, gt=0, le=1)
+    """The ratio to the proximal policy is clipped at 1 minus this."""
+    clip_high: float = Field(default=0.2, gt=0)
+    """And at 1 plus this."""
+    dual_clip: float = Field(default=3.0, gt=1)
+    """The most that the ratio counts where the advantage is negative. GSPO has none."""
+    entropy_bonus: float = Field(default=0, ge=0)
+    """The weight of the policy's entropy, which is subtracted from the loss."""
+    kl_weight: float = Field(default=0, ge=0)
+    """The weight of the KL to a frozen copy of the base model. Above 0, that copy takes memory and a forward pass."""
+    kl_estimator: Annotated[KlEstimator, AnyCase] = "low_var_kl"
+    """`low_var_kl`, `kl`, `abs` or `mse`, or `k3`, `k1` and `k2`. A `+` takes the gradient from `k2`."""
+    importance: Annotated[Literal["token", "sequence", "none"], AnyCase] = "token"
+    """Weights for the gap between sampler and trainer: `token`, `sequence` or `none`."""
+    importance_cap: float = Field(default=2.0, gt=0)
+    """The cap on each weight, the trainer's probability over the sampler's."""
+    importance_floor: float | None = Field(default=None, gt=0)
+    """With a floor, a weight below it or above the cap becomes 0."""
+    normalize_importance: bool = False
+    """Divide the weights by their mean over the step."""
+    rejection: dict[Statistic, _Bounds] = Field(default_factory=dict)
+    """verl's `rollout_rs` names with their bounds, such as `{token_k1: [0.6, 1.6], seq_mean_k3: 0.1}`."""
+    filter_groups: bool = False
+    """Replace each group whose answers all score alike."""
+    filter_metric: Text | None = None
+    """A key of the reward's dict to filter by, such as `acc`. The default is the score."""
+    overlong_buffer: int = Field(default=0, ge=0)
+    """Over this many tokens before `rollout.max_new_tokens`, an answer's reward falls linearly."""
+    overlong_penalty: float = Field(default=1.0, ge=0)
+    """By how much it has fallen at the limit."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        own = plain_keys(value)
+        name = str(own.get("name", "grpo")).strip().lower().replace(".", "_").replace("-", "_")
+        return _PRESETS.get(name, {}) | own | ({"name": name} if name in _PRESETS else {})
+
+    def conflicts(self) -> dict[str, str]:
+        """By key: what would otherwise be accepted and ignored."""
+        found = {}
+        if self.name == "gspo" and self.aggregation != "seq-mean-token-mean":
+            found["aggregation"] = "gspo always uses seq-mean-token-mean. Remove it."
+        if self.importance == "none" and (self.normalize_importance or self.importance_floor):
+            found["importance"] = "`none` leaves no weights to normalize or to floor. Remove those keys."
+        if self.importance_floor and self.importance_floor >= self.importance_cap:
+            found["importance_floor"] = f"must be below importance_cap, {self.importance_cap:g}."
+        if self.filter_metric and not self.filter_groups:
+            found["filter_metric"] = "would not be used. Set filter_groups to true."
+        for statistic, bounds in self.rejection.items():
+            if statistic.endswith("k1") and (bounds[0] >= bounds[1] if len(bounds) == 2 else bounds[0] <= 1):
+                found["rejection"] = f"{statistic} would reject everything. Give [LOWER, UPPER], or one bound above 1."
+            elif not statistic.endswith("k1") and len(bounds) == 2:
+                found["rejection"] = f"{statistic} has only an upper bound. Give one number."
+        return found

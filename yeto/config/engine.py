@@ -1,0 +1,60 @@
+"""A sampler island's `engine:` settings."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from yeto.config.schema import AnyCase, Section, Text, Variables, as_words
+
+_LOGPROBS = "would change the log-probs that the trainer relies on. Remove it"
+_OWN = "is yeto's to set. Remove it"
+_REFUSED = {
+    **dict.fromkeys(("--logprobs-mode", "--generation-config", "--override-generation-config"), _LOGPROBS),
+    **dict.fromkeys(("--logits-processors", "--speculative-config", "-sc", "--enable-lora"), _LOGPROBS),
+    **dict.fromkeys(("--spec-method", "--spec-model", "--spec-tokens"), _LOGPROBS),
+    **dict.fromkeys(("--quantization", "-q", "--dtype", "--load-format", "--tokenizer"), _LOGPROBS),
+    **dict.fromkeys(("--model", "--host", "--port", "--uds", "--served-model-name", "--api-key"), _OWN),
+    **dict.fromkeys(("--skip-tokenizer-init", "--worker-extension-cls", "--headless"), _OWN),
+    "--config": "would hide its settings from this check. List them here",
+    "--max-model-len": "follows from rollout.max_prompt_tokens and rollout.max_new_tokens. Set those",
+    **dict.fromkeys(("--gpu-memory-utilization", "--device-memory-utilization"), "has a key. Use `memory_share`"),
+    **dict.fromkeys(("--tensor-parallel-size", "-tp"), "has a key. Use `tensor_parallel`"),
+    **dict.fromkeys(("--data-parallel-size", "-dp"), "has a key. Use `data_parallel`"),
+    **dict.fromkeys(("--pipeline-parallel-size", "-pp"), "is not supported. Use `data_parallel`"),
+}
+_REFUSED_VARIABLES = ("VLLM_SERVER_DEV_MODE", "VLLM_API_KEY", "VLLM_PORT")
+
+
+def _harmless(arguments: tuple[str, ...]) -> tuple[str, ...]:
+    """vLLM takes `_` for `-`, `--flag.key=value`, and any unique start of a flag."""
+    for argument in arguments:
+        flag = argument.split()[0].partition("=")[0].partition(".")[0].replace("_", "-")
+        begun = [known for known in _REFUSED if known.startswith(flag) and flag.startswith("--") and len(flag) > 2]
+        if refused := flag if flag in _REFUSED else next(iter(begun), None):
+            raise ValueError(f"has {refused}, which {_REFUSED[refused]}")
+    return arguments
+
+
+def _not_ours(variables: dict[str, str]) -> dict[str, str]:
+    if name := next((name for name in _REFUSED_VARIABLES if name in variables), None):
+        raise ValueError(f"has {name}, which {_OWN}")
+    return variables
+
+
+class Engine(Section):
+    executable: Text | None = None
+    """A `vllm` program on the node. The default is the vLLM of the node's Python, or on `cpu` the built-in engine."""
+    tensor_parallel: int | None = Field(default=None, ge=1)
+    """Cards of one node that share each layer. The default is the fewest that the weights fill to a half at most."""
+    data_parallel: int | None = Field(default=None, ge=1)
+    """Such groups in one replica, which share the experts. The default is 1, or more where the model needs nodes."""
+    expert_parallel: bool = True
+    """Give each card of a replica whole experts."""
+    memory_share: float | None = Field(default=None, gt=0, le=1)
+    """Of each card, for vLLM. The default leaves 15% on Ascend, 10% elsewhere, and at least 3 GiB."""
+    reload: Annotated[Literal["restart", "auto"], AnyCase] | None = None
+    """`restart`, or `auto`, which tries reloading in place. By default vLLM restarts for a quantized release only."""
+    args: Annotated[tuple[Text, ...], BeforeValidator(as_words), AfterValidator(_harmless)] = ()
+    """More arguments for `vllm serve`. One that would break the log-probs is refused."""
+    env: Annotated[Variables, AfterValidator(_not_ours)] = Field(default_factory=dict)
+    """More variables for the engine alone. `--dry-run` prints them, so put secrets in the node's `env`."""

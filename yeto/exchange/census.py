@@ -1,0 +1,69 @@
+"""A model's parameters by name and shape, as counted on the meta device, for those who have no torch."""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from yeto import __version__
+from yeto.config.job import Trainer
+from yeto.errors import BadInput, last_lines
+from yeto.exchange.records import Malformed, Record, decode
+from yeto.quant.families import is_vision
+
+LOGIT_CHUNK = 1024
+"""Tokens whose logits the trainer holds at once."""
+
+
+class Census(Record):
+    shapes: dict[str, tuple[int, int]]
+    """Rows, by which the trainer shards a parameter, and the elements in each."""
+
+    @property
+    def parameters(self) -> int:
+        return sum(rows * columns for rows, columns in self.shapes.values())
+
+
+def layer_of(name: str) -> int | None:
+    """The decoder layer that holds a parameter."""
+    found = re.search(r"\.layers\.(\d+)\.", name)
+    return int(found[1]) if found and not is_vision(name) else None
+
+
+def is_trained(name: str, layers: int, settings: Trainer) -> bool:
+    """Sparse attention's indexer only picks tokens, and gets no gradient."""
+    if is_vision(name):
+        return not settings.freeze_vision
+    if ".indexer." in name or settings.train_layers is None:
+        return ".indexer." not in name
+    return (layer := layer_of(name)) is not None and layer >= layers - settings.train_layers
+
+
+def take_census(config: dict[str, Any], cache: Path) -> Census | None:
+    """None without the `train` extra. Another process counts, since importing torch takes seconds and keeps memory."""
+    try:
+        versions = [__version__, *map(importlib.metadata.version, ("torch", "transformers"))]
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    text = json.dumps(config, sort_keys=True)
+    path = cache / hashlib.sha256(f"{versions} {text}".encode()).hexdigest()
+    try:
+        return decode(Census, path.read_bytes(), str(path))
+    except (OSError, Malformed):
+        pass
+    command, env = [sys.executable, "-m", "yeto.modeling.counting"], os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    result = subprocess.run(command, input=text, capture_output=True, text=True, env=env, cwd=Path(__file__).parents[2])
+    if result.returncode:
+        raise BadInput(f"transformers cannot build the model from its config.json: {last_lines(result.stderr, 2)}")
+    census = decode(Census, result.stdout.splitlines()[-1].encode(), "the count of the model")
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(census.encode())
+    except OSError:
+        pass  # it only saves time
+    return census

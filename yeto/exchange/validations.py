@@ -1,0 +1,74 @@
+"""What the samplers found on the held-out rows."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from pydantic import Field
+
+from yeto.exchange.entries import ValidationPart
+from yeto.exchange.records import Record, require
+from yeto.exchange.run import Run
+from yeto.exchange.samples import Answer, Group
+
+
+class Findings(Record):
+    part: ValidationPart
+    release: int
+    """The step of the release that answered. It is later than asked for if that one could no longer be built."""
+    sums: dict[str, dict[str, float]] = Field(default_factory=dict)
+    """By data source, over its rows."""
+
+
+def pass_at(k: int, answers: int, correct: int) -> float:
+    """The unbiased estimate of the chance that one of k answers is correct."""
+    return 1 - math.comb(answers - correct, k) / math.comb(answers, k)
+
+
+def _is_correct(answer: Answer) -> bool:
+    return answer.extras.get("acc", answer.reward) > 0.5
+
+
+def add_up(groups: Iterable[tuple[str, Group]]) -> dict[str, dict[str, float]]:
+    sums: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for source, group in groups:
+        count, own = len(group.answers), sums[source]
+        own["rows" if count else "dropped"] += 1
+        own["reward"] += sum(answer.reward for answer in group.answers) / max(count, 1)
+        for k in {count, *(2**power for power in range(count.bit_length()))} - {0}:
+            own[f"pass@{k}"] += pass_at(k, count, sum(map(_is_correct, group.answers)))
+    return sums
+
+
+def write_findings(run: Run, findings: Findings) -> None:
+    part = findings.part
+    run.store.put(f"{run.folder}/validations/{part.step:010d}/{part.format}-{part.part:05d}", findings.encode())
+
+
+def read_validations(run: Run, steps: Iterable[int] | None = None) -> list[dict[str, object]]:
+    """A record for each step, format and data source whose parts are all in."""
+    folders = ["validations"] if steps is None else [f"validations/{step:010d}" for step in steps]
+    keys = [each.key for folder in folders for each in run.store.objects(f"{run.folder}/{folder}")]
+    parts: dict[tuple[int, str], list[Findings]] = defaultdict(list)
+    with ThreadPoolExecutor(16) as pool:
+        for findings in pool.map(lambda key: require(Findings, run.store, key), keys):
+            parts[findings.part.step, findings.part.format].append(findings)
+    records: list[dict[str, object]] = []
+    for (step, format), found in parts.items():
+        if len(found) < found[0].part.parts:
+            continue
+        for source in sorted({source for each in found for source in each.sums}):
+            total = Counter[str]()
+            for each in found:
+                total.update(each.sums.get(source, {}))
+            rows, dropped = round(total.pop("rows", 0)), round(total.pop("dropped", 0))
+            means = {name: value / rows if rows else None for name, value in total.items()}
+            tags = {
+                "step": step,
+                "release": max(each.release for each in found),
+                "format": format,
+                "data_source": source,
+            }
+            records.append({**tags, "rows": rows, "dropped": dropped, **means})
+    return records

@@ -1,0 +1,33 @@
+# Text in a log, and what it means. The first match wins, so what peers say of another's failure comes last.
+# `config` faults recur, and stop a run at once.
+- {text: [dcmi module initialize failed, because the device is used], kind: node, cause: a card is held by another container or is not passed in, remedy: Free the card}
+- {text: [Maybe the last training process is running], kind: node, cause: an earlier job is still on the card, remedy: End it and wait 10 s}
+- {text: [Set visible device failed], kind: config, cause: a card's index is outside the visible ones, remedy: Number the cards from 0}
+- {text: [hbm Multi-bit ECC error, uncorrectable ECC error encountered], kind: card, cause: a card's memory has an uncorrectable error, remedy: Reset the card or leave it out with `split`}
+- {text: [Unable to determine the device handle for GPU], kind: card, cause: a card has fallen off the bus, remedy: Power-cycle the node}
+- {text: [Timeout waiting for RPC from GSP], kind: card, cause: a card's firmware hangs, remedy: Update the driver}
+- {text: [error code is 507033], kind: card, cause: a card did not start, remedy: Check its health and reset it}
+- {text: ["libhccl.so: cannot open", "libatb.so: cannot open", Failed to infer device type], kind: config, cause: the vendor's environment is not loaded or no card is visible, remedy: Name its script in `setup`}
+- {text: [Two accelerators cannot be used at the same time], kind: config, cause: torch_npu stands beside a CUDA build of torch, remedy: Install torch's CPU build}
+- {text: ["by HCCL_SOCKET_IFNAME, but not found", no socket interface found], kind: config, cause: the network interface does not exist, remedy: Correct `interface`}
+- {text: [EI0001], kind: config, cause: an HCCL variable is out of range, remedy: Correct the one that the log names}
+- {text: [EI0016], kind: config, cause: the cards' TLS switches differ, remedy: Align them with hccn_tool}
+- {text: [EI0005], kind: config, cause: the ranks differ in their arguments or CANN version, remedy: Give them the same image}
+- {text: [Address already in use, address already in use, EADDRINUSE, EI0019], kind: port, cause: a port is taken, remedy: Stop what holds it}
+- {text: [NPU out of memory, CUDA out of memory, OutOfMemoryError], kind: config, cause: a card ran out of memory, remedy: "Lower the token limits, or give the island more cards"}
+- {text: [No available memory for the cache blocks, KV cache is needed, less than desired GPU memory utilization], kind: config, cause: the weights leave too little memory for the KV cache, remedy: Raise `engine.tensor_parallel` or change `engine.memory_share`}
+- {text: [Stream resources are insufficient], kind: config, cause: too many graph sizes are captured, remedy: Add --enforce-eager to `engine.args`}
+- {text: [unrecognized arguments, "error: argument "], kind: config, cause: this version does not take one of the arguments, remedy: Correct `engine.args`}
+- {text: [ModuleNotFoundError], kind: config, cause: a package is missing, remedy: Install it on the node or name another `image`}
+- {text: [are not supported for now, Transformers does not recognize this architecture], kind: config, cause: this version does not know the model, remedy: Use a newer image}
+- {text: [Current vLLM config is not set], kind: config, cause: this version cannot reload quantized weights, remedy: "Set `engine.reload: restart`"}
+- {text: ["Error: failed to extend"], kind: config, cause: shared memory is too small, remedy: Enlarge /dev/shm}
+- {text: [init HGML error], kind: node, cause: the PPU driver is not loaded, remedy: Load alipci and alixpu}
+- {text: [Call to ibv_reg_mr failed], kind: node, cause: memory cannot be registered for RDMA, remedy: "Check the peer-memory module, the IOMMU and the memlock limit"}
+- {text: [Driver/library version mismatch], kind: node, cause: the driver's library and module differ, remedy: Reboot the node}
+- {text: [system not yet initialized], kind: node, cause: the fabric manager is not running, remedy: Start it}
+- {text: [No space left on device], kind: node, cause: a disk is full, remedy: Free some of it}
+- {text: ["reason=[link error]", reason=link error], kind: network, cause: an HCCS link has failed, remedy: Leave the node out}
+- {text: [EI0006, EI0013, "NET/IB: Got completion from peer"], kind: network, cause: a link between cards has failed, remedy: "Check the peer, then the link"}
+- {text: [topo exchange server get socket timeout, topo exchange agent get socket timeout], kind: network, cause: a rank is late or cannot be reached, remedy: Check `interface` and the firewall}
+- {text: [EI0002, Heartbeat Lost Occurred, may hang in polling, Watchdog caught collective operation timeout, Connection closed by peer], kind: follow-on, cause: another rank died or stalled, remedy: Look for the first failure in `yeto rl logs`}

@@ -1,0 +1,75 @@
+"""The commands that show how a node's cards and their links do, and what their output means."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from yeto.hardware.catalog import CARD_TOOL, Family
+from yeto.hardware.smi import CardReading, CardToolError, read_cards
+from yeto.hardware.smi.ascend import with_logic_ids
+
+# A dead card's memory cells still parse, and its temperature does not.
+_BASICS = "index,name,memory.total,memory.used,temperature.{}"
+_HEALTH = {
+    "cuda": "index,ecc.errors.uncorrected.volatile.total,remapped_rows.pending,remapped_rows.failure",
+    "ppu": "index,ecc.errors.uncorrected.volatile.dram,retired_pages.pending,"
+    "remapped_rows.pending,remapped_rows.failure,xid.correctable.ppu_reset,"
+    "xid.correctable.os_reboot,xid.correctable.cold_reboot",
+}
+
+
+def card_commands(family: Family) -> list[list[str]]:
+    """The list of cards first. The second command adds to it and may fail, as an old driver refuses a new field."""
+    if family == "cpu":
+        return []
+    if family == "npu":
+        return [["npu-smi", "info"], ["npu-smi", "info", "-m"]]
+    kind = "ppu" if family == "ppu" else "gpu"
+    queries = (_BASICS.format(kind), _HEALTH[family])
+    return [[CARD_TOOL[family], f"--query-{kind}={fields}", "--format=csv,noheader,nounits"] for fields in queries]
+
+
+def cards_from(family: Family, outputs: Sequence[dict[str, Any]]) -> list[CardReading]:
+    tool, (first, second) = CARD_TOOL[family], outputs
+    fields = [None if family == "npu" else command[1].partition("=")[2].split(",") for command in card_commands(family)]
+    if first["status"] is None:
+        raise CardToolError(f"{first['output']}. Check the driver, and that `family: {family}` is right.")
+    cards = read_cards(tool, first["output"], fields[0])
+    if first["status"]:
+        raise CardToolError(f"{tool} failed with status {first['status']}: {first['output'].strip()[-300:]}")
+    with contextlib.suppress(CardToolError):
+        more = read_cards(tool, second["output"], fields[1])
+        faults = {card.index: card.health for card in more}
+        return (
+            with_logic_ids(cards, more)
+            if family == "npu"
+            else [replace(c, health=c.health or faults.get(c.index)) for c in cards]
+        )
+    return cards
+
+
+def is_faulty(card: CardReading) -> bool:
+    return (card.health or "ok").lower() not in ("ok", "warning")
+
+
+def link_commands(card: CardReading) -> list[list[str]]:
+    return [["hccn_tool", "-i", str(card.physical_id), f"-{query}", "-g"] for query in ("link", "net_health", "tls")]
+
+
+def check_link(card: CardReading, outputs: list[dict[str, Any]]) -> tuple[str | None, str | None]:
+    """A problem with an Ascend card's own port, and its TLS switch."""
+    link, health, tls = (each["output"].strip() for each in outputs)
+    switch = re.search(r"tls switch\s*\[(\d+)", tls, re.IGNORECASE)
+    problem = None
+    if not re.search(r"link status\s*:\s*UP\b", link, re.IGNORECASE):
+        problem = (
+            f"The link of card {card.index} is not up. hccn_tool says: {link[-200:]}. Check its cable and switch port."
+        )
+    elif not re.search(r":\s*Success", health, re.IGNORECASE):
+        problem = (
+            f"The network of card {card.index} is not healthy. hccn_tool says: {health[-200:]}. "
+            "Check its address and gateway."
+        )
+    return problem, switch[1] if switch else None

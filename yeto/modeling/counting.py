@@ -1,0 +1,26 @@
+"""`python -m yeto.modeling.counting`: a model's config.json on stdin, and its census on stdout."""
+
+import json
+import math
+import sys
+from typing import Any
+
+import torch
+
+from yeto.exchange.census import Census
+from yeto.modeling.building import build_empty
+from yeto.modeling.experts import stack_expert_rows
+
+
+def count(config: dict[str, Any]) -> Census:
+    with torch.device("meta"):
+        model = build_empty(config, torch.bfloat16, packed=False)
+    stack_expert_rows(model)
+    return Census(shapes={name: (len(each), math.prod(each.shape[1:])) for name, each in model.named_parameters()})
+
+
+if __name__ == "__main__":
+    try:
+        print("\n" + count(json.load(sys.stdin)).model_dump_json())
+    except Exception as error:  # a config class may raise anything
+        sys.exit(" ".join(str(error).split()) or type(error).__name__)

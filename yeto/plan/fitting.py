@@ -1,0 +1,75 @@
+"""Whether the trainer fits its nodes, with how much offloading, and on how many nodes it would."""
+
+from dataclasses import dataclass
+
+from yeto.config.job import Job, Offload
+from yeto.config.nodes import Island
+from yeto.plan.memory import OFFLOADS, Estimate, TrainerModel
+
+_MOST_NODES = 4096
+_USABLE_HOST = 0.95
+
+
+@dataclass(frozen=True)
+class Fit:
+    offload: Offload
+    estimate: Estimate
+    device_gib: float
+    host_gib: float
+    fits: bool
+
+
+def divides_ranks(job: Job, ranks: int) -> bool:
+    return not ranks % (job.trainer.shard_ranks or 1) and not ranks % job.trainer.sequence_parallel
+
+
+def fit(model: TrainerModel, island: Island, offload: Offload, nodes: int) -> Fit:
+    """On its first `nodes` nodes, and beyond those on more of its smallest."""
+    counts = [len(member.cards) for member in island.working[:nodes]]
+    estimate = model.estimate(sum(counts) + min(counts) * (nodes - len(counts)), offload)
+    device, rank = sum(estimate.device.values()) / 2**30, sum(estimate.host.values()) / 2**30
+    fits = all(
+        rank * len(member.cards) <= member.node.host_memory_gib * _USABLE_HOST
+        and device <= (member.node.hbm_gib or member.node.host_memory_gib)
+        for member in island.members
+    )
+    return Fit(offload, estimate, round(device, 2), round(rank * max(counts), 2), fits)
+
+
+def least_offload(model: TrainerModel, island: Island, nodes: int) -> Fit:
+    """The first that fits. If none does, the last."""
+    chosen = model.job.trainer.offload
+    modes = [mode for mode in OFFLOADS if mode == chosen] or OFFLOADS[: 1 if model.on_cpu else None]
+    return next((each for mode in modes if (each := fit(model, island, mode, nodes)).fits), None) or fit(
+        model, island, modes[-1], nodes
+    )
+
+
+def nodes_needed(model: TrainerModel, island: Island) -> int | None:
+    """None if no number will do, as when one gathered layer is too much for a card."""
+    if not least_offload(model, island, _MOST_NODES).fits:
+        return None
+    too_few, enough = 0, _MOST_NODES
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if least_offload(model, island, middle).fits else (middle, enough)
+    return enough
+
+
+def shortfall(model: TrainerModel, island: Island, found: Fit) -> str:
+    node, needed = island.members[0].node, nodes_needed(model, island)
+    cards = (
+        ""
+        if model.on_cpu
+        else f"{found.device_gib:,.1f} GiB of each card's {node.hbm_gib or node.host_memory_gib:g}, and "
+    )
+    largest = max((terms := found.estimate.device or found.estimate.host), key=terms.__getitem__)
+    fix = (
+        f"It would fit on {needed} such nodes."
+        if needed
+        else f"More nodes would not help. Its largest part is `{largest}`: lower the token limits, or use larger cards."
+    )
+    return (
+        f"the trainer does not fit: with offload `{found.offload}` it needs {cards}{found.host_gib:,.1f} GiB of a "
+        f"host's {node.host_memory_gib:g}. {fix}"
+    )

@@ -1,0 +1,117 @@
+"""The trainer's peak memory on its fullest card, and on that card's host."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from yeto.config.job import Format, Job, Offload
+from yeto.exchange.census import Census, is_trained, layer_of
+from yeto.plan.activations import Activations
+from yeto.quant.checkpoint import text_config
+from yeto.quant.families import is_vision, target_patterns
+
+OFFLOADS: tuple[Offload, ...] = ("none", "optimizer", "full")
+_CARD_RUNTIME = 3 << 30
+"""The driver's context, collectives' buffers and the allocator's slack. An idle Ascend card already uses that."""
+_PROCESS = 450 << 20
+_ON_HOST: dict[Offload, tuple[str, ...]] = {
+    "none": (),
+    "optimizer": ("masters and optimizer",),
+    "full": ("masters and optimizer", "weights", "gradients", "reference model"),
+}
+
+
+def release_bytes(census: Census, config: dict[str, Any], format: Format, trained: set[str] | None = None) -> int:
+    """As files, in which an int4 code takes a byte."""
+    targeted = re.compile("|".join(target_patterns(config, format)) if format != "bf16" else "(?!)")
+    total = 0
+    for name, (rows, columns) in census.shapes.items():
+        is_expert = ".experts." in name and name.endswith("_proj") and format != "bf16"
+        is_quantized = is_expert or (targeted.match(name.removesuffix(".weight")) and not is_vision(name))
+        total += rows * (columns + 2 if is_quantized else 2 * columns) if trained is None or name in trained else 0
+    return total
+
+
+@dataclass(frozen=True)
+class Estimate:
+    device: dict[str, int]
+    """One card's bytes, by what they hold."""
+    host: dict[str, int]
+    """One rank's."""
+
+
+@dataclass(frozen=True)
+class TrainerModel:
+    census: Census
+    config: dict[str, Any]
+    job: Job
+    formats: list[Format]
+    on_cpu: bool
+
+    @property
+    def trained(self) -> set[str]:
+        layers = text_config(self.config)["num_hidden_layers"]
+        return {name for name in self.census.shapes if is_trained(name, layers, self.job.trainer)}
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return 12 * sum(rows * columns for rows, columns in map(self.census.shapes.__getitem__, self.trained))
+
+    def estimate(self, ranks: int, offload: Offload) -> Estimate:
+        shards, trained = min(self.job.trainer.shard_ranks or ranks, ranks), self.trained
+        own, learning = Counter[int | None](), Counter[int | None]()
+        for name, (rows, columns) in self.census.shapes.items():
+            own[layer_of(name)] += -(-rows // shards) * columns
+            learning[layer_of(name)] += -(-rows // shards) * columns * (name in trained)
+        device = {
+            "weights": 2 * own.total(),
+            "masters and optimizer": 16 * learning.total(),
+            "reference model": 2 * own.total() * bool(self.job.algorithm.kl_weight),
+        }
+        phases = self._phases(shards, own, learning)
+        if offload == "full":
+            phases = [{name: size for name, size in phase.items() if name != "gradients"} for phase in phases]
+        device |= max(phases, key=lambda phase: sum(phase.values()))
+        streams = [release_bytes(self.census, self.config, each, trained) // ranks for each in self.formats]
+        archive = 0 if "bf16" in self.formats else release_bytes(self.census, self.config, "bf16", trained) // ranks
+        host = {"process": _PROCESS, "snapshots and parents": 2 * sum(streams) + archive}
+        host |= {name: device.pop(name, 2 * learning.total()) for name in _ON_HOST[offload]}
+        if self.on_cpu:
+            return Estimate({}, dict(Counter(host) + Counter(device)))
+        return Estimate({name: size for name, size in device.items() if size} | {"runtime": _CARD_RUNTIME}, host)
+
+    def _phases(self, shards: int, own: Counter[int | None], learning: Counter[int | None]) -> list[dict[str, int]]:
+        """As the backward pass begins, as it ends, and while a release is copied out."""
+        pass_ = Activations(self.config, self.job)
+        layers = [layer for layer in own if layer is not None]
+        with_experts = {layer_of(name) for name in self.census.shapes if ".experts." in name}
+        first = 0 if learning[None] else min((layer for layer in layers if learning[layer]), default=0)
+        kept = [pass_.layer(layer, layer in with_experts) for layer in layers if layer >= first]
+        recomputes = self.job.trainer.activation_checkpointing
+        if not self.on_cpu if recomputes is None else recomputes:
+            kept = [max(kept), pass_.layer_input * len(kept)]
+        layer, root = shards * max(own[each] for each in layers), shards * own[None]
+        # The layer in use, the next one on its way, its buffer, and the gradient with its FP32 copy for the reduction.
+        gathered = (
+            2 * root + (2 + 2 + 2 * (shards > 1)) * layer + (2 + 4) * shards * max(learning[each] for each in layers)
+        )
+        root_gradient, largest = (
+            2 * shards * learning[None],
+            max(rows * columns for rows, columns in self.census.shapes.values()),
+        )
+        logits = pass_.logits // 3 if self.on_cpu else pass_.logits
+        return [
+            {
+                "gathered layers": gathered + root_gradient,
+                "activations": sum(kept),
+                "logits": logits,
+                "dense DSA terms": pass_.dense_sparse_attention,
+            },
+            {
+                "gathered layers": gathered + 3 * root_gradient,
+                "gradients": 2 * learning.total(),
+                "activations": max(kept),
+            },
+            {"a release's largest tensor": 2 * largest * (shards > 1) + 11 * largest // shards},
+        ]

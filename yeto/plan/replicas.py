@@ -1,0 +1,77 @@
+"""How a sampler island's cards are divided into replicas of vLLM."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from yeto.config.job import Format
+from yeto.config.nodes import Island
+from yeto.errors import BadInput
+from yeto.plan.sizes import served_bytes
+from yeto.quant.checkpoint import text_config
+from yeto.quant.families import has_experts
+
+_ROOMY, _TIGHT = 0.5, 0.75
+"""Shares of a card that weights may fill. The KV cache needs the rest."""
+_RESERVE_GIB = 3
+
+
+@dataclass(frozen=True)
+class Shape:
+    tensor: int
+    data: int
+    nodes: int
+    """That one replica spans."""
+    weights_gib: float
+    """On each card."""
+
+    @property
+    def cards(self) -> int:
+        return self.tensor * self.data
+
+
+def memory_share(island: Island) -> float:
+    usual, card = 0.85 if island.family == "npu" else 0.9, island.members[0].node.hbm_gib
+    return island.engine.memory_share or (round(min(usual, max(0.5, 1 - _RESERVE_GIB / card)), 2) if card else 0.5)
+
+
+def _shapes(island: Island, format: Format, config: dict[str, Any]) -> list[Shape]:
+    """All that use every card, the narrowest first."""
+    counts, text = {len(member.cards) for member in island.members}, text_config(config)
+    heads, shared_heads = text.get("num_attention_heads") or 0, text.get("num_key_value_heads") or 1
+    experts, others = served_bytes(config, format)
+    widths = {(cards, 1) for cards in range(1, min(counts) + 1) if all(count % cards == 0 for count in counts)}
+    if len(counts) == 1:
+        total = len(island.members)
+        widths |= {(nodes * min(counts), nodes) for nodes in range(2, total + 1) if total % nodes == 0}
+    return [
+        Shape(tensor, cards // tensor, nodes, (experts / cards + others / tensor) / 2**30)
+        for cards, nodes in sorted(widths)
+        for tensor in range(cards // nodes, 0, -1)
+        if cards // nodes % tensor == heads % tensor == 0 and 0 in (shared_heads % tensor, tensor % shared_heads)
+    ]
+
+
+def replica_shape(island: Island, format: Format, config: dict[str, Any]) -> Shape:
+    engine, possible = island.engine, _shapes(island, format, config)
+    # Without experts to share, data parallelism is only more replicas.
+    data = engine.data_parallel or (1 if engine.tensor_parallel or not has_experts(config) else None)
+    shapes = [each for each in possible if engine.tensor_parallel in (None, each.tensor) and data in (None, each.data)]
+    if not shapes:
+        usable = ", ".join(f"{each.tensor} x {each.data}" for each in possible[:12])
+        raise BadInput(
+            f"the island {island.name!r} cannot be divided as its `engine` says, for this model's attention heads. "
+            f"tensor_parallel x data_parallel may be {usable}."
+        )
+    card = island.members[0].node.hbm_gib or float("inf")
+    roomy = (each for each in shapes if each.nodes == 1 and each.weights_gib <= _ROOMY * card)
+    tight = (each for each in shapes if each.weights_gib <= _TIGHT * card)
+    return next(roomy, None) or next(tight, None) or min(shapes, key=lambda each: each.weights_gib)
+
+
+def require_room(island: Island, shape: Shape, format: Format) -> None:
+    card = island.members[0].node.hbm_gib
+    if card and shape.weights_gib > card * memory_share(island):
+        raise BadInput(
+            f"the island {island.name!r} would hold about {shape.weights_gib:.0f} GiB of {format} weights on each card "
+            f"of {card:g} GiB. Group more nodes under one `island:`, or choose a smaller `format`."
+        )

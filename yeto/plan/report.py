@@ -1,0 +1,158 @@
+"""`yeto rl plan`: what a job needs of an inventory, from the model's config.json alone."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from yeto.config.job import Format, Job
+from yeto.config.nodes import Inventory, Island
+from yeto.errors import BadInput, YetoError
+from yeto.exchange.census import take_census
+from yeto.plan.engines import context_length
+from yeto.plan.fitting import fit, least_offload, nodes_needed, shortfall
+from yeto.plan.formats import require_trainable
+from yeto.plan.inputs import model_folder
+from yeto.plan.memory import OFFLOADS, TrainerModel, release_bytes
+from yeto.plan.placement import formats_of, plan_islands
+from yeto.plan.replicas import memory_share, replica_shape, require_room
+from yeto.plan.sizes import cache_bytes_per_token
+from yeto.quant.checkpoint import read_config
+from yeto.tasks.preparing import prepare_data
+
+WRITE_GB_S = 0.5
+"""Assumed for each node's checkpoint."""
+
+
+def _gib(size: float) -> float:
+    return round(size / 2**30, 2)
+
+
+def _sampler(island: Island, format: Format, model: TrainerModel) -> dict[str, Any]:
+    size, card = release_bytes(model.census, model.config, format), island.members[0].node.hbm_gib
+    found = {"name": island.name, "format": format, "disk_gib": _gib(2 * size), "problem": None}
+    if not island.runs_vllm:
+        return found | {
+            "replicas": sum(len(each.cards) for each in island.members),
+            "cards_per_replica": 1,
+            "weights_gib": _gib(size),
+        }
+    shape = replica_shape(island, format, model.config)
+    try:
+        require_room(island, shape, format)
+    except BadInput as error:
+        found["problem"] = str(error)
+    cache = max(0.0, card * memory_share(island) - shape.weights_gib) if card else None
+    sequence = cache_bytes_per_token(model.config, shape.tensor) * context_length(model.job, model.config)
+    return found | {
+        "replicas": sum(len(each.cards) for each in island.members) // shape.cards,
+        "cards_per_replica": shape.cards,
+        "tensor_parallel": shape.tensor,
+        "data_parallel": shape.data,
+        "weights_gib": round(shape.weights_gib, 2),
+        "cache_gib": cache and round(cache, 2),
+        "longest_sequences": cache and math.floor(cache * 2**30 / sequence) * shape.data,
+    }
+
+
+def _warnings(job: Job, ranks: int) -> list[str]:
+    found, prompts = [], job.rollout.prompts_per_step
+    if prompts * job.rollout.answers_per_prompt // job.trainer.mini_batches < ranks // job.trainer.sequence_parallel:
+        found.append(
+            f"A mini-batch has fewer answers than the trainer's {ranks} ranks, so some idle. "
+            "Raise rollout.prompts_per_step."
+        )
+    try:
+        if (rows := prepare_data(job, None).rows.dataset.rows) < prompts:
+            found.append(f"The data has {rows} rows, fewer than the {prompts} prompts of a step.")
+    except BadInput as error:
+        found.append(f"The data is not ready: {error}")
+    return found
+
+
+def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
+    config = read_config(model_folder(job.model))
+    require_trainable(job, config, inventory)
+    islands, trainer = plan_islands(inventory, config, check_room=False), inventory.trainer
+    if not (census := take_census(config, cache)):
+        raise YetoError("Counting the model needs torch and transformers. Install yeto's `train` extra.")
+    model = TrainerModel(census, config, job, formats_of(islands, job), trainer.family == "cpu")
+    nodes, ranks = len(trainer.working), sum(len(member.cards) for member in trainer.working)
+    chosen, modes = least_offload(model, trainer, nodes), [fit(model, trainer, mode, nodes) for mode in OFFLOADS]
+    samplers = [
+        _sampler(island, spec.format, model)
+        for island, spec in zip(inventory.islands, islands, strict=True)
+        if spec.format
+    ]
+    problems = [] if chosen.fits else [shortfall(model, trainer, chosen)]
+    problems += filter(None, (each["problem"] for each in samplers))
+    writers = max(1, nodes * min(job.trainer.shard_ranks or ranks, ranks) // ranks)
+    return {
+        "parameters": census.parameters,
+        "trained_parameters": model.checkpoint_bytes // 12,
+        "fits": not problems,
+        "problems": problems,
+        "warnings": _warnings(job, ranks),
+        "ranks": ranks,
+        "offload": chosen.offload,
+        "device_gib": chosen.device_gib,
+        "host_gib": chosen.host_gib,
+        "nodes_needed": nodes_needed(model, trainer),
+        "modes": {
+            each.offload: {
+                "fits": each.fits,
+                "device_gib": each.device_gib,
+                "host_gib": each.host_gib,
+                "device": {name: _gib(size) for name, size in each.estimate.device.items()},
+                "host_per_rank": {name: _gib(size) for name, size in each.estimate.host.items() if size},
+            }
+            for each in modes
+        },
+        "samplers": samplers,
+        "release_bytes": {format: release_bytes(census, config, format) for format in [*model.formats, "bf16"]},
+        "checkpoint": {
+            "bytes": model.checkpoint_bytes,
+            "seconds": round(model.checkpoint_bytes / (writers * WRITE_GB_S * 1e9), 1),
+            "store_gib": _gib(model.checkpoint_bytes * (job.checkpoint.keep + 1)),
+        },
+        "trainer_disk_gib": _gib(
+            2 * census.parameters + (0 if job.checkpoint.store else model.checkpoint_bytes / writers)
+        ),
+        "price_per_hour": sum(node.price_per_hour or 0 for node in inventory.nodes),
+    }
+
+
+def verl_overrides(plan: dict[str, Any], inventory: Inventory, job: Job) -> list[str]:
+    """verl's `optimizer_offload` does not lower a step's peak, so either of our modes needs its `offload_policy`."""
+    settings, trainer = job.trainer, inventory.trainer
+    recomputes = (
+        trainer.family != "cpu" if settings.activation_checkpointing is None else settings.activation_checkpointing
+    )
+    actor = {
+        "strategy": "fsdp2",
+        "fsdp_config.model_dtype": "fp32",
+        "fsdp_config.offload_policy": plan["offload"] != "none",
+        "fsdp_config.param_offload": False,
+        "fsdp_config.optimizer_offload": False,
+        "fsdp_config.reshard_after_forward": True,
+        "fsdp_config.fsdp_size": settings.shard_ranks or -1,
+        "ulysses_sequence_parallel_size": settings.sequence_parallel,
+        "use_dynamic_bsz": True,
+        "ppo_max_token_len_per_gpu": max(
+            settings.micro_batch_tokens,
+            -(-(job.rollout.max_prompt_tokens + job.rollout.max_new_tokens) // settings.sequence_parallel),
+        ),
+        "ppo_mini_batch_size": job.rollout.prompts_per_step // settings.mini_batches,
+        "entropy_from_logits_with_chunking": True,
+    }
+    others = {
+        "ref.strategy": "fsdp2",
+        "model.enable_gradient_checkpointing": recomputes,
+        "model.lora_rank": 0,
+        "rollout.n": job.rollout.answers_per_prompt,
+    }
+    keys = {f"actor.{key}": value for key, value in actor.items()} | others
+    return [
+        *(f"actor_rollout_ref.{key}={value}" for key, value in keys.items()),
+        f"trainer.nnodes={len(trainer.working)}",
+        f"trainer.n_gpus_per_node={len(trainer.working[0].cards)}",
+    ]

@@ -1,0 +1,64 @@
+"""What a launch may change of a run that exists, and which of its nodes it can leave alone."""
+
+from collections.abc import Set
+
+from yeto.errors import BadInput
+from yeto.exchange.entries import Launch
+from yeto.exchange.state import RunState
+
+# A replay gives the same weights whatever these are. The journal keeps each step's learning rate.
+_MAY_CHANGE = (
+    *("steps", "epochs", "reward", "model", "data", "optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps"),
+    *("rollout.staleness", "rollout.max_age", "rollout.max_prompt_tokens", "rollout.partial", "rollout.reward_"),
+    *("trainer.micro_batch_tokens", "trainer.offload", "trainer.activation_checkpointing"),
+    *("trainer.shard_ranks", "trainer.sequence_parallel", "algorithm.filter_"),
+    *("release.full_every", "release.also", "release.probe_tolerance"),
+    *("checkpoint.every", "checkpoint.grace_s", "faults.", "validation.", "tools."),
+)
+
+
+def _settings(launch: Launch) -> dict[str, object]:
+    flat: dict[str, object] = {
+        "the model's files": launch.model_identity[:12],
+        "the data's rows": f"{launch.data.rows:,} with the digest {launch.data.digest[:12]}",
+        "the trainer's grid": launch.grid,
+    }
+    for key, value in launch.job.model_dump().items():
+        is_section = isinstance(value, dict) and key != "reward"
+        flat |= {f"{key}.{inner}": each for inner, each in value.items()} if is_section else {key: value}
+    return flat
+
+
+def require_resumable(name: str, before: Launch, now: Launch, entered_steps: int) -> None:
+    old, new = _settings(before), _settings(now)
+    changes = [
+        f"{key} was {old[key]!r} and is now {new[key]!r}"
+        for key in new
+        if old[key] != new[key] and not key.startswith(_MAY_CHANGE)
+    ]
+    if now.job.steps < entered_steps:
+        changes.append(f"steps is {now.job.steps}, and {entered_steps} are taken")
+    if changes:
+        raise BadInput(
+            f"The run {name!r} cannot be resumed: {'; '.join(changes)}. Undo that, or give --run a new name."
+        )
+
+
+def undisturbed_nodes(before: RunState, now: Launch, alive: Set[str]) -> list[str]:
+    """Those whose agents can go on, since neither the job nor anything of theirs has changed."""
+    shared = {"job", "model_identity", "data", "held_out", "formats", "context", "offload"}
+    if (
+        not before.launch
+        or before.end
+        or before.stopping
+        or before.spec.model_dump(include=shared) != now.model_dump(include=shared)
+    ):
+        return []
+    return [
+        node
+        for node in now.nodes
+        if node in alive
+        and before.spec.identities.get(node) == now.identities[node]
+        and [each for each in before.spec.islands if node in each.cards]
+        == [each for each in now.islands if node in each.cards]
+    ]

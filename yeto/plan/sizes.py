@@ -1,0 +1,48 @@
+"""A model's size from its config, without torch. Good to a few percent, which is enough to choose a replica's width."""
+
+from typing import Any
+
+from yeto.config.job import Format
+from yeto.quant.checkpoint import text_config
+
+
+def rough_parameters(config: dict[str, Any]) -> tuple[int, int]:
+    """Those of the routed experts, and all the others."""
+    text = text_config(config)
+
+    def number(*names: str) -> int:
+        return next((text[name] for name in names if isinstance(text.get(name), int) and text[name]), 0)
+
+    hidden, layers, heads = number("hidden_size"), number("num_hidden_layers"), number("num_attention_heads") or 1
+    experts, width = number("num_experts", "num_local_experts", "n_routed_experts"), number("intermediate_size")
+    expert_width = number("moe_intermediate_size") or width
+    dense_layers = number("first_k_dense_replace") if experts else layers
+    if number("kv_lora_rank"):
+        attention = hidden * heads * number("v_head_dim") * 3 // 2
+    else:
+        attention = (
+            2 * hidden * (number("head_dim") or hidden // heads) * (heads + (number("num_key_value_heads") or heads))
+        )
+    shared = number("shared_expert_intermediate_size") or number("n_shared_experts") * expert_width
+    tables = number("vocab_size") * hidden * (1 if text.get("tie_word_embeddings") else 2)
+    others = layers * attention + 3 * hidden * (dense_layers * width + (layers - dense_layers) * shared) + tables
+    return 3 * hidden * expert_width * experts * (layers - dense_layers), others
+
+
+def served_bytes(config: dict[str, Any], format: Format) -> tuple[int, int]:
+    """The same two parts, on the cards. Ascend packs int4 two to a byte once it is loaded."""
+    experts, others = rough_parameters(config)
+    if format == "bf16":
+        return 2 * experts, 2 * others
+    return experts // (2 if format == "w4a8" else 1), others * (2 if experts else 1)
+
+
+def cache_bytes_per_token(config: dict[str, Any], tensor_parallel: int) -> int:
+    """On each card. Latent attention keeps one short vector, whole on every card, and linear attention none."""
+    text = text_config(config)
+    heads, kinds = text["num_attention_heads"], text.get("layer_types") or ()
+    layers = text["num_hidden_layers"] - sum(kind == "linear_attention" for kind in kinds)
+    if text.get("kv_lora_rank"):
+        return int(2 * layers * (text["kv_lora_rank"] + (text.get("qk_rope_head_dim") or 0)))
+    own_heads = max(1, (text.get("num_key_value_heads") or heads) // tensor_parallel)
+    return int(4 * layers * own_heads * (text.get("head_dim") or text["hidden_size"] // heads))

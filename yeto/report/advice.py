@@ -1,0 +1,77 @@
+"""What limits a run, and what looks wrong with its learning. Pure functions of its recent metrics."""
+
+import statistics
+
+from yeto.exchange.metrics import Metrics
+from yeto.exchange.state import RunState
+
+_WINDOW = 3
+_IDLE = 0.25
+HIGH_KL = 0.1
+
+
+def _mean(records: list[Metrics], name: str) -> float | None:
+    values = [value for each in records if (value := each.get(name)) is not None]
+    return statistics.fmean(values) if values else None
+
+
+def warnings_of(recent: list[Metrics]) -> list[str]:
+    """The last few steps, against the first few of `recent`."""
+    if len(recent) < _WINDOW:
+        return []
+    found, before, now = [], recent[:_WINDOW], recent[-_WINDOW:]
+    kl, earlier_kl = _mean(now, "rollout_corr/kl") or 0, _mean(before, "rollout_corr/kl") or 0
+    if kl > HIGH_KL:
+        trend = f"has risen from {earlier_kl:.3f} to" if kl > 1.5 * earlier_kl else "is"
+        found.append(f"The KL from sampler to trainer {trend} {kl:.3f}. Lower optimizer.lr or rollout.staleness.")
+    entropy, earlier = _mean(now, "actor/entropy"), _mean(before, "actor/entropy")
+    if entropy is not None and earlier and entropy < earlier / 4:
+        found.append(
+            f"The entropy has collapsed from {earlier:.2f} to {entropy:.2f}. Lower optimizer.lr, "
+            "or set algorithm.entropy_bonus."
+        )
+    if (alike := _mean(now, "reward/alike_groups") or 0) > 0.9:
+        found.append(
+            f"In {alike:.0%} of the groups all answers score alike, which teaches nothing. Check the reward, "
+            "or the data's difficulty."
+        )
+    if (truncated := _mean(now, "response_length/clip_ratio") or 0) > 0.5:
+        found.append(f"{truncated:.0%} of the answers are truncated. Raise rollout.max_new_tokens.")
+    if skipped := sum(each.get("actor/skipped") or 0 for each in now):
+        found.append(f"{skipped} recent updates were skipped, as their gradient was not finite. Lower optimizer.lr.")
+    return found
+
+
+def limit_sentence(state: RunState, recent: list[Metrics], swap_share: float) -> str | None:
+    seconds, trainer_idle, sampler_idle = (
+        _mean(recent, name) for name in ("timing_s/step", "idle/trainer", "idle/sampler")
+    )
+    if state.end or not seconds or trainer_idle is None or sampler_idle is None:
+        return None
+    if (_mean(recent, "timing_s/publish") or 0) > 0.8 * seconds:
+        return "Publishing limits the run: a release takes a whole step. Raise release.every, or use a nearer store."
+    if trainer_idle > _IDLE and swap_share > _IDLE:
+        return (
+            f"Changing weights limits the run: it takes {swap_share:.0%} of the samplers' time. "
+            "Raise rollout.max_age, or try `engine.reload: auto`."
+        )
+    if trainer_idle > _IDLE and sampler_idle > _IDLE:
+        return (
+            f"The two sides take turns: the trainer idles {trainer_idle:.0%} and the samplers {sampler_idle:.0%}. "
+            "Raise rollout.staleness."
+        )
+    if max(trainer_idle, sampler_idle) <= _IDLE:
+        return "Sampling and training are in balance. To go faster, add nodes to both."
+    training = len(state.nodes_of(state.spec.trainer.name))
+    sampling = sum(len(state.nodes_of(each.name)) for each in state.spec.islands if each.role == "sampler")
+    work = training * (1 - trainer_idle), sampling * (1 - sampler_idle)
+    moves = abs(
+        training - min(max(round((training + sampling) * work[0] / (sum(work) or 1)), 1), training + sampling - 1)
+    )
+    slow, other, idle = (
+        ("sampling", "the trainer idles", trainer_idle)
+        if trainer_idle > _IDLE
+        else ("training", "the samplers idle", sampler_idle)
+    )
+    fix = f"Move {moves} node{'s' * (moves > 1)} to {slow}." if moves else f"Add a node for {slow}."
+    return f"{slow.capitalize()} limits the run: {other} {idle:.0%}. {fix}"

@@ -1,0 +1,42 @@
+"""The runs in a store."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from yeto.exchange.heartbeats import read_heartbeats
+from yeto.exchange.journal import Journal
+from yeto.exchange.metrics import read_metrics
+from yeto.exchange.run import RUNS, Run
+from yeto.report.status import overall_state, silent_nodes
+from yeto.store.base import Store
+
+
+@dataclass(frozen=True)
+class Listed:
+    run: str
+    state: str
+    step: int
+    steps: int
+    reward: float | None
+    model: str
+    launched: float
+    """By the launcher's clock."""
+
+
+def _summary(run: Run) -> Listed | None:
+    journal = Journal(run)
+    if not (state := journal.refresh()).launch:
+        return None
+    silent = [] if state.end else silent_nodes(journal, read_heartbeats(run, state))
+    step, job = state.trained_steps, state.spec.job
+    reward = read_metrics(run, range(step, step + 1))[0]["reward/mean"] if step else None
+    return Listed(
+        run.name, overall_state(state, silent), step, job.steps, reward, job.model, next(journal.records()).time
+    )
+
+
+def list_runs(store: Store) -> list[Listed]:
+    """The newest first."""
+    with ThreadPoolExecutor(8) as pool:
+        found = pool.map(_summary, (Run(store, name) for name in store.folders(RUNS)))
+        return sorted(filter(None, found), key=lambda each: -each.launched)

@@ -1,0 +1,65 @@
+"""A row's images: bytes, a data URL, or a path beside the data file."""
+
+import base64
+import binascii
+import io
+from pathlib import Path
+from typing import Any
+
+from yeto.errors import quoted
+
+MAX_IMAGES = 16
+MAX_IMAGE_MIB = 20
+MAX_MEGAPIXELS = 32
+
+
+class BadRow(Exception):
+    """Its message follows the row's place."""
+
+
+def _bytes_of(image: Any, folder: Path) -> bytes:
+    if isinstance(image, dict):
+        image = image.get("bytes") or image.get("path") or image.get("image")
+    if isinstance(image, bytes):
+        return image
+    if not isinstance(image, str):
+        raise BadRow(f"an image must be bytes, a path or a data URL, not {quoted(image)}.")
+    try:
+        if image.startswith("data:"):
+            return base64.b64decode(image.partition(",")[2])
+        with (folder / image.removeprefix("file://")).open("rb") as file:
+            return file.read((MAX_IMAGE_MIB << 20) + 1)
+    except (OSError, ValueError, binascii.Error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BadRow(
+            f"the image {quoted(image)} cannot be read: {cause}. A path is relative to the data file."
+        ) from None
+
+
+def read_images(cell: Any, folder: Path) -> list[bytes]:
+    """Each as an upright RGB image on white, since engines differ in what they make of anything else."""
+    from PIL import Image, ImageOps
+
+    cells = cell if isinstance(cell, list) else [cell]
+    if len(cells) > MAX_IMAGES:
+        raise BadRow(f"has {len(cells)} images, and the limit is {MAX_IMAGES}.")
+    found = []
+    for number, data in enumerate((_bytes_of(each, folder) for each in cells), 1):
+        too_large = BadRow(
+            f"image {number} passes the limit of {MAX_IMAGE_MIB} MiB or {MAX_MEGAPIXELS} megapixels. Shrink it."
+        )
+        try:
+            image = Image.open(io.BytesIO(data))
+            if len(data) > MAX_IMAGE_MIB << 20 or image.width * image.height > MAX_MEGAPIXELS * 1e6:
+                raise too_large
+            image.load()
+        except Image.DecompressionBombError:
+            raise too_large from None
+        except (OSError, ValueError, SyntaxError):
+            raise BadRow(f"image {number} is no readable image. Save it as PNG or JPEG.") from None
+        if image.mode != "RGB" or image.format not in ("PNG", "JPEG") or image.getexif() or image.has_transparency_data:
+            upright, buffer = ImageOps.exif_transpose(image).convert("RGBA"), io.BytesIO()
+            Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB").save(buffer, "PNG")
+            data = buffer.getvalue()
+        found.append(data)
+    return found

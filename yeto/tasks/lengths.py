@@ -1,0 +1,87 @@
+"""Which prompts are too long, by the model's own template and tokenizer, without transformers."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import jinja2.sandbox
+import tokenizers
+
+from yeto.errors import BadInput
+from yeto.quant.checkpoint import read_json_object
+
+_SLACK = 8
+"""For a template that writes a little more around some contents than around others."""
+
+
+def chat_template(folder: Path) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return (folder / "chat_template.jinja").read_text(encoding="utf-8", errors="replace")
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        found = read_json_object(folder / name).get("chat_template") if (folder / name).exists() else None
+        if isinstance(found, list):
+            found = next((each.get("template") for each in found if each.get("name") == "default"), None)
+        if found:
+            return str(found)
+    return None
+
+
+class TemplateRefuses(BadInput):
+    """The template calls `raise_exception` on these messages."""
+
+
+def _refuse(message: str) -> None:
+    raise TemplateRefuses(message)
+
+
+class Ruler:
+    """Raises ValueError if it can't be made. The samplers then measure the prompts alone."""
+
+    def __init__(self, folder: Path, options: dict[str, Any], limit: int, *, in_parts: bool = False) -> None:
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
+        environment.filters["tojson"] = lambda value, **how: json.dumps(value, **{"ensure_ascii": False, **how})
+        try:
+            self._template = environment.from_string(chat_template(folder) or "")
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise ValueError(str(error)) from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        settings = folder / "tokenizer_config.json"
+        named = (
+            {k: v for k, v in read_json_object(settings).items() if k.endswith("_token")} if settings.exists() else {}
+        )
+        self._variables = {
+            name: each.get("content") if isinstance(each, dict) else each for name, each in named.items()
+        }
+        self._variables |= {"add_generation_prompt": True, **options}
+        self._limit, self._in_parts = limit, in_parts
+        self._frames: dict[tuple[str, ...], int] = {}
+
+    def count(self, messages: list[dict[str, str]]) -> int:
+        """0 where the template needs something that only transformers has."""
+        shown = (
+            [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
+            if self._in_parts
+            else messages
+        )
+        try:
+            text = self._template.render(self._variables | {"messages": shown})
+        except (jinja2.TemplateError, TypeError):
+            return 0
+        return len(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def is_too_long(self, messages: list[dict[str, str]]) -> bool:
+        """No token is shorter than a byte, so most prompts need no tokenizing."""
+        roles, size = (
+            tuple([each["role"] for each in messages]),
+            sum([len(each["content"].encode()) for each in messages]),
+        )
+        if roles not in self._frames:
+            self._frames[roles] = self.count([{"role": role, "content": "a"} for role in roles]) + _SLACK
+        return size + self._frames[roles] > self._limit and self.count(messages) > self._limit

@@ -1,0 +1,70 @@
+"""From a job's data files to the rows that are stored, with a count of those that are left out."""
+
+import heapq
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from yeto.config.job import Job
+from yeto.errors import BadInput, quoted, some
+from yeto.exchange.prompts import EncodedRows, ImageSpool, Row
+from yeto.tasks.dataset import RowFields, RowReader, data_files
+from yeto.tasks.lengths import Ruler, TemplateRefuses
+from yeto.tasks.rewards import reward_for, selection
+
+
+@dataclass
+class Data:
+    rows: EncodedRows = field(default_factory=EncodedRows)
+    held_out: EncodedRows | None = None
+    images: ImageSpool = field(default_factory=ImageSpool)
+    left_out: Counter[str] = field(default_factory=Counter)
+    """By the reason."""
+    trials: dict[str, Row] = field(default_factory=dict)
+    """The first row for each reward."""
+    first_with_images: str | None = None
+
+
+def prepare_data(job: Job, ruler: Ruler | None) -> Data:
+    data = Data(held_out=EncodedRows() if job.validates else None)
+    chance, count, chosen = random.Random(job.seed), job.validation.hold_out, list[tuple[float, int, RowFields]]()
+    for number, row in enumerate(_usable(job, job.data, ruler, data, "")):
+        if len(chosen) < count:
+            heapq.heappush(chosen, (chance.random(), number, row))
+        else:
+            data.rows.add(heapq.heappushpop(chosen, (chance.random(), number, row))[2] if count else row)
+    if not data.rows.dataset.rows:
+        raise BadInput(f"{some(data_files(job.data))}: validation.hold_out takes all {len(chosen):,} rows. Lower it.")
+    if data.held_out:
+        own = _usable(job, job.validation.data, ruler, data, "held out, and ") if job.validation.data else ()
+        for row in own or (row for _, _, row in sorted(chosen, key=lambda each: each[1])):
+            data.held_out.add(row)
+    return data
+
+
+def _usable(job: Job, names: str | Sequence[str], ruler: Ruler | None, data: Data, label: str) -> Iterator[RowFields]:
+    reader, table, sources, any_usable = RowReader(job.prompts, data.images), selection(job), set(), False
+    too_long = f"{label}longer than rollout.max_prompt_tokens, {job.rollout.max_prompt_tokens}"
+    for path in (files := data_files(names)):
+        for place, row in reader.read(path):
+            if (source := row["data_source"]) not in sources:
+                if table and source not in table:
+                    raise BadInput(
+                        f"{place}: the data_source {quoted(source)} selects no reward; {some(table, 8)} do. "
+                        "Name one reward for all rows, or add this source under `reward`."
+                    )
+                sources.add(source)
+                data.trials.setdefault(reward_for(job, source), Row.model_validate(row))
+            if "images" in row:
+                data.first_with_images = data.first_with_images or place
+            try:
+                if ruler and ruler.is_too_long(row["messages"]):
+                    data.left_out[too_long] += 1
+                    continue
+            except TemplateRefuses as refusal:
+                raise BadInput(f"{place}: the model's chat template refuses these messages: {refusal}") from None
+            any_usable = True
+            yield row
+    if not any_usable:
+        raise BadInput(f"{some(files)}: every prompt is {too_long.removeprefix(label)}. Raise that.")

@@ -1,0 +1,29 @@
+"""One task at a time, beside the training loop."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+
+class Background:
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._running: Future[None] | None = None
+
+    def start(self, task: Callable[[], None]) -> None:
+        self.wait()
+        self._running = self._thread.submit(task)
+
+    def check(self) -> None:
+        """Raise what the last task failed with."""
+        if self._running and self._running.done():
+            self.wait()
+
+    @property
+    def is_idle(self) -> bool:
+        self.check()
+        return self._running is None
+
+    def wait(self) -> None:
+        if self._running:
+            self._running.result()
+        self._running = None

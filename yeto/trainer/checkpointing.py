@@ -1,0 +1,151 @@
+"""Saves and loads the masters and Adam's state, as safetensors with a JSON index. Saving uses no collective."""
+
+import itertools
+import logging
+import shutil
+import threading
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from safetensors.torch import save_file
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from yeto.errors import YetoError
+from yeto.exchange import checkpoints
+from yeto.exchange.assignment import WorkerContext, island_folder
+from yeto.exchange.checkpoints import INDEX, Index, Piece, Place, RankFiles, checkpoint_folder
+from yeto.exchange.entries import Checkpointed
+from yeto.exchange.records import Malformed, await_record, require
+from yeto.exchange.releases.manifest import release_name
+from yeto.modeling.devices import HOST
+from yeto.quant.destination import content_digest
+from yeto.store.file import FileStore
+from yeto.trainer.background import Background
+from yeto.trainer.policy import Policy
+
+log = logging.getLogger(__name__)
+_FILE_BYTES = 256 << 20
+
+
+def _chunk(first: int, rows: int, like: torch.Tensor) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size([first] + [0] * (like.dim() - 1)), torch.Size([rows, *like.shape[1:]]))
+
+
+class Checkpointer(Background):
+    """It copies nothing in memory: the state goes to this node's disk before the next update, and from there on."""
+
+    def __init__(self, context: WorkerContext, policy: Policy) -> None:
+        super().__init__()
+        self.journal, self.policy, self.ranks = context.journal, policy, policy.ranks
+        self.tick, self.job = context.tick, self.journal.state.spec.job
+        self.store = checkpoints.checkpoint_store(self.journal.run, self.job)
+        self.scratch = island_folder(self.journal.incarnation) / f"checkpoint-{self.ranks.rank}"
+        self._written = threading.Event()
+        self._written.set()
+        policy.before_update = self._written.wait
+
+    def save(self, step: int, attempt: int, place: Place) -> None:
+        self.wait()
+        self._written.clear()
+        key, updates = release_name(step, attempt), self.policy.updates
+        self.start(lambda: self._save(key, step, updates, place))
+
+    def _save(self, key: str, step: int, updates: int, place: Place) -> None:
+        folder, rank = checkpoint_folder(self.journal.run, key), self.ranks.rank
+        shared = self.store.root / folder if isinstance(self.store, FileStore) else None
+        try:
+            written = self._write(shared or self.scratch) if rank < self.ranks.shards else []
+        finally:
+            self._written.set()
+        files = [
+            Piece(name=path.name, size=path.stat().st_size, digest=content_digest(path), chunks=own)
+            for path, own in written
+        ]
+        for path, _ in written if not shared else ():
+            self.store.upload(f"{folder}/{path.name}", path)
+            path.unlink()
+            self.tick()
+        if 0 < rank < self.ranks.shards:
+            self.store.put(f"{folder}/rank-{rank:05d}.json", RankFiles(files=files).encode())
+        if rank:
+            return
+        for other in range(1, self.ranks.shards):
+            files += await_record(RankFiles, self.store, f"{folder}/rank-{other:05d}.json", self.journal.refresh).files
+        self.store.put(f"{folder}/{INDEX}", Index(step=step, updates=updates, files=files).encode())
+        state = self.journal.append(lambda _: Checkpointed(step=step, key=key, **dict(place)))
+        log.info("saved checkpoint %d, %d bytes", step, sum(file.size for file in files))
+        checkpoints.forget_before(self.journal.run, self.job, state.checkpoints)
+
+    def _write(self, folder: Path) -> list[tuple[Path, dict[str, tuple[int, int]]]]:
+        folder.mkdir(parents=True, exist_ok=True)
+        state, written = list(self.policy.state()), []
+        ends = itertools.accumulate(tensor.nbytes for _, _, tensor in state)
+        for number, batch in itertools.groupby(zip(ends, state, strict=True), lambda each: each[0] // _FILE_BYTES):
+            own, path = [each for _, each in batch], folder / f"rank-{self.ranks.rank:05d}-{number:05d}.safetensors"
+            save_file({name: tensor.detach().to(HOST) for name, _, tensor in own}, path)
+            self.tick()
+            written.append((path, {name: (shard.rows.start, len(shard.rows)) for name, shard, _ in own}))
+        return written
+
+    def restore(self, candidates: list[Checkpointed]) -> Checkpointed | None:
+        """The newest that every rank can read whole. With None, the policy is the base model."""
+        for checkpoint in reversed(candidates):
+            try:
+                self._load(checkpoint_folder(self.journal.run, checkpoint.key))
+                damaged = 0.0
+            except Malformed as damage:
+                log.warning("passing over checkpoint %d: %s", checkpoint.step, damage)
+                damaged = 1.0
+            finally:
+                shutil.rmtree(self.scratch, ignore_errors=True)
+            if not self.ranks.total(torch.tensor(damaged)).item():
+                return checkpoint
+        if len(candidates) >= self.job.checkpoint.keep:
+            raise YetoError(
+                "No kept checkpoint is whole, and the samples before them are gone. Export a release, "
+                "and start a new run from it."
+            )
+        if candidates:
+            self.policy.set_updates(0)
+            for name, shard, tensor in self.policy.state():
+                tensor.copy_(shard.read(tensor.device)) if name == shard.name else tensor.zero_()
+        return None
+
+    def _load(self, folder: str) -> None:
+        index, reads = require(Index, self.store, f"{folder}/{INDEX}"), defaultdict(list)
+        holders: dict[str, list[int]] = defaultdict(list)
+        for number, file in enumerate(index.files):
+            for name in file.chunks:
+                holders[name].append(number)
+        for name, shard, tensor in self.policy.state():
+            chunks = [_chunk(*index.files[number].chunks[name], tensor) for number in holders[name]]
+            stored = TensorStorageMetadata(TensorProperties(), shard.parameter.shape, chunks)
+            items: list[Any] = create_read_items_for_chunk_list(
+                name, stored, [_chunk(shard.rows.start, len(tensor), tensor)]
+            )
+            if sum(item.lengths[0] for item in items) != len(tensor):
+                raise Malformed(f"{folder}/{INDEX}", f"does not cover {name}.")
+            for item in items:
+                target = tensor.narrow(0, item.dest_offsets[0], item.lengths[0])
+                reads[holders[name][item.storage_index.index]].append((name, item.storage_offsets[0], target))
+        for number, own in reads.items():
+            with safetensors.safe_open(self._fetch(folder, index.files[number]), "pt") as opened:
+                for name, first, target in own:
+                    target.copy_(opened.get_slice(name)[first : first + len(target)])
+        self.policy.set_updates(index.updates)
+
+    def _fetch(self, folder: str, file: Piece) -> Path:
+        key = f"{folder}/{file.name}"
+        if isinstance(self.store, FileStore):
+            path = self.store.root / key
+        else:
+            self.scratch.mkdir(parents=True, exist_ok=True)
+            (path := self.scratch / "fetched").unlink(missing_ok=True)
+            self.store.download(key, path)
+        if not path.exists() or content_digest(path) != file.digest:
+            raise Malformed(key, "is missing, or does not match its digest.")
+        return path

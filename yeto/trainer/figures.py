@@ -1,0 +1,68 @@
+"""A step's metrics that need no model, by verl's definitions."""
+
+import statistics
+from collections import defaultdict
+from typing import Any
+
+from yeto.exchange.metrics import Metrics
+from yeto.exchange.samples import Group
+from yeto.quant.checkpoint import text_config
+from yeto.quant.families import is_vision
+
+
+def _spread(name: str, values: list[float] | list[int]) -> Metrics:
+    return {f"{name}/mean": statistics.fmean(values), f"{name}/min": min(values), f"{name}/max": max(values)}
+
+
+def _lengths(groups: list[Group]) -> list[int]:
+    return [len(group.prompt_tokens) + len(answer.tokens) for group in groups for answer in group.answers]
+
+
+def describe(groups: list[Group], step: int) -> Metrics:
+    answers = [answer for group in groups for answer in group.answers]
+    extras = defaultdict(list)
+    for answer in answers:
+        for name, value in answer.extras.items():
+            extras[name].append(value)
+    return {
+        **{f"reward_extra/{name}": statistics.fmean(values) for name, values in extras.items()},
+        **_spread("reward", [answer.reward for answer in answers]),
+        "reward/alike_groups": statistics.fmean(len({each.reward for each in group.answers}) == 1 for group in groups),
+        **_spread("response_length", [len(answer.tokens) for answer in answers]),
+        "response_length/clip_ratio": statistics.fmean(answer.truncated for answer in answers),
+        **_spread("prompt_length", [len(group.prompt_tokens) for group in groups]),
+        **_spread("staleness", [step - 1 - group.oldest_release for group in groups]),
+        "num_turns/mean": statistics.fmean(1 + answer.tool_turns for answer in answers),
+        "perf/total_num_tokens": sum(_lengths(groups)),
+    }
+
+
+class FlopCounter:
+    """It counts each answer with a prompt of its own, and skipped groups too, so sharing them raises the MFU."""
+
+    def __init__(self, model: Any, config: dict[str, Any]) -> None:
+        text = text_config(config)
+        experts = next(
+            (text[key] for key in ("num_experts", "num_local_experts", "n_routed_experts") if text.get(key)), 1
+        )
+        used = text.get("num_experts_per_tok", 1) / experts
+        matrices = [(name, each) for name, each in model.named_parameters(remove_duplicate=False) if each.dim() > 1]
+        self._active = sum(
+            each.numel() * (used if ".experts." in name else 1) for name, each in matrices if not is_vision(name)
+        )
+        heads = text["num_attention_heads"]
+        self._attention = (text.get("head_dim") or text["hidden_size"] // heads) * heads * text["num_hidden_layers"]
+
+    def __call__(self, groups: list[Group]) -> float:
+        return float(sum(6 * self._active * length + 6 * self._attention * length**2 for length in _lengths(groups)))
+
+
+def pace(metrics: Metrics, seconds: float, waited: float, cards: int, sampling: float) -> Metrics:
+    """`sampling` is the time that the mean sampler spent on the step's groups."""
+    return {
+        "timing_s/step": seconds,
+        "timing_s/gen": waited,
+        "perf/throughput": (metrics["perf/total_num_tokens"] or 0) / (seconds * cards),
+        "idle/trainer": waited / seconds,
+        "idle/sampler": max(0.0, 1 - sampling / seconds),
+    }

@@ -1,0 +1,97 @@
+"""What the first rank decides that every rank does next."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from yeto.errors import YetoError
+from yeto.exchange.assignment import WorkerContext
+from yeto.exchange.checkpoints import Place
+from yeto.exchange.entries import Checkpointed, Step
+from yeto.exchange.records import require
+from yeto.exchange.samples import Group
+from yeto.trainer.background import Background
+from yeto.trainer.feeder import Feeder
+from yeto.trainer.publisher import Occasion
+
+MAX_REPAIRS = 5
+_IDLE_ORDER_S = 5
+
+
+@dataclass(frozen=True)
+class Order:
+    """Any of a step, a release and a checkpoint. With none, it only keeps the collective from timing out."""
+
+    step: Step | None = None
+    groups: tuple[Group, ...] = ()
+    completes_step: bool = False
+    release: Occasion | None = None
+    checkpoint: Place | None = None
+    """It is of the release's step."""
+
+
+class Director:
+    def __init__(self, context: WorkerContext, feeder: Feeder, publisher: Background, checkpointer: Background) -> None:
+        self.journal, self.progress, self.feeder = context.journal, context.progress, feeder
+        self.publisher, self.checkpointer = publisher, checkpointer
+        self.job = self.journal.state.spec.job
+
+    def orders(self, restored: Checkpointed | None) -> Iterator[Order]:
+        """Until the last step is taken, or the run is being stopped."""
+        self.feeder.start(self.feeder.feed_forever)  # the samplers go on during the replay
+        yield from self._replay(restored)
+        if not self.journal.state.stopping:
+            yield from self._new_steps()
+            state = self.journal.state
+            saved = state.checkpoints[-1].step if state.checkpoints else 0
+            if state.stopping and state.entered_steps > saved and self.job.checkpoint.grace_s:
+                self.progress.update(waiting_for="its last checkpoint")
+                yield Order(
+                    release=Occasion(state.entered_steps, state.entries, archives=True, streams=False),
+                    checkpoint=self._place(),
+                )
+
+    def _place(self) -> Place:
+        return Place(journal=self.journal.state.step_entry + 1, positions=self.journal.state.positions)
+
+    def _replay(self, restored: Checkpointed | None) -> Iterator[Order]:
+        """The steps that an earlier incarnation entered, from the stored samples. Nothing is published on the way."""
+        state, run = self.journal.state, self.journal.run
+        entered = state.entered_steps
+        for record in self.journal.history(range(restored.journal if restored else 0, state.step_entry + 1)):
+            if self.journal.state.stopping:
+                return
+            if isinstance(step := record.entry, Step):
+                self.progress.update(waiting_for=f"its replay, now at step {step.step} of {entered}")
+                groups = tuple(require(Group, run.store, run.sample_key(at.shard, at.position)) for at in step.groups)
+                yield Order(step, groups, completes_step=step.step > state.trained_steps)
+        yield Order(release=Occasion(entered, self.journal.incarnation, archives=entered == self.job.steps))
+
+    def _new_steps(self) -> Iterator[Order]:
+        journal, repairs, idle_since = self.journal, 0, time.monotonic()
+        while journal.state.entered_steps < self.job.steps and not journal.state.stopping:
+            self.checkpointer.check()
+            if self.publisher.is_idle and journal.state.needs_full_release:
+                if (repairs := repairs + 1) > MAX_REPAIRS:
+                    cause = next(iter(journal.state.damaged.values())).cause
+                    raise YetoError(f"A sampler could not build {MAX_REPAIRS} full releases in a row: {cause}")
+                yield Order(release=Occasion(journal.state.entered_steps, journal.state.entries, full=True))
+            elif found := self.feeder.next_step():
+                self.progress.update(waiting_for=None)
+                repairs = 0
+                yield self._order_for(*found)
+            elif time.monotonic() - idle_since > min(_IDLE_ORDER_S, self.job.faults.hang_s / 4):
+                yield Order()
+            else:
+                self.progress.update(waiting_for="samples")
+                time.sleep(0.02)
+                continue
+            idle_since = time.monotonic()
+
+    def _order_for(self, step: Step, groups: list[Group]) -> Order:
+        job, number = self.job, step.step
+        if not job.releases_after(number):
+            return Order(step, tuple(groups), True)
+        saves = job.has_passed(job.checkpoint.every, number)
+        release = Occasion(number, self.journal.state.entries, archives=saves or number == job.steps)
+        return Order(step, tuple(groups), True, release, self._place() if saves else None)

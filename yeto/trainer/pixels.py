@@ -1,0 +1,31 @@
+"""A prompt's images, from the store to the model's inputs."""
+
+from pathlib import Path
+from typing import Any
+
+from yeto.errors import YetoError
+from yeto.exchange.prompts import read_image
+from yeto.exchange.run import Run
+from yeto.modeling.images import ImageReader, Inputs, image_token
+from yeto.trainer.batching import Tree
+from yeto.trainer.network import Network
+
+
+class Pixels:
+    def __init__(self, run: Run, model: Path, network: Network, options: dict[str, Any]) -> None:
+        self._run, self._model, self._network, self._options = run, model, network, options
+        self._reader: ImageReader | None = None
+
+    def of(self, tree: Tree) -> Inputs:
+        if not tree.images:
+            return {}
+        device, mark = self._network.device, image_token(self._network.model)
+        self._reader = self._reader or ImageReader(self._model, device.compute_dtype)
+        tokens, inputs = self._reader.pixels([read_image(self._run, digest) for digest in tree.images], self._options)
+        ours, theirs = (sum(token == mark for token in each) for each in (tokens, tree.prompt))
+        if ours != theirs:
+            raise YetoError(
+                f"The sampler made {theirs} tokens of a row's images, and the trainer makes {ours}. "
+                "Give both the same transformers, and put the processor's settings in prompts.image_options alone."
+            )
+        return {name: value.to(device.place) for name, value in inputs.items()}

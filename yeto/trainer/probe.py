@@ -1,0 +1,30 @@
+"""The fixed tokens that travel with each release, and the trainer's log-probs for them."""
+
+from pathlib import Path
+
+import torch
+import transformers
+
+from yeto.exchange.releases.manifest import Probe
+from yeto.trainer.batching import MicroBatch, lone_sequence
+from yeto.trainer.network import Network
+
+TOKENS = 64
+# Prose, arithmetic, code and Chinese, so that a mixture routes it widely. A healthy model finds most of it easy.
+TEXT = (
+    "The river rose after three days of rain, so the farmers moved 12 + 30 = 42 sheep up the hill.\n"
+    "def area(width, height):\n    return width * height\n"
+    "今天天气很好。Water boils at 100 degrees Celsius, and Paris is the capital of France."
+)
+
+
+def probe_tokens(folder: Path, context: int) -> list[int]:
+    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT, add_special_tokens=False)
+    return list(tokens[: max(2, min(TOKENS, context - 1))])
+
+
+@torch.no_grad()
+def take_probe(network: Network, tokens: list[int]) -> Probe | None:
+    """Every rank must call this. None if the model's output is not finite."""
+    logprobs = network.scores(MicroBatch([lone_sequence(tokens)], network.device.place), 1.0)[0]
+    return Probe(tokens=tokens, logprobs=logprobs.tolist()) if logprobs.isfinite().all() else None
