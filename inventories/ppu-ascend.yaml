@@ -18,9 +18,12 @@ nodes:
     hbm_gib: 96
     host_memory_gib: 2048
     image: "ppu-train:2.1"
+    mounts: ["/models:/models:ro", /checkpoints]
     price_per_hour: 41
     store: {endpoint: "https://s3.oss-cn-hangzhou-internal.aliyuncs.com"}  # this site is inside the bucket's region
   - {<<: *ppu, name: ppu-1, ssh: root@ppu-1.example}
+  - {<<: *ppu, name: ppu-2, ssh: root@ppu-2.example}
+  - {<<: *ppu, name: ppu-3, ssh: root@ppu-3.example}
   # Each sampler node is an island. A mixture of experts is served in W4A8 here, and a dense model in W8A8.
   - &npu
     name: npu-0

@@ -1,3 +1,5 @@
+import asyncio
+import inspect
 import os
 from pathlib import Path
 
@@ -10,6 +12,17 @@ from tools import servers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--vllm", help="A vllm executable for the engine tests, in place of the built-in engine.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if inspect.iscoroutinefunction(test := pyfuncitem.obj):
+        asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}))
+        return True
 
 
 def pytest_terminal_summary(terminalreporter):

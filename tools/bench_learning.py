@@ -1,4 +1,4 @@
-"""The quick start over several seeds: with and without the matching grid, and on a second task."""
+"""The quick start over several seeds: as it is, without the matching grid, on a second task, and at other staleness."""
 
 import argparse
 import json
@@ -8,6 +8,15 @@ import tempfile
 from pathlib import Path
 
 from tools.runs import ROOT, launch, report
+
+SECOND_TASK = object()
+ARMS: dict[str, dict[str, object]] = {
+    "sums": {},
+    "no-grid": {"trainer.match_grid": False},
+    "larger": {"data": SECOND_TASK},
+    "synchronous": {"rollout.staleness": 0},
+    "a-step-ahead": {"rollout.staleness": 1},
+}
 
 
 def write_second_task(path: Path) -> None:
@@ -19,9 +28,7 @@ def write_second_task(path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--arms", nargs="+", default=["sums", "no-grid", "larger"], choices=["sums", "no-grid", "larger"]
-    )
+    parser.add_argument("--arms", nargs="+", default=list(ARMS), choices=list(ARMS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
@@ -29,7 +36,7 @@ def main() -> None:
         for seed in options.seeds:
             with tempfile.TemporaryDirectory() as scratch:
                 write_second_task(larger := Path(scratch, "larger.jsonl"))
-                settings = {"sums": {}, "no-grid": {"trainer.match_grid": False}, "larger": {"data": larger}}[arm]
+                settings = {key: larger if value is SECOND_TASK else value for key, value in ARMS[arm].items()}
                 settings |= {"seed": seed, **dict(each.split("=", 1) for each in options.set)}
                 outcome = launch(ROOT / "inventories/local.yaml", settings, "--store", f"file://{scratch}/store")
             rewards, kl = outcome.column("reward/mean"), outcome.column("rollout_corr/kl")
@@ -40,6 +47,10 @@ def main() -> None:
                 "median_kl": statistics.median(kl),
                 "largest_kl": max(kl),
                 "seconds": outcome.seconds,
+                "seconds_to_0.85": next(
+                    (outcome.reached[step] for step, each in enumerate(rewards, 1) if each >= 0.85), None
+                ),
+                "median_step_s": statistics.median(outcome.column("timing_s/step")),
                 "peak_gib": outcome.peak_gib,
                 "median_release_bytes": statistics.median(outcome.column("release/bytes")),
             }

@@ -15,7 +15,7 @@ import zstandard
 
 from tools import servers
 from tools.pool import WITHOUT_NAMESPACES, Pool, running_pool
-from tools.runs import ROOT, launch, report, timed
+from tools.runs import MODEL, ROOT, launch, report, timed
 from yeto.exchange.releases.cutting import Cut
 from yeto.exchange.releases.manifest import MAX_BLOCK_BYTES, Stream
 from yeto.exchange.releases.mirror import Mirror
@@ -24,7 +24,6 @@ from yeto.quant.hub import fetch
 from yeto.quant.source import Source
 from yeto.store.file import FileStore
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRANSFER = """import sys, pathlib
 from yeto.config.store_address import StoreAddress
 from yeto.quant.destination import content_digest

@@ -14,7 +14,9 @@ def main() -> None:
     rows = (
         {
             "data_source": "openai/gsm8k",
-            "prompt": [{"role": "user", "content": f"{problem['question']} Reason briefly, and end with the number."}],
+            "prompt": [
+                {"role": "user", "content": f"{problem['question']} Reason briefly, and end with #### and the number."}
+            ],
             "reward_model": {
                 "style": "rule",
                 "ground_truth": problem["answer"].rpartition("#### ")[2].replace(",", ""),

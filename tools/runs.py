@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 YETO = [sys.executable, "-m", "yeto"]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEMORY_LIMIT = 15e9
 
 
@@ -28,11 +31,11 @@ def run_processes(marker: str) -> list[psutil.Process]:
     return found
 
 
-def _resident(processes: Sequence[psutil.Process]) -> int:
+def _resident(processes: Sequence[psutil.Process], module: str | None = None) -> int:
     total = 0
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            total += process.memory_info().rss
+            total += process.memory_info().rss if module is None or module in process.cmdline() else 0
     return total
 
 
@@ -41,6 +44,10 @@ class Outcome:
     metrics: list[dict[str, Any]]
     seconds: float
     peak_gib: float
+    trainer_gib: dict[int, float]
+    """The trainer's largest resident size during each step."""
+    reached: dict[int, float]
+    """The seconds from the command's start to each step's end."""
 
     def column(self, name: str) -> list[Any]:
         return [record[name] for record in self.metrics]
@@ -52,21 +59,35 @@ def launch(inventory: Path, settings: Mapping[str, object], *options: str, prefi
     where = ["--node-inventory", str(inventory), *options]
     overrides = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
     started, peak = time.monotonic(), 0
-    launcher = psutil.Popen([*prefix, *YETO, "rl", "launch", "--run", name, *where, *overrides], stdout=sys.stderr)
+    launcher = psutil.Popen(
+        [*prefix, *YETO, "rl", "launch", "--run", name, *where, *overrides], stdout=subprocess.PIPE, text=True
+    )
+    reached, trainer_gib = {0: 0.0}, dict[int, float]()
+
+    def note_steps() -> None:
+        for line in launcher.stdout:
+            print(line, end="", file=sys.stderr)
+            if found := re.match(r"step (\d+)/", line):
+                reached[int(found[1])] = time.monotonic() - started
+
+    (reader := threading.Thread(target=note_steps)).start()
     try:
         while launcher.poll() is None:
-            peak = max(peak, _resident([launcher, *run_processes(name)]))
+            processes, step = run_processes(name), max(reached) + 1
+            peak = max(peak, _resident([launcher, *processes]))
+            trainer_gib[step] = max(trainer_gib.get(step, 0), _resident(processes, "yeto.trainer") / 2**30)
             if peak > MEMORY_LIMIT:
                 raise SystemExit(f"The run passed {MEMORY_LIMIT / 1e9:.0f} GB, and was stopped.")
-            time.sleep(0.5)
+            time.sleep(1)
     finally:
         if launcher.poll() is None:
-            subprocess.run([*prefix, *YETO, "rl", "stop", name, *where], check=False)
+            subprocess.run([*prefix, *YETO, "rl", "stop", name, "--now", *where], check=False)
     seconds = time.monotonic() - started
+    reader.join()
     if launcher.returncode:
         raise SystemExit(f"The run {name} failed.")
     metrics = subprocess.run([*prefix, *YETO, "rl", "metrics", name, *where, "--json"], check=True, capture_output=True)
-    return Outcome(json.loads(metrics.stdout), seconds, peak / 2**30)
+    return Outcome(json.loads(metrics.stdout), seconds, peak / 2**30, trainer_gib, reached)
 
 
 def timed(command: Sequence[object], env: Mapping[str, str] | None = None) -> tuple[float, float]:

@@ -46,6 +46,11 @@ def living_descendants(pid: int) -> list[psutil.Process]:
     return living
 
 
+def marked(variable: str, value: str) -> list[psutil.Process]:
+    """The living processes that inherited that mark, whoever their parent is now."""
+    return [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get(variable) == value]
+
+
 def kill_all(processes: list[psutil.Process]) -> None:
     # psutil compares start times before it signals, so a reused pid is safe.
     for process in processes:

@@ -1,26 +1,78 @@
 from tests.support.runs import a_launch
-from yeto.agent.policy import SILENCE_LIMIT_S, decide, watched_node
-from yeto.exchange.entries import End, Start
+from yeto.agent.policy import Seen, backoff_s, decide, watched_node
+from yeto.exchange.entries import End, Exclude, Fault, Readmit, Start, Step, Stopping, Trained
 from yeto.exchange.state import RunState
 
-LAUNCHED = RunState().after(a_launch())
-STARTED = LAUNCHED.after(Start(island="a"))
+
+def settled(state, node="a", **seen):
+    """The state, and what the agent entered, once it has nothing more to enter."""
+    entered = []
+    while entry := decide(state, Seen(node, 0, **seen)):
+        state, entered = state.after(entry), [*entered, entry]
+    return state, entered
 
 
-def test_an_island_is_started_once():
-    assert decide(LAUNCHED, 0, {"a"}, {}, {}) == Start(island="a")
-    assert decide(STARTED, 0, {"a"}, {}, {"b": SILENCE_LIMIT_S - 1}) is None
+def running(**pool):
+    return settled(RunState().after(a_launch(**pool)))[0]
 
 
-def test_a_crash_or_a_silent_node_fails_the_run():
-    assert decide(STARTED, 0, {"a"}, {"a": "its last lines"}, {}) == End(state="failed", reason="its last lines")
-    assert "node b has been silent" in decide(STARTED, 0, {"a"}, {}, {"b": SILENCE_LIMIT_S + 1}).reason
+def crash(state, island, node, kind="crash"):
+    return settled(state, node, faults={state.incarnations[island]: Fault(node=node, what="It died.", kind=kind)})
+
+
+def test_a_fault_restarts_only_its_island_and_progress_clears_the_count():
+    before = running()
+    state, [entry] = crash(before, "trainer", "t")
+    assert (entry.island, entry.nodes, state.failures["trainer"]) == ("trainer", ["t"], 1)
+    assert state.incarnations["a"] == before.incarnations["a"] and state.after(Trained(step=1)).failures["trainer"] == 0
+    assert [backoff_s(count) for count in range(7)] == [0, 0, 2, 6, 18, 54, 60]
+
+
+def test_restarts_have_a_limit_and_a_fault_of_configuration_has_none():
+    state = running(faults={"max_restarts": 2})
+    assert crash(state, "a", "a", "config")[1] == [End(state="failed", reason="It died.")]
+    for _ in range(3):
+        state, _ = crash(state, "trainer", "t")
+    assert state.end.reason == "It had been restarted 2 times with no progress. It died."
+
+
+def test_a_spare_comes_before_shrinking():
+    state = running(trainers=["t", "u", "x"], spares=["x"], sizes=[1, 2])
+    assert state.placements["trainer"] == ["t", "u"]
+    state, _ = settled(state, "t", silence={"u": 61})
+    assert state.placements["trainer"] == ["t", "x"]
+    state, _ = crash(state, "trainer", "x", "card")
+    assert state.placements["trainer"] == ["t"] and state.starts["a"] == 1
+    state, entered = settled(state, "u")
+    assert entered == [Readmit(node="u")]  # and the trainer is not disturbed
+
+
+def test_a_spare_sampler_works_only_while_another_is_out():
+    state = running(spares=["b"])
+    state, _ = settled(state, "a", card_fault="Card 1 is unhealthy: Critical.")
+    assert state.samplers() == ["b"] and state.excluded["a"].why == "card"
+    assert settled(state, "a")[1] == []
+    assert settled(state, "a", cards_are_well=True)[0].samplers() == ["a"]
+
+
+def test_a_run_without_a_trainer_waits_and_then_fails():
+    state, [exclusion, rest] = settled(running(), "b", silence={"t": 61})
+    assert isinstance(exclusion, Exclude) and rest == Start(island="trainer", nodes=[])
+    assert settled(state, "t")[0].placements["trainer"] == ["t"]
+    assert "cannot go on without t" in settled(state, halted_s=601)[0].end.reason
+
+
+def test_a_stop_waits_for_the_last_checkpoint_no_longer_than_its_grace():
+    stopping = Stopping(end=End(state="stopped"))
+    state = running().after(Step(step=1, lr=1, groups=[], positions={})).after(stopping)
+    assert settled(state, halted_s=119)[1] == [] and settled(state, halted_s=120)[1] == [stopping.end]
 
 
 def test_an_agent_of_an_ended_or_older_launch_enters_nothing():
-    for state in (STARTED.after(End(state="stopped")), STARTED.after(a_launch())):
-        assert decide(state, 0, {"a"}, {"a": "crashed"}, {}) is None
+    for state in (running().after(End(state="stopped")), running().after(a_launch())):
+        assert settled(state, card_fault="bad")[1] == []
 
 
-def test_every_node_is_watched():
-    assert sorted(watched_node(LAUNCHED, node) for node in "tab") == ["a", "b", "t"]
+def test_every_node_is_watched_also_after_its_watcher_is_lost():
+    assert sorted(watched_node(running(), node) for node in "tab") == ["a", "b", "t"]
+    assert watched_node(settled(running(), "t", silence={"a": 61})[0], "t") == "b"

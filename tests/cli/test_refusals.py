@@ -43,8 +43,10 @@ def test_one_message_before_anything_starts(launch, tmp_path, options, status, m
 
 def test_models_that_cannot_be_trained(launch, tiny, tmp_path):
     (rewrite(tiny("llama"), tmp_path / "bare") / "chat_template.jinja").unlink()
-    for model, message in ((tmp_path / "bare", "chat template"), (tiny("glm5_next"), "does not support")):
-        assert message in yeto(*launch, "--set", f"model={model}", status=2).stderr
+    assert "chat template" in yeto(*launch, "--set", f"model={tmp_path}/bare", status=2).stderr
+    write_local_inventory(tmp_path, trainer={"cards": 2})
+    sliced = ["--set", f"model={tiny('glm5_next')}", "--set", "trainer.sequence_parallel=2"]
+    assert "needs the whole sequence" in yeto(*launch, *sliced, status=2).stderr
     assert (
         "the hub did not give it"
         in yeto(*launch, "--set", "model=no-such/model", status=2, env={"HF_HUB_OFFLINE": "1"}).stderr
@@ -68,23 +70,18 @@ def test_the_ppu_and_ascend_example_down_to_its_commands(tmp_path, tiny):
     write_job(tmp_path, tiny("qwen3_moe"))
     command = ["rl", "launch", "--dry-run", "--job", tmp_path / "job.yaml", "--node-inventory"]
     plan = yeto_json(*command, ROOT / "inventories/ppu-ascend.yaml")
-    first, second, sampler, _ = plan["nodes"]
+    first, second, *_, sampler = plan["nodes"]
     assert [island["format"] for island in plan["islands"]] == [None, "w4a8", "w4a8"]
-    assert {"--nnodes=2", "--nproc-per-node=16", "--node-rank=1", "--max-restarts=0"} <= set(
+    assert {"--nnodes=4", "--nproc-per-node=16", "--node-rank=1", "--max-restarts=0"} <= set(
         second["workers"][0]["argv"]
     )
     assert {"--device=/dev/alixpu", "memlock=-1"} <= set(
         first["container"]
     ) and "--device=/dev/davinci_manager" in sampler["container"]
     engines = sampler["workers"][0]["engines"]
-    assert [engine["env"]["ASCEND_RT_VISIBLE_DEVICES"] for engine in engines] == [
-        "0,1,2,3",
-        "4,5,6,7",
-    ]  # the model has four heads
-    assert (
-        len({engine["env"]["HCCL_HOST_SOCKET_PORT_RANGE"] for engine in engines}) == 2
-        and "processed_logprobs" in engines[0]["argv"]
-    )
+    assert [engine["env"]["ASCEND_RT_VISIBLE_DEVICES"] for engine in engines] == list("01234567")
+    assert len({engine["env"]["HCCL_HOST_SOCKET_PORT_RANGE"] for engine in engines}) == 8
+    assert "processed_logprobs" in engines[0]["argv"]
     inventory = write_local_inventory(
         tmp_path, samplers=[{"family": "cuda", "card": "H200", "cards": 1, "format": "w4a8"}]
     )
@@ -103,7 +100,7 @@ def test_read_cards(tmp_path):
 
 def test_a_dead_run_is_stalled_and_its_unmerged_samples_are_counted(tmp_path):
     run = open_run(tmp_path, "dead")
-    for entry in (a_launch(["a"]), Start(island="a")):
+    for entry in (a_launch(["a"]), Start(island="a", nodes=["a"])):
         Journal(run).append(lambda _, entry=entry: entry)
     worker = Worker(incarnation=1, pids=[1], progress=Progress(ready=True, groups=5))
     run.store.put(run.heartbeat_key("a"), Heartbeat(launch=0, counter=1, workers={"a": worker}).encode())

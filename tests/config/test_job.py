@@ -37,6 +37,15 @@ def test_overrides_reach_nested_keys_and_keep_text_as_typed(path, monkeypatch, t
         ("optimizer.lr=nan", "optimizer.lr: 'nan'"),
         ("steps.inner=1", "--set: steps"),
         ("steps", "write KEY=VALUE"),
+        ("rollout.top_p=0.7", "bias every importance weight"),
+        ("staleness_threshold=1", "verl's name. Use rollout.staleness"),
+        ("algorithm.rollout_rs=token_k1", "Use algorithm.rejection"),
+        ("algorithm={name: gspo, aggregation: token-mean}", "gspo always uses"),
+        ("algorithm.rejection={token_k1: 0.5}", "would reject everything"),
+        ("trainer.mini_batches=3", "must divide rollout.prompts_per_step"),
+        ("release.every=8", "Raise that to 7"),
+        ("validation.every=5", "has no rows"),
+        ("data={a: b}", "must be a path, or a list of paths"),
         ("model=null", "model: is required"),
     ],
 )
@@ -44,3 +53,16 @@ def test_a_bad_override_is_named(path, override, expected):
     with pytest.raises(BadInput) as refusal:
         load_job(path, [override])
     assert expected in str(refusal.value)
+
+
+def test_a_preset_sets_only_what_the_job_leaves_out(path):
+    algorithm = load_job(path, ["algorithm={name: DAPO, filter_groups: no}"]).algorithm
+    assert (algorithm.clip_high, algorithm.filter_groups) == (0.28, False)
+    assert not load_job(path, ["algorithm.name=Dr.GRPO"]).algorithm.normalize_advantages
+
+
+def test_template_options_get_their_types(path):
+    options = load_job(
+        path, ["prompts.template_options={enable_thinking: false, n: 3, code: 007}"]
+    ).prompts.template_options
+    assert options == {"enable_thinking": False, "n": 3, "code": "007"}

@@ -5,15 +5,21 @@ import torch
 
 from tests.support.models import load_reference
 from yeto.engine.batch import Batch, Request
+from yeto.engine.plain import PlainBatch
 from yeto.modeling import serving
 from yeto.modeling.devices import Device
 from yeto.quant.api import requant
+from yeto.quant.checkpoint import read_config
+from yeto.quant.families import is_packable
 
 CPU = Device(torch.device("cpu"), torch.float32)
 
 
 def batch_for(folder, max_sequences=7):
-    return Batch(serving.ServedModel(folder, CPU, packed=True).model, CPU.place, max_sequences)
+    packed = is_packable(read_config(folder))
+    return (Batch if packed else PlainBatch)(
+        serving.ServedModel(folder, CPU, packed=packed).model, CPU.place, max_sequences
+    )
 
 
 def run(batch, requests):
@@ -35,7 +41,9 @@ def some_requests():
     ]
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_moe", "granitemoe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "qwen3_moe", "granitemoe", "deepseek_v3", "glm5_next", "qwen3_vl_moe"]
+)
 def test_cached_and_batched_logprobs_are_those_of_a_plain_forward_pass(tiny, family):
     model, requests = load_reference(tiny(family)).requires_grad_(False), run(batch_for(tiny(family)), some_requests())
     assert {choice.finish_reason for request in requests for choice in request.choices} == {"stop", "length"}
@@ -74,3 +82,12 @@ def test_the_integer_kernel_equals_rounding_in_floats(tiny, tmp_path, monkeypatc
         monkeypatch.setattr(serving, "cpu_multiplies_int8", lambda answer=has_kernel: answer)
         scores[name] = torch.tensor(run(batch_for(folder), some_requests()[2:3])[0].prompt_logprobs)
     assert (scores["integer"] - scores["float"]).abs().mean() * 4 < (scores["integer"] - scores["base"]).abs().mean()
+
+
+def test_top_p_draws_only_from_the_likeliest_tokens(tiny):
+    [request] = run(batch_for(tiny("llama")), [Request([4, 7], 500, 1, 0.5, 0, set(), top_p=0.4)])
+    ordered = (
+        (load_reference(tiny("llama"))(torch.tensor([[4, 7]])).logits[0, -1] / 0.5).softmax(-1).sort(descending=True)
+    )
+    nucleus = ordered.indices[: int((ordered.values.cumsum(0) < 0.4).sum()) + 1]
+    assert {choice.tokens[0] for choice in request.choices} == set(nucleus.tolist())

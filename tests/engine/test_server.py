@@ -9,7 +9,7 @@ from aiohttp.test_utils import TestServer as Listener
 
 from tests.support.models import rewrite
 from yeto.engine.server import Server
-from yeto.sampler.client import EngineClient, EngineError, RequestRefused, read_completions
+from yeto.sampler.client import EngineClient, EngineError, RequestRefused, WrongReply, read_completions, read_scores
 
 SAMPLING = {"n": 2, "max_tokens": 4, "temperature": 1.0, "seed": 7, "stop_tokens": []}
 
@@ -76,11 +76,25 @@ def test_the_client_reads_vllms_replies_and_checks_them(shared):
     capture = json.loads((shared / "samples/vllm-wire/completion_n2.json").read_text())
     reply, prompt = capture["response"]["body"], capture["request"]["body"]["prompt"]
     assert [each.tokens for each in read_completions(reply, prompt, 2)] == [[788, 6530, 28, 4170], [34, 27, 35, 314]]
-    with pytest.raises(EngineError, match="not 3 answers"):
+    with pytest.raises(WrongReply, match="not 3 answers"):
         read_completions(reply, prompt, 3)
     reply["choices"][0]["token_ids"] = None
-    with pytest.raises(EngineError, match="lacks token ids"):
+    with pytest.raises(WrongReply, match="lacks token ids"):
         read_completions(reply, prompt, 2)
+
+
+def test_the_client_reads_vllms_other_replies(shared):
+    def reply(name):
+        return json.loads((shared / f"samples/vllm-wire/{name}.json").read_text())["response"]["body"]
+
+    chat, aborted = reply("chat_completion"), reply("completion_during_pause_abort")
+    [answer] = read_completions(chat, chat["prompt_token_ids"], 1)
+    assert (answer.tokens, answer.text, round(answer.logprobs[1], 2)) == ([34, 1232], "2 +", -0.49)
+    pieces = read_completions(aborted, aborted["choices"][0]["prompt_token_ids"], 2)
+    assert [(each.finish_reason, len(each.tokens)) for each in pieces] == [("abort", 14), ("abort", 13)]
+    assert read_scores(reply("completion_prompt_logprobs"), [1, 4093, 198, 1780]) == pytest.approx(
+        [-11.54, -2.84, -2.63], abs=0.01
+    )
 
 
 def test_a_reload_changes_the_weights_and_a_bad_one_changes_nothing(tiny, tmp_path):

@@ -1,5 +1,4 @@
 import json
-import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,11 +8,11 @@ from tests.support.runs import a_group, a_launch, open_run
 from yeto.exchange.entries import End, Released, Start, Trained
 from yeto.exchange.grants import next_grants
 from yeto.exchange.journal import SNAPSHOT_EVERY, FencedJournal, Journal, Superseded
-from yeto.exchange.merge import Merge
 from yeto.exchange.prompts import place_of
 from yeto.exchange.records import Malformed, NewerFormat, decode
 from yeto.exchange.samples import Group
-from yeto.exchange.state import RunState, shard_name
+from yeto.exchange.speeds import Speeds
+from yeto.exchange.state import RunState
 
 
 @pytest.fixture
@@ -39,10 +38,12 @@ def test_racing_writers_each_decide_on_the_newest_state(run):
     assert Journal(run).refresh() == from_snapshot
 
 
-@pytest.mark.parametrize("newer", [Start(island="trainer"), End(state="stopped"), a_launch()])
+@pytest.mark.parametrize("newer", [Start(island="trainer", nodes=["t"]), End(state="stopped"), a_launch()])
 def test_a_superseded_worker_can_enter_nothing(run, newer):
     journal = Journal(run)
-    worker = FencedJournal(run, "trainer", journal.append(lambda _: Start(island="trainer")).incarnations["trainer"])
+    worker = FencedJournal(
+        run, "trainer", journal.append(lambda _: Start(island="trainer", nodes=["t"])).incarnations["trainer"]
+    )
     worker.append(lambda _: Trained(step=1))
     journal.append(lambda _: newer)
     with pytest.raises(Superseded):
@@ -68,7 +69,7 @@ def test_a_newer_format_and_a_malformed_sample_are_refused_by_name():
 def started(launch):
     state = RunState().after(launch)
     for island in launch.islands:
-        state = state.after(Start(island=island.name))
+        state = state.after(Start(island=island.name, nodes=island.usual_nodes))
     return state
 
 
@@ -93,49 +94,20 @@ def test_each_epoch_visits_each_row_once():
     assert [row for _, row in order[:50]] != [row for _, row in order[50:]]
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_under_any_schedule_each_prompt_is_trained_once_or_dropped(seed):
-    """The real grants, merge and fold, with samplers that lag, drop and restart, and a trainer that restarts."""
-    chance = random.Random(seed)
-    size, max_age = chance.randint(1, 4), chance.randint(0, 2)
-    state = started(
-        a_launch(
-            steps=8, rollout={"prompts_per_step": size, "staleness": chance.choice([0, 0.5, 2]), "max_age": max_age}
-        )
-    )
-    merge, shards, served, trained, dropped = Merge(), {}, {"a": set(), "b": set()}, [], []
-    for _ in range(20_000):
-        sampler, event = chance.choice("ab"), chance.random()
-        if event < 0.35 and (
-            mine := [g for g in state.open.values() if g.sampler == sampler and g.prompt not in served[sampler]]
-        ):
-            grant = chance.choice(mine)
-            served[sampler].add(grant.prompt)
-            group = a_group(grant.prompt, chance.randint(grant.oldest_release, state.released_step))
-            shards.setdefault(shard_name(sampler, state.incarnations[sampler]), []).append(
-                Group(prompt=grant.prompt, dropped="unlucky") if chance.random() < 0.1 else group
-            )
-        elif 0.35 <= event < 0.7:
-            shard = chance.choice(list(state.positions))
-            for group in shards.get(shard, [])[merge.next_position(state, shard) :][:2]:
-                merge.receive(state, shard, group)
-        elif 0.7 <= event < 0.85:
-            if drop := merge.drops(state):
-                dropped += drop.reasons
-                state = state.after(drop)
-            state = state.after(grants) if (grants := next_grants(state, merge.delivered, {})) else state
-            assert len(state.open) <= 3 * size
-        elif 0.85 <= event < 0.92 and state.released_step == state.entered_steps and (step := merge.step(state, 1.0)):
-            groups = [shards[place.shard][place.position] for place in step.groups]
-            assert all(step.step - 1 - group.oldest_release <= max_age for group in groups)
-            trained += [group.prompt for group in groups]
-            state = state.after(step)
-        elif 0.92 <= event < 0.98:
-            state = state.after(Released(format="w4a8", step=state.entered_steps, key="k"))
-        elif event > 0.99:
-            merge = Merge()
-        elif event > 0.985:
-            state, served[sampler] = state.after(Start(island=sampler)), set()
-        if state.entered_steps == 8:
-            break
-    assert len(trained) == 8 * size and sorted(trained + dropped) == list(range(state.next_prompt))
+def test_a_stalled_samplers_grants_go_to_the_others_until_it_is_heard_again():
+    state, speeds = started(a_launch()).after(Released(format="w4a8", step=0, key="k")), Speeds()
+    state = state.after(next_grants(state, set(), {}))
+    done = {prompt for prompt, grant in state.open.items() if grant.sampler == "a"}
+    speeds.stalled(state, set(), now=0)
+    speeds.heard("a", 10, now=10)
+    assert speeds.stalled(state, done, now=39) == set() and speeds.stalled(state, done, now=41) == {"b"}
+    assert {grant.sampler for grant in state.after(next_grants(state, done, {}, {"b"})).open.values()} == {"a"}
+    speeds.heard("b", 10, now=50)
+    assert speeds.stalled(state, done, now=51) == set()
+
+
+def test_a_grant_allows_the_oldest_release_that_the_age_limit_does():
+    for staleness, oldest in ((0, 9), (1, 6)):
+        state = started(a_launch(rollout={"staleness": staleness})).after(Released(format="w4a8", step=9, key="k"))
+        state = state.model_copy(update={"entered_steps": 9, "next_prompt": 72})
+        assert next_grants(state, set(), {}).grants[0].oldest_release == oldest

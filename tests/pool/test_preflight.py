@@ -91,9 +91,18 @@ def test_a_launch_on_cards_starts_torchrun_in_the_islands_environment(pool, neig
     write_job(tmp_path, tiny("qwen3_moe"))
     inventory = pool.write_inventory(tmp_path / "nodes.yaml", neighbours)
     failure = yeto(
-        "rl", "launch", "--node-inventory", inventory, "--run", "cards", status=1, prefix=pool.inside("head")
+        "rl",
+        "launch",
+        "--node-inventory",
+        inventory,
+        "--run",
+        "cards",
+        "--set",
+        "faults.max_restarts=0",
+        status=1,
+        prefix=pool.inside("head"),
     ).stderr
-    assert "The worker of trainer on n3 exited" in failure and not run_processes("cards-")
+    assert "The worker of trainer on n3 lost rank" in failure and not run_processes("cards-")
     plans = {
         name: yaml.safe_load(next(pool.home(name).glob(".yeto/runs/cards-*/*/assignment.json")).read_text())["workers"][
             0
@@ -107,7 +116,7 @@ def test_a_launch_on_cards_starts_torchrun_in_the_islands_environment(pool, neig
     )
     assert (
         plans["n2"]["engines"][0]["env"].items()
-        >= {"HCCL_SOCKET_IFNAME": f"={interface}", "ASCEND_RT_VISIBLE_DEVICES": "0,1"}.items()
+        >= {"HCCL_SOCKET_IFNAME": f"={interface}", "ASCEND_RT_VISIBLE_DEVICES": "0"}.items()
     )
 
 

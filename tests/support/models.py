@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IMAGE, VISION_START = 47, 46
 _CHARACTERS = [*"0123456789+?= ", *"abcdefghijklmnopqrstuvwxyzW"]
 _COMMON = {
     "vocab_size": 48,
@@ -54,6 +55,8 @@ _SETTINGS = {
     "qwen3_vl_moe": {
         "text_config": {**_COMMON, **_EXPERTS, "num_experts": 4, "head_dim": 8},
         "vision_config": {**_VISION, "deepstack_visual_indexes": [0]},
+        "image_token_id": IMAGE,
+        "vision_start_token_id": VISION_START,
     },
     "glm5_next": {
         "text_config": {

@@ -24,14 +24,16 @@ def build_release(run, format, folder):
 
 
 def a_job(**settings):
-    return Job(model="m", data="d", reward="exact_number", **settings)
+    return Job(**{"model": "m", "data": "d", "reward": "exact_number", **settings})
 
 
-def a_launch(samplers=("a", "b"), **settings):
-    islands = [IslandSpec(name="trainer", role="trainer", family="cpu", format=None, cards={"t": 1})]
-    islands += [
-        IslandSpec(name=name, role="sampler", family="cpu", format="w4a8", cards={name: 1}) for name in samplers
-    ]
+def a_launch(samplers=("a", "b"), trainers=("t",), spares=(), sizes=(1,), **settings):
+    def island(name, nodes, **own):
+        cards, spare = dict.fromkeys(nodes, 1), [node for node in nodes if node in spares]
+        return IslandSpec(name=name, family="cpu", cards=cards, spares=spare, **own)
+
+    islands = [island("trainer", trainers, role="trainer", format=None, sizes=sizes)]
+    islands += [island(name, [name], role="sampler", format="w4a8") for name in samplers]
     data = Dataset(digest="d", rows=7)
     return Launch(
         yeto_version="0", job=a_job(**settings), model_identity="m", data=data, islands=islands, formats=["w4a8"]

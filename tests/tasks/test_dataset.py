@@ -1,15 +1,34 @@
+import io
 import json
+import tempfile
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+import transformers
+from PIL import Image
 
+from tests.support.runs import a_job, open_run
 from yeto.errors import BadInput
-from yeto.tasks.dataset import read_rows
+from yeto.exchange.prompts import StoredRows, read_image
+from yeto.tasks.lengths import Ruler
+from yeto.tasks.preparing import prepare_data
 
 PLAIN = [{"question": "\u4e00, two?", "answer": "007"}, {"question": "a\nb", "answer": "1,000"}]
 LINES = "".join(json.dumps(row) + "\n" for row in PLAIN)
 CSV = 'question,answer\n"\u4e00, two?",007\n"a\nb","1,000"\n'
+
+
+def stored(rows):
+    with tempfile.TemporaryDirectory() as folder:
+        rows.upload(run := open_run(Path(folder), "r"))
+        found = StoredRows(run, rows.dataset)
+        return [found[number] for number in range(rows.dataset.rows)]
+
+
+def read_rows(path, **job):
+    return stored(prepare_data(a_job(data=str(path), **job), None).rows)
 
 
 def read(tmp_path, name, content):
@@ -54,6 +73,7 @@ def test_verls_schema(tmp_path):
         "data_source": "mine",
         "ground_truth": "4",
         "extra_info": {"index": 7},
+        "images": [],
     }
 
 
@@ -77,9 +97,66 @@ def test_a_published_verl_file(shared):
         ("rows.csv", CSV + "c,1,000\n", "rows.csv:5: has 3 cells"),
         ("rows.parquet", "text", "not a valid parquet"),
         ("rows.xlsx", "", "no known kind"),
+        (
+            "rows.jsonl",
+            '{"prompt": "x", "answer": 1, "images": ["absent.png"]}',
+            "rows.jsonl:1: the image 'absent.png' cannot",
+        ),
+        ("rows.jsonl", '{"prompt": "x", "answer": 1, "images": "rows.jsonl"}', "image 1 is no readable image"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_bad_file_is_refused_with_its_place(tmp_path, name, content, message):
     with pytest.raises(BadInput, match=message):
         read(tmp_path, name, content)
+
+
+def test_a_glob_other_columns_and_a_system_prompt(tmp_path):
+    (tmp_path / "b.csv").write_text("Problem;Solution\nsecond;2\n")
+    (tmp_path / "a.csv").write_text("problem,solution\nfirst,1\n")
+    rows = read_rows(
+        tmp_path / "*.csv", prompts={"columns": {"prompt": "problem", "answer": "SOLUTION"}, "system": "Be brief."}
+    )
+    assert [([each["content"] for each in row.messages], row.data_source) for row in rows] == [
+        (["Be brief.", "first"], "a"),
+        (["Be brief.", "second"], "b"),
+    ]
+    with pytest.raises(BadInput, match=r"a.csv:2: the data_source 'a' selects no reward; b do"):
+        read_rows(
+            tmp_path / "*.csv", prompts={"columns": {"prompt": "problem", "answer": "solution"}}, reward={"b": "gsm8k"}
+        )
+
+
+def test_held_out_rows_are_never_trained_on_and_long_prompts_are_counted(tmp_path, smol):
+    prompts = ["word \u4e00" * count for count in range(1, 41)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"prompt": each, "answer": 1}) + "\n" for each in prompts))
+    job = a_job(data=f"{tmp_path}/rows.jsonl", validation={"hold_out": 5}, rollout={"max_prompt_tokens": 90})
+    data, tokenizer = prepare_data(job, Ruler(smol, {}, 90)), transformers.AutoTokenizer.from_pretrained(smol)
+    chats = (
+        tokenizer.apply_chat_template([{"role": "user", "content": each}], add_generation_prompt=True)
+        for each in prompts
+    )
+    short = [each for each, chat in zip(prompts, chats, strict=True) if len(chat["input_ids"]) <= 90]
+    trained, held = ([row.messages[0]["content"] for row in stored(rows)] for rows in (data.rows, data.held_out))
+    assert len(held) == 5 and sorted(trained + held) == short and list(data.left_out.values()) == [40 - len(short)]
+
+
+def test_an_image_is_stored_once_and_made_plain(tmp_path):
+    Image.new("RGBA", (4, 3)).save(buffer := io.BytesIO(), "PNG")
+    rows = [
+        {"prompt": text, "answer": "1", "images": [{"bytes": buffer.getvalue(), "path": None}]}
+        for text in ("a <image>", "b")
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    data = prepare_data(a_job(data=f"{tmp_path}/rows.parquet"), None)
+    data.images.upload(run := open_run(tmp_path / "store", "r"))
+    first, second = stored(data.rows)
+    assert (
+        first.images == second.images
+        and second.messages[0]["content"] == "<image>b"
+        and len(run.store.objects("")) == 1
+    )
+    assert Image.open(io.BytesIO(read_image(run, first.images[0]))).getpixel((0, 0)) == (255, 255, 255)
+    Image.new("1", (7000, 7000)).save(tmp_path / "huge.png")
+    with pytest.raises(BadInput, match="32 megapixels"):
+        read(tmp_path, "huge.jsonl", '{"prompt": "x", "answer": 1, "images": ["huge.png"]}')

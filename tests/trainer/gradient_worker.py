@@ -1,4 +1,4 @@
-"""Under torchrun: saves the trainer's gradient of one batch, for each case in a file."""
+"""Under torchrun: saves what the trainer makes of one step, for each case in a file."""
 
 import json
 import sys
@@ -13,33 +13,55 @@ from yeto.config.job import Job
 from yeto.exchange.samples import Group
 from yeto.modeling.devices import join_island
 from yeto.quant.source import Source
+from yeto.trainer import scoring, step
+from yeto.trainer.network import Network
 from yeto.trainer.policy import Policy
-from yeto.trainer.sharding import gather_rows
-from yeto.trainer.step import accumulate_gradient
+from yeto.trainer.sharding import Ranks
 
 folder = Path(sys.argv[1])
 device = replace(join_island("cpu"), compute_dtype=torch.float32)
-for name, case in json.loads((folder / "cases.json").read_text()).items():
+scoring.LOGIT_CHUNK, step.MEASURED_TOKENS = 5, 0
+
+
+def take(case):
     job = Job.model_validate(case["job"])
-    source = Source.open(Path(job.model))
-    policy = Policy(source, source.quantized_layout("w4a8") if job.trainer.match_grid else None, job.optimizer, device)
-    for shard in policy.shards:
-        policy.refresh(shard)
-    accumulate_gradient(policy, [Group.model_validate(group) for group in case["groups"]], job)
-    names = [name for name, _ in policy.model.named_parameters()]
-    found = {
-        name: gather_rows(shard.master.grad, len(shard.parameter)).clone()
-        for name, shard in zip(names, policy.shards, strict=True)
-    }
-    start = policy.shards[0].master.clone()
+    source, ranks, found, reference = Source.open(Path(job.model)), Ranks(device, job.trainer), {}, None
+    policy = Policy(source, source.quantized_layout("w4a8") if job.trainer.match_grid else None, job, ranks)
+    policy.refresh(policy.grid)
+    if job.algorithm.kl_weight:
+        (reference := Network(Source.open(Path(case["reference"])), job, ranks, frozen=True)).refresh({})
+
+    def keep_gradient():
+        for shard in policy.trained:
+            found[shard.name] = ranks.gather_rows(shard.master.grad, len(shard.parameter)).clone().view(shard.shape)
+
+    policy.before_update = keep_gradient
+    images = {name: torch.tensor(value) for name, value in case.get("images", {}).items()}
+    stepper = step.Stepper(policy, reference, job, lambda tree: images if tree.images else {})
+    metrics, norms = stepper.take([Group.model_validate(group) for group in case["groups"]], job.optimizer.lr)
+    found |= {name: torch.tensor(value) for name, value in metrics.items() if value is not None}
+    policy.before_update = lambda: None
+    return policy, found | {"norm": torch.tensor(norms[-1])}
+
+
+def drifts(policy):
+    first, last = policy.trained[0].master, policy.trained[-1].master
+    for _ in range(100):  # until Adam has forgotten the step
+        first.grad.fill_(1)
+        policy.step(0)
+    start = first.clone()
     for _ in range(200):
-        policy.shards[0].master.grad.fill_(1e-3)
+        first.grad.fill_(1)
         policy.step(1e-6)
-    found["drift"] = (start - policy.shards[0].master).mean()
-    start = policy.shards[0].master.clone()
-    policy.shards[-1].master.grad.fill_(float("nan") if dist.get_rank() == dist.get_world_size() - 1 else 1)
+    middle = first.clone()
+    last.grad.fill_(float("nan") if dist.get_rank() == dist.get_world_size() - 1 else 1)
     policy.step(1.0)
-    found["drift after NaN"] = (start - policy.shards[0].master).abs().max()
+    return {"drift": (start - middle).mean(), "drift after NaN": (middle - first).abs().max()}
+
+
+for name, case in json.loads((folder / f"cases-{dist.get_world_size()}.json").read_text()).items():
+    policy, found = take(case)
+    found |= drifts(policy) if name == "plain" else {}
     if dist.get_rank() == 0:
         save_file(found, folder / f"{name}-{dist.get_world_size()}.safetensors")
 dist.destroy_process_group()

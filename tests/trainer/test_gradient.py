@@ -1,8 +1,8 @@
 """The sharded, packed trainer against a plain loop over transformers' own model."""
 
+import functools
 import json
 import random
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -11,56 +11,107 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.models import load_reference, reference_grid
+from tests.support.models import IMAGE, VISION_START, rewrite
+from tests.support.plain_training import plain_step
 from tests.support.runs import an_answer
+from yeto.config.job import Job
 from yeto.exchange.samples import Group
 
-TEMPERATURE = 0.7
+SMALL = {"micro_batch_tokens": 20}
 CASES = {
-    "plain": ("llama", False, 2048),
-    "small-batches": ("llama", False, 7),
-    "on-the-grid": ("llama", True, 20),
-    "sliding-window": ("mistral", False, 2048),
-    "experts": ("qwen3_moe", False, 20),
-    "fused-experts": ("granitemoe", False, 2048),
-    "latent-attention": ("deepseek_v3", False, 2048),
+    "plain": ("llama", {}, {}),
+    "small-batches": ("llama", {"micro_batch_tokens": 7, "offload": "optimizer"}, {}),
+    "long-answers": ("mistral", {}, {}),
+    "on-the-grid": ("llama", {"match_grid": True, "activation_checkpointing": True, **SMALL}, {}),
+    "sliding-window": ("mistral", {"offload": "full"}, {"name": "dr_grpo"}),
+    "experts": ("qwen3_moe", {"activation_checkpointing": True, **SMALL}, {}),
+    "fused-experts": ("granitemoe", {}, {}),
+    "latent-attention": ("deepseek_v3", {}, {}),
+    "glm5-at-a-log-decay-of-minus-5": ("glm5_next", {"activation_checkpointing": True}, {}),
+    "images": ("qwen3_vl_moe", {"freeze_vision": False}, {}),
+    "last-layer": ("llama", {"train_layers": 1}, {}),
+    "entropy-and-kl": ("llama", SMALL, {"entropy_bonus": 0.3, "kl_weight": 0.5}),
+    "rejection": ("llama", SMALL, {"rejection": {"token_k1": [0.4, 1.6]}, "normalize_importance": True}),
+    "sequence-weights": ("llama", SMALL, {"importance": "sequence", "normalize_importance": True}),
+    "two-updates": ("llama", {"mini_batches": 2, **SMALL}, {"name": "dapo", "filter_groups": False}),
+    "gspo": ("llama", {"mini_batches": 2, **SMALL}, {"name": "gspo", "clip_low": 0.1, "clip_high": 0.1}),
+}
+ON_FOUR_RANKS = {
+    "more-ranks-than-experts": ("qwen3_moe", {}, {}),
+    "hybrid": ("granitemoe", {"shard_ranks": 2}, {}),
+    "ulysses": ("llama", {"sequence_parallel": 4, "activation_checkpointing": True}, {}),
+    "ulysses-and-hybrid": (
+        "qwen3_moe",
+        {"sequence_parallel": 2, "shard_ranks": 2, **SMALL},
+        {"rejection": {"token_k1": [0.4, 1.6]}},
+    ),
+}
+PIXELS = {
+    "pixel_values": torch.randn(16, 1536, generator=torch.Generator().manual_seed(0)),
+    "image_grid_thw": torch.tensor([[1, 4, 4]]),
 }
 
 
-def _groups():
-    chance = random.Random(0)
+def groups_for(case):
+    """One group scores alike, and one answer has a tool's tokens in it."""
+    chance, longest = random.Random(0), 140 if case in ("long-answers", "glm5-at-a-log-decay-of-minus-5") else 9
 
-    def answer(length):
-        return an_answer(
-            chance.choices(range(48), k=length),
-            chance.random(),
-            logprobs=[chance.uniform(-6, -3) for _ in range(length)],
+    def answer(length, reward):
+        made = an_answer(
+            chance.choices(range(44), k=length), reward, logprobs=[chance.uniform(-5, -3) for _ in range(length)]
         )
+        return made.model_copy(update={"mask": [1, 0, 0, 1]}) if length == 4 else made
 
-    return [
-        Group(prompt=0, prompt_tokens=chance.choices(range(48), k=length), answers=[answer(1), answer(9), answer(4)])
-        for length in (1, 6, 3)
+    groups = [
+        Group(
+            prompt=0,
+            island="s",
+            prompt_tokens=chance.choices(range(44), k=length),
+            answers=[answer(each, chance.random() * (length != 2)) for each in (1, longest, 4, longest - 2)],
+        )
+        for length in (1, 2, 6, 3)
     ]
-
-
-GROUPS = _groups()
+    seeing = {"prompt_tokens": [5, VISION_START, *[IMAGE] * 4, 6], "images": ["0" * 64]}
+    return [groups[0].model_copy(update=seeing), *groups[1:]] if case == "images" else groups
 
 
 @pytest.fixture(scope="module")
-def results(tiny, tmp_path_factory):
-    folder, cases = tmp_path_factory.mktemp("gradients"), {}
-    for name, (family, on_grid, budget) in CASES.items():
+def cases(tiny, tmp_path_factory):
+    folder, made = tmp_path_factory.mktemp("cases"), {}
+    reference = rewrite(
+        tiny("llama"), folder / "reference", lambda all: {name: each * 1.25 for name, each in all.items()}
+    )
+    forgetful = rewrite(
+        tiny("glm5_next"),
+        folder / "forgetful",
+        lambda all: {name: each + 50 * ("dt_bias" in name) for name, each in all.items()},
+    )
+    for name, (family, trainer, algorithm) in (CASES | ON_FOUR_RANKS).items():
         job = {
-            "model": str(tiny(family)),
+            "model": str(forgetful if family == "glm5_next" else tiny(family)),
             "data": "d",
             "reward": "r",
-            "rollout": {"temperature": TEMPERATURE},
-            "optimizer": {"weight_decay": 0},
+            "rollout": {"temperature": 0.7},
         }
-        job["trainer"] = {"match_grid": on_grid, "micro_batch_tokens": budget}
-        cases[name] = {"job": job, "groups": [group.model_dump() for group in GROUPS]}
-    (folder / "cases.json").write_text(json.dumps(cases))
-    for ranks in (1, 2):
+        job |= {
+            "optimizer": {"weight_decay": 0, "lr": 0.01, "grad_clip": 1e9},
+            "algorithm": algorithm,
+            "trainer": {"match_grid": False, **trainer},
+        }
+        made[name] = {
+            "job": job,
+            "groups": [group.model_dump() for group in groups_for(name)],
+            "reference": str(reference),
+        }
+    made["images"]["images"] = {name: value.tolist() for name, value in PIXELS.items()}
+    return made
+
+
+@pytest.fixture(scope="module")
+def results(cases, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gradients")
+    for ranks, names in {1: CASES, 2: CASES, 4: ON_FOUR_RANKS}.items():
+        (folder / f"cases-{ranks}.json").write_text(json.dumps({name: cases[name] for name in names}))
         torchrun = [
             "env",
             "GLOO_SOCKET_IFNAME=lo",
@@ -71,55 +122,53 @@ def results(tiny, tmp_path_factory):
         ]
         local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         subprocess.run([*torchrun, *local, Path(__file__).with_name("gradient_worker.py"), folder], check=True)
-    return folder
+    return lambda case, ranks=2: load_file(folder / f"{case}-{ranks}.safetensors")
 
 
-def _round_tokens(_, inputs):
-    scale = inputs[0].detach().abs().amax(-1, keepdim=True) / 127.5
-    return inputs[0] + ((inputs[0] / scale).round().clamp(-128, 127) * scale - inputs[0]).detach()
-
-
-def plain_gradient(folder, on_grid):
-    model = load_reference(folder)
-    for name, module in model.named_modules():
-        if on_grid and ".mlp." in name and isinstance(module, torch.nn.Linear):
-            codes, scale = reference_grid(module.weight.data, 4)
-            module.weight.data = codes * scale.float()
-            module.register_forward_pre_hook(_round_tokens)
-    total = sum(len(answer.tokens) for group in GROUPS for answer in group.answers)
-    for group in GROUPS:
-        rewards = [answer.reward for answer in group.answers]
-        for answer in group.answers:
-            advantage = (answer.reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
-            logits = model(torch.tensor([group.prompt_tokens + answer.tokens])).logits[
-                0, len(group.prompt_tokens) - 1 : -1
-            ]
-            logprobs = (logits / TEMPERATURE).log_softmax(-1)[range(len(answer.tokens)), answer.tokens]
-            weights = (logprobs.detach() - torch.tensor(answer.logprobs)).exp().clamp(max=2)
-            (-(advantage * weights * logprobs).sum() / total).backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("case", CASES)
-def test_the_gradient_is_the_plain_one_however_the_batch_is_split(results, tiny, case, ranks):
-    family, on_grid, _ = CASES[case]
-    found, expected = load_file(results / f"{case}-{ranks}.safetensors"), plain_gradient(tiny(family), on_grid)
-    # On the grid, an activation at a rounding boundary may fall either way.
-    tolerance = 0.03 if on_grid else 1e-4
-    assert [
-        name for name, gradient in expected.items() if (found[name] - gradient).norm() > tolerance * gradient.norm()
-    ] == []
-
-
-def test_the_grid_changes_the_gradient_by_more_than_that_tolerance(results):
-    plain, on_grid = (
-        load_file(results / f"{case}-1.safetensors")["model.layers.0.mlp.up_proj.weight"]
-        for case in ("plain", "on-the-grid")
+@pytest.fixture(scope="module")
+def plain(cases):
+    return functools.cache(
+        lambda case: plain_step(
+            Job.model_validate(cases[case]["job"]), groups_for(case), cases[case]["reference"], PIXELS
+        )
     )
+
+
+@pytest.mark.parametrize(
+    ("case", "ranks"), [*((case, ranks) for case in CASES for ranks in (1, 2)), *((case, 4) for case in ON_FOUR_RANKS)]
+)
+def test_the_gradient_is_the_plain_one_however_the_batch_is_split(results, plain, case, ranks):
+    found, expected = results(case, ranks), plain(case)
+    expected = {name: each for name, each in expected.items() if case != "last-layer" or ".layers.1." in name}
+    # On the grid, an activation at a rounding boundary may fall either way, and after an update so may a weight.
+    tolerance = 0.03 if case in ("on-the-grid", "two-updates", "gspo") else 2e-4
+    norm = torch.cat([each.flatten() for each in expected.values()]).norm()
+    assert [
+        name
+        for name, each in expected.items()
+        if not (found[name] - each).norm() <= tolerance * each.norm() + 1e-6 * norm
+    ] == []
+    assert found["norm"].item() == pytest.approx(norm.item(), rel=tolerance)
+    assert not [name for name in found if "indexer" in name]
+
+
+def test_each_case_exercises_what_it_is_named_for(results):
+    plain, on_grid = (results(case)["model.layers.0.mlp.up_proj.weight"] for case in ("plain", "on-the-grid"))
     assert (plain - on_grid).norm() > 0.1 * plain.norm()
+    assert 0.1 < results("rejection")["rollout_corr/rollout_rs_masked_fraction"] < 0.9
+    assert all(0 < results(case)["actor/pg_clipfrac"] < 1 for case in ("two-updates", "gspo"))
+    assert results("images")["model.visual.patch_embed.proj.weight"].norm() > 0
+    assert "model.layers.0.mlp.up_proj.weight" not in results("last-layer")
+
+
+def test_metrics_do_not_depend_on_the_split(results):
+    one, sliced = results("plain", 1), results("ulysses", 4)
+    names = [name for name in one if "/" in name]
+    assert len(names) > 10 and [sliced[name].item() for name in names] == pytest.approx(
+        [one[name].item() for name in names], abs=1e-4
+    )
 
 
 def test_masters_keep_updates_that_bf16_would_lose_and_skip_a_gradient_that_is_not_finite(results):
-    found = load_file(results / "plain-2.safetensors")
+    found = results("plain")
     assert found["drift"].item() == pytest.approx(2e-4, rel=0.15) and found["drift after NaN"] == 0

@@ -8,9 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.runs import an_answer
+from yeto.config.algorithm import Algorithm
 from yeto.config.job import Optimizer
+from yeto.exchange.advantages import group_advantages, overlong_penalty
 from yeto.trainer.batching import Branch, Tree, deal
-from yeto.trainer.losses import clipped_policy_loss, group_advantages, importance_weights, low_variance_kl, token_share
+from yeto.trainer.correction import kept, raw_weights, truncated
+from yeto.trainer.losses import clipped_policy_loss, kl_estimate, low_variance_kl, token_ratio, token_share
 from yeto.trainer.schedule import learning_rate
 
 
@@ -25,9 +28,11 @@ from yeto.trainer.schedule import learning_rate
     ],
 )
 def test_advantages(rewards, normalize, expected):
-    assert group_advantages(torch.tensor(rewards, dtype=torch.float64), normalize).tolist() == pytest.approx(
-        expected, abs=1e-6
-    )
+    assert group_advantages(rewards, normalize) == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_overlong_penalty():
+    assert [overlong_penalty(length, 20_480, 4096, 1) for length in (9, 16_384, 18_432, 20_480)] == [0, 0, -0.5, -1]
 
 
 @pytest.mark.parametrize(
@@ -36,14 +41,45 @@ def test_advantages(rewards, normalize, expected):
 )
 def test_the_clipped_loss(advantage, ratio, loss, moves):
     logprob = torch.tensor(math.log(ratio), requires_grad=True)
-    found = clipped_policy_loss(logprob, torch.tensor(0.0), torch.tensor(float(advantage)))
+    found, _, _ = clipped_policy_loss(token_ratio(logprob, torch.tensor(0.0)), torch.tensor(float(advantage)))
     found.backward()
     assert found.item() == pytest.approx(loss) and bool(logprob.grad) == moves
 
 
-def test_weights_are_capped_above_only_and_carry_no_gradient():
-    weights = importance_weights(torch.tensor([0.01, 1.5, 9.0], requires_grad=True).log(), torch.zeros(3), cap=2)
-    assert weights.tolist() == pytest.approx([0.01, 1.5, 2]) and not weights.requires_grad
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0.01, 1.5, 2]),
+        ({"importance_floor": 0.5}, [0, 1.5, 0]),
+        ({"importance": "sequence"}, [0.015, 0.015, 2]),
+        ({"importance": "none"}, [1, 1, 1]),
+    ],
+)
+def test_importance_weights(settings, expected):
+    gap, settings = torch.tensor([0.01, 1.5, 9.0]).log(), Algorithm(**settings)
+    assert truncated(raw_weights(gap, torch.tensor([0, 0, 1]), settings), settings).tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("rules", "expected"),
+    [
+        ({"token_k1": (0.6, 1.6)}, [0, 1, 1]),
+        ({"token_k1": (1.3,)}, [0, 0, 1]),
+        ({"seq_sum_k1": (1.05,)}, [1, 1, 0]),
+        ({"seq_mean_k3": (0.1,)}, [0, 0, 1]),
+        ({"seq_max_k2": (0.13,), "token_k2": (0.123,)}, [1, 0, 1]),
+    ],
+)
+def test_rejection(rules, expected):
+    assert kept(torch.tensor([0.61, 1.65, 1.2]).log(), torch.tensor([0, 0, 1]), rules).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "slope"), [("k1", -2, 1), ("abs", 2, -1), ("mse", 2, -2), ("k3+", 4.389056, -2)]
+)
+def test_the_other_kl_estimators(name, value, slope):
+    (found := kl_estimate(logprob := torch.tensor(-3.0, requires_grad=True), torch.tensor(-1.0), name)).backward()
+    assert (found.item(), logprob.grad.item()) == pytest.approx((value, slope))
 
 
 def test_the_kl_estimate():
@@ -78,11 +114,13 @@ def test_schedules():
     assert learning_rate(Optimizer(lr=1, schedule="cosine"), 3, 4) == pytest.approx(0.5)
 
 
-@given(st.lists(st.integers(1, 60), min_size=1, max_size=20), st.integers(1, 5), st.integers(1, 100))
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=20), st.integers(1, 5), st.integers(0, 100))
 def test_every_rank_gets_as_many_passes_and_every_tree_one_place(lengths, ranks, budget):
-    trees = [Tree([7] * length, [Branch(an_answer(), 1, 1)]) for length in lengths]
+    trees = [Tree([7] * length, [Branch(an_answer(), 1)]) for length in lengths]
     dealt = deal(trees, ranks, budget)
     batches = [batch for own in dealt for batch in own]
     assert len(dealt) == ranks and len({len(own) for own in dealt}) == 1 and all(batches)
-    assert sorted(id(tree) for batch in batches for tree in batch if tree.branches[0].share) == sorted(map(id, trees))
+    assert sorted(id(tree) for batch in batches for tree in batch if tree.branches[0].advantage) == sorted(
+        map(id, trees)
+    )
     assert all(len(batch) == 1 or sum(tree.tokens for tree in batch) <= budget for batch in batches)

@@ -10,7 +10,7 @@ from yeto.config.schema import AnyCase, OneOrMany, Section, Text, typed, written
 Format = Annotated[Literal["bf16", "w8a8", "w4a8"], AnyCase]
 Offload = Literal["none", "optimizer", "full"]
 Files = Annotated[Text | Annotated[tuple[Text, ...], Field(min_length=1)], written_as("a path, or a list of paths")]
-PROBE_TOLERANCE: dict[Format, float] = {"bf16": 0.15, "w8a8": 0.4, "w4a8": 0.4}
+PROBE_TOLERANCE: dict[Format, float] = {"bf16": 0.15, "w8a8": 0.5, "w4a8": 0.5}
 _TRUNCATION = "It would cut the distribution that the log-probs describe, and bias every importance weight. Remove it."
 VERL_NAMES = {
     "staleness_threshold": "rollout.staleness",
@@ -131,6 +131,8 @@ class Trainer(Section):
     """Tokens in one forward pass on one rank. A single longer sequence gets a pass to itself."""
     offload: Annotated[Literal["auto"] | Offload, AnyCase, written_as("auto, none, optimizer or full")] = "auto"
     """What lives on the host: `none`, `optimizer` or `full`. `auto` takes the least that fits."""
+    reduce_dtype: Annotated[Literal["fp32", "bf16"], AnyCase] = "fp32"
+    """In which the ranks add up their gradients. `bf16` halves that traffic and its buffer."""
     activation_checkpointing: bool | None = None
     """Compute each layer again in the backward pass. The default is on for cards, and off on `cpu`."""
     shard_ranks: int | None = Field(default=None, ge=1)

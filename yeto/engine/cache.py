@@ -1,9 +1,8 @@
 """Keys and values of the running sequences, a row each, kept compact so that a step reads no dead row."""
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
-from yeto.modeling.attention import Attend, PackedRow
+from yeto.modeling.attention import Attend, PackedRow, attention
 
 _LENGTH_STEP = 64
 
@@ -70,9 +69,7 @@ class KeyValueCache:
             # Heads that share keys go in as several queries of one head, so the cache is never repeated.
             grouped = query.reshape(count, keys.shape[1], -1, query.shape[3])
             mask = causal if window is None else causal & (distance < window)
-            output = scaled_dot_product_attention(
-                grouped, keys[:count, :, :length], values[:count, :, :length], mask, scale=scale
-            )
+            output = attention(grouped, keys[:count, :, :length], values[:count, :, :length], mask, scale)
             return output.reshape(count, query.shape[1], 1, -1)
 
         return attend

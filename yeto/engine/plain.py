@@ -1,5 +1,7 @@
 """For models that can't share a row: one request at a time, on transformers' own cache."""
 
+import functools
+import inspect
 from typing import Any
 
 import torch
@@ -13,12 +15,17 @@ class PlainBatch(Batch):
 
     _past: Any = None
 
+    @functools.cached_property
+    def _cache_name(self) -> str:
+        """transformers is renaming it."""
+        return "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+
     @torch.inference_mode()
     def advance(self) -> None:
         if self.running:
             choices = self.running[0].request.choices
             last = self._tensor([choice.tokens[-1:] for choice in choices])
-            logits = self.model(input_ids=last, past_key_values=self._past, use_cache=True).logits[:, -1]
+            logits = self.model(input_ids=last, use_cache=True, **{self._cache_name: self._past}).logits[:, -1]
             self._sample(self.running, logits[[row for row, choice in enumerate(choices) if not choice.finish_reason]])
         elif self.waiting:
             self._start()
@@ -32,7 +39,10 @@ class PlainBatch(Batch):
         images = request.images | image_marks(self.model, tokens) if request.images else {}
         output = self.model(input_ids=tokens, use_cache=True, logits_to_keep=0 if request.score_prompt else 1, **images)
         self._score_prompt(request, output.logits[0])
-        self._past, self.running = output.past_key_values, list(request.choices)
+        self._past, self.running = (
+            getattr(output, self._cache_name, None) or output.past_key_values,
+            list(request.choices),
+        )
         self._past.reorder_cache(self._tensor([0] * request.n))
         self._sample(self.running, output.logits[0, -1:].repeat(request.n, 1))
 

@@ -35,8 +35,10 @@ def island_environment(
     visible = ",".join(str(card) for card in sorted(cards))
     variables = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
     if family == "cpu":
-        # Without the last two, glibc returns every freed tensor to the kernel and faults it in again.
-        return variables | {"CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+        # Or glibc would return every freed tensor to the kernel, and fault it in again a small page at a time.
+        variables |= {"CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+        variables["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+        return variables | {"GOMP_SPINCOUNT": "3000"}  # a thread that spins takes its core from the other island
     if family == "npu":
         return variables | _hccl(interface, slot) | {"ASCEND_RT_VISIBLE_DEVICES": visible}
     # PCI order is the order in which the card tools number the cards.

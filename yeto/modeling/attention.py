@@ -13,6 +13,8 @@ from yeto.errors import YetoError
 
 _DENSE_TOKENS = 256
 """Up to here, one masked product over a tree is quicker than one for each branch."""
+_PLAIN_SCORES = 1 << 16
+"""Beyond this, a head's scores take too much memory to keep."""
 Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float | None, int | None], torch.Tensor]
 """From the layer, query, key and value [batch, heads, tokens, size], scale and sliding window, to the output."""
 
@@ -26,6 +28,21 @@ def attention_forward(
         module.layer_idx, query, key, value, options.get("scaling"), options.get("sliding_window")
     )
     return output.transpose(1, 2), None
+
+
+def attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, scale: float | None
+) -> torch.Tensor:
+    """Without a mask, it is causal. On a processor, two plain BF16 products are twice as quick as the fused kernel."""
+    if (
+        mask is None
+        or not query.is_cpu
+        or query.dtype != torch.bfloat16
+        or query.shape[2] * key.shape[2] > _PLAIN_SCORES
+    ):
+        return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)
+    scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
+    return scores.masked_fill_(~mask, -torch.inf).softmax(-1) @ value
 
 
 class _Tree:
@@ -57,15 +74,15 @@ class _Tree:
     ) -> list[torch.Tensor]:
         if mask is None or len(mask) == len(self.positions):
             query, key, value = states
-            return [scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)]
+            return [attention(query, key, value, mask, scale)]
         (query, *queries), (key, *keys), (value, *values) = (
             each.split([self.prompt, *self.branches], dim=2) for each in states
         )
-        outputs = [scaled_dot_product_attention(query, key, value, mask[: self.prompt, : self.prompt], scale=scale)]
+        outputs = [attention(query, key, value, mask[: self.prompt, : self.prompt], scale)]
         for length, own_query, own_key, own_value in zip(self.branches, queries, keys, values, strict=True):
             end = self.prompt + length
             seen = torch.cat([key, own_key], dim=2), torch.cat([value, own_value], dim=2)
-            outputs.append(scaled_dot_product_attention(own_query, *seen, mask[self.prompt : end, :end], scale=scale))
+            outputs.append(attention(own_query, *seen, mask[self.prompt : end, :end], scale))
         return outputs
 
 

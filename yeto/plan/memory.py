@@ -92,14 +92,12 @@ class TrainerModel:
         if not self.on_cpu if recomputes is None else recomputes:
             kept = [max(kept), pass_.layer_input * len(kept)]
         layer, root = shards * max(own[each] for each in layers), shards * own[None]
-        # The layer in use, the next one on its way, its buffer, and the gradient with its FP32 copy for the reduction.
-        gathered = (
-            2 * root + (2 + 2 + 2 * (shards > 1)) * layer + (2 + 4) * shards * max(learning[each] for each in layers)
-        )
-        root_gradient, largest = (
-            2 * shards * learning[None],
-            max(rows * columns for rows, columns in self.census.shapes.values()),
-        )
+        reduced = 4 if self.job.trainer.reduce_dtype == "fp32" and shards > 1 else 2
+        sizes = {name: rows * columns for name, (rows, columns) in self.census.shapes.items()}
+        # The layer in use and the next, its gradient, the last one's on its way out, and experts' being stacked.
+        gathered = 2 * root + (2 + 2) * layer + (2 + reduced) * shards * max(learning[each] for each in layers)
+        gathered += 2 * max((size for name, size in sizes.items() if ".experts." in name), default=0)
+        root_gradient, largest = 2 * shards * learning[None], max(sizes.values())
         logits = pass_.logits // 3 if self.on_cpu else pass_.logits
         return [
             {
@@ -109,7 +107,7 @@ class TrainerModel:
                 "dense DSA terms": pass_.dense_sparse_attention,
             },
             {
-                "gathered layers": gathered + 3 * root_gradient,
+                "gathered layers": gathered + (2 + reduced) * root_gradient // 2,
                 "gradients": 2 * learning.total(),
                 "activations": max(kept),
             },

@@ -10,7 +10,7 @@ from yeto.exchange.state import RunState
 _MAY_CHANGE = (
     *("steps", "epochs", "reward", "model", "data", "optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps"),
     *("rollout.staleness", "rollout.max_age", "rollout.max_prompt_tokens", "rollout.partial", "rollout.reward_"),
-    *("trainer.micro_batch_tokens", "trainer.offload", "trainer.activation_checkpointing"),
+    *("trainer.micro_batch_tokens", "trainer.offload", "trainer.reduce_dtype", "trainer.activation_checkpointing"),
     *("trainer.shard_ranks", "trainer.sequence_parallel", "algorithm.filter_"),
     *("release.full_every", "release.also", "release.probe_tolerance"),
     *("checkpoint.every", "checkpoint.grace_s", "faults.", "validation.", "tools."),

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -19,7 +18,7 @@ import psutil
 from yeto.errors import YetoError, last_lines
 from yeto.exchange.assignment import EnginePlan
 from yeto.hardware.failures import Signature, diagnose
-from yeto.processes import kill_all, living_descendants
+from yeto.processes import kill_all, living_descendants, marked
 from yeto.sampler.client import EngineClient, EngineError
 
 log = logging.getLogger(__name__)
@@ -29,6 +28,8 @@ PORT_ATTEMPTS = 4
 START_TIMEOUT_S = 3600
 """For a hang that spins. A model of hundreds of gigabytes takes most of that to load."""
 _STOP_GRACE_S = 10
+_RELEASE_S = 30
+_MARK = "YETO_ENGINE"
 _IDLE_CORES = 0.05
 
 
@@ -67,13 +68,13 @@ class EngineProcess:
     def __init__(
         self, plan: EnginePlan, folder: Path, session: aiohttp.ClientSession, attempt: int = 0, rpc_port: int = 0
     ) -> None:
-        port = _free_port()
+        port, self._mark = _free_port(), os.urandom(8).hex()
         argv = plan.filled(release=folder, port=port, rpc_port=rpc_port or port_block(plan, attempt))
         log.info("starting the engine on port %d", port)
         try:
             self._process = subprocess.Popen(
                 argv,
-                env=_environment(plan, attempt),
+                env=_environment(plan, attempt) | {_MARK: self._mark, "SPT_NOENV": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -84,7 +85,6 @@ class EngineProcess:
         self.client = EngineClient(session, port)
         self._lines: deque[str] = deque(maxlen=400)
         self._last_output = time.monotonic()
-        self._tree: set[psutil.Process] = set()
         self._reader = threading.Thread(target=self._copy_output, daemon=True)
         self._reader.start()
 
@@ -100,16 +100,15 @@ class EngineProcess:
     def status(self) -> int | None:
         return self._process.poll()
 
-    def note_children(self) -> None:
-        """Once it is dead, nothing leads to a child that has left its process group."""
-        if self.status is None:
-            with contextlib.suppress(psutil.Error):
-                self._tree = {psutil.Process(self._process.pid), *living_descendants(self._process.pid)}
+    def _tree(self) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            if self.status is None:
+                return [psutil.Process(self._process.pid), *living_descendants(self._process.pid)]
+        return []
 
     def _work_done(self) -> tuple[float, int]:
-        self.note_children()
         seconds, read = 0.0, 0
-        for process in self._tree:
+        for process in self._tree():
             with contextlib.suppress(psutil.Error, AttributeError):  # not every kernel counts I/O
                 seconds += sum(process.cpu_times()[:2])
                 read += process.io_counters().read_bytes
@@ -141,17 +140,18 @@ class EngineProcess:
         return CannotStart(f"{message}\n{signature}" if signature else message, signature)
 
     async def stop(self, grace: float = _STOP_GRACE_S) -> None:
-        self.note_children()
+        tree = self._tree()
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             await asyncio.to_thread(self._process.wait, grace)
-        tree, self._tree = list(self._tree), set()
-        if tree:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
         kill_all(tree)
         await asyncio.to_thread(self._process.wait)
-        await asyncio.to_thread(self._reader.join, 30)  # it ends once the last child, and so its card, is free
+        # Once it is dead, only the mark leads to its children. A card is free when the last of them is gone.
+        deadline = time.monotonic() + _RELEASE_S
+        while time.monotonic() < deadline and (left := await asyncio.to_thread(marked, _MARK, self._mark)):
+            kill_all(left)
+            await asyncio.sleep(0.05)
+        await asyncio.to_thread(self._reader.join, _RELEASE_S)
 
     async def watch(self, hang_s: float, is_needed: "asyncio.Event") -> EngineError:
         """Returns once it has died, or has processed no token for `hang_s` while it was needed."""
@@ -161,7 +161,6 @@ class EngineProcess:
                 if self.status is not None:
                     return EngineError(f"The engine exited with status {self.status}.")
                 await asyncio.sleep(min(0.5, hang_s / 40))
-            self.note_children()
             latest = await self.client.tokens_processed() if is_needed.is_set() else None
             if not is_needed.is_set() or latest not in (None, count):
                 progressed, count = time.monotonic(), latest

@@ -115,8 +115,6 @@ async def follow_head(context: WorkerContext, head: str, mirror: Mirror, session
         elif engine and engine.status is not None:
             failure = await engine.failure(f"exited with status {engine.status}")
             reply, engine = reply.model_copy(update={"failure": str(failure)}), None
-        elif engine:
-            engine.note_children()
         if reply != before:
             await asyncio.to_thread(store.put, _key(context, context.assignment.node), reply.encode())
         await asyncio.sleep(max(0.25, store.poll_seconds))

@@ -83,7 +83,7 @@ class Network:
             sequence_group=ranks.sequence_group,
             entropy_gradient=bool(job.algorithm.entropy_bonus),
         )
-        shard_by_layer(self._scorer, self.model, ranks, offload=job.trainer.offload == "full")
+        shard_by_layer(self._scorer, self.model, ranks, job.trainer)
         self.shards = [
             Shard(name, each, shapes[name], ranks.own_rows(len(each)), bindings[name], owner_of(self.model, name))
             for name, each in self.model.named_parameters()

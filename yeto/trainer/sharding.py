@@ -53,10 +53,11 @@ def decoder_layers(model: Any) -> list[torch.nn.Module]:
     return list(model.get_decoder().layers)
 
 
-def shard_by_layer(root: torch.nn.Module, model: Any, ranks: Ranks, *, offload: bool) -> None:
+def shard_by_layer(root: torch.nn.Module, model: Any, ranks: Ranks, settings: Trainer) -> None:
     """Along the first dimension: a row's scale needs the whole row. Then the shards get memory, and no values yet."""
+    offload, widens = settings.offload == "full", settings.reduce_dtype == "fp32" and ranks.world > 1
     # Rotary tables keep the dtype that the model gave them.
-    precision = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
+    precision = MixedPrecisionPolicy(reduce_dtype=torch.float32 if widens else None, cast_forward_inputs=False)
     placement = CPUOffloadPolicy(pin_memory=not ranks.device.is_host) if offload else OffloadPolicy()
     # A unit has one dtype, so each router is its own. A vision tower stays in the root, as not every pass uses it.
     for unit in [*routers(model), *decoder_layers(model), root]:

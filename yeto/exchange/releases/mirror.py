@@ -77,6 +77,7 @@ class Mirror:
     def __init__(self, stream: Stream, folder: Path) -> None:
         self.stream, self.folder = stream, folder
         self.current: Copy | None = None
+        self._spare_blocks: str | None = None
         shutil.rmtree(folder, ignore_errors=True)
         (folder / "packs").mkdir(parents=True)
 
@@ -84,6 +85,8 @@ class Mirror:
         """The release in a new folder. Whatever goes wrong, the current copy stays as it is."""
         manifest = self.stream.manifest(release)
         spare = self.folder / "spare"
+        if manifest.blocks != self._spare_blocks:
+            shutil.rmtree(spare, ignore_errors=True)
         try:
             digest = self._assemble_by_any_route(release, manifest, spare)
         except BaseException:
@@ -108,12 +111,14 @@ class Mirror:
     def adopt(self, copy: Copy) -> None:
         """Call once nothing reads the copy before it."""
         if self.current:
-            shutil.rmtree(self.current.folder)
+            self.discard(self.current)
         self.current = copy
 
     def discard(self, copy: Copy) -> None:
-        """For one that was built, and will not be adopted."""
-        shutil.rmtree(copy.folder)
+        """For one that nothing needs. Its files are written over next, which is quicker than making new ones."""
+        shutil.rmtree(self.folder / "spare", ignore_errors=True)
+        self._spare_blocks = copy.manifest.blocks
+        copy.folder.rename(self.folder / "spare")
 
     def _fetch(self, release: str, pack: Entry) -> list[_Piece]:
         key, path = self.stream.key(release, pack.name), self.folder / "packs" / digest_of(pack.digest.encode())
@@ -158,7 +163,7 @@ def _write_file(file: FileBlocks, pieces: list[list[_Piece]], base: Path | None,
     digests, offset = [], 0
     scratch = np.empty(max((size for size, _ in file.blocks), default=0), np.uint8)
     with contextlib.ExitStack() as stack:
-        target = stack.enter_context(path.open("wb"))
+        target = stack.enter_context(path.open("r+b" if path.exists() else "wb"))
         source = stack.enter_context(base.open("rb", buffering=0)) if base and base.exists() else None
         for (size, width), own in zip(file.blocks, pieces, strict=True):
             block = _read_block(source, offset, scratch[:size])
@@ -174,6 +179,7 @@ def _write_file(file: FileBlocks, pieces: list[list[_Piece]], base: Path | None,
             digests.append(digest_of(block))
             target.write(block.data)
             offset += size
+        target.truncate()
     return combined(digests)
 
 

@@ -1,0 +1,30 @@
+import inspect
+
+import pytest
+
+from tools.simulate import broken_schedules
+from yeto.agent import policy
+from yeto.exchange import grants, merge
+
+
+def test_no_schedule_breaks_an_invariant_or_deadlocks():
+    assert broken_schedules(range(300)) == {}
+
+
+@pytest.mark.parametrize(
+    ("module", "right", "wrong", "invariant"),
+    [
+        (grants, "(state.next_prompt - state.dropped)", "state.next_prompt", "deadlock"),
+        (grants, "min(released + 1 +", "min(released + 2 +", "budget"),
+        (merge, "reversed(places[wanted:])", "()", "a restart would skip a sample"),
+        (merge, "oldest_release) > limit", "oldest_release) > limit + 1", "age"),
+        (policy, 'own.why == "lost" or ', "", "deadlock"),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, module, right, wrong, invariant):
+    source, planted = inspect.getsource(module), dict(vars(module))
+    assert right in source
+    exec(source.replace(right, wrong), planted)
+    for name in {"next_grants", "Merge", "decide"} & vars(module).keys():
+        monkeypatch.setattr(module, name, planted[name])
+    assert any(invariant in broken_schedules(range(seed, seed + 1)).values() for seed in range(300))

@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+from tests.support.cli import write_job, write_local_inventory, yeto, yeto_json
+from tests.support.runs import a_job
+from tools.runs import ROOT
+from yeto.config.inventory import load_inventory
+from yeto.config.job_file import load_job
+from yeto.modeling.counting import count
+from yeto.plan import report
+from yeto.plan.memory import TrainerModel
+
+EXAMPLES = {
+    "gsm8k-ascend": ("ascend", "Qwen--Qwen3-30B-A3B", 30_532_122_624),
+    "geometry3k": ("ascend", "Qwen--Qwen3-VL-30B-A3B-Instruct", 31_070_754_032),
+    "glm-5.3-flash": ("ppu-ascend", "zai-org--GLM-5.3-Flash", 313_890_426_878),
+    "nvidia-split": ("nvidia-split", "Qwen--Qwen3-30B-A3B", 30_532_122_624),
+}
+
+
+@pytest.fixture
+def plan(shared, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "take_census", lambda config, _: count(config))  # torch is imported here already
+
+    def make(example, *overrides):
+        inventory, model, _ = EXAMPLES[example]
+        job = load_job(
+            ROOT / f"examples/{example}/job.yaml", [f"model={shared}/data/model-configs/{model}", *overrides]
+        )
+        return report.make_plan(load_inventory(ROOT / f"inventories/{inventory}.yaml"), job, tmp_path)
+
+    return make
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_each_example_fits_its_inventory(plan, example):
+    found = plan(example)
+    assert (found["parameters"], found["problems"]) == (EXAMPLES[example][2], [])
+    modes = list(found["modes"].values())
+    assert found["modes"][found["offload"]] is next(each for each in modes if each["fits"])
+    assert modes[0]["device_gib"] > modes[1]["device_gib"] > modes[2]["device_gib"]
+    assert modes[0]["host_gib"] < modes[1]["host_gib"] < modes[2]["host_gib"]
+
+
+def test_a_plan_that_does_not_fit_says_what_would(plan):
+    found = plan("nvidia-split", "trainer.offload=none", "algorithm.kl_weight=0.1")
+    assert not found["fits"] and f"It would fit on {found['nodes_needed']} such nodes" in found["problems"][0]
+    endless = plan("glm-5.3-flash", "rollout.max_new_tokens=200000")
+    assert endless["nodes_needed"] is None and "More nodes would not help" in endless["problems"][0]
+
+
+def test_288_experts_on_256_ranks_are_not_padded_to_512(shared):
+    config = json.loads((shared / "data/model-configs/zai-org--GLM-5.3-Flash/config.json").read_text())
+    model = TrainerModel(count(config), config, a_job(), ["w4a8"], False)
+    assert model.estimate(256, "none").device["weights"] == pytest.approx(2 * model.census.parameters / 256, rel=0.02)
+
+
+def test_plan_and_launch_through_the_command_line(tmp_path, tiny):
+    write_job(tmp_path, tiny("llama"))
+    where = ["--node-inventory", write_local_inventory(tmp_path)]
+    overrides = yeto("rl", "plan", *where, "--verl").stdout.splitlines()
+    assert {"actor_rollout_ref.model.lora_rank=0", "actor_rollout_ref.actor.strategy=fsdp2"} <= set(overrides)
+    assert "fewer than the 30 prompts" in yeto("rl", "plan", *where, "--set", "rollout.prompts_per_step=30").stderr
+    write_local_inventory(tmp_path, trainer={"host_memory_gib": 0.1})
+    assert yeto_json("rl", "plan", *where, status=1).items() >= {"fits": False, "parameters": 15_520}.items()
+    assert (
+        "the trainer does not fit" in yeto("rl", "launch", *where, status=2).stderr
+        and not (tmp_path / "store").exists()
+    )

@@ -1,0 +1,96 @@
+"""A real engine's process, against transformers. It is the built-in one, or the vLLM that `--vllm` names."""
+
+import asyncio
+import shutil
+import statistics
+
+import pytest
+import torch
+
+from tests.support.cli import write_local_inventory
+from tests.support.fleets import a_bench, a_copy
+from tests.support.models import load_reference, rewrite
+from tests.support.runs import a_job
+from yeto.config.inventory import load_inventory
+from yeto.plan.commands import NodeFacts
+from yeto.plan.engines import sampler_plan
+from yeto.quant.checkpoint import read_config
+from yeto.sampler.client import EngineError
+from yeto.sampler.process import CannotStart
+from yeto.sampler.replica import ProbeMissed
+from yeto.trainer.probe import probe_tokens
+
+VICTIM = "model.layers.1.mlp.down_proj.weight"
+pytestmark = pytest.mark.timeout(1200)
+
+
+@pytest.fixture
+def base(request, tiny):
+    return request.getfixturevalue("smol") if request.config.getoption("--vllm") else tiny("llama")
+
+
+@pytest.fixture
+def plan(request, base, tmp_path):
+    vllm = request.config.getoption("--vllm")
+    node = {"engine": {"executable": vllm, "args": "--enforce-eager"}} if vllm else {}
+    [island] = load_inventory(write_local_inventory(tmp_path, samplers=[node])).samplers
+    return sampler_plan(
+        island, island.members[0], {"s0": NodeFacts(cores=2)}, "bf16", a_job(), read_config(base)
+    ).engines[0]
+
+
+@torch.no_grad()
+def scores(model, tokens):
+    return model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)[range(len(tokens) - 1), tokens[1:]].tolist()
+
+
+def release(folder, step, trainers=None):
+    tokens = probe_tokens(folder, 512)
+    return a_copy(folder, step, tokens, scores(load_reference(trainers or folder), tokens))
+
+
+def changed(base, folder, change):
+    rewrite(base, folder, change)
+    shutil.copy(base / "generation_config.json", folder)
+    return folder
+
+
+async def test_answers_follow_each_reload_and_wrong_weights_fail_the_probe(plan, base, tmp_path):
+    other = changed(base, tmp_path / "other", lambda all: all | {"model.norm.weight": all["model.norm.weight"] * 0.6})
+    prompt = "12 + 30 = " * 8  # long enough for the prefix cache
+    async with a_bench(plan, rollout={"max_new_tokens": 48}) as bench:
+        for step, folder in enumerate((base, other, base)):
+            await bench.swap(release(folder, step))
+            group, model = await bench.group(prompt, answers=4), load_reference(folder)
+            gaps = [
+                abs(theirs - ours)
+                for each in group.answers
+                for theirs, ours in zip(
+                    each.logprobs, scores(model, group.prompt_tokens + each.tokens)[-len(each.tokens) :], strict=True
+                )
+            ]
+            print(
+                f"release {step}: probe gap {bench.fleet.replicas[0].gap:.3f}, sampled gap {statistics.fmean(gaps):.3f}"
+            )
+            assert statistics.fmean(gaps) < 0.08
+        assert bench.fleet.replicas[0].restarts == 0
+
+        newer, running = release(other, 3), [bench.group(prompt, number=number, answers=8) for number in range(8)]
+        before = await bench.fleet.replicas[0].client.tokens_processed()
+        while await bench.fleet.replicas[0].client.tokens_processed() == before:
+            await asyncio.sleep(0.005)
+        await bench.swap(newer)
+        answers = [answer for group in await asyncio.gather(*running) for answer in group.answers]
+        assert len(answers) == 64 and any(len(answer.releases) == 2 for answer in answers)
+
+        faults = {
+            "corrupt": lambda all: all | {VICTIM: all[VICTIM].flip(0)},
+            "missing": lambda all: {name: each for name, each in all.items() if name != VICTIM},
+            "renamed": lambda all: {name.replace("1.mlp.down_", "1.mlp.under_"): each for name, each in all.items()},
+        }
+        for name, fault in faults.items():
+            with pytest.raises(EngineError) as caught:
+                await bench.fleet.replicas[0]._reload(broken := release(changed(base, tmp_path / name, fault), 4, base))
+            print(f"{name}: {str(caught.value)[:200]}")
+        with pytest.raises((ProbeMissed, CannotStart)):
+            await bench.swap(broken)

@@ -1,0 +1,91 @@
+"""A node's replicas and rollouts, without a run around them."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+from tests.support.runs import a_job
+from yeto.exchange.assignment import EnginePlan
+from yeto.exchange.prompts import Row
+from yeto.exchange.releases.manifest import Manifest, Probe
+from yeto.exchange.releases.mirror import Copy
+from yeto.sampler.fleet import Fleet
+from yeto.sampler.prompting import Prompter
+from yeto.sampler.replica import Replica, Settings
+from yeto.sampler.rollout import Rollout, Sampling, Workshop
+from yeto.sampler.worker import engine_session
+from yeto.tasks.rewards import Rewards
+from yeto.tasks.tools import Toolbox
+
+FAKE_VLLM = Path(__file__).with_name("fake_vllm.py")
+
+
+def a_copy(folder, step, tokens, logprobs):
+    probe = Probe(tokens=tokens, logprobs=logprobs)
+    manifest = Manifest(format="bf16", step=step, derived_from=step, blocks="b", files=[], probe=probe)
+    return Copy(str(step), manifest, folder, f"digest {step}")
+
+
+class FakeVllm:
+    def __init__(self, folder):
+        self.folder, self.orders = folder, folder / "orders.json"
+        argv = [sys.executable, str(FAKE_VLLM), "serve", "{release}", "--port", "{port}"]
+        self.plan = EnginePlan(argv=argv, env={"FAKE_VLLM": str(self.orders)}, first_port=21000)
+
+    def order(self, **orders):
+        self.orders.with_suffix(".new").write_text(json.dumps(orders))
+        self.orders.with_suffix(".new").replace(self.orders)
+
+    def events(self, start):
+        return [line for line in self.orders.with_suffix(".events").read_text().splitlines() if line.startswith(start)]
+
+    def release(self, step, on_disk=None):
+        """The trainer's weights for step N add up to N + 2."""
+        (folder := self.folder / f"release-{step}").mkdir()
+        (folder / "config.json").write_text('{"eos_token_id": 0}')
+        (folder / "weights.json").write_text(json.dumps(on_disk or {"a": 1, "b": step + 1}))
+        return a_copy(folder, step, [1, 2, 3], [-2.0 - step] * 2)
+
+
+class Bench:
+    def __init__(self, shop, running):
+        self.shop, self.fleet, self.running = shop, shop.fleet, running
+
+    async def guarded(self, work):
+        """Raises what the fleet fails with."""
+        task = asyncio.ensure_future(work)
+        await asyncio.wait([task, self.running], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            task.cancel()
+            self.running.result()
+        return task.result()
+
+    def swap(self, copy):
+        return self.guarded(self.fleet.swap_to(copy))
+
+    def group(self, prompt="3+4", number=0, answers=2, oldest=0):
+        row = Row(messages=[{"role": "user", "content": prompt}], ground_truth=7, data_source="sums")
+        return asyncio.ensure_future(
+            self.guarded(Rollout(self.shop, row, Sampling(answers, 1.0), number, oldest).group(0))
+        )
+
+
+@contextlib.asynccontextmanager
+async def a_bench(plan, reload="in-place", replicas=1, hang_s=60, context=512, **job):
+    job = a_job(**{"rollout": {"max_new_tokens": 8}, **job})
+    async with engine_session() as session:
+        own = [Replica(plan, Settings(reload, job.release.tolerance("bf16"), hang_s), session) for _ in range(replicas)]
+        fleet = Fleet(own, interrupts=job.rollout.partial)
+        shop = Workshop(job, context, fleet, Rewards(job, {}), Prompter(job, Toolbox(job, {})), bytes.fromhex)
+        running = asyncio.create_task(fleet.run())
+        try:
+            await shop.prompter.prepare()
+            yield Bench(shop, running)
+        finally:
+            running.cancel()
+            for replica in own:
+                await replica.stop(grace=0)
+            await shop.rewards.pool.close()
+            await shop.prompter.toolbox.pool.close()

@@ -1,0 +1,82 @@
+"""One step as verl's formulas read, an answer at a time, on transformers' own model. It shares no code with yeto."""
+
+import math
+import statistics
+
+import torch
+
+from tests.support.models import load_reference, reference_grid
+
+
+def _round_tokens(_, inputs):
+    scale = inputs[0].detach().abs().amax(-1, keepdim=True) / 127.5
+    return inputs[0] + ((inputs[0] / scale).round().clamp(-128, 127) * scale - inputs[0]).detach()
+
+
+def _scores(model, group, answer, temperature, images):
+    tokens = torch.tensor([group.prompt_tokens + answer.tokens])
+    seen = {**images, "mm_token_type_ids": (tokens == model.config.image_token_id).int()} if group.images else {}
+    everything = (
+        model(tokens, use_cache=False, **seen).logits[0, len(group.prompt_tokens) - 1 : -1] / temperature
+    ).log_softmax(-1)
+    sampled = torch.tensor(answer.mask).bool()
+    return everything[range(len(answer.tokens)), answer.tokens][sampled], -(everything.exp() * everything).sum(-1)[
+        sampled
+    ]
+
+
+def plain_step(job, groups, reference=None, images=None):
+    """The gradient of the last mini-batch."""
+    model, settings, temperature = load_reference(job.model), job.algorithm, job.rollout.temperature
+    for name, module in model.named_modules():
+        if job.trainer.match_grid and ".mlp." in name and isinstance(module, torch.nn.Linear):
+            codes, scale = reference_grid(module.weight.data, 4)
+            module.weight.data = codes * scale.float()
+            module.register_forward_pre_hook(_round_tokens)
+    rows = []
+    for group in groups:
+        rewards = [answer.reward for answer in group.answers]
+        for answer in group.answers:
+            spread = statistics.stdev(rewards) + 1e-6 if settings.normalize_advantages else 1
+            old = _scores(model, group, answer, temperature, images)[0].detach()
+            gap = old - torch.tensor(answer.logprobs)[torch.tensor(answer.mask).bool()]
+            weight = (gap if settings.importance == "token" else gap.sum().expand_as(gap)).exp().clamp(max=2)
+            low, high = settings.rejection.get("token_k1", (1e-9, 1e9))
+            keep = (-gap >= math.log(low)) & (-gap <= math.log(high))
+            rows.append((group, answer, (answer.reward - statistics.mean(rewards)) / spread, old, weight, keep))
+    mean = torch.cat([row[4][: 1 if settings.importance == "sequence" else None] for row in rows]).mean()
+    masters = [each.detach().clone() for each in model.parameters()]
+    optimizer, size = (
+        torch.optim.AdamW(masters, job.optimizer.lr, weight_decay=0),
+        len(rows) // job.trainer.mini_batches,
+    )
+    for start in range(0, len(rows), size):
+        model.zero_grad()
+        total = sum(row[5].sum() for row in rows[start : start + size])
+        for group, answer, advantage, old, weight, keep in rows[start : start + size]:
+            logprobs, entropy = _scores(model, group, answer, temperature, images)
+            ratio = (
+                (logprobs - logprobs.detach() + (logprobs.detach() - old).mean()).exp()
+                if settings.name == "gspo"
+                else (logprobs - old).exp()
+            )
+            loss = torch.maximum(
+                -advantage * ratio, -advantage * ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+            )
+            loss = loss.clamp(max=-advantage * 3) if advantage < 0 and settings.name != "gspo" else loss
+            loss = loss * weight / (mean if settings.normalize_importance else 1) - settings.entropy_bonus * entropy
+            if settings.kl_weight:
+                distance = _scores(load_reference(reference), group, answer, temperature, images)[0].detach() - logprobs
+                loss = loss + settings.kl_weight * (distance.exp() - distance - 1)
+            divisors = {
+                "token-mean": total,
+                "seq-mean-token-mean": size * len(old),
+                "seq-mean-token-sum-norm": size * job.rollout.max_new_tokens,
+            }
+            (loss[keep].sum() / divisors[settings.aggregation]).backward()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            master.grad = parameter.grad
+        optimizer.step()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            parameter.data = master.bfloat16().float()  # as a release stores it
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}

@@ -1,0 +1,172 @@
+"""The real grants, merge, fold and restart policy, under seeded faults and delays. Only the processes are pretence."""
+
+import argparse
+import random
+from collections import Counter, defaultdict
+
+from yeto.agent import policy
+from yeto.config.job import Job
+from yeto.exchange import grants, merge
+from yeto.exchange.entries import Dataset, End, Entry, Fault, IslandSpec, Launch, Released, Trained
+from yeto.exchange.samples import Answer, Group
+from yeto.exchange.speeds import Speeds
+from yeto.exchange.state import RunState, incarnation_of, shard_name
+
+STEPS = 6
+STORM_S, CALM_S = 200, 3000
+"""Faults come in the first, and the run must finish within the second. One event takes a second."""
+
+
+class Broken(Exception):
+    pass
+
+
+def require(condition: object, invariant: str) -> None:
+    if not condition:
+        raise Broken(invariant)
+
+
+def _launch(chance: random.Random) -> Launch:
+    every = chance.choice([1, 1, 2])
+    rollout = {"prompts_per_step": chance.randint(1, 4), "staleness": chance.choice([0, 0.5, 2])}
+    rollout |= {"max_age": every - 1 + chance.randint(0, 2)}
+    settings = {"rollout": rollout, "release": {"every": every}, "faults": {"silence_s": 20, "max_restarts": 1000}}
+    job = Job.model_validate({"model": "m", "data": "d", "reward": "r", "steps": STEPS, **settings})
+    kind = {"family": "cpu", "role": "sampler", "format": "w4a8"}
+    trainer = {
+        "name": "trainer",
+        "cards": dict.fromkeys("tux", 1),
+        "spares": ["x"],
+        "sizes": chance.choice([[2], [1, 2]]),
+    }
+    islands = [{**kind, **trainer, "role": "trainer", "format": None}]
+    islands += [{**kind, "name": name, "cards": {name: 1}, "spares": [name] * (name == "c")} for name in "abc"]
+    specs, data = [IslandSpec.model_validate(each) for each in islands], Dataset(digest="d", rows=7)
+    return Launch(yeto_version="0", job=job, model_identity="m", data=data, islands=specs, formats=["w4a8"])
+
+
+class World:
+    def __init__(self, seed: int) -> None:
+        self.chance, self.now = random.Random(seed), 0
+        self.state = RunState().after(_launch(self.chance))
+        self.job = self.state.spec.job
+        self.shards: dict[str, list[Group]] = defaultdict(list)
+        self.down: dict[str, range] = {}
+        self.crashed: dict[int, str] = {}
+        self.frozen: set[int] = set()
+        self.fates: Counter[int] = Counter()
+        self.trainer: tuple[int, merge.Merge, Speeds, set[str]] | None = None
+
+    def enter(self, entry: Entry | None) -> None:
+        self.state = self.state.after(entry) if entry else self.state
+
+    def is_up(self, node: str) -> bool:
+        return self.now not in self.down.get(node, ())
+
+    def works(self, island: str) -> bool:
+        nodes, incarnation = self.state.placements.get(island), self.state.incarnations.get(island)
+        return bool(nodes and all(map(self.is_up, nodes))) and incarnation not in {*self.crashed, *self.frozen}
+
+    def strike(self) -> None:
+        node, kind = self.chance.choice(self.state.spec.nodes), self.chance.random()
+        own = [self.state.incarnations[name] for name, nodes in self.state.placements.items() if node in nodes]
+        if kind < 0.4 and self.is_up(node):
+            self.down[node] = range(self.now, self.now + self.chance.randint(5, 80))
+        elif kind < 0.8 or node != "a":
+            self.crashed |= dict.fromkeys(own, node)
+        else:  # nothing finds it, so its grants must move once another sampler has shown its pace
+            self.frozen |= set(own) if any(shard.startswith("b") for shard in self.shards) else set()
+
+    def agent(self) -> None:
+        node = self.chance.choice(self.state.spec.nodes)
+        if self.is_up(node):
+            faults = {at: Fault(node=node, what="", kind="crash") for at, own in self.crashed.items() if own == node}
+            silence = {peer: self.now - time.start for peer, time in self.down.items() if self.now in time}
+            self.enter(policy.decide(self.state, policy.Seen(node, 0, faults, silence)))
+
+    def sampler(self) -> None:
+        """Now and then an incarnation that is over, and does not know it, writes on."""
+        shard = self.chance.choice(
+            [*self.state.positions, *(shard_name(name, self.state.incarnations.get(name, 0)) for name in "abc")]
+        )
+        name, is_current = shard.partition("/")[0], incarnation_of(shard) in self.state.incarnations.values()
+        if shard not in self.state.positions or not (self.works(name) if is_current else self.chance.random() < 0.1):
+            return
+        done = {group.prompt for group in self.shards.get(shard, ())}
+        if mine := [each for each in self.state.open.values() if each.sampler == name and each.prompt not in done]:
+            grant = self.chance.choice(mine)
+            release = self.chance.randint(grant.oldest_release, self.state.released_step or 0)
+            answer = Answer(
+                tokens=[1], logprobs=[0], mask=[1], releases=[(release, 1)], reward=0, text="", truncated=False
+            )
+            unlucky = self.chance.random() < 0.1
+            self.shards[shard].append(
+                Group(prompt=grant.prompt, answers=[answer], dropped="unlucky" if unlucky else None)
+            )
+
+    def train(self) -> None:
+        if not self.works("trainer"):
+            return
+        if not self.trainer or self.trainer[0] != self.state.incarnations["trainer"]:
+            self.trainer = self.state.incarnations["trainer"], merge.Merge(), Speeds(), set()
+            self.enter(Released(format="w4a8", step=self.state.entered_steps, key="k"))
+        _, merging, speeds, drained = self.trainer
+        for shard in [each for each in self.state.positions if each not in drained and self.chance.random() < 0.7]:
+            for group in self.shards.get(shard, [])[merging.next_position(self.state, shard) :]:
+                merging.receive(self.state, shard, group)
+                speeds.heard(shard.partition("/")[0], 1.0, self.now)
+            drained |= {shard} if incarnation_of(shard) not in self.state.incarnations.values() else set()
+        if drop := merging.drops(self.state):
+            self.fates.update(list(drop.reasons))
+            self.enter(drop)
+        stalled = speeds.stalled(self.state, merging.delivered, self.now)
+        self.enter(grants.next_grants(self.state, merging.delivered, speeds.groups_per_second, stalled))
+        self.step(merging)
+
+    def step(self, merging: merge.Merge) -> None:
+        state, rollout = self.state, self.job.rollout
+        require(len(state.open) <= (self.job.release.every + rollout.staleness) * rollout.prompts_per_step, "budget")
+        if state.trained_steps < state.entered_steps:
+            if self.job.releases_after(state.entered_steps):
+                self.enter(Released(format="w4a8", step=state.entered_steps, key="k"))
+            self.enter(Trained(step=state.entered_steps))
+        elif state.trained_steps == STEPS:
+            self.enter(End(state="finished"))
+        elif step := merging.step(state, 1.0):
+            groups = [self.shards[place.shard][place.position] for place in step.groups]
+            require(all(step.step - 1 - each.oldest_release <= rollout.max_age for each in groups), "age")
+            self.fates.update(each.prompt for each in groups)
+            self.enter(step)
+            for arrival in merging.waiting.values():
+                unread = arrival.place.position >= self.state.positions[arrival.place.shard]
+                require(unread or arrival.place.prompt not in self.state.open, "a restart would skip a sample")
+
+    def run(self) -> None:
+        for self.now in range(STORM_S + CALM_S):
+            if self.now < STORM_S and self.chance.random() < 0.04:
+                self.strike()
+            if self.now % 600 == 599:  # the watchdog
+                self.crashed |= dict.fromkeys(self.frozen, "a")
+            self.chance.choice([self.agent, self.agent, self.sampler, self.sampler, self.sampler, self.train])()
+            if self.state.end:
+                break
+        require(self.state.end and self.state.end.state == "finished", "deadlock")
+        require(self.fates == Counter(range(self.state.next_prompt)), "each prompt is trained once, or dropped")
+
+
+def broken_schedules(seeds: range) -> dict[int, str]:
+    found = {}
+    for seed in seeds:
+        try:
+            World(seed).run()
+        except Broken as invariant:
+            found[seed] = str(invariant)
+    return found
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--schedules", type=int, default=10_000)
+    broken = broken_schedules(range(count := parser.parse_args().schedules))
+    print(f"{len(broken)} of {count} schedules broke an invariant. {broken or ''}")
+    raise SystemExit(bool(broken))
