@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PYTHON
 
-.PHONY: demo test lint servers
+.PHONY: demo test lint servers check-vllm
 
 demo: .venv/.train
 	$(BIN)/yeto rl launch --node-inventory inventories/local.yaml
 
 test: .venv/.train,dev servers
 	$(BIN)/python -m pytest $(TESTS)
+
+check-vllm: .venv/.train,dev
+	$(BIN)/python -m tools.check_vllm $(or $(VLLM),$(error Name the executable: make check-vllm VLLM=/path/to/vllm))
 
 lint: .venv/.train,dev
 	$(BIN)/ruff check .

@@ -7,8 +7,10 @@ import hypothesis
 import pytest
 
 from tests.support import models
+from tests.support.cli import assert_nothing_left
 from tools import pool as pools
 from tools import servers
+from tools.runs import run_processes
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
@@ -104,3 +106,13 @@ def tiny(tmp_path_factory):
         return made[family]
 
     return folder
+
+
+@pytest.fixture
+def leaves_nothing(tmp_path):
+    yield
+    try:
+        assert_nothing_left(tmp_path)
+    finally:
+        for process in run_processes(str(tmp_path)):
+            process.kill()

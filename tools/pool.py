@@ -62,7 +62,7 @@ class Pool:
         return self.folder / "private" / name
 
     def write_inventory(self, path: Path, nodes: list[dict[str, object]], **sections: object) -> Path:
-        defaults = {"family": "cpu", "host_memory_gib": 1, "python": sys.executable}
+        defaults = {"family": "cpu", "host_memory_gib": 8, "python": sys.executable}
         store = {"url": f"s3://{servers.BUCKET}/{os.urandom(3).hex()}", "endpoint": self.endpoint}
         content = {"store": store, "ssh_config": str(self.ssh_config), "defaults": defaults, "nodes": nodes, **sections}
         path.write_text(yaml.safe_dump(content, sort_keys=False))

@@ -35,7 +35,7 @@ def _resident(processes: Sequence[psutil.Process], module: str | None = None) ->
     total = 0
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            total += process.memory_info().rss if module is None or module in process.cmdline() else 0
+            total += process.memory_info().rss if module is None or process.cmdline()[1:] == ["-u", "-m", module] else 0
     return total
 
 

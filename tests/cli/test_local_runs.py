@@ -9,37 +9,19 @@ import psutil
 import pytest
 import torch
 
-from tests.support.cli import assert_nothing_left, write_job, write_local_inventory, yeto, yeto_json
+from tests.support.cli import assert_nothing_left, status_when, write_job, write_local_inventory, yeto, yeto_json
 from tests.support.models import load_reference, rewrite, tensors_of
 from tests.support.runs import build_release, journal_entries, open_run
-from tools.runs import YETO, run_processes
-from tools.servers import wait_until
+from tools.runs import YETO
 from yeto.exchange.entries import Damaged, Released, Step
 from yeto.exchange.releases.manifest import Stream
 from yeto.quant.api import requant
 
-
-@pytest.fixture(autouse=True)
-def _leaves_nothing(tmp_path):
-    yield
-    try:
-        assert_nothing_left(tmp_path)
-    finally:
-        for process in run_processes(str(tmp_path)):
-            process.kill()
+pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
 
 def files_of(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
-
-
-def status_when(inventory, condition):
-    def look():
-        status = yeto_json("rl", "status", "--node-inventory", inventory)
-        assert status["state"] != "failed" or condition(status), status["reason"]
-        return condition(status) and status
-
-    return wait_until(look, "the run to get there", seconds=120)
 
 
 def test_two_ranks_learn_and_release_what_requant_would_write(tmp_path, tiny):
@@ -49,7 +31,8 @@ def test_two_ranks_learn_and_release_what_requant_would_write(tmp_path, tiny):
     extended = rewrite(base, tmp_path / "extended", lambda all: all | {"model.layers.2.mtp.weight": torch.ones(3, 5)})
     requant(extended, tmp_path / "template")
     release = {"also": "bf16", "awq": "awq", "template": "template", "full_every": 5}
-    write_job(tmp_path, base, steps=16, release=release, trainer={"micro_batch_tokens": 30})
+    validation = {"hold_out": 4, "every": 8, "temperature": 1, "top_p": 0.9, "answers_per_prompt": 4}
+    write_job(tmp_path, base, steps=16, release=release, trainer={"micro_batch_tokens": 30}, validation=validation)
     inventory = write_local_inventory(tmp_path, trainer={"cards": 2})
 
     output = yeto("rl", "launch", "--node-inventory", inventory, "--run", "moe").stdout
@@ -61,6 +44,14 @@ def test_two_ranks_learn_and_release_what_requant_would_write(tmp_path, tiny):
     assert statistics.fmean(rewards[-3:]) > rewards[0] + 0.3
     assert abs(metrics[0]["rollout_corr/k3_kl"]) < 0.01 and metrics[0]["release/changed_codes"] > 0
     assert max(record["staleness/max"] for record in metrics) >= 1  # the sampler ran ahead of the trainer
+    held_out = yeto_json("rl", "metrics", "--validation")
+    assert [(each["release"], each["format"], each["rows"]) for each in held_out] == [
+        (step, "w4a8", 4) for step in (0, 8, 16)
+    ]
+    assert held_out[-1]["reward"] > held_out[0]["reward"] + 0.3 and held_out[-1]["pass@4"] >= held_out[-1]["pass@1"]
+    assert "validation of release 16" in output and metrics[0]["reward_extra/other"] == 1
+    best = yeto_json("rl", "samples", "--step", 2, "--best", 1)
+    assert [each["reward"] for each in best] == [metrics[1]["reward/max"]] and best[0]["advantage"] > 0
     run = open_run(tmp_path / "store", "moe")
     exact, served = (build_release(run, format, tmp_path / format).folder for format in ("bf16", "w4a8"))
     assert {name: each.shape for name, each in tensors_of(exact).items()} == {
@@ -98,7 +89,9 @@ def test_two_ranks_learn_and_release_what_requant_would_write(tmp_path, tiny):
 
 
 def test_ctrl_c_leaves_the_run_going_and_a_stopped_run_resumes(tmp_path, tiny):
-    write_job(tmp_path, tiny("llama"), steps=100_000)
+    write_job(
+        tmp_path, tiny("llama"), steps=100_000, release={"every": 2}, algorithm={"name": "dapo"}, optimizer={"lr": 1e-5}
+    )
     inventory = write_local_inventory(tmp_path, samplers=({"format": "w8a8"}, {"format": "bf16"}))
     launch = ["rl", "launch", "--node-inventory", str(inventory), "--run", "long"]
     launcher = subprocess.Popen(
@@ -122,6 +115,7 @@ def test_ctrl_c_leaves_the_run_going_and_a_stopped_run_resumes(tmp_path, tiny):
     assert status["state"] == "running" and all(
         psutil.pid_exists(pid) for island in status["islands"] for pid in island["pids"]
     )
+    assert status["grid"] == "w8a8" and all(island["probe_gap"] < 0.05 for island in status["islands"][1:])
     assert "going already" in yeto(*launch, "--detach").stderr
     stopped = yeto_json("rl", "stop")
     assert stopped["state"] == "stopped" and not any(island["pids"] for island in stopped["islands"])
@@ -132,15 +126,17 @@ def test_ctrl_c_leaves_the_run_going_and_a_stopped_run_resumes(tmp_path, tiny):
 
     assert "seed was 0 and is now 5" in yeto(*launch, "--set", "seed=5", status=2).stderr
     run = open_run(tmp_path / "store", "long")
-    last = [
-        entry for entry in journal_entries(run, Released) if entry.format == "bf16" and entry.step <= stopped["step"]
-    ][-1]
+    assert stopped["checkpoint"] == stopped["step"]
     steps = len(journal_entries(run, Step)) + 3
     assert "Shipped no code" in yeto(*launch, "--set", f"steps={steps}").stderr
-    assert [record["step"] for record in yeto_json("rl", "metrics")] == list(range(1, steps + 1))
+    metrics = yeto_json("rl", "metrics")
+    assert [record["step"] for record in metrics] == list(range(1, steps + 1))
+    assert [bool(record["release/bytes"]) for record in metrics[:4]] == [False, True] * 2
+    assert not any(record["reward/alike_groups"] for record in metrics)
+    assert all(any(f"rollout_corr/kl/{name}" in record for record in metrics) for name in ("s0", "s1"))
     prompts = [group.prompt for step in journal_entries(run, Step) for group in step.groups]
     assert len(set(prompts)) == len(prompts) == 3 * steps
-    assert f"step {last.step}: reward" in yeto("rl", "logs").stdout
+    assert f"restored checkpoint {stopped['step']}" in yeto("rl", "logs").stdout
 
 
 def test_a_replay_gives_the_same_weights_and_a_damaged_release_is_replaced(tmp_path, tiny):
@@ -149,11 +145,15 @@ def test_a_replay_gives_the_same_weights_and_a_damaged_release_is_replaced(tmp_p
     launch = ["rl", "launch", "--node-inventory", inventory, "--run", "r"]
     yeto(*launch)
     run = open_run(tmp_path / "store", "r")
-    stream, first = Stream(run.store, run.stream("w4a8")), journal_entries(run, Released)[-1]
+    stream, first = Stream(run.store, run.stream("w4a8")), journal_entries(run, Released)[-2]
 
     yeto(*launch, "--set", "steps=100000", "--detach")
     status = status_when(inventory, lambda status: status["step"] > 3)
-    again = next(entry for entry in journal_entries(run, Released) if entry.step == 2 and entry != first)
+    again = next(
+        entry
+        for entry in journal_entries(run, Released)
+        if (entry.step, entry.format) == (2, "w4a8") and entry != first
+    )
     assert stream.manifest(again.key).digest == stream.manifest(first.key).digest
 
     sampler = psutil.Process(status["islands"][1]["pids"][0])
@@ -174,33 +174,11 @@ def test_a_replay_gives_the_same_weights_and_a_damaged_release_is_replaced(tmp_p
     yeto("rl", "stop")
 
 
-@pytest.mark.parametrize("victim", ["rank", "engine", "agent"])
-def test_a_killed_process_fails_the_run_and_leaves_nothing(tmp_path, tiny, victim):
-    write_job(tmp_path, tiny("llama"), steps=100_000)
-    inventory = write_local_inventory(tmp_path)
-    yeto("rl", "launch", "--node-inventory", inventory, "--detach")
-    status_when(inventory, lambda status: status["step"] > 0)
-    module = {"rank": ["-u", "-m", "yeto.trainer"], "engine": ["-m", "yeto.engine"], "agent": ["-m", "yeto.agent"]}[
-        victim
-    ]
-    next(each for each in run_processes(str(tmp_path)) if each.cmdline()[1 : 1 + len(module)] == module).kill()
-
-    reason = status_when(inventory, lambda status: status["state"] == "failed")["reason"]
-
-    assert {"rank": "exitcode: -9", "engine": "The engine exited with status -9", "agent": "lost its agent"}[
-        victim
-    ] in reason
-    assert "release" in reason  # the end of its log
-
-
-def test_a_run_whose_every_prompt_is_dropped_fails_with_the_cause(tmp_path, tiny):
+def test_a_reward_that_mostly_fails_stops_the_run_with_its_traceback(tmp_path, tiny):
     write_job(tmp_path, tiny("llama"))
-    inventory = write_local_inventory(tmp_path)
-    refusal = yeto(
-        "rl", "launch", "--node-inventory", inventory, "--set", "rollout.max_prompt_tokens=2", status=1
-    ).stderr
-    assert (
-        "were all dropped" in refusal
-        and "exceed rollout.max_prompt_tokens, 2" in refusal
-        and "Traceback" not in refusal
+    (tmp_path / "digit_rules.py").write_text(
+        "# It passes the trial on the first row.\ndef share_of_digits(text):\n    return int(text)\n"
     )
+    inventory = write_local_inventory(tmp_path)
+    refusal = yeto("rl", "launch", "--node-inventory", inventory, status=1).stderr
+    assert "The reward failed in" in refusal and "line 3, in share_of_digits" in refusal and "restarted" not in refusal

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.runs import a_group, a_launch, open_run
+from yeto.errors import YetoError
 from yeto.exchange.entries import End, Released, Start, Trained
 from yeto.exchange.grants import next_grants
 from yeto.exchange.journal import SNAPSHOT_EVERY, FencedJournal, Journal, Superseded
@@ -12,7 +13,8 @@ from yeto.exchange.prompts import place_of
 from yeto.exchange.records import Malformed, NewerFormat, decode
 from yeto.exchange.samples import Group
 from yeto.exchange.speeds import Speeds
-from yeto.exchange.state import RunState
+from yeto.exchange.state import RunState, shard_name
+from yeto.trainer.feeder import Feeder
 
 
 @pytest.fixture
@@ -111,3 +113,17 @@ def test_a_grant_allows_the_oldest_release_that_the_age_limit_does():
         state = started(a_launch(rollout={"staleness": staleness})).after(Released(format="w4a8", step=9, key="k"))
         state = state.model_copy(update={"entered_steps": 9, "next_prompt": 72})
         assert next_grants(state, set(), {}).grants[0].oldest_release == oldest
+
+
+def test_a_run_whose_every_prompt_is_dropped_fails_with_the_cause(run):
+    journal = Journal(run)
+    for entry in (Start(island="trainer", nodes=["t"]), Start(island="a", nodes=["a"]), Start(island="b", nodes=[])):
+        journal.append(lambda _, entry=entry: entry)
+    journal.append(lambda _: Released(format="w4a8", step=0, key="k"))
+    feeder = Feeder(FencedJournal(run, "trainer", 1), 48)
+    with pytest.raises(YetoError, match="64 prompts were all dropped, most often because it is too long"):
+        for _ in range(9):
+            feeder.poll()
+            for prompt in journal.refresh().open:
+                group = Group(prompt=prompt, dropped=f"row {prompt}: it is too long")
+                run.store.put(run.sample_key(shard_name("a", 2), prompt), group.encode())

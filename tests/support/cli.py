@@ -48,13 +48,23 @@ def write_job(folder, model, **changes):
     (folder / "job.yaml").write_text(yaml.safe_dump(job | changes))
 
 
-def write_local_inventory(folder, trainer=None, samplers=({},)):
+def write_local_inventory(folder, trainer=None, samplers=({},), others=()):
     nodes = [{"name": "t", "role": "trainer", **(trainer or {})}]
     nodes += [{"name": f"s{number}", "role": "sampler", **each} for number, each in enumerate(samplers)]
-    defaults = {"ssh": "local", "family": "cpu", "host_memory_gib": 1, "work_dir": str(folder / "work")}
+    nodes += others
+    defaults = {"ssh": "local", "family": "cpu", "host_memory_gib": 2, "work_dir": str(folder / "work")}
     (folder / "nodes.yaml").write_text(yaml.safe_dump({"store": "file://store", "defaults": defaults, "nodes": nodes}))
     return folder / "nodes.yaml"
 
 
 def assert_nothing_left(marker):
     wait_until(lambda: not run_processes(str(marker)), "the run's processes to end", seconds=10)
+
+
+def status_when(inventory, condition):
+    def look():
+        status = yeto_json("rl", "status", "--node-inventory", inventory)
+        assert status["state"] != "failed" or condition(status), status["reason"]
+        return condition(status) and status
+
+    return wait_until(look, "the run to get there", seconds=120)

@@ -50,7 +50,7 @@ class Server:
             return {"choices": [{"prompt_logprobs": [None, *scores]}]}
         note(f"seed {body['seed']} n {body['n']}")
         said = next((text for cue, text in orders().get("script", []) if cue in self.text(body["prompt"])), None)
-        wanted = [*map(ord, said), END] if said else [ord("7")] * body["max_tokens"]
+        wanted = [*map(ord, said), END] if said else [orders().get("token", ord("7"))] * body["max_tokens"]
         tokens, logprobs, pauses = [], [], self.pauses
         while len(tokens) < min(len(wanted), body["max_tokens"]) and pauses == self.pauses:
             tokens, logprobs = [*tokens, wanted[len(tokens)]], [*logprobs, self.logprob()]
@@ -92,7 +92,8 @@ class Server:
                 return web.json_response(await self.rpc(body))
             case "/tokenize":
                 text = "".join(f"{each['role']}:{each['content']}\0\n" for each in body["messages"])
-                return web.json_response({"tokens": [*map(ord, text + "assistant:" * body["add_generation_prompt"])]})
+                tokens = [*map(ord, text + "assistant:" * body["add_generation_prompt"])]
+                return web.json_response({"tokens": [orders().get("token", each) for each in tokens]})
             case "/detokenize":
                 return web.json_response({"prompt": self.text(body["tokens"])})
             case "/metrics":

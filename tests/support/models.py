@@ -89,6 +89,10 @@ def save_tiny(family, folder):
             if "norm" in name or name.endswith(("bias", "gate.weight")):  # they start as constants, which hide mistakes
                 parameter += torch.randn_like(parameter) * 0.2
     model.bfloat16().save_pretrained(folder, max_shard_size="20kB")
+    return save_tokenizer(folder)
+
+
+def save_tokenizer(folder):
     vocabulary = {token: number for number, token in enumerate(["<s>", "</s>", "<unk>", *_CHARACTERS])}
     characters = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     characters.pre_tokenizer, characters.decoder = pre_tokenizers.Split(Regex("."), "isolated"), decoders.Fuse()

@@ -1,0 +1,135 @@
+"""The loop on a real mixture of experts in W4A8: its KL, and how often sampler and trainer pick different experts."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tools.runs import ROOT, YETO, launch, report
+from tools.servers import free_port
+from yeto.engine.batch import Batch, Request
+from yeto.exchange.entries import Step
+from yeto.exchange.journal import Journal
+from yeto.exchange.run import find_run
+from yeto.exchange.samples import Group
+from yeto.modeling.devices import join_island
+from yeto.modeling.experts import routers
+from yeto.modeling.serving import ServedModel
+from yeto.quant.source import Source
+from yeto.store.file import FileStore
+from yeto.trainer.batching import MicroBatch, lone_sequence
+from yeto.trainer.network import Network
+from yeto.trainer.sharding import Ranks
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def _watch(model: Any) -> list[torch.Tensor]:
+    """Each call of a layer's experts adds the sorted choices of its tokens."""
+    chosen: list[torch.Tensor] = []
+    for module in (each for each in model.modules() if hasattr(each, "gate_up_proj")):
+        module.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1].sort().values))
+    return chosen
+
+
+@torch.no_grad()
+def routing(scratch: Path, tokens: int = 24) -> None:
+    """The engine decodes token by token from the last release. The trainer's network then scores its answers whole."""
+    journal = Journal(run := find_run(FileStore(scratch / "runs"), None))
+    job, last = (
+        journal.refresh().spec.job,
+        [each.entry for each in journal.records() if isinstance(each.entry, Step)][-1],
+    )
+    for format in ("bf16", "w4a8"):
+        subprocess.run(
+            [*YETO, "rl", "export", run.name, scratch / format, "--format", format, "--store", run.store.url],
+            check=True,
+        )
+    os.environ.update(
+        RANK="0",
+        WORLD_SIZE="1",
+        LOCAL_RANK="0",
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(free_port()),
+        GLOO_SOCKET_IFNAME="lo",
+    )
+    device, source = join_island("cpu"), Source.open(scratch / "bf16")
+    served = ServedModel(scratch / "w4a8", device, packed=True).model
+    groups = [Group.model_validate_json(run.store.get(run.sample_key(at.shard, at.position))) for at in last.groups[:4]]
+    sampled, layers, answers = _watch(served), len(routers(served)), []
+    for group in groups:
+        batch, request = Batch(served, device.place, 1), Request(group.prompt_tokens, 1, tokens, 1.0, 0, set())
+        batch.waiting.append(request)
+        sampled.clear()
+        while batch.waiting or batch.running:
+            batch.advance()
+        answers.append(
+            (
+                group.prompt_tokens + request.choices[0].tokens,
+                torch.stack(sampled[layers:]).view(tokens - 1, layers, -1),
+            )
+        )
+    network = Network(source, job, Ranks(device, job.trainer), frozen=True)
+    scored = _watch(network.model)
+    for name, grid in {"on the grid": network.grid_of(source.quantized_layout("w4a8")), "off the grid": {}}.items():
+        network.refresh(grid)
+        missed = []
+        for sequence, theirs in answers:
+            scored.clear()
+            network.scores(MicroBatch([lone_sequence(sequence)], device.place), 1.0)
+            ours = torch.stack(scored, dim=1)[1 - tokens :]
+            missed.append((ours[..., None] != theirs[..., None, :]).all(-1))
+        report(
+            name,
+            routings_that_differ=torch.cat(missed).any(-1).float().mean().item(),
+            experts_that_differ=torch.cat(missed).float().mean().item(),
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        text = (ROOT / "inventories/local.yaml").read_text().replace("host_memory_gib: 8", "host_memory_gib: 16")
+        (inventory := Path(scratch, "local.yaml")).write_text(
+            text.replace("job.yaml", str(ROOT / "inventories/job.yaml"))
+        )
+        settings = {
+            "model": GRANITE,
+            "steps": options.steps,
+            "trainer.train_layers": options.layers,
+            "optimizer.lr": 1e-5,
+        }
+        outcome = launch(
+            inventory,
+            settings | {"rollout.prompts_per_step": 4, "rollout.max_new_tokens": 8, "algorithm.entropy_bonus": 0.001},
+        )
+        columns = {
+            name: outcome.column(name)
+            for name in (
+                "reward/mean",
+                "rollout_corr/kl",
+                "rollout_corr/k3_kl",
+                "release/changed_codes",
+                "release/bytes",
+            )
+        }
+        report(
+            "loop",
+            layers=options.layers,
+            peak_gib=outcome.peak_gib,
+            step_s=statistics.median(outcome.column("timing_s/step")),
+            **columns,
+        )
+        routing(Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
