@@ -105,7 +105,7 @@ def sizes(steps: int) -> None:
             report("codec", lr=lr, **_codec_rates(served, Path(scratch, "codec")))
 
 
-def transfers(rounds: int = 3) -> None:
+def transfers(rounds: int = 4) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         certificate = str(servers.write_certificate(folder / "certs"))
@@ -129,13 +129,19 @@ def transfers(rounds: int = 3) -> None:
                 "s5cmd_down": [*s5cmd, "s3://runs/theirs", folder / "down"],
             }
             results: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
-            for _ in range(rounds):
-                for name, command in commands.items():
-                    (folder / "down").unlink(missing_ok=True)
+            for turn in range(rounds):
+                # Whoever goes first pays for the page cache that the other then reuses, so they take turns at it.
+                for name in [f"{tool}_{way}" for way in ("up", "down") for tool in ("yeto", "s5cmd")[:: (-1) ** turn]]:
                     os.sync()
-                    results[name].append(timed(command, env))
+                    (folder / "down").unlink(missing_ok=True)
+                    results[name].append(timed(commands[name], env))
         for name, found in results.items():
-            report(name, seconds=statistics.median(each for each, _ in found), peak_mb=max(each for _, each in found))
+            report(
+                name,
+                seconds=statistics.median(each for each, _ in found),
+                fastest_s=min(found)[0],
+                peak_mb=max(each for _, each in found),
+            )
 
 
 def _requests(pool: Pool) -> int:

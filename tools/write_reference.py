@@ -1,27 +1,18 @@
 """Writes the tables of keys and cards into the docs, from the models' own docstrings. A test holds them current."""
 
-import ast
-import inspect
-import itertools
 import json
 import re
 
 from pydantic import BaseModel
 
 from tools.runs import ROOT
+from yeto.config.engine import Engine
 from yeto.config.inventory_file import CardEntry, InventoryFile, NodeEntry, Share
-from yeto.config.job import Job
+from yeto.config.job import VERL_NAMES, Job
+from yeto.config.reference import descriptions
 from yeto.config.store_address import StoreAddress
 from yeto.hardware.catalog import Catalog
-
-
-def _descriptions(model: type[BaseModel]) -> dict[str, str]:
-    found = {}
-    for owner in (each for each in reversed(model.__mro__) if each.__module__.startswith("yeto")):
-        for field, text in itertools.pairwise(ast.parse(inspect.getsource(owner)).body[0].body):
-            if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr):
-                found[field.target.id] = text.value.value
-    return found
+from yeto.hardware.versions import ASCEND_STACKS
 
 
 def _rows(model: type[BaseModel], prefix: str = "") -> list[str]:
@@ -34,7 +25,7 @@ def _rows(model: type[BaseModel], prefix: str = "") -> list[str]:
         shown = (
             "required" if field.is_required() else "" if default in (None, (), [], {}) else f"`{json.dumps(default)}`"
         )
-        rows.append(f"| `{prefix}{name}` | {shown.replace(chr(34), '')} | {_descriptions(model)[name]} |")
+        rows.append(f"| `{prefix}{name}` | {shown.replace(chr(34), '')} | {descriptions(model)[name]} |")
     return rows
 
 
@@ -43,7 +34,18 @@ def _table(name: str) -> str:
         catalog = Catalog()
         rows = [f"| `{family}` | {', '.join(catalog.names(family))} |" for family in ("npu", "ppu", "cuda")]
         return "\n".join(["| Family | Cards |", "|---|---|", *rows])
+    if name == "verl":
+        return "\n".join(
+            ["| verl | yeto |", "|---|---|", *(f"| `{theirs}` | `{ours}` |" for theirs, ours in VERL_NAMES.items())]
+        )
+    if name == "ascend":
+        rows = [
+            f"| {own} | {own} | {each.get('torch-npu', 'not known')} | {each['CANN']} |"
+            for own, each in ASCEND_STACKS.items()
+        ]
+        return "\n".join(["| vllm-ascend | vLLM | torch and torch_npu | CANN |", "|---|---|---|---|", *rows])
     models = {
+        "engine": Engine,
         "job": Job,
         "inventory": InventoryFile,
         "node": NodeEntry,

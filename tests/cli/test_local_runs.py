@@ -95,7 +95,12 @@ def test_ctrl_c_leaves_the_run_going_and_a_stopped_run_resumes(tmp_path, tiny):
     inventory = write_local_inventory(tmp_path, samplers=({"format": "w8a8"}, {"format": "bf16"}))
     launch = ["rl", "launch", "--node-inventory", str(inventory), "--run", "long"]
     launcher = subprocess.Popen(
-        [*YETO, *launch], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
+        [*YETO, *launch],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job's children ignore it
     )
     assert launcher.stdout.readline().startswith("step ")
     os.killpg(launcher.pid, signal.SIGINT)

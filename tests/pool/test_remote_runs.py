@@ -116,3 +116,15 @@ def test_a_missing_image_is_named(pool, container_node, tmp_path):
         prefix=pool.inside("head"),
     )
     assert "n2: podman cannot find the image localhost/absent:2" in refusal.stderr
+
+
+def test_certify_passes_on_the_cpu_pool_and_its_report_has_no_secret(pool, tmp_path):
+    nodes = [{"ssh": "n1", "role": "trainer", "env": {"MY_TOKEN": "hunter2hunter2"}}, {"ssh": "n2", "role": "sampler"}]
+    inventory = pool.write_inventory(tmp_path / "nodes.yaml", nodes)
+    report = yeto_json(
+        "nodes", "certify", "--node-inventory", inventory, "-o", tmp_path / "report.json", prefix=pool.inside("head")
+    )
+    assert report["ok"] and len(report["checks"]) == 6 and 0 < report["islands"][1]["probe_gap"] < 0.1
+    text = (tmp_path / "report.json").read_text()
+    assert "transformers" in text and "hunter2" not in text and KEYS["AWS_SECRET_ACCESS_KEY"] not in text
+    assert_nothing_left("certify-")

@@ -81,7 +81,11 @@ async def test_answers_follow_each_reload_and_wrong_weights_fail_the_probe(plan,
             await asyncio.sleep(0.005)
         await bench.swap(newer)
         answers = [answer for group in await asyncio.gather(*running) for answer in group.answers]
-        assert len(answers) == 64 and any(len(answer.releases) == 2 for answer in answers)
+        assert (
+            bench.fleet.replicas[0].restarts == 0
+            and len(answers) == 64
+            and any(len(answer.releases) == 2 for answer in answers)
+        )
 
         faults = {
             "corrupt": lambda all: all | {VICTIM: all[VICTIM].flip(0)},

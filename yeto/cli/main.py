@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from yeto import __version__
-from yeto.cli import launch, nodes, plan, quant, results, runs, store
+from yeto.cli import certify, launch, nodes, plan, quant, reports, results, runs, start, store
 from yeto.cli.output import print_json, say
 from yeto.errors import YetoError
 
@@ -23,6 +23,9 @@ rl.command()(launch.launch)
 rl.command()(plan.plan)
 rl.add_typer(runs.app)
 rl.add_typer(results.app)
+rl.add_typer(reports.app)
+nodes.app.command()(certify.certify)
+app.command()(start.init)
 app.add_typer(rl, name="rl")
 app.add_typer(nodes.app, name="nodes")
 app.add_typer(quant.app, name="quant")

@@ -33,17 +33,17 @@ def show(text: str) -> None:
     print(printable(text), flush=True)
 
 
-def print_json(value: Any) -> None:
+def json_text(value: Any) -> str:
     def plain(inner: Any) -> Any:
-        return (
-            dataclasses.asdict(inner)
-            if dataclasses.is_dataclass(inner) and not isinstance(inner, type)
-            else inner.model_dump()
-            if hasattr(inner, "model_dump")
-            else str(inner)
-        )
+        if dataclasses.is_dataclass(inner) and not isinstance(inner, type):
+            return dataclasses.asdict(inner)
+        return inner.model_dump() if hasattr(inner, "model_dump") else str(inner)
 
-    print(without_password(json.dumps(value, indent=2, default=plain)), flush=True)
+    return without_password(json.dumps(value, indent=2, default=plain))
+
+
+def print_json(value: Any) -> None:
+    print(json_text(value), flush=True)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

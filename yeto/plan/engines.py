@@ -68,6 +68,8 @@ def _vllm_arguments(island: Island, shape: Shape, reload: Reload, config: dict[s
         if island.engine.expert_parallel and has_experts(config) and shape.cards > 1
         else []
     )
+    if island.family == "cpu":  # there, a seeded request whose prompt is cut in two kills the engine
+        argv.append("--no-enable-chunked-prefill")
     if island.family != "cpu" or island.engine.memory_share:
         argv += ["--gpu-memory-utilization", str(memory_share(island))]
     return argv + (["--worker-extension-cls", EXTENSION] if reload == "auto" else [])

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from collections.abc import Awaitable, Callable
 
 from yeto.config.nodes import Island
 from yeto.errors import YetoError, last_lines, some
@@ -20,7 +21,19 @@ def _nodes(island: Island) -> list[str]:
     return [member.node.name for member in island.members]
 
 
-async def check_links(survey: Survey, island: Island) -> None:
+async def _on_each_island(survey: Survey, check: Callable[[Survey, Island], Awaitable[None]]) -> None:
+    """One after another where they share a machine, since they may then share a rendezvous port too."""
+    islands = survey.inventory.islands
+    hosts = [survey.reports[name].seen.hostname for island in islands for name in _nodes(island)]
+    for batch in [[island] for island in islands] if len(set(hosts)) < len(hosts) else [islands]:
+        await asyncio.gather(*(check(survey, island) for island in batch))
+
+
+async def check_links(survey: Survey) -> None:
+    await _on_each_island(survey, _check_links)
+
+
+async def _check_links(survey: Survey, island: Island) -> None:
     if len(island.members) > 1:
         await _check_rendezvous(survey, island)
         if island.family == "npu":
@@ -78,11 +91,7 @@ async def _check_card_ports(survey: Survey, island: Island) -> None:
 
 
 async def all_reduce(survey: Survey) -> None:
-    """One island after another where they share nodes, since they may share a rendezvous port too."""
-    shared = any(node.split for node in survey.inventory.nodes)
-    jobs = [_all_reduce(survey, island) for island in survey.inventory.islands]
-    for batch in [[job] for job in jobs] if shared else [jobs]:
-        await asyncio.gather(*batch)
+    await _on_each_island(survey, _all_reduce)
 
 
 async def _all_reduce(survey: Survey, island: Island) -> None:

@@ -63,7 +63,7 @@ class Preflight(Survey):
         for island in self.inventory.islands:
             check_island(island, self.reports)
         if self.passed:
-            await asyncio.gather(*(islands.check_links(self, island) for island in self.inventory.islands))
+            await islands.check_links(self)
 
     async def deploy(self, inputs: Inputs | None) -> None:
         wheels: dict[Platform, asyncio.Future[Bundle | None]] = {}

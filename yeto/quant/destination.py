@@ -48,10 +48,10 @@ def _source_times(file: OutputFile) -> list[int]:
 
 
 def content_digest(path: Path) -> str:
-    digest = blake3()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
+    digest, buffer = blake3(max_threads=blake3.AUTO), memoryview(bytearray(4 << 20))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
     return digest.hexdigest()
 
 

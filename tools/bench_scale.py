@@ -1,0 +1,106 @@
+"""The real feeder and `status` against MinIO, with many synthetic samplers and a long history."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.support.runs import a_launch, an_answer
+from tools import servers
+from tools.runs import YETO, report, timed
+from yeto.config.store_address import StoreAddress
+from yeto.exchange.entries import GroupPlace, Released, Start, Step, Trained
+from yeto.exchange.heartbeats import Heartbeat
+from yeto.exchange.journal import FencedJournal, Journal
+from yeto.exchange.metrics import write_metrics
+from yeto.exchange.run import Run
+from yeto.exchange.samples import Group
+from yeto.exchange.state import shard_name
+from yeto.report.status import TREND_STEPS
+from yeto.store.opening import open_store
+from yeto.trainer.feeder import Feeder
+
+PROMPTS_PER_SAMPLER, STEPS = 2, 3
+
+
+def with_history(run: Run, samplers: int, steps: int) -> FencedJournal:
+    """The history is folded in memory, and then written out as the journal would have."""
+    names = [f"s{number}" for number in range(samplers)]
+    launch = a_launch(names, steps=10**6, rollout={"prompts_per_step": PROMPTS_PER_SAMPLER * samplers, "staleness": 0})
+    entries = [launch, *(Start(island=each.name, nodes=each.usual_nodes) for each in launch.islands)]
+    for step in range(1, steps + 1):
+        entries += [
+            Step(step=step, lr=0, groups=[GroupPlace(prompt=0, shard="s0/0", position=0)], positions={}),
+            Trained(step=step),
+        ]
+    journal, pending = Journal(run), []
+    create, journal.refresh = run.store.create, lambda: journal.state
+    run.store.create = lambda key, data: pending.append((key, data)) or True
+    for entry in entries:
+        journal.append(lambda _, entry=entry: entry)
+    run.store.create = create
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda each: run.store.put(*each), pending))
+    fenced = FencedJournal(run, "trainer", 1)
+    fenced.state = fenced.refresh().model_copy(update={"next_prompt": steps * launch.job.rollout.prompts_per_step})
+    return fenced
+
+
+def measure(endpoint: str, samplers: int, history: int) -> None:
+    address = StoreAddress(url="s3://runs", endpoint=endpoint)
+    journal = with_history(Run(open_store(address), f"{samplers}-{history}"), samplers, history)
+    run, theirs, requests, positions = journal.run, open_store(address), [], Counter()
+    for name in ("get_with_age", "put", "_create"):
+        call = getattr(run.store, name)
+        setattr(run.store, name, lambda *arguments, call=call: requests.append(1) or call(*arguments))
+    feeder, seconds = Feeder(journal, 48), 0.0
+    for _ in range(STEPS):
+        started, step = time.monotonic(), journal.state.entered_steps
+        journal.append(lambda _, step=step: Released(format="w4a8", step=step, key="k"))
+        feeder.poll()
+        seconds += time.monotonic() - started
+        for grant in journal.state.open.values():
+            shard = shard_name(grant.sampler, journal.state.incarnations[grant.sampler])
+            group = Group(
+                prompt=grant.prompt,
+                prompt_tokens=[1] * 100,
+                answers=[an_answer([3] * 256, release=step)] * 8,
+                seconds=1,
+            )
+            theirs.put(run.sample_key(shard, positions[shard]), group.encode())
+            positions[shard] += 1
+        started = time.monotonic()
+        feeder.poll()
+        assert feeder.next_step()
+        seconds += time.monotonic() - started
+    samples, count = positions.total(), len(requests)
+    for step in range(history - TREND_STEPS, history + 1):
+        write_metrics(run, step, {"reward/mean": 0, "timing_s/step": 1, "timing_s/gen": 0})
+    for node in journal.state.agents:
+        theirs.put(run.heartbeat_key(node), Heartbeat(launch=0, counter=1).encode())
+    status = [
+        timed([*YETO, "rl", "status", run.name, "--store", "s3://runs"], {"AWS_ENDPOINT_URL": endpoint})[0]
+        for _ in range(3)
+    ]
+    report(
+        "scale",
+        samplers=samplers,
+        history=history,
+        requests_per_sample=count / samples,
+        merge_ms_per_sample=1e3 * seconds / samples,
+        status_s=statistics.median(status),
+    )
+
+
+def main() -> None:
+    os.environ.update(servers.KEYS | {"AWS_EC2_METADATA_DISABLED": "true"})
+    with tempfile.TemporaryDirectory() as scratch, servers.minio(Path(scratch)) as endpoint:
+        for samplers, history in ((26, 1000), (256, 1000), (26, 10_000)):
+            measure(endpoint, samplers, history)
+
+
+if __name__ == "__main__":
+    main()

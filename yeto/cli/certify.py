@@ -1,0 +1,109 @@
+"""`yeto nodes certify`."""
+
+import asyncio
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from yeto import __version__
+from yeto.cli.options import InventoryOption, StoreOption, store_address
+from yeto.cli.output import JsonOption, json_text, print_json, say, show
+from yeto.cli.views import preflight_text
+from yeto.errors import YetoError
+
+if TYPE_CHECKING:
+    from yeto.config.nodes import Inventory
+    from yeto.exchange.journal import Journal
+
+_SHARED_KEYS = ("name", "role", "family", "card", "cards", "hbm_gib", "host_memory_gib", "fabric", "runtime", "format")
+_LOG_LINES = 300
+
+
+def _outcome(journal: "Journal", inventory: "Inventory") -> dict[str, Any]:
+    from yeto.cli.following import follow
+    from yeto.exchange.metrics import read_metrics
+    from yeto.pool.stopping import clear_nodes, end_run
+    from yeto.report.audit import audit_run
+    from yeto.report.logs import LogReader
+    from yeto.report.status import read_status
+
+    try:
+        follow(journal, say)
+    finally:
+        asyncio.run(clear_nodes(journal.run, end_run(journal, say, at_once=True), inventory))
+    status, audit = read_status(journal), audit_run(journal)
+    metrics = read_metrics(journal.run, range(1, status.step + 1))
+    samplers = [each for each in status.islands if each.role == "sampler" and each.nodes]
+    checks = {
+        "the trainer took every step": status.state == "finished",
+        "the weights moved": any(each["actor/grad_norm"] for each in metrics),
+        "each engine loaded, changed weights and passed the probe": all(each.release for each in samplers),
+        "nothing had to be restarted": not any(each.restarts for each in status.islands),
+        "a checkpoint was saved": status.checkpoint is not None,
+        "the audit is clean": audit.ok,
+    }
+    lines = [f"[{line.island}@{line.node}] {line.text}" for line in LogReader(journal.run, None).new_lines()]
+    found = {"checks": checks, "error": status.reason, "islands": status.islands, "metrics": metrics}
+    return found | {"ok": all(checks.values()), "log": lines[-_LOG_LINES:]}
+
+
+def certify(
+    node_inventory: InventoryOption,
+    store: StoreOption = None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("yeto-certificate.json"),
+    as_json: JsonOption = False,
+) -> None:
+    """Take a tiny mixture of experts through the whole loop on your cards, and write a report without secrets.
+
+    Example: yeto nodes certify --node-inventory nodes.yaml
+    """
+    from yeto.config.inventory import load_inventory
+    from yeto.config.job_file import load_job
+    from yeto.exchange.journal import Journal
+    from yeto.plan.inputs import read_inputs
+    from yeto.plan.specimen import write_specimen
+    from yeto.pool.home import cache_folder
+    from yeto.pool.launching import Launcher, new_run_name
+    from yeto.pool.preflight import Preflight
+    from yeto.store.opening import with_environment
+
+    inventory = load_inventory(node_inventory)
+    address, nodes = (
+        with_environment(store_address(store, inventory)),
+        [each.model_dump(include=set(_SHARED_KEYS)) for each in inventory.nodes],
+    )
+    report: dict[str, Any] = {
+        "format_version": 1,
+        "yeto": __version__,
+        "ok": False,
+        "store": address.scheme,
+        "nodes": nodes,
+    }
+    output.touch()  # better to learn now that it can't be written
+
+    def note(preflight: Preflight) -> None:
+        say(preflight_text(preflight))
+        report["versions"] = {name: each.probe.versions for name, each in preflight.reports.items() if each.probe}
+
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        stack.callback(lambda: output.write_text(json_text(report) + "\n", encoding="utf-8"))
+        job = load_job(write_specimen(Path(scratch), sum(len(each.members) for each in inventory.samplers)))
+        try:
+            inputs = read_inputs(job, inventory, cache_folder() / "censuses")
+            report |= _outcome(
+                Journal(Launcher(inventory, inputs, address, f"certify-{new_run_name()}", say, note).launch()),
+                inventory,
+            )
+        except YetoError as error:
+            report["error"] = str(error)
+    if as_json:
+        print_json(report)
+        raise typer.Exit(0 if report["ok"] else 1)
+    for check, passed in report.get("checks", {}).items():
+        show(f"{'ok    ' if passed else 'FAILED'}  {check}")
+    if not report["ok"]:
+        raise YetoError(f"{report.get('error') or 'A check failed.'}\nThe report is in {output}.")
+    show(f"These nodes pass. The report is in {output}.")

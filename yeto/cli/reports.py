@@ -1,0 +1,60 @@
+"""`yeto rl report` and `track`."""
+
+import contextlib
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from yeto.cli.options import MaybeInventory, RunArgument, StoreOption, open_journal
+from yeto.cli.output import JsonOption, print_json, show
+from yeto.errors import BadInput
+
+app = typer.Typer()
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="The default is the latest.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("report.html"),
+    store: StoreOption = None,
+    node_inventory: MaybeInventory = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write one HTML file of charts, faults and answers, which works offline. Several runs overlay.
+
+    Example: yeto rl report first second -o compared.html
+    """
+    from yeto.report.page import render_page
+
+    names: list[str | None] = [*dict.fromkeys(runs)] if runs else [None]
+    journals = [open_journal(name, store, node_inventory) for name in names]
+    output.write_text(render_page(journals), encoding="utf-8")
+    print_json({"path": output, "runs": [each.run.name for each in journals]}) if as_json else show(f"Wrote {output}.")
+
+
+@app.command()
+def track(
+    run: RunArgument = None,
+    tensorboard: Annotated[Path | None, typer.Option(metavar="DIR", help="Write TensorBoard's events there.")] = None,
+    wandb: Annotated[str | None, typer.Option(metavar="PROJECT", help="Log to this Weights & Biases project.")] = None,
+    store: StoreOption = None,
+    node_inventory: MaybeInventory = None,
+) -> None:
+    """Copy a run's metrics to TensorBoard or Weights & Biases, until the run ends.
+
+    Example: yeto rl track --tensorboard logs/
+    """
+    from yeto.cli.following import statuses
+    from yeto.report import trackers
+
+    if not tensorboard and not wandb:
+        raise BadInput("Give --tensorboard DIR, --wandb PROJECT, or both.")
+    journal = open_journal(run, store, node_inventory)
+    with contextlib.ExitStack() as stack:
+        sinks = [stack.enter_context(trackers.tensorboard(tensorboard, journal))] if tensorboard else []
+        sinks += [stack.enter_context(trackers.weights_and_biases(wandb, journal))] if wandb else []
+        copier = trackers.Copier(journal, sinks)
+        for _ in statuses(journal):
+            copier.copy_news()
+    show(f"Copied {copier.steps} steps of {journal.run.name}.")

@@ -1,0 +1,132 @@
+"""Runs as Plotly figures, in plain dicts."""
+
+import html
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from yeto.exchange.entries import End, Exclude, JournalRecord, Launch, Start
+from yeto.exchange.journal import Journal
+from yeto.exchange.metrics import Metrics, read_metrics
+from yeto.exchange.validations import read_validations
+
+Figure = dict[str, Any]
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_CURVES = {
+    "Reward": "reward/mean",
+    "KL from sampler to trainer": "rollout_corr/kl",
+    "Entropy": "actor/entropy",
+    "Tokens in an answer": "response_length/mean",
+    "Tokens a second on each card": "perf/throughput",
+    "Bytes in a release": "release/bytes",
+}
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    metrics: list[Metrics]
+    validations: list[dict[str, object]]
+    records: list[JournalRecord]
+
+    @classmethod
+    def read(cls, journal: Journal) -> "History":
+        state = journal.refresh()
+        metrics = read_metrics(journal.run, range(1, state.trained_steps + 1))
+        return cls(
+            journal.run.name, metrics, read_validations(journal.run), list(journal.history(range(state.entries)))
+        )
+
+
+def _text(value: str) -> str:
+    """Plotly reads tags and templates in its labels."""
+    return html.escape(value, quote=False).replace("%{", "% {")
+
+
+def _figure(title: str, traces: list[Figure], x: str = "step", **layout: Any) -> Figure:
+    frame = {
+        "margin": {"l": 50, "r": 15, "t": 10, "b": 40},
+        "showlegend": len(traces) > 1,
+        "legend": {"orientation": "h", "y": 1.15},
+    }
+    axes = {"xaxis": {"title": {"text": x}}, "yaxis": {"rangemode": "tozero"}}
+    return {"title": title, "data": traces, "layout": frame | axes | layout}
+
+
+def _line(name: str, colour: str, points: list[tuple[Any, Any]], **style: str) -> Figure:
+    mode = "lines+markers" if len(points) < 50 else "lines"
+    return {
+        "name": _text(name),
+        "mode": mode,
+        "line": {"color": colour, **style},
+        "x": [x for x, _ in points],
+        "y": [y for _, y in points],
+    }
+
+
+def _timeline(run: History, colour: str) -> list[Figure]:
+    """A bar for each incarnation, and a cross at each fault."""
+    bars, crosses, since = [], [], dict[str, float]()
+    for record in run.records:
+        entry, minute = record.entry, (record.time - run.records[0].time) / 60
+        over = (
+            [entry.island]
+            if isinstance(entry, Start)
+            else list(since)
+            if isinstance(entry, End) or (isinstance(entry, Launch) and not entry.kept)
+            else []
+        )
+        bars += [(island, start, minute) for island in over if (start := since.pop(island, None)) is not None]
+        if isinstance(entry, Start) and entry.nodes:
+            since[entry.island] = minute
+        if isinstance(entry, Start | Exclude) and entry.fault:
+            crosses.append((entry.island if isinstance(entry, Start) else entry.node, minute, entry.fault.what))
+    bars += [(island, start, minute) for island, start in since.items()]
+    labels = [[_text(f"{run.name}: {each[0]}") for each in own] for own in (bars, crosses)]
+    spans = {"base": [start for _, start, _ in bars], "x": [end - start for _, start, end in bars]}
+    marks = {"x": [minute for _, minute, _ in crosses], "hovertext": [_text(what) for _, _, what in crosses]}
+    return [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "y": labels[0],
+            "name": "",
+            "marker": {"color": colour, "line": {"color": "white", "width": 2}},
+            **spans,
+        },
+        {
+            "mode": "markers",
+            "y": labels[1],
+            "name": "fault",
+            "marker": {"symbol": "x", "size": 12, "color": "black"},
+            **marks,
+        },
+    ]
+
+
+def figures(runs: list[History]) -> list[Figure]:
+    coloured = [(run, _COLOURS[number % len(_COLOURS)]) for number, run in enumerate(runs)]
+    found = [
+        _figure(
+            title,
+            [
+                _line(run.name, colour, [(each["step"], each.get(name)) for each in run.metrics])
+                for run, colour in coloured
+            ],
+        )
+        for title, name in _CURVES.items()
+    ]
+    held_out = []
+    for run, colour in coloured:
+        curves = defaultdict(list)
+        for each in run.validations:
+            curves[f"{run.name}, {each['data_source']}, {each['format']}"].append((each["release"], each.get("reward")))
+        held_out += [
+            _line(name, colour, points, dash=("solid", "dash", "dot")[at % 3])
+            for at, (name, points) in enumerate(curves.items())
+        ]
+    if held_out:
+        found.insert(1, _figure("Reward on held-out rows", held_out, showlegend=True))
+    traces = [trace for run, colour in coloured for trace in _timeline(run, colour)]
+    layout = {"showlegend": False, "barmode": "overlay", "yaxis": {"automargin": True, "type": "category"}}
+    return [*found, _figure("Islands and their faults", traces, "minutes", **layout)]

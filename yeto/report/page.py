@@ -1,0 +1,44 @@
+"""One HTML file that needs nothing else."""
+
+import contextlib
+import importlib.resources
+from pathlib import Path
+
+import jinja2
+
+from yeto.errors import BadInput
+from yeto.exchange.journal import Journal
+from yeto.report.charts import History, figures
+from yeto.report.recoveries import recoveries
+from yeto.report.samples import Sample, read_samples
+from yeto.report.status import read_status
+
+_SHOWN = 4
+
+
+def _best_and_worst(journal: Journal) -> list[Sample]:
+    with contextlib.suppress(BadInput):  # there may be no step yet
+        found = sorted(read_samples(journal, None), key=lambda each: -each.reward)
+        return found[:_SHOWN] + found[_SHOWN:][-_SHOWN:]
+    return []
+
+
+def render_page(journals: list[Journal]) -> str:
+    histories = list(map(History.read, journals))
+    runs = [
+        {
+            "status": read_status(journal),
+            "job": journal.state.spec.job,
+            "settings": journal.state.spec.model_dump_json(
+                indent=2, include={"job", "inventory", "versions", "yeto_version"}
+            ),
+            "recoveries": recoveries(history.records),
+            "samples": _best_and_worst(journal),
+        }
+        for journal, history in zip(journals, histories, strict=True)
+    ]
+    library = importlib.resources.files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True).from_string(
+        Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    )
+    return template.render(runs=runs, figures=figures(histories), library=library)

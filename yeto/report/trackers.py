@@ -1,0 +1,70 @@
+"""Copies a run's metrics to TensorBoard or Weights & Biases, from the machine that asks. No node needs their keys."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from yeto.errors import BadInput, YetoError
+from yeto.exchange.journal import Journal
+from yeto.exchange.metrics import read_metrics
+from yeto.exchange.validations import read_validations
+
+Sink = Callable[[int, dict[str, Any]], object]
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise BadInput(f"That needs the package {name}. Install it, or yeto's `trackers` extra.") from None
+
+
+@contextlib.contextmanager
+def tensorboard(folder: Path, journal: Journal) -> Iterator[Sink]:
+    with _library("tensorboardX").SummaryWriter(str(folder / journal.run.name), flush_secs=5) as writer:
+        yield lambda step, values: [writer.add_scalar(name, value, step) for name, value in values.items()]
+
+
+@contextlib.contextmanager
+def weights_and_biases(project: str, journal: Journal) -> Iterator[Sink]:
+    wandb = _library("wandb")
+    try:
+        run = wandb.init(
+            project=project, name=journal.run.name, config=journal.refresh().spec.job.model_dump(mode="json")
+        )
+    except wandb.Error as error:
+        raise YetoError(f"Weights & Biases refused: {error}") from None
+    with run:
+        run.define_metric("*", step_metric="step")  # a validation may come after later steps
+        yield lambda step, values: run.log({"step": step, **values})
+
+
+class Copier:
+    def __init__(self, journal: Journal, sinks: list[Sink]) -> None:
+        self._journal, self._sinks = journal, sinks
+        self.steps = 0
+        self._validations: set[str] = set()
+
+    def copy_news(self) -> None:
+        run, state = self._journal.run, self._journal.refresh()
+        records = read_metrics(run, range(self.steps + 1, state.trained_steps + 1))
+        news = [
+            (step, {k: v for k, v in each.items() if v is not None and k != "step"})
+            for step, each in enumerate(records, self.steps + 1)
+        ]
+        for each in read_validations(run) if state.spec.held_out and (news or state.end) else ():
+            if str(each) not in self._validations:
+                self._validations.add(str(each))
+                scores = {k: v for k, v in each.items() if k.startswith(("reward", "pass@")) and v is not None}
+                news.append(
+                    (
+                        int(str(each["step"])),
+                        {f"val/{each['data_source']}/{each['format']}/{k}": v for k, v in scores.items()},
+                    )
+                )
+        for sink in self._sinks:
+            for step, values in news:
+                sink(step, values)
+        self.steps = state.trained_steps
