@@ -9,7 +9,7 @@ demo: .venv/.train
 	$(BIN)/yeto rl launch --node-inventory inventories/local.yaml
 
 test: .venv/.train,dev servers
-	$(BIN)/python -m pytest $(TESTS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 15 $(TESTS)
 
 check-vllm: .venv/.train,dev
 	$(BIN)/python -m tools.check_vllm $(or $(VLLM),$(error Name the executable: make check-vllm VLLM=/path/to/vllm))

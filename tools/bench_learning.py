@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tools.runs import ROOT, launch, report
+from yeto.tasks.built_in import exact_number
 
 SECOND_TASK = object()
 ARMS: dict[str, dict[str, object]] = {
@@ -19,11 +20,38 @@ ARMS: dict[str, dict[str, object]] = {
 }
 
 
-def write_second_task(path: Path) -> None:
-    """Copying, not arithmetic, and in other words than the sums."""
-    pairs = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100) if a != b], 400)
-    rows = ({"prompt": f"Which is larger, {a} or {b}?", "answer": max(a, b)} for a, b in pairs)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+def second_task(count: int = 464) -> list[dict[str, object]]:
+    """Copying, not arithmetic, and in other words than the sums. The rows after the first 400 are held out."""
+    pairs = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100) if a != b], count)
+    return [{"prompt": f"Which is larger, {a} or {b}?", "answer": max(a, b)} for a, b in pairs]
+
+
+def exported_rewards(scratch: Path) -> dict[str, float]:
+    """Of each export on the held-out rows, greedily, in the built-in engine."""
+    import transformers
+
+    from tools.finished_runs import FinishedRun
+    from yeto.engine.batch import Batch, Request
+    from yeto.modeling.devices import Device
+    from yeto.modeling.serving import ServedModel
+
+    finished, device, rows, rewards = FinishedRun(scratch / "store"), Device.of("cpu"), second_task()[400:], {}
+    for format in ("w4a8", "bf16"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder := finished.export(format, scratch / format))
+        chats = tokenizer.apply_chat_template(
+            [[{"role": "user", "content": row["prompt"]}] for row in rows], add_generation_prompt=True
+        )
+        batch = Batch(ServedModel(folder, device, packed=True).model, device.place, len(rows))
+        batch.waiting += (
+            requests := [Request(each, 1, 10, 0, 0, {tokenizer.eos_token_id}) for each in chats["input_ids"]]
+        )
+        while batch.waiting or batch.running:
+            batch.advance()
+        texts = (tokenizer.decode(each.choices[0].tokens, skip_special_tokens=True) for each in requests)
+        rewards[f"held_out_in_{format}"] = statistics.fmean(
+            exact_number("", text, row["answer"]) for text, row in zip(texts, rows, strict=True)
+        )
+    return rewards
 
 
 def main() -> None:
@@ -35,10 +63,11 @@ def main() -> None:
     for arm in options.arms:
         for seed in options.seeds:
             with tempfile.TemporaryDirectory() as scratch:
-                write_second_task(larger := Path(scratch, "larger.jsonl"))
+                (larger := Path(scratch, "larger.json")).write_text(json.dumps(second_task()[:400]))
                 settings = {key: larger if value is SECOND_TASK else value for key, value in ARMS[arm].items()}
                 settings |= {"seed": seed, **dict(each.split("=", 1) for each in options.set)}
                 outcome = launch(ROOT / "inventories/local.yaml", settings, "--store", f"file://{scratch}/store")
+                exported = exported_rewards(Path(scratch)) if arm == "larger" and seed == options.seeds[0] else {}
             rewards, kl = outcome.column("reward/mean"), outcome.column("rollout_corr/kl")
             figures = {
                 "first_reward": rewards[0],
@@ -54,7 +83,7 @@ def main() -> None:
                 "peak_gib": outcome.peak_gib,
                 "median_release_bytes": statistics.median(outcome.column("release/bytes")),
             }
-            report(arm, seed=seed, **figures)
+            report(arm, seed=seed, **figures, **exported)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,19 @@
 """The loop on a real mixture of experts in W4A8: its KL, and how often sampler and trainer pick different experts."""
 
 import argparse
-import os
 import statistics
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tools.runs import ROOT, YETO, launch, report
-from tools.servers import free_port
+from tools.finished_runs import FinishedRun, one_rank
+from tools.runs import ROOT, launch, report
 from yeto.engine.batch import Batch, Request
-from yeto.exchange.entries import Step
-from yeto.exchange.journal import Journal
-from yeto.exchange.run import find_run
-from yeto.exchange.samples import Group
-from yeto.modeling.devices import join_island
 from yeto.modeling.experts import routers
 from yeto.modeling.serving import ServedModel
 from yeto.quant.source import Source
-from yeto.store.file import FileStore
 from yeto.trainer.batching import MicroBatch, lone_sequence
 from yeto.trainer.network import Network
 from yeto.trainer.sharding import Ranks
@@ -38,29 +30,11 @@ def _watch(model: Any) -> list[torch.Tensor]:
 
 
 @torch.no_grad()
-def routing(scratch: Path, tokens: int = 24) -> None:
+def routing(scratch: Path, tokens: int = 17) -> None:
     """The engine decodes token by token from the last release. The trainer's network then scores its answers whole."""
-    journal = Journal(run := find_run(FileStore(scratch / "runs"), None))
-    job, last = (
-        journal.refresh().spec.job,
-        [each.entry for each in journal.records() if isinstance(each.entry, Step)][-1],
-    )
-    for format in ("bf16", "w4a8"):
-        subprocess.run(
-            [*YETO, "rl", "export", run.name, scratch / format, "--format", format, "--store", run.store.url],
-            check=True,
-        )
-    os.environ.update(
-        RANK="0",
-        WORLD_SIZE="1",
-        LOCAL_RANK="0",
-        MASTER_ADDR="127.0.0.1",
-        MASTER_PORT=str(free_port()),
-        GLOO_SOCKET_IFNAME="lo",
-    )
-    device, source = join_island("cpu"), Source.open(scratch / "bf16")
-    served = ServedModel(scratch / "w4a8", device, packed=True).model
-    groups = [Group.model_validate_json(run.store.get(run.sample_key(at.shard, at.position))) for at in last.groups[:4]]
+    finished, device = FinishedRun(scratch / "runs"), one_rank()
+    job, groups, source = finished.job, finished.last_groups(), Source.open(finished.export("bf16", scratch / "bf16"))
+    served = ServedModel(finished.export("w4a8", scratch / "w4a8"), device, packed=True).model
     sampled, layers, answers = _watch(served), len(routers(served)), []
     for group in groups:
         batch, request = Batch(served, device.place, 1), Request(group.prompt_tokens, 1, tokens, 1.0, 0, set())

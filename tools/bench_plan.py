@@ -35,6 +35,19 @@ SHAPES = {
         2,
         {},
     ),
+    # The estimate's three constants for a processor were fitted to the shapes above, and not to those below.
+    "fused-experts": (
+        "granitemoe",
+        {
+            "hidden_size": 512,
+            "intermediate_size": 384,
+            "num_local_experts": 16,
+            "num_experts_per_tok": 2,
+            "num_hidden_layers": 8,
+        },
+        1,
+        {},
+    ),
     "vocabulary": (
         "qwen2",
         {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "vocab_size": 60_000},

@@ -1,5 +1,5 @@
 from tests.support.runs import a_launch
-from yeto.agent.policy import Seen, backoff_s, decide, watched_node
+from yeto.agent.policy import Seen, backoff_s, decide, on_sigterm, watched_node
 from yeto.exchange.entries import End, Exclude, Fault, Readmit, Start, Step, Stopping, Trained
 from yeto.exchange.state import RunState
 
@@ -76,3 +76,8 @@ def test_an_agent_of_an_ended_or_older_launch_enters_nothing():
 def test_every_node_is_watched_also_after_its_watcher_is_lost():
     assert sorted(watched_node(running(), node) for node in "tab") == ["a", "b", "t"]
     assert watched_node(settled(running(), "t", silence={"a": 61})[0], "t") == "b"
+
+
+def test_sigterm_stops_the_run_only_where_it_must():
+    assert [on_sigterm(running(), node).kind for node in "ta"] == ["stopping", "exclude"]
+    assert on_sigterm(running(samplers=["a"]), "a").kind == "stopping"

@@ -187,3 +187,12 @@ def test_a_reward_that_mostly_fails_stops_the_run_with_its_traceback(tmp_path, t
     inventory = write_local_inventory(tmp_path)
     refusal = yeto("rl", "launch", "--node-inventory", inventory, status=1).stderr
     assert "The reward failed in" in refusal and "line 3, in share_of_digits" in refusal and "restarted" not in refusal
+
+
+def test_steps_that_are_not_finite_change_nothing_and_five_fail_the_run(tmp_path, tiny):
+    write_job(tmp_path, tiny("llama"), steps=9, algorithm={"normalize_advantages": False})
+    (tmp_path / "digit_rules.py").write_text("def share_of_digits(text):\n    return sum(map(ord, text)) * 1e25\n")
+    failure = yeto("rl", "launch", "--node-inventory", write_local_inventory(tmp_path), "--run", "r", status=1).stderr
+    assert "not finite in 5 steps in a row" in failure
+    assert {(each["actor/skipped"], each["actor/grad_norm"]) for each in yeto_json("rl", "metrics")} == {(1, None)}
+    assert len({each.digest for each in journal_entries(open_run(tmp_path / "store", "r"), Released)}) == 1

@@ -87,14 +87,18 @@ async def test_answers_follow_each_reload_and_wrong_weights_fail_the_probe(plan,
             and any(len(answer.releases) == 2 for answer in answers)
         )
 
+        # A tensor that a reload leaves out keeps its old values, so the trainer's must have moved from those.
+        moved = changed(base, tmp_path / "moved", lambda all: all | {VICTIM: all[VICTIM].flip(0)})
         faults = {
-            "corrupt": lambda all: all | {VICTIM: all[VICTIM].flip(0)},
+            "corrupt": lambda all: all | {VICTIM: all[VICTIM].flip(1)},
             "missing": lambda all: {name: each for name, each in all.items() if name != VICTIM},
             "renamed": lambda all: {name.replace("1.mlp.down_", "1.mlp.under_"): each for name, each in all.items()},
         }
         for name, fault in faults.items():
+            broken = release(changed(moved, tmp_path / name, fault), 4, trainers=moved)
+            await bench.fleet.replicas[0].client.reload(base)
             with pytest.raises(EngineError) as caught:
-                await bench.fleet.replicas[0]._reload(broken := release(changed(base, tmp_path / name, fault), 4, base))
+                await bench.fleet.replicas[0]._reload(broken)
             print(f"{name}: {str(caught.value)[:200]}")
         with pytest.raises((ProbeMissed, CannotStart)):
             await bench.swap(broken)

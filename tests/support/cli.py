@@ -52,7 +52,7 @@ def write_local_inventory(folder, trainer=None, samplers=({},), others=()):
     nodes = [{"name": "t", "role": "trainer", **(trainer or {})}]
     nodes += [{"name": f"s{number}", "role": "sampler", **each} for number, each in enumerate(samplers)]
     nodes += others
-    defaults = {"ssh": "local", "family": "cpu", "host_memory_gib": 2, "work_dir": str(folder / "work")}
+    defaults = {"ssh": "local", "family": "cpu", "host_memory_gib": 4, "work_dir": str(folder / "work")}
     (folder / "nodes.yaml").write_text(yaml.safe_dump({"store": "file://store", "defaults": defaults, "nodes": nodes}))
     return folder / "nodes.yaml"
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 from tests.support.runs import a_job
@@ -76,7 +77,8 @@ class Bench:
 async def a_bench(plan, reload="in-place", replicas=1, hang_s=60, context=512, **job):
     job = a_job(**{"rollout": {"max_new_tokens": 8}, **job})
     async with engine_session() as session:
-        own = [Replica(plan, Settings(reload, job.release.tolerance("bf16"), hang_s), session) for _ in range(replicas)]
+        settings, links = Settings(reload, job.release.tolerance("bf16"), hang_s), tempfile.TemporaryDirectory()
+        own = [Replica(plan, settings, session, Path(links.name, str(number))) for number in range(replicas)]
         fleet = Fleet(own, interrupts=job.rollout.partial)
         shop = Workshop(job, context, fleet, Rewards(job, {}), Prompter(job, Toolbox(job, {})), bytes.fromhex)
         running = asyncio.create_task(fleet.run())
@@ -87,5 +89,6 @@ async def a_bench(plan, reload="in-place", replicas=1, hang_s=60, context=512, *
             running.cancel()
             for replica in own:
                 await replica.stop(grace=0)
+            links.cleanup()
             await shop.rewards.pool.close()
             await shop.prompter.toolbox.pool.close()

@@ -8,7 +8,7 @@ import time
 
 from yeto.agent.cards import CardWatcher
 from yeto.agent.child import Child
-from yeto.agent.policy import Seen, backoff_s, decide, is_halted, watched_node
+from yeto.agent.policy import Seen, backoff_s, decide, is_halted, on_sigterm, watched_node
 from yeto.errors import YetoError
 from yeto.exchange import heartbeats
 from yeto.exchange.assignment import Assignment, WorkerPlan
@@ -52,7 +52,7 @@ class Agent:
         adopt_orphans()  # as well as the supervisor, which may be killed
         signal.signal(signal.SIGTERM, lambda *_: self.terminated.set())
         try:
-            while self._is_wanted(state := self._enter_decisions()):
+            while (state := self._enter_decisions()) and self._is_wanted(state):
                 self._match_children(state)
                 if not self.beats or time.monotonic() - self.last_beat > heartbeats.INTERVAL_S:
                     self._listen(state)
@@ -70,10 +70,13 @@ class Agent:
     def _is_wanted(self, state: RunState) -> bool:
         return state.end is None and state.agents.get(self.node) == self.assignment.launch
 
-    def _enter_decisions(self) -> RunState:
+    def _enter_decisions(self) -> RunState | None:
+        """None if this node is to leave a run that goes on."""
         state, now = self.journal.refresh(), time.monotonic()
         if self.terminated.is_set() and self._is_wanted(state):
-            state = self.journal.stop(f"The agent on {self.node} got SIGTERM.")
+            state = self.journal.append(lambda state: on_sigterm(state, self.node))
+            if not state.stopping:
+                return None
         if now - self.last_beat > _OWN_STALL_S:  # others can't be blamed for time in which we could not look
             self.heard, self.silence, self.last_free = (None, now), {}, now
             for child in self.children.values():

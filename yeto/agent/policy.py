@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from yeto.errors import some
-from yeto.exchange.entries import End, Entry, Exclude, Fault, IslandSpec, Readmit, Start
+from yeto.exchange.entries import End, Entry, Exclude, Fault, IslandSpec, Readmit, Start, Stopping
 from yeto.exchange.state import RunState
 
 MAX_BACKOFF_S = 60.0
@@ -76,6 +76,16 @@ def decide(state: RunState, seen: Seen) -> Entry | None:
     return (
         _about_nodes(state, seen) or _about_placements(state) or _about_faults(state, faults) or _given_up(state, seen)
     )
+
+
+def on_sigterm(state: RunState, node: str) -> Exclude | Stopping | None:
+    """A node that is shut down just leaves, unless it trains or the run can't do without it."""
+    reason = f"The agent on {node} got SIGTERM."
+    if state.end or state.stopping or node not in state.agents:
+        return None
+    if node not in state.nodes_of(state.spec.trainer.name) and _can_work(state, node):
+        return Exclude(node=node, why="lost", fault=Fault(node=node, what=reason, kind="node"))
+    return Stopping(end=End(state="stopped", reason=reason))
 
 
 def _about_nodes(state: RunState, seen: Seen) -> Entry | None:

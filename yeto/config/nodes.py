@@ -22,6 +22,12 @@ def slug(name: str) -> str:
     )
 
 
+def _masked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: dict.fromkeys(inner, "***") if key == "env" else _masked(inner) for key, inner in value.items()}
+    return [_masked(inner) for inner in value] if isinstance(value, list) else value
+
+
 class Node(NodeEntry):
     name: str
     ssh: str
@@ -34,8 +40,11 @@ class Node(NodeEntry):
         return self.ssh == "local"
 
     def without_secrets(self) -> dict[str, Any]:
-        """A variable's value may be one."""
-        return {**self.model_dump(mode="json"), "env": dict.fromkeys(self.env, "***")}
+        """A variable's value may be one, and so may a container's argument."""
+        shown: dict[str, Any] = _masked(self.model_dump(mode="json"))
+        return shown | {
+            "container_args": [re.sub(r"(?s)([A-Z_]{2,}=).*", r"\1***", each) for each in self.container_args]
+        }
 
     def engine_of(self, share: Share) -> Engine:
         return (share.engine or self.engine or Engine()) if share.role == "sampler" else Engine()

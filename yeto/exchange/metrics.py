@@ -1,5 +1,6 @@
 """One record of figures for each completed step."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 from yeto.exchange.records import Record, require
@@ -20,6 +21,12 @@ def write_metrics(run: Run, step: int, values: Metrics) -> None:
     run.store.put(run.metrics_key(step), _StepMetrics(values={"step": step, **values}).encode())
 
 
+@functools.lru_cache(64)
+def _read_step(run: Run, step: int) -> Metrics:
+    """A completed step's record never changes, and a follower asks for the last few every second."""
+    return require(_StepMetrics, run.store, run.metrics_key(step)).values
+
+
 def read_metrics(run: Run, steps: range) -> list[Metrics]:
     with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(lambda step: require(_StepMetrics, run.store, run.metrics_key(step)).values, steps))
+        return list(pool.map(lambda step: _read_step(run, step), steps))

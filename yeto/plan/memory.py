@@ -9,12 +9,16 @@ from yeto.config.job import Format, Job, Offload
 from yeto.exchange.census import Census, is_trained, layer_of
 from yeto.plan.activations import Activations
 from yeto.quant.checkpoint import text_config
-from yeto.quant.families import is_vision, target_patterns
+from yeto.quant.families import has_experts, is_vision, target_patterns
 
 OFFLOADS: tuple[Offload, ...] = ("none", "optimizer", "full")
 _CARD_RUNTIME = 3 << 30
 """The driver's context, collectives' buffers and the allocator's slack. An idle Ascend card already uses that."""
-_PROCESS = 450 << 20
+_PROCESS = 560 << 20
+_HEAP_SLACK = 0.25
+"""On a processor, of all that is allocated afresh in each step. The heap never shrinks there."""
+_EXPERT_KERNELS = 400 << 20
+"""A processor compiles and keeps a kernel for each shape of product, and each expert's batch has its own."""
 _ON_HOST: dict[Offload, tuple[str, ...]] = {
     "none": (),
     "optimizer": ("masters and optimizer",),
@@ -72,12 +76,14 @@ class TrainerModel:
         phases = self._phases(shards, own, learning)
         if offload == "full":
             phases = [{name: size for name, size in phase.items() if name != "gradients"} for phase in phases]
-        device |= max(phases, key=lambda phase: sum(phase.values()))
+        device |= (peak := max(phases, key=lambda phase: sum(phase.values())))
         streams = [release_bytes(self.census, self.config, each, trained) // ranks for each in self.formats]
         archive = 0 if "bf16" in self.formats else release_bytes(self.census, self.config, "bf16", trained) // ranks
         host = {"process": _PROCESS, "snapshots and parents": 2 * sum(streams) + archive}
         host |= {name: device.pop(name, 2 * learning.total()) for name in _ON_HOST[offload]}
         if self.on_cpu:
+            host["allocator's slack"] = int(_HEAP_SLACK * (sum(peak.values()) + host["snapshots and parents"]))
+            host["process"] += _EXPERT_KERNELS * has_experts(self.config)
             return Estimate({}, dict(Counter(host) + Counter(device)))
         return Estimate({name: size for name, size in device.items() if size} | {"runtime": _CARD_RUNTIME}, host)
 

@@ -1,5 +1,6 @@
 """From an inventory and a job to the journal's launch entry and each node's workers."""
 
+import functools
 import hashlib
 from collections.abc import Mapping
 from typing import Any
@@ -84,9 +85,15 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
     )
 
 
-def node_identity(node: Node, *more: object) -> str:
-    """Of its variables only the names count, since a digest of a weak secret could be guessed."""
-    return hashlib.sha256(repr([node.without_secrets(), *more]).encode()).hexdigest()
+@functools.cache
+def _slow_digest(text: str, salt: str) -> bytes:
+    return hashlib.pbkdf2_hmac("sha256", text.encode(), salt.encode(), 50_000)
+
+
+def node_identity(node: Node, run: str, *more: object) -> str:
+    """It goes to the store, so what may be secret is hashed slowly, to make it hard to guess."""
+    private = repr([node.env, node.container_args, [node.engine_of(share).env for share in node.shares]])
+    return hashlib.sha256(repr([node.without_secrets(), _slow_digest(private, run), *more]).encode()).hexdigest()
 
 
 def plan_workers(

@@ -64,7 +64,7 @@ class Launcher:
         spec = plan_launch(self.inventory, self.inputs)
         code = [own_code().name, *(Bundle("function", files).name for files in self.inputs.functions.values())]
         spec = spec.model_copy(
-            update={"identities": {node.name: node_identity(node, code) for node in self.inventory.nodes}}
+            update={"identities": {node.name: node_identity(node, self.name, code) for node in self.inventory.nodes}}
         )
         if not before.launch:
             return spec

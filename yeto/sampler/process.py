@@ -50,6 +50,12 @@ def port_block(plan: EnginePlan, attempt: int) -> int:
     return (plan.first_port or 0) + attempt % PORT_ATTEMPTS * (PORTS_PER_REPLICA // PORT_ATTEMPTS)
 
 
+def point(link: Path, folder: Path) -> None:
+    """An engine starts on a path that stays. It may read its tokenizer later, and its compile cache is keyed by it."""
+    link.with_suffix(".new").symlink_to(folder)
+    link.with_suffix(".new").replace(link)
+
+
 def _environment(plan: EnginePlan, attempt: int) -> dict[str, str]:
     variables = dict(os.environ) | plan.env
     if plan.is_vllm:  # yeto's private packages must not shadow the vendor's

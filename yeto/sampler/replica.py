@@ -4,6 +4,7 @@ import asyncio
 import logging
 import statistics
 from dataclasses import dataclass
+from pathlib import Path
 
 import aiohttp
 
@@ -11,7 +12,7 @@ from yeto.errors import YetoError
 from yeto.exchange.assignment import EnginePlan, Reload
 from yeto.exchange.releases.mirror import Copy
 from yeto.sampler.client import EngineClient, EngineError
-from yeto.sampler.process import PORT_ATTEMPTS, START_TIMEOUT_S, CannotStart, EngineProcess, port_block
+from yeto.sampler.process import PORT_ATTEMPTS, START_TIMEOUT_S, CannotStart, EngineProcess, point, port_block
 from yeto.sampler.spanning import Head
 
 log = logging.getLogger(__name__)
@@ -36,10 +37,10 @@ def distance(scores: list[float], others: list[float]) -> float:
 
 class Replica:
     def __init__(
-        self, plan: EnginePlan, settings: Settings, session: aiohttp.ClientSession, head: Head | None = None
+        self, plan: EnginePlan, settings: Settings, session: aiohttp.ClientSession, link: Path, head: Head | None = None
     ) -> None:
         self.plan, self.settings, self.reload = plan, settings, settings.reload
-        self._session, self._head = session, head
+        self._session, self._link, self._head = session, link, head
         self.process: EngineProcess | None = None
         self.restarts = 0
         """Those that a fault called for."""
@@ -53,6 +54,7 @@ class Replica:
 
     async def take(self, copy: Copy) -> None:
         """Serve `copy`, by the quickest way that passes its probe. No request may be running."""
+        point(self._link, copy.folder)
         if self.process and self.reload != "restart":
             try:
                 await self._reload(copy)
@@ -122,7 +124,7 @@ class Replica:
             await self.stop()
             if self._head:
                 await self._head.start(copy.release, attempt, port_block(self.plan, attempt))
-            self.process = EngineProcess(self.plan, copy.folder, self._session, attempt)
+            self.process = EngineProcess(self.plan, self._link, self._session, attempt)
             healthy = self.process.wait_until_healthy(self.settings.hang_s)
             try:
                 await (self._head.unless_a_peer_fails(healthy) if self._head else healthy)

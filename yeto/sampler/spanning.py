@@ -11,7 +11,7 @@ from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.records import Malformed, Record, read
 from yeto.exchange.releases.mirror import Mirror
 from yeto.hardware.failures import diagnose
-from yeto.sampler.process import CannotStart, EngineProcess
+from yeto.sampler.process import CannotStart, EngineProcess, point
 
 
 class Cue(Record):
@@ -98,7 +98,8 @@ async def follow_head(context: WorkerContext, head: str, mirror: Mirror, session
                 await asyncio.to_thread(mirror.adopt, built)
                 built = None
             assert mirror.current and mirror.current.release == cue.serve, "the head waits until it is built"
-            engine = EngineProcess(plan, mirror.current.folder, session, cue.attempt, cue.rpc_port)
+            point(link := mirror.folder / "engine", mirror.current.folder)
+            engine = EngineProcess(plan, link, session, cue.attempt, cue.rpc_port)
             reply = reply.model_copy(update={"start": cue.start, "failure": None})
             context.progress.update(ready=True, release=mirror.current.manifest.step, digest=mirror.current.digest)
         elif cue.release != reply.release:

@@ -38,7 +38,10 @@ class Sampler:
         self.rows = StoredRows(self.journal.run, spec.data)
         head = Head(context, peers) if (peers := self.island.replica_nodes(node)[1:]) else None
         settings = Settings(context.plan.reload, self.job.release.tolerance(self.island.format), self.job.faults.hang_s)
-        replicas = [Replica(plan, settings, session, head) for plan in context.plan.engines]
+        replicas = [
+            Replica(plan, settings, session, mirror.folder / f"engine-{number}", head)
+            for number, plan in enumerate(context.plan.engines)
+        ]
         self.fleet = Fleet(replicas, interrupts=self.job.rollout.partial, head=head)
         places = context.assignment.functions
         self.shop = Workshop(
