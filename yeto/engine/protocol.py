@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasPath, BaseModel, ConfigDict, Field
 
 from yeto.engine.batch import Choice
 
@@ -63,7 +63,7 @@ class DetokenizeBody(_Body):
 
 class RpcBody(_Body):
     method: str
-    arguments: dict[str, Any] = Field(default_factory=dict, alias="kwargs")
+    arguments: dict[str, Any] = Field(default_factory=dict, validation_alias=AliasPath("kwargs"))
 
 
 def choice_reply(index: int, choice: Choice, body: CompletionBody, tokenizer: Any) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class Copier:
     def copy_news(self) -> None:
         run, state = self._journal.run, self._journal.refresh()
         records = read_metrics(run, range(self.steps + 1, state.trained_steps + 1))
-        news = [
+        news: list[tuple[int, dict[str, Any]]] = [
             (step, {k: v for k, v in each.items() if v is not None and k != "step"})
             for step, each in enumerate(records, self.steps + 1)
         ]
