@@ -55,7 +55,21 @@ class Pool:
 
     def inside(self, name: str) -> list[str]:
         """What to put before a command to run it on that host's network."""
-        return ["nsenter", f"--net=/run/netns/{self.prefix}-{name}"] if self.isolated else []
+        return ["nsenter", f"--net={self.namespace(name)}"] if self.isolated else []
+
+    def namespace(self, name: str) -> Path:
+        return Path(f"/run/netns/{self.prefix}-{name}")
+
+    @contextlib.contextmanager
+    def switched(self, *ports: str, to: str = "down", back: str = "up") -> Iterator[None]:
+        """Changes the switch's ports for a while. A node's is `NAME-eth0`, and the store's is `br0`."""
+        for port in ports:
+            self._ip("switch", f"link set {port} {to}")
+        try:
+            yield
+        finally:
+            for port in ports:
+                self._ip("switch", f"link set {port} {back}")
 
     def home(self, name: str) -> Path:
         """The node's home, as this machine sees it. Its `bin` is first on the node's PATH."""

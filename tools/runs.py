@@ -19,6 +19,14 @@ ROOT = Path(__file__).parent.parent
 YETO = [sys.executable, "-m", "yeto"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEMORY_LIMIT = 15e9
+COMMANDS = {
+    "rank": ["-u", "-m", "yeto.trainer"],
+    "torchrun": ["-m", "torch.distributed.run"],
+    "engine": ["-m", "yeto.engine"],
+    "sampler": ["-m", "yeto.sampler"],
+    "agent": ["-m", "yeto.agent"],
+    "supervisor": ["-m", "yeto.agent.supervisor"],
+}
 
 
 def run_processes(marker: str) -> list[psutil.Process]:
@@ -31,11 +39,20 @@ def run_processes(marker: str) -> list[psutil.Process]:
     return found
 
 
-def _resident(processes: Sequence[psutil.Process], module: str | None = None) -> int:
+def running(marker: str, kind: str) -> list[psutil.Process]:
+    """Those of one kind."""
+    command, found = COMMANDS[kind], []
+    for process in run_processes(marker):
+        with contextlib.suppress(psutil.Error):
+            found += [process] if process.cmdline()[1 : 1 + len(command)] == command else []
+    return found
+
+
+def _resident(processes: Sequence[psutil.Process]) -> int:
     total = 0
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            total += process.memory_info().rss if module is None or process.cmdline()[1:] == ["-u", "-m", module] else 0
+            total += process.memory_info().rss
     return total
 
 
@@ -75,7 +92,7 @@ def launch(inventory: Path, settings: Mapping[str, object], *options: str, prefi
         while launcher.poll() is None:
             processes, step = run_processes(name), max(reached) + 1
             peak = max(peak, _resident([launcher, *processes]))
-            trainer_gib[step] = max(trainer_gib.get(step, 0), _resident(processes, "yeto.trainer") / 2**30)
+            trainer_gib[step] = max(trainer_gib.get(step, 0), _resident(running(name, "rank")) / 2**30)
             if peak > MEMORY_LIMIT:
                 raise SystemExit(f"The run passed {MEMORY_LIMIT / 1e9:.0f} GB, and was stopped.")
             time.sleep(1)

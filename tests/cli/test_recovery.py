@@ -9,21 +9,14 @@ import pytest
 from tests.support.cli import status_when, write_job, write_local_inventory, yeto, yeto_json
 from tests.support.fleets import FAKE_VLLM
 from tests.support.runs import journal_entries, open_run
-from tools.runs import run_processes
+from tools.runs import running
 from yeto.exchange.entries import Checkpointed, Released, Step
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
-COMMANDS = {
-    "rank": ["-u", "-m", "yeto.trainer"],
-    "torchrun": ["-m", "torch.distributed.run"],
-    "engine": ["-m", "yeto.engine"],
-    "sampler": ["-m", "yeto.sampler"],
-}
 
 
-def process(folder, victim):
-    command = COMMANDS[victim]
-    return next(each for each in run_processes(str(folder)) if each.cmdline()[1 : 1 + len(command)] == command)
+def process(folder, kind):
+    return running(str(folder), kind)[0]
 
 
 def restarts(status):
@@ -137,6 +130,24 @@ def test_nodes_join_leave_and_are_replaced_while_the_others_work_on(tmp_path, ti
     yeto("rl", "stop", "--now")
     audit = yeto_json("rl", "audit")
     assert audit["ok"] and audit["trained"] == 3 * len(journal_entries(run, Step))
+
+
+def test_under_hybrid_sharding_a_surviving_rank_saves_the_last_step(tmp_path, tiny):
+    write_job(tmp_path, tiny("llama"), steps=100_000, checkpoint={"every": 1000}, trainer={"shard_ranks": 1})
+    inventory, run = write_local_inventory(tmp_path, trainer={"cards": 2}), open_run(tmp_path / "store", "r")
+    yeto("rl", "launch", "--node-inventory", inventory, "--run", "r", "--detach")
+    status_when(inventory, lambda status: status["step"] > 2)
+    (sampler := process(tmp_path, "sampler")).suspend()
+    status_when(inventory, lambda status: not status["unmerged"] and status["waiting_for"] == "samples")
+    step = status_when(inventory, lambda status: status["step"] == len(journal_entries(run, Step)))["step"]
+
+    next(each for each in running(str(tmp_path), "rank") if each.environ()["RANK"] == "0").kill()
+    sampler.resume()
+
+    status = going_on(inventory, lambda status: restarts(status) == [1, 0])
+    assert status["checkpoint"] == step and "lost rank 0" in status["last_fault"]["what"]
+    yeto("rl", "stop", "--now")
+    assert f"restored checkpoint {step}" in yeto("rl", "logs").stdout and yeto_json("rl", "audit")["ok"]
 
 
 def test_a_worker_that_keeps_crashing_fails_the_run_with_the_end_of_its_log(tmp_path, tiny):

@@ -43,6 +43,7 @@ class Child:
         self.process: subprocess.Popen[bytes] | None = None
         self._tick, self._ticked_at = last_tick(incarnation), time.monotonic()
         self._fault: tuple[Fault, float] | None = None
+        self._dismissed_at: float | None = None
         self._never_started = "lost its agent"
         if self.folder.exists():  # an agent before this one started it, and the supervisor has swept it
             return
@@ -104,6 +105,7 @@ class Child:
                 if process.status() == psutil.STATUS_STOPPED:
                     rank = process.environ().get("RANK")
                     stopped.append(f"rank {rank}" if rank else f"process {pid}")
+                    process.kill()  # or its peers' grace time would be spent waiting for it
                 elif {"yeto.trainer", "yeto.sampler"} & set(words) and "torch.distributed.run" not in words:
                     process.send_signal(STACK_SIGNAL)
         time.sleep(0.5)
@@ -132,6 +134,13 @@ class Child:
             remedy=str(signature) if signature and str(signature) not in recent else "",
             log=last_lines(text),
         )
+
+    def is_leaving(self, grace_s: float) -> bool:
+        """The first call sends SIGTERM. True while the worker uses its grace time."""
+        if self.process and self._dismissed_at is None:
+            self._dismissed_at = time.monotonic()
+            self.process.terminate()
+        return self.is_running and time.monotonic() - (self._dismissed_at or 0) < grace_s
 
     def remove(self, others: Iterable["Child"]) -> None:
         """Kill all that is below the agent and is not another island's, since an orphan shows no parent."""

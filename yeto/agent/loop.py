@@ -101,15 +101,28 @@ class Agent:
     def _match_children(self, state: RunState) -> None:
         for plan in self.assignment.workers:
             wanted = state.incarnations[plan.island] if self.node in state.placements.get(plan.island, ()) else None
+            rescues = state.spec.job.rescues and plan.island == state.spec.trainer.name
             if (child := self.children.get(plan.island)) and child.incarnation != wanted:
+                if rescues and child.is_leaving(state.spec.job.checkpoint.grace_s):
+                    continue
                 del self.children[plan.island]
                 child.remove(list(self.children.values()))
             if wanted is not None and plan.island not in self.children and not state.stopping:
+                if rescues and self._rendezvous_is_taken(state):
+                    continue
                 delay = backoff_s(state.failures.get(plan.island, 0))
                 if self.not_before.setdefault(wanted, time.monotonic() + delay) <= time.monotonic():
                     self.children[plan.island] = Child(
                         plan, placed_command(plan, state, self.node), wanted, self.run, self.node
                     )
+
+    def _rendezvous_is_taken(self, state: RunState) -> bool:
+        """By the first node's old torchrun, whose ranks are still saving."""
+        island = state.spec.trainer.name
+        first = state.placements[island][0]
+        found = first != self.node and read_heartbeat(self.run, first, state.agents[first])
+        worker = found and found[0].workers.get(island)
+        return bool(worker and worker.pids and worker.incarnation != state.incarnations[island])
 
     def _listen(self, state: RunState) -> None:
         """Silence is measured on our own clock."""

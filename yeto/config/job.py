@@ -220,6 +220,11 @@ class Job(Section):
     def validates(self) -> bool:
         return bool(self.validation.data or self.validation.hold_out)
 
+    @property
+    def rescues(self) -> bool:
+        """Whether a failed rank may leave a whole state behind, and its peers have time to save it."""
+        return bool(self.trainer.shard_ranks and self.checkpoint.grace_s)
+
     def releases_after(self, step: int) -> bool:
         return step % self.release.every == 0 or step == self.steps
 

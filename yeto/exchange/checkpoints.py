@@ -1,12 +1,14 @@
 """A checkpoint's records, and what it lets the store forget. One exists once the journal has it."""
 
+import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from yeto.config.job import Job
 from yeto.exchange.entries import Checkpointed
-from yeto.exchange.records import Part, Record
+from yeto.exchange.journal import Journal
+from yeto.exchange.records import Malformed, Part, Record, require
 from yeto.exchange.releases.manifest import Entry
 from yeto.exchange.run import Run
 from yeto.store.base import Store
@@ -35,9 +37,21 @@ class Index(RankFiles):
 class Place(Part):
     """Where the trainer stood as it took a step."""
 
+    step: int
     journal: int
     """No later step is entered before this entry."""
     positions: dict[str, int]
+
+
+class Rescued(Index):
+    """One shard, from a rank that outlived its peer. It can enter nothing any more, so its successor does."""
+
+    shards: int
+    place: Place
+
+
+def rescued_key(folder: str, shard: int) -> str:
+    return f"{folder}/rescued-{shard:05d}.json"
 
 
 def checkpoint_store(run: Run, job: Job) -> Store:
@@ -46,6 +60,27 @@ def checkpoint_store(run: Run, job: Job) -> Store:
 
 def checkpoint_folder(run: Run, key: str = "") -> str:
     return f"{run.folder}/checkpoints/{key}".rstrip("/")
+
+
+def adopt_rescued(journal: Journal) -> None:
+    """Enter the newest rescued checkpoint that has every shard, unless its step's figures were never written."""
+    run, state = journal.run, journal.refresh()
+    store = checkpoint_store(run, state.spec.job)
+    for key in reversed(store.folders(checkpoint_folder(run))):
+        folder = checkpoint_folder(run, key)
+        with contextlib.suppress(Malformed):
+            first = require(Rescued, store, rescued_key(folder, 0))
+            if state.saved_step < first.step <= state.trained_steps:
+                shards = [require(Rescued, store, rescued_key(folder, shard)) for shard in range(first.shards)]
+                files = [file for shard in shards for file in shard.files]
+                commit(journal, store, key, Index(step=first.step, updates=first.updates, files=files), first.place)
+                return
+
+
+def commit(journal: Journal, store: Store, key: str, index: Index, place: Place) -> None:
+    store.put(f"{checkpoint_folder(journal.run, key)}/{INDEX}", index.encode())
+    state = journal.append(lambda _: Checkpointed(key=key, **dict(place)))
+    forget_before(journal.run, state.spec.job, state.checkpoints)
 
 
 def forget_before(run: Run, job: Job, kept: list[Checkpointed]) -> None:

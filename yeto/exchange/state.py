@@ -83,6 +83,10 @@ class RunState(Record):
         return min(steps) if len(steps) == len(self.spec.formats) else None
 
     @property
+    def saved_step(self) -> int:
+        return self.checkpoints[-1].step if self.checkpoints else 0
+
+    @property
     def needs_full_release(self) -> bool:
         """Whether some sampler is stuck on the newest release of its stream."""
         return any(self.releases[format].key == report.key for format, report in self.damaged.items())

@@ -30,4 +30,4 @@
 - {text: ["reason=[link error]", reason=link error], kind: network, cause: an HCCS link has failed, remedy: Leave the node out}
 - {text: [EI0006, EI0013, "NET/IB: Got completion from peer"], kind: network, cause: a link between cards has failed, remedy: "Check the peer, then the link"}
 - {text: [topo exchange server get socket timeout, topo exchange agent get socket timeout], kind: network, cause: a rank is late or cannot be reached, remedy: Check `interface` and the firewall}
-- {text: [EI0002, Heartbeat Lost Occurred, may hang in polling, Watchdog caught collective operation timeout, Connection closed by peer], kind: follow-on, cause: another rank died or stalled, remedy: Look for the first failure in `yeto rl logs`}
+- {text: [EI0002, Heartbeat Lost Occurred, may hang in polling, Watchdog caught collective operation timeout, Connection closed by peer, gloo/transport/tcp], kind: follow-on, cause: another rank died or stalled, remedy: Look for the first failure in `yeto rl logs`}

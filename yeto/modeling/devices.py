@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -49,6 +50,12 @@ class Device:
     @property
     def is_host(self) -> bool:
         return self.place.type == "cpu"
+
+    def aside(self) -> AbstractContextManager[object]:
+        """For copies that must not queue behind a collective which will never end."""
+        module = getattr(torch, self.place.type)
+        stream: AbstractContextManager[object] = module.stream(module.Stream(self.place))
+        return stream
 
     def measure_flops(self) -> float:
         """The rate of a large product, for a card whose maker states none."""

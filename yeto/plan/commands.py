@@ -59,9 +59,9 @@ def torchrun(island: Island, member: Member, leader: NodeFacts, *program: str, w
     return [*argv, "-m", *program]
 
 
-def trainer_plan(island: Island, member: Member, facts: NodeFacts, leader: NodeFacts) -> WorkerPlan:
+def trainer_plan(island: Island, member: Member, facts: NodeFacts, leader: NodeFacts, grace_s: float) -> WorkerPlan:
     return WorkerPlan(
         island=island.name,
         argv=torchrun(island, member, leader, "yeto.trainer"),
-        env=environment(island, member, facts),
+        env=environment(island, member, facts) | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(round(grace_s))},
     )

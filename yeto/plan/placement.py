@@ -107,7 +107,13 @@ def plan_workers(
             workers[member.node.name].append(
                 sampler_plan(island, member, facts, format, inputs.job, inputs.config or {})
                 if format
-                else trainer_plan(island, member, facts[member.node.name], facts[island.members[0].node.name])
+                else trainer_plan(
+                    island,
+                    member,
+                    facts[member.node.name],
+                    facts[island.members[0].node.name],
+                    inputs.job.checkpoint.grace_s,
+                )
             )
     return workers
 

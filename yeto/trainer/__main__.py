@@ -3,43 +3,72 @@ import os
 import signal
 import socket
 import threading
+from collections.abc import Callable
 
 import psutil
 
 from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.journal import Superseded
+from yeto.hardware.failures import diagnose
 from yeto.processes import die_with_parent, run_worker
 
 
-def _stop_on_sigterm(context: WorkerContext) -> None:
-    """On a thread of its own, since a handler would not run while the main one waits in a collective."""
-    reader, writer = socket.socketpair()
-    writer.setblocking(False)
-    signal.set_wakeup_fd(writer.detach())
-    signal.signal(signal.SIGTERM, lambda *_: None)
+class Exits:
+    """How a rank leaves when it is told to, or when its island has failed."""
 
-    def wait() -> None:
+    def __init__(self, context: WorkerContext) -> None:
+        self.context = context
+        self.rescue: Callable[[], None] = lambda: None
+        # On a thread of its own, since a handler would not run while the main one waits in a collective.
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        signal.set_wakeup_fd(writer.detach())
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        threading.Thread(target=self._await_sigterm, args=(reader,), daemon=True).start()
+
+    def after_failure(self) -> None:
+        if not self.context.journal.state.end:
+            self.rescue()
+
+    def _await_sigterm(self, reader: socket.socket) -> None:
         while reader.recv(1)[0] != signal.SIGTERM:
             pass
-        with contextlib.suppress(Superseded, psutil.Error):
-            # torchrun also sends it when another rank has died, and then there is nothing to save.
-            ranks = [each for each in psutil.Process(os.getppid()).children() if each.status() != psutil.STATUS_ZOMBIE]
-            if len(ranks) >= int(os.environ["LOCAL_WORLD_SIZE"]):
-                context.journal.stop(f"The trainer on {context.assignment.node} got SIGTERM.")
+        try:
+            if _node_is_whole():
+                self.context.journal.stop(f"The trainer on {self.context.assignment.node} got SIGTERM.")
                 return
+            # torchrun gives a dead rank's neighbours only 30 s, so other nodes are the better ones to save.
+            if os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]:
+                self.after_failure()
+        except Superseded:
+            self.after_failure()
         os._exit(128 + signal.SIGTERM)
 
-    threading.Thread(target=wait, daemon=True).start()
+
+def _node_is_whole() -> bool:
+    """torchrun also sends SIGTERM when another rank has died."""
+    with contextlib.suppress(psutil.Error):
+        ranks = [each for each in psutil.Process(os.getppid()).children() if each.status() != psutil.STATUS_ZOMBIE]
+        return len(ranks) >= int(os.environ["LOCAL_WORLD_SIZE"])
+    return False
 
 
 def main() -> None:
     die_with_parent()  # before the slow import of torch, during which torchrun might be killed
     with contextlib.suppress(Superseded):
         context = WorkerContext.load()
-        _stop_on_sigterm(context)
+        exits = Exits(context)
         from yeto.trainer.loop import Trainer
 
-        Trainer(context).run()
+        trainer = Trainer(context)
+        exits.rescue = trainer.checkpointer.rescue
+        try:
+            trainer.run()
+        except Exception as error:
+            # A rank with a fault of its own may hold a damaged state.
+            if isinstance(error, Superseded) or ((found := diagnose(str(error))) and found.kind == "follow-on"):
+                exits.after_failure()
+            raise
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import itertools
 import logging
 import shutil
 import threading
+import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from yeto.errors import YetoError
 from yeto.exchange import checkpoints
 from yeto.exchange.assignment import WorkerContext, island_folder
-from yeto.exchange.checkpoints import INDEX, Index, Piece, Place, RankFiles, checkpoint_folder
+from yeto.exchange.checkpoints import INDEX, Index, Piece, Place, RankFiles, Rescued, checkpoint_folder
 from yeto.exchange.entries import Checkpointed
 from yeto.exchange.records import Malformed, await_record, require
 from yeto.exchange.releases.manifest import release_name
@@ -29,6 +30,7 @@ from yeto.trainer.policy import Policy
 
 log = logging.getLogger(__name__)
 _FILE_BYTES = 256 << 20
+Written = list[tuple[Path, dict[str, tuple[int, int]]]]
 
 
 def _chunk(first: int, rows: int, like: torch.Tensor) -> ChunkStorageMetadata:
@@ -46,41 +48,77 @@ class Checkpointer(Background):
         self.scratch = island_folder(self.journal.incarnation) / f"checkpoint-{self.ranks.rank}"
         self._written = threading.Event()
         self._written.set()
-        policy.before_update = self._written.wait
+        self._settled: Place | None = None
+        self._rescuing = threading.Lock()
+        policy.before_update = self._before_update
 
-    def save(self, step: int, attempt: int, place: Place) -> None:
+    def _before_update(self) -> None:
+        self._written.wait()
+        with self._rescuing:
+            self._settled = None
+
+    def settle(self, place: Place) -> None:
+        """The state is that step's, until the next update."""
+        self._settled = place
+
+    def save(self, place: Place, attempt: int) -> None:
         self.wait()
         self._written.clear()
-        key, updates = release_name(step, attempt), self.policy.updates
-        self.start(lambda: self._save(key, step, updates, place))
+        updates = self.policy.updates
+        self.start(lambda: self._save(release_name(place.step, attempt), updates, place))
 
-    def _save(self, key: str, step: int, updates: int, place: Place) -> None:
-        folder, rank = checkpoint_folder(self.journal.run, key), self.ranks.rank
-        shared = self.store.root / folder if isinstance(self.store, FileStore) else None
+    def rescue(self) -> None:
+        """Under hybrid sharding, a rank that has lost a peer saves its shard, unless another copy's does."""
+        with self._rescuing:
+            place, self._settled = self._settled, None
+            if not place or not self.job.rescues or self.ranks.copies == 1:
+                return
+            step = place.step
+            folder = checkpoint_folder(self.journal.run, release_name(step, self.journal.incarnation))
+            key = checkpoints.rescued_key(folder, self.ranks.rank % self.ranks.shards)
+            if step > self.journal.state.saved_step and self.store.create(f"{key}.claim", b"%d" % self.ranks.rank):
+                with self.policy.device.aside():
+                    files = self._send(folder, self._write(self._staging(folder)))
+                shard = Rescued(
+                    step=step, updates=self.policy.updates, files=files, shards=self.ranks.shards, place=place
+                )
+                self.store.put(key, shard.encode())
+                log.info("rank %d rescued its shard of step %d", self.ranks.rank, step)
+
+    def _save(self, key: str, updates: int, place: Place) -> None:
+        folder, rank, step = checkpoint_folder(self.journal.run, key), self.ranks.rank, place.step
         try:
-            written = self._write(shared or self.scratch) if rank < self.ranks.shards else []
+            written = self._write(self._staging(folder)) if rank < self.ranks.shards else []
         finally:
             self._written.set()
-        files = [
-            Piece(name=path.name, size=path.stat().st_size, digest=content_digest(path), chunks=own)
-            for path, own in written
-        ]
-        for path, _ in written if not shared else ():
-            self.store.upload(f"{folder}/{path.name}", path)
-            path.unlink()
-            self.tick()
+        files = self._send(folder, written)
         if 0 < rank < self.ranks.shards:
             self.store.put(f"{folder}/rank-{rank:05d}.json", RankFiles(files=files).encode())
         if rank:
             return
         for other in range(1, self.ranks.shards):
             files += await_record(RankFiles, self.store, f"{folder}/rank-{other:05d}.json", self.journal.refresh).files
-        self.store.put(f"{folder}/{INDEX}", Index(step=step, updates=updates, files=files).encode())
-        state = self.journal.append(lambda _: Checkpointed(step=step, key=key, **dict(place)))
+        while self.journal.refresh().trained_steps < step:  # only a replay could write the step's figures again
+            time.sleep(self.store.poll_seconds)
+        checkpoints.commit(self.journal, self.store, key, Index(step=step, updates=updates, files=files), place)
         log.info("saved checkpoint %d, %d bytes", step, sum(file.size for file in files))
-        checkpoints.forget_before(self.journal.run, self.job, state.checkpoints)
 
-    def _write(self, folder: Path) -> list[tuple[Path, dict[str, tuple[int, int]]]]:
+    def _staging(self, folder: str) -> Path:
+        return self.store.root / folder if isinstance(self.store, FileStore) else self.scratch / Path(folder).name
+
+    def _send(self, folder: str, written: Written) -> list[Piece]:
+        files = [
+            Piece(name=path.name, size=path.stat().st_size, digest=content_digest(path), chunks=own)
+            for path, own in written
+        ]
+        if written and not isinstance(self.store, FileStore):
+            for path, _ in written:
+                self.store.upload(f"{folder}/{path.name}", path)
+                self.tick()
+            shutil.rmtree(self._staging(folder))
+        return files
+
+    def _write(self, folder: Path) -> Written:
         folder.mkdir(parents=True, exist_ok=True)
         state, written = list(self.policy.state()), []
         ends = itertools.accumulate(tensor.nbytes for _, _, tensor in state)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from yeto.config.job import Format
 from yeto.errors import YetoError
 from yeto.exchange.assignment import WorkerContext
+from yeto.exchange.checkpoints import adopt_rescued
 from yeto.exchange.entries import End, Step
 from yeto.exchange.metrics import Metrics
 from yeto.exchange.samples import Group
@@ -61,6 +62,8 @@ class Trainer:
         self.last_step_ended = time.monotonic()
 
     def run(self) -> None:
+        if self.job.rescues and not self.ranks.rank:
+            adopt_rescued(self.journal)
         restored = self.checkpointer.restore(_broadcast(self.journal.state.checkpoints))
         if restored and not self.ranks.rank:
             log.info("restored checkpoint %d", restored.step)
@@ -90,6 +93,8 @@ class Trainer:
     def _obey(self, order: Order) -> None:
         started = time.monotonic()
         metrics = self._train(order.step, list(order.groups)) if order.step else {}
+        if order.place:
+            self.checkpointer.settle(order.place)
 
         def finish() -> tuple[int, Metrics]:
             assert order.step
@@ -102,8 +107,8 @@ class Trainer:
 
         if order.step or order.release:
             self.publisher.refresh(order.release, finish if order.completes_step else None)
-        if order.checkpoint and order.release:
-            self.checkpointer.save(order.release.step, order.release.attempt, order.checkpoint)
+        if order.checkpoint and order.place and order.release:
+            self.checkpointer.save(order.place, order.release.attempt)
         if not order.completes_step and (order.step or order.release):
             self.last_step_ended = time.monotonic()
 

@@ -26,8 +26,9 @@ class Order:
     groups: tuple[Group, ...] = ()
     completes_step: bool = False
     release: Occasion | None = None
-    checkpoint: Place | None = None
-    """It is of the release's step."""
+    place: Place | None = None
+    """Where the run stands after its step, if a checkpoint may be taken there."""
+    checkpoint: bool = False
 
 
 class Director:
@@ -43,16 +44,17 @@ class Director:
         if not self.journal.state.stopping:
             yield from self._new_steps()
             state = self.journal.state
-            saved = state.checkpoints[-1].step if state.checkpoints else 0
-            if state.stopping and state.entered_steps > saved and self.job.checkpoint.grace_s:
+            if state.stopping and state.entered_steps > state.saved_step and self.job.checkpoint.grace_s:
                 self.progress.update(waiting_for="its last checkpoint")
                 yield Order(
                     release=Occasion(state.entered_steps, state.entries, archives=True, streams=False),
-                    checkpoint=self._place(),
+                    place=self._place(),
+                    checkpoint=True,
                 )
 
     def _place(self) -> Place:
-        return Place(journal=self.journal.state.step_entry + 1, positions=self.journal.state.positions)
+        state = self.journal.state
+        return Place(step=state.entered_steps, journal=state.step_entry + 1, positions=state.positions)
 
     def _replay(self, restored: Checkpointed | None) -> Iterator[Order]:
         """The steps that an earlier incarnation entered, from the stored samples. Nothing is published on the way."""
@@ -91,7 +93,7 @@ class Director:
     def _order_for(self, step: Step, groups: list[Group]) -> Order:
         job, number = self.job, step.step
         if not job.releases_after(number):
-            return Order(step, tuple(groups), True)
+            return Order(step, tuple(groups), True, place=self._place())
         saves = job.has_passed(job.checkpoint.every, number)
         release = Occasion(number, self.journal.state.entries, archives=saves or number == job.steps)
-        return Order(step, tuple(groups), True, release, self._place() if saves else None)
+        return Order(step, tuple(groups), True, release, self._place(), saves)
