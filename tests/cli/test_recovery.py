@@ -70,7 +70,8 @@ def test_a_run_outlives_each_of_its_processes(tmp_path, tiny):
     assert stopped["checkpoint"] == stopped["step"] and "got SIGTERM" in stopped["reason"]
     older, newest = journal_entries(run, Checkpointed)[-2:]
     assert run.store.folders(f"{run.folder}/checkpoints") == [older.key, newest.key]
-    assert len(run.store.objects(f"{run.folder}/shards")) < 3 * 7 + 12  # those before the older checkpoint are gone
+    samples = run.store.objects(f"{run.folder}/shards")  # those before the older checkpoint are gone
+    assert len(samples) < 3 * (newest.step - older.step) + 12
 
     [file] = (tmp_path / "store" / run.folder / "checkpoints" / newest.key).glob("*.safetensors")
     file.write_bytes(file.read_bytes()[:-4] + b"oops")

@@ -139,7 +139,7 @@ def test_a_late_or_lagging_sampler_takes_the_cheapest_way(trainer, tmp_path):
     for step in (1, 2, 5, 6):
         mirror.adopt(copy := mirror.build(trainer.names[step]))
         assert copy.digest == copy.manifest.digest and compare(copy.folder, trainer.checkpoint(step)).identical
-        assert len(list(mirror.folder.rglob("*.safetensors"))) == 2  # the one in service, and the spare
+        assert len(list(mirror.folder.rglob("*.safetensors"))) == min(step, 2)  # the one in service, and a spare
 
 
 @pytest.mark.parametrize("lost", [False, True])
