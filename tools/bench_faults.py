@@ -33,7 +33,7 @@ class Subject:
         self.journal = Journal(Run(FileStore(scratch / "store"), self.name))
         self.trainer_gib: dict[int, float] = {}
         (scratch / "reward.py").write_text(RANDOM_REWARD)
-        settings = ["steps=100000", "optimizer.lr=1e-7", f"reward={scratch}/reward.py:score"]
+        settings = ["steps=100000", "optimizer.lr=1e-6", f"reward={scratch}/reward.py:score"]
         command = ["rl", "launch", "--node-inventory", ROOT / "inventories/local.yaml", "--run", self.name, "--detach"]
         subprocess.run([*YETO, *command, "--store", self.store, *(f"--set={each}" for each in settings)], check=True)
 
@@ -80,6 +80,7 @@ def undisturbed(subject: Subject, seconds: float) -> float:
         steps=len(lengths),
         mean_step_s=statistics.fmean(lengths),
         checkpoints=sum(isinstance(each.entry, Checkpointed) for each in records),
+        median_release_bytes=statistics.median(each["release/bytes"] for each in subject.ask("metrics")),
         checkpoint_share=1 - plain / statistics.fmean(lengths),
         trainer_gib=[
             round(max(size for at, size in subject.trainer_gib.items() if at // 20 == part), 2)

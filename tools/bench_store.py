@@ -94,7 +94,7 @@ def sizes(steps: int) -> None:
             codes = statistics.median(outcome.column("release/changed_codes"))
             report(
                 "release",
-                lr=lr,
+                lr=str(lr),
                 bytes=ours,
                 smaller_by=model / ours,
                 xor_bytes=xor,
@@ -102,7 +102,7 @@ def sizes(steps: int) -> None:
                 changed_codes=codes,
                 full_bytes=stored[0],
             )
-            report("codec", lr=lr, **_codec_rates(served, Path(scratch, "codec")))
+            report("codec", lr=str(lr), **_codec_rates(served, Path(scratch, "codec")))
 
 
 def transfers(rounds: int = 4) -> None:

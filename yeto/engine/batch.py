@@ -69,6 +69,9 @@ class Batch:
     def _tensor(self, values: list[Any]) -> torch.Tensor:
         return torch.tensor(values, device=self.device)
 
+    def _reserve(self) -> None:
+        self._cache.reserve(len(self.running), max(len(each.request.prompt) + len(each.tokens) for each in self.running))
+
     def _prefill(self, requests: list[Request]) -> None:
         row = PackedRow([(len(request.prompt), ()) for request in requests], self.device)
         first, rows, kept, end = len(self.running), [], [], 0
@@ -77,7 +80,7 @@ class Batch:
             self.running += request.choices
             end += len(request.prompt)
             kept.append(range(end - (len(request.prompt) if request.score_prompt else 1), end))
-        self._cache.reserve(len(self.running), max(row.lengths))
+        self._reserve()
         logits = self.model(
             input_ids=self._tensor([[token for request in requests for token in request.prompt]]),
             position_ids=row.positions,
@@ -98,7 +101,7 @@ class Batch:
 
     def _decode(self) -> None:
         positions = self._tensor([len(choice.request.prompt) + len(choice.tokens) - 1 for choice in self.running])
-        self._cache.reserve(len(self.running), int(positions.max()) + 1)
+        self._reserve()
         logits = self.model(
             input_ids=self._tensor([choice.tokens[-1:] for choice in self.running]),
             position_ids=positions[:, None],

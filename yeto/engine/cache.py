@@ -4,7 +4,7 @@ import torch
 
 from yeto.modeling.attention import Attend, PackedRow, attention
 
-_LENGTH_STEP = 64
+_LENGTH_STEP = 16
 
 
 class KeyValueCache:
@@ -13,13 +13,14 @@ class KeyValueCache:
         self._rows = self._length = 0
 
     def reserve(self, rows: int, length: int) -> None:
-        if rows > self._rows or length > self._length:
-            self._rows = max(self._rows, rows)
-            self._length = max(self._length, -(-length // _LENGTH_STEP) * _LENGTH_STEP)
+        """`length` is the longest running sequence's. Attention reads whole rows, as a part would first be copied."""
+        length = -(-length // _LENGTH_STEP) * _LENGTH_STEP
+        if rows > self._rows or length != self._length:
+            kept, self._rows, self._length = min(self._length, length), rows, length
             for pair in self._layers.values():
                 for position, old in enumerate(pair):
                     pair[position] = self._empty_like(old)
-                    pair[position][: len(old), :, : old.shape[2]] = old
+                    pair[position][: len(old), :, :kept] = old[:rows, :, :kept]
 
     def _empty_like(self, states: torch.Tensor) -> torch.Tensor:
         return states.new_zeros(self._rows, states.shape[1], self._length, states.shape[3])
@@ -51,7 +52,7 @@ class KeyValueCache:
 
     def extending(self, positions: torch.Tensor) -> Attend:
         """Attention for one new token in each of the first rows, at `positions`."""
-        count, length = len(positions), int(positions.max()) + 1
+        count, length = len(positions), self._length
         rows = torch.arange(count, device=positions.device)
         distance = (positions[:, None] - torch.arange(length, device=positions.device))[:, None, None]
         causal = distance >= 0
@@ -69,7 +70,7 @@ class KeyValueCache:
             # Heads that share keys go in as several queries of one head, so the cache is never repeated.
             grouped = query.reshape(count, keys.shape[1], -1, query.shape[3])
             mask = causal if window is None else causal & (distance < window)
-            output = attention(grouped, keys[:count, :, :length], values[:count, :, :length], mask, scale)
+            output = attention(grouped, keys[:count], values[:count], mask, scale)
             return output.reshape(count, query.shape[1], 1, -1)
 
         return attend

@@ -62,7 +62,8 @@ class EncodedRows:
         if self._pending:
             data = pydantic_core.to_json({"format_version": FORMAT_VERSION, "rows": self._pending}, inf_nan_mode="null")
             self._digest.update(data)
-            self.chunks.append(self._compressor.compress(data))
+            # A copy, since zstandard leaves its result in a buffer as large as the input.
+            self.chunks.append(bytes(memoryview(self._compressor.compress(data))))
             self.count, self._pending = self.count + len(self._pending), []
 
     @functools.cached_property
