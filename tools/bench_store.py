@@ -26,7 +26,7 @@ from yeto.store.file import FileStore
 
 TRANSFER = """import sys, pathlib
 from yeto.config.store_address import StoreAddress
-from yeto.quant.destination import content_digest
+from yeto.quant.digest import content_digest
 from yeto.store.opening import open_store
 store, path = open_store(StoreAddress(url="s3://runs", endpoint=sys.argv[1])), pathlib.Path(sys.argv[3])
 getattr(store, sys.argv[2])("ours", path)
@@ -134,6 +134,8 @@ def transfers(rounds: int = 4) -> None:
                 for name in [f"{tool}_{way}" for way in ("up", "down") for tool in ("yeto", "s5cmd")[:: (-1) ** turn]]:
                     os.sync()
                     (folder / "down").unlink(missing_ok=True)
+                    # A virtual machine hands freed pages back within seconds, and a quick starter would still find them.
+                    time.sleep(4)
                     results[name].append(timed(commands[name], env))
         for name, found in results.items():
             report(

@@ -70,7 +70,9 @@ class Batch:
         return torch.tensor(values, device=self.device)
 
     def _reserve(self) -> None:
-        self._cache.reserve(len(self.running), max(len(each.request.prompt) + len(each.tokens) for each in self.running))
+        self._cache.reserve(
+            len(self.running), max(len(each.request.prompt) + len(each.tokens) for each in self.running)
+        )
 
     def _prefill(self, requests: list[Request]) -> None:
         row = PackedRow([(len(request.prompt), ()) for request in requests], self.device)

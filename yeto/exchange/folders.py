@@ -9,7 +9,7 @@ from yeto.exchange.records import Malformed, Part
 from yeto.exchange.releases.manifest import Entry, combined
 from yeto.quant.awq import RECIPE, SCALES
 from yeto.quant.checkpoint import COMPANIONS, CONFIG, INDEX
-from yeto.quant.destination import content_digest
+from yeto.quant.digest import content_digest
 from yeto.store.base import Store
 
 _NEEDED = (CONFIG, INDEX, "*.safetensors", RECIPE, f"{SCALES}/*.safetensors", *COMPANIONS)

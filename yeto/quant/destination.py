@@ -13,9 +13,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from blake3 import blake3
-
 from yeto.errors import BadInput, some
+from yeto.quant.digest import content_digest
 from yeto.quant.layout import Layout, OutputFile
 
 _FORMAT_VERSION = 1
@@ -45,14 +44,6 @@ def fingerprint(layout: Layout, divide: str) -> str:
 
 def _source_times(file: OutputFile) -> list[int]:
     return [path.stat().st_mtime_ns for path in dict.fromkeys(output.weight.stored.path for output, _ in file.outputs)]
-
-
-def content_digest(path: Path) -> str:
-    digest, buffer = blake3(max_threads=blake3.AUTO), memoryview(bytearray(4 << 20))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
-    return digest.hexdigest()
 
 
 def _sync(path: Path) -> None:

@@ -23,7 +23,7 @@ from yeto.exchange.entries import Checkpointed
 from yeto.exchange.records import Malformed, await_record, require
 from yeto.exchange.releases.manifest import release_name
 from yeto.modeling.devices import HOST
-from yeto.quant.destination import content_digest
+from yeto.quant.digest import content_digest
 from yeto.store.file import FileStore
 from yeto.trainer.background import Background
 from yeto.trainer.policy import Policy
