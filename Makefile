@@ -1,15 +1,20 @@
 # `make demo` runs the quick start, and `make test` the tests. Each sets up what it needs, inside this folder.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := -n 2 --dist loadfile --no-loadscope-reorder --durations 15
 export PYTHON
 
-.PHONY: demo test lint servers check-vllm
+.PHONY: demo test test-lowest lint servers check-vllm
 
 demo: .venv/.train
 	$(BIN)/yeto rl launch --node-inventory inventories/local.yaml
 
 test: .venv/.train,dev servers
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 15 $(TESTS)
+	$(BIN)/python -m pytest $(PYTEST) $(TESTS)
+
+test-lowest: servers
+	bash tools/make_lowest_environment.sh
+	.venv-lowest/bin/python -m pytest $(PYTEST) $(TESTS)
 
 check-vllm: .venv/.train,dev
 	$(BIN)/python -m tools.check_vllm $(or $(VLLM),$(error Name the executable: make check-vllm VLLM=/path/to/vllm))

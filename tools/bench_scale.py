@@ -13,7 +13,7 @@ from tools import servers
 from tools.runs import YETO, report, timed
 from yeto.config.store_address import StoreAddress
 from yeto.exchange.entries import GroupPlace, Released, Start, Step, Trained
-from yeto.exchange.heartbeats import Heartbeat
+from yeto.exchange.heartbeats import ROLL_NODES, Heartbeat, write_roll
 from yeto.exchange.journal import FencedJournal, Journal
 from yeto.exchange.metrics import write_metrics
 from yeto.exchange.run import Run
@@ -81,10 +81,12 @@ def measure(endpoint: str, samplers: int, history: int) -> None:
         write_metrics(run, step, {"reward/mean": 0, "timing_s/step": 1, "timing_s/gen": 0})
     for node in journal.state.agents:
         theirs.put(run.heartbeat_key(node), Heartbeat(launch=0, counter=1).encode())
-    status = [
-        timed([*YETO, "rl", "status", run.name, "--store", "s3://runs"], {"AWS_ENDPOINT_URL": endpoint})[0]
-        for _ in range(3)
-    ]
+    os.sync()
+    command, status = [*YETO, "rl", "status", run.name, "--store", "s3://runs"], []
+    for _ in range(5):
+        if len(journal.state.agents) > ROLL_NODES:  # as the first node's agent does
+            write_roll(run, journal.state)
+        status.append(timed(command, {"AWS_ENDPOINT_URL": endpoint})[0])
     report(
         "scale",
         samplers=samplers,

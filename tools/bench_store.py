@@ -134,7 +134,7 @@ def transfers(rounds: int = 4) -> None:
                 for name in [f"{tool}_{way}" for way in ("up", "down") for tool in ("yeto", "s5cmd")[:: (-1) ** turn]]:
                     os.sync()
                     (folder / "down").unlink(missing_ok=True)
-                    # A virtual machine hands freed pages back within seconds, and a quick starter would still find them.
+                    # A virtual machine hands freed pages back within seconds. Only a quick starter would find them.
                     time.sleep(4)
                     results[name].append(timed(commands[name], env))
         for name, found in results.items():

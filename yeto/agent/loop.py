@@ -1,5 +1,6 @@
 """The agent: makes this node's processes match the journal, and tells the store how they do."""
 
+import contextlib
 import logging
 import shutil
 import signal
@@ -51,6 +52,7 @@ class Agent:
     def serve(self) -> None:
         adopt_orphans()  # as well as the supervisor, which may be killed
         signal.signal(signal.SIGTERM, lambda *_: self.terminated.set())
+        threading.Thread(target=self._keep_roll, daemon=True).start()
         try:
             while (state := self._enter_decisions()) and self._is_wanted(state):
                 self._match_children(state)
@@ -66,6 +68,15 @@ class Agent:
         finally:
             self._end_children()
         self._beat(exited=True)
+
+    def _keep_roll(self) -> None:
+        while True:
+            time.sleep(heartbeats.ROLL_INTERVAL_S)
+            state = self.journal.state
+            first = next((node for node in state.agents if node not in state.excluded), None)
+            if len(state.agents) > heartbeats.ROLL_NODES and first == self.node:
+                with contextlib.suppress(YetoError):  # readers do without it
+                    heartbeats.write_roll(self.run, state)
 
     def _is_wanted(self, state: RunState) -> bool:
         return state.end is None and state.agents.get(self.node) == self.assignment.launch

@@ -1,6 +1,5 @@
 """`yeto nodes certify`."""
 
-import asyncio
 import contextlib
 import tempfile
 from pathlib import Path
@@ -23,6 +22,8 @@ _LOG_LINES = 300
 
 
 def _outcome(journal: "Journal", inventory: "Inventory") -> dict[str, Any]:
+    import asyncio
+
     from yeto.cli.following import follow
     from yeto.exchange.metrics import read_metrics
     from yeto.pool.stopping import clear_nodes, end_run

@@ -10,6 +10,7 @@ from yeto.exchange.state import RunState
 
 INTERVAL_S = 2.0
 STALE_AFTER_S = 20.0
+ROLL_NODES, ROLL_INTERVAL_S = 32, 4.0
 
 
 class Progress(Part):
@@ -64,6 +65,30 @@ def read_heartbeats(run: Run, state: RunState) -> Beats:
         return dict(
             zip(state.agents, pool.map(lambda agent: read_heartbeat(run, *agent), state.agents.items()), strict=True)
         )
+
+
+class _Roll(Record):
+    """Every node's heartbeat under one key, so that `status` of a large pool is one request and not hundreds."""
+
+    launch: int
+    beats: Beats
+
+
+def write_roll(run: Run, state: RunState) -> None:
+    roll = _Roll(launch=state.launch_number, beats=read_heartbeats(run, state))
+    run.store.put(f"{run.folder}/roll.json", roll.encode())
+
+
+def recent_heartbeats(run: Run, state: RunState) -> Beats:
+    """From the roll, if there is a fresh one."""
+    if len(state.agents) > ROLL_NODES and not state.end:
+        run.store.calibrate_ages()
+        found = run.store.get_with_age(key := f"{run.folder}/roll.json")
+        if found and found[1] < 2 * ROLL_INTERVAL_S:
+            roll = decode(_Roll, found[0], key)
+            if roll.launch == state.launch_number:
+                return {node: beat and (beat[0], beat[1] + found[1]) for node, beat in roll.beats.items()}
+    return read_heartbeats(run, state)
 
 
 def live_nodes(run: Run, state: RunState) -> set[str]:

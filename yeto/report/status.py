@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 
 from yeto.exchange.entries import Fault, IslandSpec
-from yeto.exchange.heartbeats import STALE_AFTER_S, Beats, Progress, cost_so_far, read_heartbeats
+from yeto.exchange.heartbeats import STALE_AFTER_S, Beats, Progress, cost_so_far, recent_heartbeats
 from yeto.exchange.journal import Journal
 from yeto.exchange.metrics import Metrics, island_kl, read_metrics
 from yeto.exchange.state import RunState, shard_name
@@ -100,7 +100,7 @@ def overall_state(state: RunState, silent: list[str]) -> str:
 
 def read_status(journal: Journal) -> Status:
     run, state = journal.run, journal.refresh()
-    beats = read_heartbeats(run, state)
+    beats = recent_heartbeats(run, state)
     silent, step, steps = silent_nodes(journal, beats), state.trained_steps, state.spec.job.steps
     recent = read_metrics(run, range(max(1, step - TREND_STEPS + 1), step + 1))
     islands, overall = (
