@@ -18,8 +18,8 @@ from tools.pool import WITHOUT_NAMESPACES, running_pool
 from tools.runs import report
 from yeto.processes import kill_all
 
-WITH_SPARE = [*PAIR, {"ssh": "n3", "role": "trainer", "spare": True}]
 WIDE = [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "trainer"}, {"ssh": "n3", "role": "sampler"}]
+WITH_SPARE = [WIDE[0], WIDE[1] | {"spare": True}, WIDE[2]]
 
 
 def _restarts(status: Status) -> list[int]:
@@ -46,7 +46,7 @@ def stopped_process(site: Site) -> None:
 
 def killed_supervisor(site: Site) -> None:
     """Its orphans are cleared by the next launch."""
-    site.start()
+    site.start(faults={"silence_s": 8})
     kill_all([site.process("supervisor", "n2"), site.process("agent", "n2")])
     orphans = site.processes("n2")
     site.until(lambda status: "n2" in status["excluded"])
@@ -58,7 +58,7 @@ def node_dies_and_returns(site: Site) -> None:
     site.start(WITH_SPARE)
     with site.pool.switched("n1-eth0"):
         kill_all(site.processes("n1"))
-        site.recovered(lambda status: _trains_on(status) == ["n3"])
+        site.recovered(lambda status: _trains_on(status) == ["n2"])
     site.launch()
     assert not site.ask("status")["excluded"] and site.process("agent", "n1")
 
@@ -68,7 +68,7 @@ def partition(site: Site) -> None:
     site.start(WITH_SPARE)
     old = site.process("rank", "n1")
     with site.pool.switched("n1-eth0"):
-        site.recovered(lambda status: _trains_on(status) == ["n3"])
+        site.recovered(lambda status: _trains_on(status) == ["n2"])
         assert old.is_running()
     old.wait(90)
 
@@ -119,7 +119,7 @@ def full_disk(site: Site) -> None:
     site.on_node(
         "n1", "sh", "-c", fill + 'for _ in $(seq 300); do cat /dev/zero >>"$0/fill"; sleep 0.02; done 2>&-', disk
     )
-    site.recovered(lambda status: _trains_on(status) == ["n3"])
+    site.recovered(lambda status: _trains_on(status) == ["n2"])
     assert "disk is full" in str(site.ask("audit")["recoveries"])
 
 

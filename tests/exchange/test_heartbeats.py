@@ -2,7 +2,8 @@ import os
 import time
 
 from tests.support.runs import a_launch, open_run
-from yeto.exchange.heartbeats import ROLL_NODES, Heartbeat, recent_heartbeats, write_roll
+from yeto.exchange.entries import Exclude, Fault
+from yeto.exchange.heartbeats import ROLL_NODES, Heartbeat, live_nodes, recent_heartbeats, write_roll
 from yeto.exchange.journal import Journal
 
 
@@ -22,3 +23,11 @@ def test_a_large_pools_roll_is_used_only_while_it_is_fresh(tmp_path):
     heartbeat, age = seen_with_roll_of_age(2)
     assert heartbeat.counter == 1 and age > 1.5
     assert seen_with_roll_of_age(60)[0].counter == 2
+
+
+def test_a_lost_node_is_not_live_however_fresh_its_heartbeat(tmp_path):
+    journal = Journal(run := open_run(tmp_path, "r"))
+    for node in journal.append(lambda _: a_launch()).agents:
+        run.store.put(run.heartbeat_key(node), Heartbeat(launch=0, counter=1).encode())
+    state = journal.append(lambda _: Exclude(node="a", why="lost", fault=Fault(node="a", what="", kind="node")))
+    assert live_nodes(run, state) == {"t", "b"}

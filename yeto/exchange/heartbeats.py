@@ -92,8 +92,9 @@ def recent_heartbeats(run: Run, state: RunState) -> Beats:
 
 
 def live_nodes(run: Run, state: RunState) -> set[str]:
-    beats = read_heartbeats(run, state)
-    return {node for node, beat in beats.items() if beat and not beat[0].exited and beat[1] < STALE_AFTER_S}
+    """A job may give a node up as lost before its heartbeat is stale."""
+    beats, lost = read_heartbeats(run, state), {node for node, each in state.excluded.items() if each.why == "lost"}
+    return {node for node, beat in beats.items() if beat and not beat[0].exited and beat[1] < STALE_AFTER_S} - lost
 
 
 def cost_so_far(run: Run, state: RunState, beats: Beats) -> float:
