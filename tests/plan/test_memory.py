@@ -1,8 +1,7 @@
-import json
-
 import pytest
 
 from tests.support.cli import write_job, write_local_inventory, yeto, yeto_json
+from tests.support.models import need_family
 from tests.support.runs import a_job
 from tools.runs import ROOT
 from yeto.config.inventory import load_inventory
@@ -10,6 +9,7 @@ from yeto.config.job_file import load_job
 from yeto.modeling.counting import count
 from yeto.plan import report
 from yeto.plan.memory import TrainerModel
+from yeto.quant.checkpoint import read_config
 
 EXAMPLES = {
     "gsm8k-ascend": ("ascend", "Qwen--Qwen3-30B-A3B", 30_532_122_624),
@@ -25,6 +25,7 @@ def plan(shared, tmp_path, monkeypatch):
 
     def make(example, *overrides):
         inventory, model, _ = EXAMPLES[example]
+        need_family(read_config(shared / "data/model-configs" / model)["model_type"])
         job = load_job(
             ROOT / f"examples/{example}/job.yaml", [f"model={shared}/data/model-configs/{model}", *overrides]
         )
@@ -51,7 +52,8 @@ def test_a_plan_that_does_not_fit_says_what_would(plan):
 
 
 def test_288_experts_on_256_ranks_are_not_padded_to_512(shared):
-    config = json.loads((shared / "data/model-configs/zai-org--GLM-5.3-Flash/config.json").read_text())
+    need_family("glm5_next")
+    config = read_config(shared / "data/model-configs/zai-org--GLM-5.3-Flash")
     model = TrainerModel(count(config), config, a_job(), ["w4a8"], False)
     assert model.estimate(256, "none").device["weights"] == pytest.approx(2 * model.census.parameters / 256, rel=0.02)
 

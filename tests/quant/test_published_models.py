@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.models import need_family
 from yeto.modeling.building import build_empty, disk_names
 from yeto.quant.checkpoint import Checkpoint, read_config, text_config
 from yeto.quant.smoothing import SmoothingRules
@@ -39,6 +40,7 @@ def quantized(source):
 )
 def test_every_routed_expert_is_quantized_and_every_norm_can_be_folded(shared, model, layers, experts):
     config = read_config(shared / "data/model-configs" / model)
+    need_family(config["model_type"])
     empty = build_empty(config, torch.bfloat16, packed=False)
     tensors = empty.state_dict()
     shapes = {each: (*tensors[name].shape[-2:],) for name, [on_disk] in disk_names(empty).items() for each in on_disk}

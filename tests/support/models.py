@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -80,7 +81,18 @@ def _loader(config):
     )
 
 
+def is_known(family):
+    """The lowest transformers that yeto admits has no glm5_next."""
+    return family != "glm5_next" or family in transformers.CONFIG_MAPPING
+
+
+def need_family(family):
+    if not is_known(family):
+        pytest.skip(f"transformers {transformers.__version__} has no {family}")
+
+
 def save_tiny(family, folder):
+    need_family(family)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **_SETTINGS[family])
     model = _loader(config).from_config(config)

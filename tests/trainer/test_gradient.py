@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.models import IMAGE, VISION_START, rewrite
+from tests.support.models import IMAGE, VISION_START, is_known, rewrite
 from tests.support.plain_training import plain_step
 from tests.support.runs import an_answer
 from yeto.config.job import Job
@@ -36,6 +36,7 @@ CASES = {
     "two-updates": ("llama", {"mini_batches": 2, **SMALL}, {"name": "dapo", "filter_groups": False}),
     "gspo": ("llama", {"mini_batches": 2, **SMALL}, {"name": "gspo", "clip_low": 0.1, "clip_high": 0.1}),
 }
+CASES = {name: case for name, case in CASES.items() if is_known(case[0])}
 ON_FOUR_RANKS = {
     "more-ranks-than-experts": ("qwen3_moe", {}, {}),
     "hybrid": ("granitemoe", {"shard_ranks": 2}, {}),
@@ -81,7 +82,7 @@ def cases(tiny, tmp_path_factory):
     reference = rewrite(
         tiny("llama"), folder / "reference", lambda all: {name: each * 1.25 for name, each in all.items()}
     )
-    forgetful = rewrite(
+    forgetful = is_known("glm5_next") and rewrite(
         tiny("glm5_next"),
         folder / "forgetful",
         lambda all: {name: each + 50 * ("dt_bias" in name) for name, each in all.items()},

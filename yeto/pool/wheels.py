@@ -21,7 +21,7 @@ from yeto.pool.probing import Probe
 
 NODE_REQUIREMENTS = (
     *("aiohttp>=3.9", "blake3>=1.0", "boto3>=1.37", "ml-dtypes>=0.4", "numpy>=1.24"),
-    *("psutil>=5.9", "pydantic>=2.7", "pyyaml>=6", "zstandard>=0.22"),
+    *("psutil>=5.9", "pydantic>=2.8", "pyyaml>=6", "zstandard>=0.22"),
 )
 MATH_REQUIREMENT, IMAGE_REQUIREMENT = "math-verify>=0.7", "pillow>=10.1"
 _OLD_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import psutil
 
-from yeto.exchange.assignment import WorkerContext
+from yeto.exchange.assignment import WorkerContext, island_folder
 from yeto.exchange.journal import Superseded
 from yeto.hardware.failures import diagnose
 from yeto.processes import die_with_parent, run_worker
@@ -19,6 +19,7 @@ class Exits:
     def __init__(self, context: WorkerContext) -> None:
         self.context = context
         self.rescue: Callable[[], None] = lambda: None
+        self._node_survived = island_folder(context.journal.incarnation) / "survived"
         # On a thread of its own, since a handler would not run while the main one waits in a collective.
         reader, writer = socket.socketpair()
         writer.setblocking(False)
@@ -27,8 +28,13 @@ class Exits:
         threading.Thread(target=self._await_sigterm, args=(reader,), daemon=True).start()
 
     def after_failure(self) -> None:
-        if not self.context.journal.state.end:
-            self.rescue()
+        journal = self.context.journal
+        if journal.state.spec.job.rescues:
+            self._node_survived.touch()
+            with contextlib.suppress(Superseded):
+                journal.refresh()
+            if not journal.state.end:
+                self.rescue()
 
     def _await_sigterm(self, reader: socket.socket) -> None:
         while reader.recv(1)[0] != signal.SIGTERM:
@@ -38,7 +44,7 @@ class Exits:
                 self.context.journal.stop(f"The trainer on {self.context.assignment.node} got SIGTERM.")
                 return
             # torchrun gives a dead rank's neighbours only 30 s, so other nodes are the better ones to save.
-            if os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]:
+            if os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"] or self._node_survived.exists():
                 self.after_failure()
         except Superseded:
             self.after_failure()
