@@ -139,7 +139,8 @@ def _needed_packages(node: Node) -> dict[str, tuple[int, ...]]:
     for share in node.shares:
         if node.engine_of(share).executable:
             continue
-        floors |= {"torch": (2, 6)} | ({"torch-npu": (0,)} if node.family == "npu" else {})
+        torch = (2, 8) if node.family == "cpu" else (2, 6)  # FSDP2 came to the CPU later
+        floors |= {"torch": torch} | ({"torch-npu": (0,)} if node.family == "npu" else {})
         if share.role == "trainer" or node.family == "cpu":
             floors["transformers"] = (5, 14)
         else:

@@ -61,7 +61,9 @@ def shard_by_layer(root: torch.nn.Module, model: Any, ranks: Ranks, settings: Tr
     placement = CPUOffloadPolicy(pin_memory=not ranks.device.is_host) if offload else OffloadPolicy()
     # A unit has one dtype, so each router is its own. A vision tower stays in the root, as not every pass uses it.
     for unit in [*routers(model), *decoder_layers(model), root]:
-        fully_shard(unit, mesh=ranks.mesh, mp_policy=precision, offload_policy=placement)
+        sharded = fully_shard(unit, mesh=ranks.mesh, mp_policy=precision, offload_policy=placement)
+        if ranks.device.is_host and ranks.world > 1:  # asked for a mean, torch 2.8's gloo gives the sum
+            sharded.set_force_sum_reduction_for_comms(True)
     buffers = dict(model.named_buffers())
     root.to_empty(device=HOST if offload else ranks.device.place)
     for name, buffer in model.named_buffers():
