@@ -16,7 +16,7 @@ from tools.pool import Pool
 from tools.runs import run_processes, running
 from tools.servers import BUCKET, wait_until
 
-STEPS, PROMPTS = 40, 3
+PROMPTS = 3
 PAIR = [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "sampler"}]
 SLOW_REWARD = "import random, time\n\ndef score(**_):\n    time.sleep(0.15)\n    return random.random()\n"
 """It keeps the run going for long enough to be harmed."""
@@ -28,8 +28,8 @@ class Site:
         self.pool, self.folder, self.model, self.run = pool, folder, model, f"drill-{os.urandom(3).hex()}"
         self.inventory, self.head = folder / "nodes.yaml", pool.inside("head")
 
-    def start(self, nodes: list[dict[str, Any]] = PAIR, **changes: object) -> Status:
-        settings = {"steps": STEPS, "checkpoint": {"every": 4}, "faults": {"hang_s": 20, "silence_s": 8}}
+    def start(self, nodes: list[dict[str, Any]] = PAIR, steps: int = 40, **changes: object) -> Status:
+        settings = {"steps": steps, "checkpoint": {"every": 4}, "faults": {"hang_s": 20, "silence_s": 8}}
         write_job(self.folder, self.model, **settings | {"optimizer": {"lr": 1e-3}} | changes)
         (self.folder / "reward.py").write_text(SLOW_REWARD)
         self.pool.write_inventory(self.inventory, nodes)
@@ -61,10 +61,10 @@ class Site:
 
     def finish(self) -> list[dict[str, Any]]:
         """The run's recoveries, once it has finished with a clean audit and left nothing."""
-        self.until(lambda status: status["state"] == "finished")
+        steps = self.until(lambda status: status["state"] == "finished")["steps"]
         assert_nothing_left(self.run)
         audit = self.ask("audit")
-        assert audit["ok"] and audit["trained"] == STEPS * PROMPTS and len(self.ask("metrics")) == STEPS, audit
+        assert audit["ok"] and audit["trained"] == steps * PROMPTS and len(self.ask("metrics")) == steps, audit
         return audit["recoveries"]
 
     def process(self, kind: str, node: str) -> psutil.Process:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -15,7 +16,7 @@ from tests.support.fleets import FAKE_VLLM
 from tools import servers
 from tools.drill_site import PAIR, Site, Status
 from tools.pool import WITHOUT_NAMESPACES, running_pool
-from tools.runs import report
+from tools.runs import ROOT, report
 from yeto.processes import kill_all
 
 WIDE = [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "trainer"}, {"ssh": "n3", "role": "sampler"}]
@@ -146,7 +147,9 @@ def critical_card(site: Site) -> None:
     (site.folder / "orders.json").write_text('{"token": 5}')
     ascend = {"ssh": "n3", "role": "sampler", "family": "npu", "card": "910B3", "cards": 1, "format": "bf16"}
     ascend["engine"] = {"executable": str(vllm), "env": {"FAKE_VLLM": str(site.folder / "orders.json")}}
-    site.start([*PAIR, ascend | {"env": {"PYTHONPATH": f"{site.folder}/vendor"}}], release={"probe_tolerance": 99})
+    site.start(
+        [*PAIR, ascend | {"env": {"PYTHONPATH": f"{site.folder}/vendor"}}], release={"probe_tolerance": 99}, steps=100
+    )
     cards.install_tool(tools, "npu-smi", {"info": cards.npu_table(1, health={0: "Critical"})})
     site.until(lambda status: "Critical" in status["excluded"].get("n3", "") and not status["islands"][2]["pids"])
     cards.install_tool(tools, "npu-smi", {"info": cards.npu_table(1)})
@@ -155,14 +158,15 @@ def critical_card(site: Site) -> None:
 
 def clock_jump(site: Site) -> None:
     """By ten minutes, ahead and then behind. S3 itself refuses a clock that is fifteen minutes off."""
-    (offset := site.folder / "offset").write_text("+0")
-    env = {"LD_PRELOAD": str(next(servers.SERVERS.rglob("libfaketimeMT.so.1"))), "DONT_FAKE_MONOTONIC": "1"}
-    env |= {"FAKETIME_TIMESTAMP_FILE": str(offset), "FAKETIME_CACHE_DURATION": "1"}
-    site.start([PAIR[0] | {"env": env}, PAIR[1]])
-    for minutes in ("+10m", "-10m"):
-        offset.write_text(minutes)
-        time.sleep(3)
+    shift, library = site.folder / "shift", site.folder / "clock.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/support/shifted_clock.c"], check=True)
+    site.start([PAIR[0] | {"env": {"LD_PRELOAD": str(library), "CLOCK_SHIFT": str(shift)}}, PAIR[1]], steps=80)
+    for seconds in (600, -600):
+        shift.write_text(str(seconds))
+        time.sleep(9)  # longer than a node may be silent
         assert site.recovered(lambda status: status["state"] == "running")["last_fault"] is None
+    times = [line["time"] - time.time() for line in site.ask("logs")]
+    assert min(times) < -500 and max(times) > 500
 
 
 DRILLS = {

@@ -36,5 +36,5 @@ fi
 
 # Only root can make the pool's namespaces, and containers in them.
 if [ "$(id -u)" = 0 ] && [ ! -x root/usr/bin/podman ]; then
-  unpack iproute2 podman crun libfaketime || echo "warning: apt-get could not fetch podman, so the container tests are left out." >&2
+  unpack iproute2 podman crun || echo "warning: apt-get could not fetch podman, so the container tests are left out." >&2
 fi

@@ -1,5 +1,5 @@
 from tests.support.runs import a_launch
-from yeto.agent.policy import Seen, backoff_s, decide, on_sigterm, watched_node
+from yeto.agent.policy import Seen, backoff_s, decide, on_agent_failure, on_sigterm, watched_node
 from yeto.exchange.entries import End, Exclude, Fault, Readmit, Start, Step, Stopping, Trained
 from yeto.exchange.state import RunState
 
@@ -81,3 +81,8 @@ def test_every_node_is_watched_also_after_its_watcher_is_lost():
 def test_sigterm_stops_the_run_only_where_it_must():
     assert [on_sigterm(running(), node).kind for node in "ta"] == ["stopping", "exclude"]
     assert on_sigterm(running(samplers=["a"]), "a").kind == "stopping"
+
+
+def test_an_agent_that_fails_ends_the_run_only_if_its_node_is_needed():
+    entered = [on_agent_failure(running(), Fault(node=node, what="", kind="node"), 0) for node in "ta"]
+    assert [each.kind for each in entered] == ["end", "exclude"]

@@ -9,11 +9,11 @@ import time
 
 from yeto.agent.cards import CardWatcher
 from yeto.agent.child import Child
-from yeto.agent.policy import Seen, backoff_s, decide, is_halted, on_sigterm, watched_node
+from yeto.agent.policy import Seen, backoff_s, decide, is_halted, on_agent_failure, on_sigterm, watched_node
 from yeto.errors import YetoError
 from yeto.exchange import heartbeats
 from yeto.exchange.assignment import Assignment, WorkerPlan
-from yeto.exchange.entries import End
+from yeto.exchange.entries import Fault
 from yeto.exchange.heartbeats import Heartbeat, read_heartbeat
 from yeto.exchange.journal import Journal
 from yeto.exchange.state import RunState
@@ -61,10 +61,8 @@ class Agent:
                     self._beat()
                 time.sleep(_POLL_S)
         except OSError as error:
-            self.journal.end(
-                End(state="failed", reason=f"The agent on {self.node} failed: {error}"),
-                self.journal.state.launch_number,
-            )
+            fault = Fault(node=self.node, what=f"The agent on {self.node} failed: {error}", kind="node")
+            self.journal.append(lambda state: on_agent_failure(state, fault, self.assignment.launch))
         finally:
             self._end_children()
         self._beat(exited=True)

@@ -88,6 +88,14 @@ def on_sigterm(state: RunState, node: str) -> Exclude | Stopping | None:
     return Stopping(end=End(state="stopped", reason=reason))
 
 
+def on_agent_failure(state: RunState, fault: Fault, launch: int) -> Exclude | End | None:
+    if state.end or state.agents.get(fault.node) != launch:
+        return None
+    if _can_work(state, fault.node):
+        return Exclude(node=fault.node, why="failing", fault=fault)
+    return End(state="failed", reason=fault.what)
+
+
 def _about_nodes(state: RunState, seen: Seen) -> Entry | None:
     if own := state.excluded.get(seen.node):
         if own.why == "lost" or (own.why == "card" and seen.cards_are_well):
