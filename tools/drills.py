@@ -48,11 +48,11 @@ def stopped_process(site: Site) -> None:
 def killed_supervisor(site: Site) -> None:
     """Its orphans are cleared by the next launch."""
     site.start(faults={"silence_s": 8})
-    kill_all([site.process("supervisor", "n2"), site.process("agent", "n2")])
-    orphans = site.processes("n2")
-    site.until(lambda status: "n2" in status["excluded"])
+    kill_all([site.process("supervisor", "n1"), site.process("agent", "n1")])
+    orphans = site.processes("n1")
+    site.until(lambda status: "n1" in status["excluded"])
     site.launch()
-    assert orphans and not set(orphans) & set(site.processes("n2"))
+    assert orphans and not set(orphans) & set(site.processes("n1"))
 
 
 def node_dies_and_returns(site: Site) -> None:
