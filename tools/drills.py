@@ -121,7 +121,7 @@ def full_disk(site: Site) -> None:
         "n1", "sh", "-c", fill + 'for _ in $(seq 300); do cat /dev/zero >>"$0/fill"; sleep 0.02; done 2>&-', disk
     )
     site.recovered(lambda status: _trains_on(status) == ["n2"])
-    assert "disk is full" in str(site.ask("audit")["recoveries"])
+    assert all("disk is full" in each["why"] for each in site.ask("audit")["recoveries"])
 
 
 def kill_during_checkpoint(site: Site) -> None:

@@ -1,6 +1,7 @@
 """One island's worker on this node: its processes, and whether they have died or hang."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -125,7 +126,8 @@ class Child:
         if status and status < 0:
             how = how.replace(f"exited with status {status}", f"was killed by {signal.Signals(-status).name}")
         recent = last_lines(text, 80) if status not in (None, -signal.SIGKILL) else ""
-        signature = diagnose(recent)
+        is_full = shutil.disk_usage(self.folder.parent).free < 1 << 20  # and so the log could not say it
+        signature = diagnose(os.strerror(errno.ENOSPC) if is_full else recent)
         is_final = re.search(rf"^\S+ {FINAL_WORD}: ", recent, re.MULTILINE)
         return Fault(
             node=self.node,

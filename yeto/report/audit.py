@@ -57,9 +57,11 @@ def audit_run(journal: Journal) -> Audit:
     audit.recoveries = recoveries(records)
     _check_prompts(audit, entries, state)
     _check_samples(audit, journal, entries, state, limits)
+    # A live run removes what it no longer needs meanwhile, so each fault is held against its newest state.
     for release in state.releases.values():
         for problem in _release_problems(Stream(run.store, run.stream(release.format)), release):
-            audit.found("bad_releases", problem)
+            if journal.refresh().releases.get(release.format) == release:
+                audit.found("bad_releases", problem)
     _check_checkpoints(audit, journal, state)
     for node, beat in read_heartbeats(run, state).items() if state.end else ():
         ended = run.store.get_with_age(run.journal_key(state.entries - 1))
@@ -81,12 +83,16 @@ def _check_prompts(audit: Audit, entries: list[Entry], state: RunState) -> None:
             )
 
 
+def _covered_step(state: RunState) -> int:
+    return state.checkpoints[0].step if len(state.checkpoints) >= state.spec.job.checkpoint.keep else 0
+
+
 def _check_samples(
     audit: Audit, journal: Journal, entries: list[Entry], state: RunState, limits: dict[int, int]
 ) -> None:
     """Those before the oldest kept checkpoint may be gone."""
     run, digests = journal.run, {entry.digest for entry in entries if isinstance(entry, Released)}
-    covered = state.checkpoints[0].step if len(state.checkpoints) >= state.spec.job.checkpoint.keep else 0
+    covered = _covered_step(state)
     places = [
         (each.step, at) for each in entries if isinstance(each, Step) and each.step > covered for at in each.groups
     ]
@@ -96,7 +102,7 @@ def _check_samples(
         try:
             group = require(Group, run.store, key)
         except Malformed as damage:
-            return "lost", str(damage)
+            return ("lost", str(damage)) if step > _covered_step(journal.refresh()) else None
         if group.prompt != place.prompt or not group.answers:
             return "lost", f"{key} does not hold the answers to prompt {place.prompt}."
         if group.release_digest not in digests:
@@ -134,4 +140,5 @@ def _check_checkpoints(audit: Audit, journal: Journal, state: RunState) -> None:
                 if sizes.get(f"{folder}/{file.name}") != file.size:
                     raise Malformed(f"{folder}/{file.name}", "is missing, or has another size than its index says.")
         except Malformed as damage:
-            audit.found("bad_checkpoints", str(damage))
+            if checkpoint in journal.refresh().checkpoints:
+                audit.found("bad_checkpoints", str(damage))
