@@ -1,5 +1,6 @@
 """The entry point, and the one place where an error becomes a message and an exit status."""
 
+import io
 import os
 import sys
 from typing import Annotated, NoReturn
@@ -53,6 +54,8 @@ def _refuse(message: str, status: int) -> NoReturn:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a model's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = typer.main.get_command(app).main(prog_name="yeto", standalone_mode=False)
         sys.stdout.flush()
