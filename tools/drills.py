@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from tests.support import cards, models
@@ -165,8 +167,8 @@ def clock_jump(site: Site) -> None:
         shift.write_text(str(seconds))
         time.sleep(9)  # longer than a node may be silent
         assert site.recovered(lambda status: status["state"] == "running")["last_fault"] is None
-    times = [line["time"] - time.time() for line in site.ask("logs")]
-    assert min(times) < -500 and max(times) > 500
+    stamps = [datetime.strptime(each, "%H:%M:%S") for each in re.findall(r"(\S+) step \d+:", site.logs())]
+    assert max(stamps) - min(stamps) > timedelta(minutes=19), "the trainer's clock did not jump"
 
 
 DRILLS = {
