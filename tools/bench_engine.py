@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import itertools
 import json
 import statistics
 import tempfile
@@ -93,9 +94,10 @@ async def engine(options: argparse.Namespace, questions: list[str], scratch: Pat
         }
         await rate(arms["slow_reward"], len(questions))
         rates: dict[str, list[float]] = {name: [] for name in arms}
-        for _ in range(options.rounds):
-            for name, arm in arms.items():
-                rates[name].append(await rate(arm, len(questions)))
+        # In a changing order, as a shared machine's speed may swing with a period of its own.
+        for order in itertools.islice(itertools.cycle(itertools.permutations(arms)), options.rounds):
+            for name in order:
+                rates[name].append(await rate(arms[name], len(questions)))
     report(
         "vllm" if options.vllm else "built-in",
         **{name: statistics.median(each) for name, each in rates.items()},
@@ -110,7 +112,7 @@ def main() -> None:
         "--vllm", type=Path, help="Measure this executable, in place of the built-in engine and `generate`."
     )
     parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
     questions = [json.loads(line)["question"] for line in options.data.read_text().splitlines()[:8]]
     with tempfile.TemporaryDirectory() as scratch:
