@@ -80,6 +80,14 @@ async def engine(options: argparse.Namespace, questions: list[str], scratch: Pat
             ) as reply:
                 return sum(len(choice["token_ids"]) for choice in (await reply.json())["choices"])
 
+        score, asked, waits = rewards.score, [0.0], []
+
+        async def timed_score(*arguments: object) -> dict[str, float]:
+            asked[0] = time.monotonic()
+            return await score(*arguments)
+
+        rewards.score = timed_score
+
         def through_yeto(reward: str) -> Callable[[int], Awaitable[int]]:
             async def roll_out(number: int) -> int:
                 rewards._places = {"exact_number": reward}
@@ -97,10 +105,14 @@ async def engine(options: argparse.Namespace, questions: list[str], scratch: Pat
         # In a changing order, as a shared machine's speed may swing with a period of its own.
         for order in itertools.islice(itertools.cycle(itertools.permutations(arms)), options.rounds):
             for name in order:
+                started = time.monotonic()
                 rates[name].append(await rate(arms[name], len(questions)))
+                if name == "slow_reward":  # the engine is idle from the last answer until its reward is in
+                    waits.append((time.monotonic() - asked[0]) / (time.monotonic() - started))
     report(
         "vllm" if options.vllm else "built-in",
         **{name: statistics.median(each) for name, each in rates.items()},
+        share_waiting_for_rewards=statistics.median(waits),
         rounds={name: list(map(round, each)) for name, each in rates.items()},
     )
 
