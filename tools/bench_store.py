@@ -154,7 +154,7 @@ def _requests(pool: Pool) -> int:
     return round(sum(map(float, re.findall(r"^minio_api_requests_total\{.*\} (\S+)", text, re.MULTILINE))))
 
 
-def capped_link(steps: int) -> None:
+def capped_link(steps: int, staleness: float) -> None:
     os.environ.update(servers.KEYS | {"MINIO_PROMETHEUS_AUTH_TYPE": "public"})
     with running_pool() as pool:
         if not pool.isolated:
@@ -165,7 +165,7 @@ def capped_link(steps: int) -> None:
             for name in ("n1", "n2") if megabits else ():
                 pool.cap_link(name, megabits)
             before = _requests(pool)
-            outcome = launch(inventory, {"steps": steps}, prefix=pool.inside("head"))
+            outcome = launch(inventory, {"steps": steps, "rollout.staleness": staleness}, prefix=pool.inside("head"))
             step, rate = (
                 statistics.median(outcome.column("timing_s/step")[1:]),
                 (_requests(pool) - before) / outcome.seconds,
@@ -177,10 +177,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["sizes", "transfers", "link"])
     parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--staleness", type=float, default=1, help="For `link`. This is a job's default.")
     options = parser.parse_args()
-    {"sizes": lambda: sizes(options.steps), "transfers": transfers, "link": lambda: capped_link(options.steps)}[
-        options.part
-    ]()
+    {
+        "sizes": lambda: sizes(options.steps),
+        "transfers": transfers,
+        "link": lambda: capped_link(options.steps, options.staleness),
+    }[options.part]()
 
 
 if __name__ == "__main__":
