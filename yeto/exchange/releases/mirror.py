@@ -1,6 +1,7 @@
 """A stream's releases as folders on this machine, each checked against its publisher's digests before it appears."""
 
 import contextlib
+import itertools
 import os
 import shutil
 from collections import defaultdict
@@ -16,6 +17,8 @@ from yeto.exchange.releases.codec import BadBlock, Encoding, decode
 from yeto.exchange.releases.manifest import MANIFEST, Entry, FileBlocks, Manifest, Stream, combined, digest_of
 from yeto.exchange.releases.packs import MAX_PACK_BYTES, TRANSFERS, Frame, frames
 from yeto.quant.tensor_file import Array
+
+_FILES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -145,17 +148,19 @@ class Mirror:
             (f.name, f.size) for f in manifest.files
         ]:
             raise Malformed(self.stream.key(release, MANIFEST), "lists other files than its blocks make.")
-        first, built = 0, []
-        for file, listed in zip(files, manifest.files, strict=True):
+        firsts = itertools.accumulate((len(file.blocks) for file in files), initial=0)
+
+        def write(file: FileBlocks, listed: Entry, first: int) -> str:
             base = self.current.folder / file.name if route.from_copy and self.current else None
-            digest = _write_file(file, [pieces[first + at] for at in range(len(file.blocks))], base, spare / file.name)
-            if digest != listed.digest:
+            own = [pieces.get(first + at, []) for at in range(len(file.blocks))]
+            if (digest := _write_file(file, own, base, spare / file.name)) != listed.digest:
                 raise Malformed(
                     self.stream.key(release, file.name), "does not match its publisher's digest once built."
                 )
-            built.append(f"{file.name}:{digest}")
-            first += len(file.blocks)
-        return combined(built)
+            return f"{file.name}:{digest}"
+
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            return combined(list(pool.map(write, files, manifest.files, firsts)))
 
 
 def _write_file(file: FileBlocks, pieces: list[list[_Piece]], base: Path | None, path: Path) -> str:
