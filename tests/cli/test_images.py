@@ -43,6 +43,8 @@ def model(tmp_path):
 
 
 def test_sampler_and_trainer_see_the_same_images(tmp_path, model):
+    if transformers.__version__.startswith("5.14."):
+        pytest.importorskip("torchvision", reason="this transformers reads SmolVLM's images only with torchvision")
     rollout = {"prompts_per_step": 2, "answers_per_prompt": 4, "max_new_tokens": 6}
     write_job(tmp_path, model, steps=1, rollout=rollout, prompts={"image_options": OPTIONS, "shuffle": False})
     (tmp_path / "digit_rules.py").write_text("share_of_digits = len\n")
