@@ -29,7 +29,7 @@ def quick_start(vllm: Path, format: str, options: argparse.Namespace) -> bool:
         )
     rewards, gaps = outcome.column("reward/mean"), list(map(float, re.findall(r"probe gap ([\d.]+),", logs)))
     print(
-        *(line for line in logs.splitlines() if "reload" in line.lower() and "INFO" not in line),
+        *(line for line in logs.splitlines() if re.search(r"\breload", line) and "INFO" not in line),
         sep="\n",
         file=sys.stderr,
     )
