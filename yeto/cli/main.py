@@ -1,5 +1,7 @@
 """The entry point, and the one place where an error becomes a message and an exit status."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -54,6 +56,9 @@ def _refuse(message: str, status: int) -> NoReturn:
 
 
 def main() -> NoReturn:
+    # Imports make few cycles. Looking for them, above all at exit, would take a fifth of a short command's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a model's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
