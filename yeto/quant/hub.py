@@ -2,6 +2,7 @@
 
 import os
 import re
+import textwrap
 from pathlib import Path
 
 from yeto.errors import BadInput, quoted
@@ -25,10 +26,10 @@ def fetch(name: str, revision: str | None = None, *, weights: bool = True) -> Pa
         unwanted = ["onnx/*", "original/*", "consolidated*"]
         return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted))
     except Exception as error:  # the hub's errors share no base class from one version to the next
-        cause = " ".join(str(error).split())[:200]
+        cause = textwrap.shorten(str(error), 200, placeholder=" ...")
         raise BadInput(
             f"The model {quoted(name)} is no folder here, and the hub did not give it: {cause} "
-            "Check the name or path, or set HF_TOKEN for a gated model."
+            "Check the name or path and the network, or set HF_TOKEN for a gated model."
         ) from None
 
 
