@@ -156,6 +156,7 @@ def _requests(pool: Pool) -> int:
 
 def capped_link(steps: int, staleness: float) -> None:
     os.environ.update(servers.KEYS | {"MINIO_PROMETHEUS_AUTH_TYPE": "public"})
+    fetch(MODEL)  # the pool's machines cannot reach the hub
     with running_pool() as pool:
         if not pool.isolated:
             raise SystemExit(WITHOUT_NAMESPACES)
