@@ -4,7 +4,7 @@ data: sums.jsonl
 reward: exact_number
 steps: 24
 optimizer: {lr: 4.0e-5, schedule: linear, weight_decay: 0}
-checkpoint: {every: 8}  # a killed trainer replays the steps since the last one
+checkpoint: {every: 5}  # a killed trainer replays the steps since the last one
 rollout:
   prompts_per_step: 8
   answers_per_prompt: 8
