@@ -1,0 +1,37 @@
+"""Without transformers to hold them back, pip may pick newer dependencies than every other test sees."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+from tools.runs import ROOT
+
+SPECIMEN = "import pathlib, yeto.plan.specimen as specimen; specimen.write_specimen(pathlib.Path(), 1)"
+
+
+def test_the_base_install_has_no_torch_and_prepares_a_launch_and_converts(tmp_path):
+    def run(*command):
+        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    # A copy, since the build leaves files beside its source.
+    shutil.copytree(ROOT / "yeto", tmp_path / "source/yeto")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    run(sys.executable, "-m", "venv", "base")
+    run("base/bin/pip", "install", "--quiet", "--no-compile", "./source")
+    assert "torch" not in run("base/bin/pip", "freeze")
+
+    run("base/bin/yeto", "init", "first")
+    plan = run("base/bin/yeto", "rl", "launch", "--dry-run", "--node-inventory", "first/local.yaml", "--json")
+    assert json.loads(plan)["prompts"] == 81
+    run("base/bin/python", "-c", SPECIMEN)
+    run("base/bin/yeto", "quant", "requant", "model", "converted")
+    assert json.loads((tmp_path / "converted/config.json").read_text())["quantization_config"]["format"] == (
+        "int-quantized"
+    )
+    shutil.rmtree(tmp_path / "base")
