@@ -1,5 +1,6 @@
 """One task at a time, beside the training loop."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -8,10 +9,11 @@ class Background:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
         self._running: Future[None] | None = None
+        self._started = 0.0
 
     def start(self, task: Callable[[], None]) -> None:
         self.wait()
-        self._running = self._thread.submit(task)
+        self._started, self._running = time.monotonic(), self._thread.submit(task)
 
     def check(self) -> None:
         """Raise what the last task failed with."""
@@ -22,6 +24,10 @@ class Background:
     def is_idle(self) -> bool:
         self.check()
         return self._running is None
+
+    @property
+    def busy_s(self) -> float:
+        return 0.0 if self.is_idle else time.monotonic() - self._started
 
     def wait(self) -> None:
         if self._running:

@@ -1,5 +1,6 @@
 """What the first rank decides that every rank does next."""
 
+import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,10 @@ from yeto.trainer.background import Background
 from yeto.trainer.feeder import Feeder
 from yeto.trainer.publisher import Occasion
 
+log = logging.getLogger(__name__)
 MAX_REPAIRS = 5
+SLOW_CHECKPOINT_S = 10
+"""One that has been on its way for so long may take far longer, so the next is left out and training goes on."""
 _IDLE_ORDER_S = 5
 
 
@@ -95,5 +99,8 @@ class Director:
         if not job.releases_after(number):
             return Order(step, tuple(groups), True, place=self._place())
         saves = job.has_passed(job.checkpoint.every, number)
+        if saves and number < job.steps and self.checkpointer.busy_s > SLOW_CHECKPOINT_S:
+            log.warning("leaving out checkpoint %d: the last is still on its way. Raise checkpoint.every.", number)
+            saves = False
         release = Occasion(number, self.journal.state.entries, archives=saves or number == job.steps)
         return Order(step, tuple(groups), True, release, self._place(), saves)
