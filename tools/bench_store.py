@@ -14,6 +14,7 @@ import numpy as np
 import zstandard
 
 from tools import servers
+from tools.bench_trainer import RANDOM_REWARD
 from tools.pool import WITHOUT_NAMESPACES, Pool, running_pool
 from tools.runs import MODEL, ROOT, launch, report, timed
 from yeto.exchange.releases.cutting import Cut
@@ -24,6 +25,7 @@ from yeto.quant.hub import fetch
 from yeto.quant.source import Source
 from yeto.store.file import FileStore
 
+TURN_STEPS = 4
 TRANSFER = """import sys, pathlib
 from yeto.config.store_address import StoreAddress
 from yeto.quant.digest import content_digest
@@ -154,7 +156,7 @@ def _requests(pool: Pool) -> int:
     return round(sum(map(float, re.findall(r"^minio_api_requests_total\{.*\} (\S+)", text, re.MULTILINE))))
 
 
-def capped_link(steps: int, staleness: float) -> None:
+def capped_link(turns: int, staleness: float) -> None:
     os.environ.update(servers.KEYS | {"MINIO_PROMETHEUS_AUTH_TYPE": "public"})
     fetch(MODEL)  # the pool's machines cannot reach the hub
     with running_pool() as pool:
@@ -162,28 +164,36 @@ def capped_link(steps: int, staleness: float) -> None:
             raise SystemExit(WITHOUT_NAMESPACES)
         nodes: list[dict[str, object]] = [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "sampler"}]
         inventory = pool.write_inventory(pool.folder / "nodes.yaml", nodes, job=str(ROOT / "inventories/job.yaml"))
-        for megabits in (None, 100):
-            for name in ("n1", "n2") if megabits else ():
-                pool.cap_link(name, megabits)
-            before = _requests(pool)
-            outcome = launch(inventory, {"steps": steps, "rollout.staleness": staleness}, prefix=pool.inside("head"))
-            step, rate = (
-                statistics.median(outcome.column("timing_s/step")[1:]),
-                (_requests(pool) - before) / outcome.seconds,
-            )
-            report("link", megabits=megabits, median_step_s=step, requests_per_s=rate, requests_per_step=rate * step)
+        (pool.folder / "reward.py").write_text(RANDOM_REWARD)  # so that every step costs the same
+        settings = {"steps": 1 + turns * TURN_STEPS, "rollout.staleness": staleness, "checkpoint.every": 1000}
+        settings |= {"reward": f"{pool.folder}/reward.py:score", "optimizer.schedule": "constant"}
+
+        def take_turns(step: int) -> None:
+            """Within one run, since the machine's speed drifts from one run to the next."""
+            for name in ("n1", "n2") if step % TURN_STEPS == 0 else ():
+                pool.cap_link(name, 100 if step // TURN_STEPS % 2 else None)
+
+        before = _requests(pool)
+        outcome = launch(inventory, settings, prefix=pool.inside("head"), after_step=take_turns)
+        rate = (_requests(pool) - before) / outcome.seconds
+        for capped in (False, True):
+            # A turn's first step still feels the turn before it.
+            own = [m for at, m in enumerate(outcome.metrics[:-1]) if at % TURN_STEPS and at // TURN_STEPS % 2 == capped]
+            step, size = (statistics.median(each[name] for each in own) for name in ("timing_s/step", "release/bytes"))
+            report("link", capped=capped, steps=len(own), step_s=step, release_bytes=size, requests=rate * step)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["sizes", "transfers", "link"])
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=8, help="For `sizes`.")
+    parser.add_argument("--turns", type=int, default=8, help="For `link`, open and capped together.")
     parser.add_argument("--staleness", type=float, default=1, help="For `link`. This is a job's default.")
     options = parser.parse_args()
     {
         "sizes": lambda: sizes(options.steps),
         "transfers": transfers,
-        "link": lambda: capped_link(options.steps, options.staleness),
+        "link": lambda: capped_link(options.turns, options.staleness),
     }[options.part]()
 
 

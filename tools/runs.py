@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,7 +70,13 @@ class Outcome:
         return [record[name] for record in self.metrics]
 
 
-def launch(inventory: Path, settings: Mapping[str, object], *options: str, prefix: Sequence[str] = ()) -> Outcome:
+def launch(
+    inventory: Path,
+    settings: Mapping[str, object],
+    *options: str,
+    prefix: Sequence[str] = (),
+    after_step: Callable[[int], None] = lambda _: None,
+) -> Outcome:
     """`options` go to every command, and `prefix` before it."""
     name = f"bench-{os.urandom(4).hex()}"
     where = ["--node-inventory", str(inventory), *options]
@@ -86,6 +92,7 @@ def launch(inventory: Path, settings: Mapping[str, object], *options: str, prefi
             print(line, end="", file=sys.stderr)
             if found := re.match(r"step (\d+)/", line):
                 reached[int(found[1])] = time.monotonic() - started
+                after_step(int(found[1]))
 
     (reader := threading.Thread(target=note_steps)).start()
     try:
