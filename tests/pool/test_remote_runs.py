@@ -18,6 +18,7 @@ def test_the_quick_start_runs_on_separate_hosts_without_its_launcher(pool, smol,
     inventory = pool.write_inventory(tmp_path / "nodes.yaml", nodes, job=str(ROOT / "inventories/job.yaml"))
     head = {"prefix": pool.inside("head")}
     settings = ["--set", "steps=3", "--set", "rollout.staleness=0", "--set", "rollout.prompts_per_step=6"]
+    settings += ["--set", "algorithm.entropy_bonus=0.001"]  # so the weights move even if no answer is right
 
     launched = yeto("rl", "launch", "--node-inventory", inventory, "--run", "quick", "--detach", *settings, **head)
 
