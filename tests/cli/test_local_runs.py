@@ -4,6 +4,7 @@ import os
 import signal
 import statistics
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -12,8 +13,9 @@ import torch
 from tests.support.cli import assert_nothing_left, status_when, write_job, write_local_inventory, yeto, yeto_json
 from tests.support.models import load_reference, rewrite, tensors_of
 from tests.support.runs import build_release, journal_entries, open_run
-from tools.runs import YETO
-from yeto.exchange.entries import Damaged, Released, Step
+from tools.runs import YETO, running
+from yeto.exchange.entries import Damaged, Released, Start, Step
+from yeto.exchange.journal import Journal
 from yeto.exchange.releases.manifest import Stream
 from yeto.quant.api import requant
 
@@ -144,6 +146,11 @@ def test_ctrl_c_leaves_the_run_going_and_a_stopped_run_resumes(tmp_path, tiny):
     assert f"restored checkpoint {stopped['step']}" in yeto("rl", "logs").stdout
 
 
+def wipe_copies(folder):
+    for file in folder.glob("work/runs/*/*/*/releases/*/*.safetensors"):
+        file.write_bytes(bytes(file.stat().st_size))
+
+
 def test_a_replay_gives_the_same_weights_and_a_damaged_release_is_replaced(tmp_path, tiny):
     write_job(tmp_path, tiny("qwen3_moe"), steps=2)
     inventory = write_local_inventory(tmp_path)
@@ -170,12 +177,24 @@ def test_a_replay_gives_the_same_weights_and_a_damaged_release_is_replaced(tmp_p
     for each in run.store.objects(stream.folder):
         if each.key.endswith(".pack"):
             run.store.put(each.key, b"noise")
-    for file in tmp_path.glob("work/runs/*/*/*/releases/*/*.safetensors"):
-        file.write_bytes(bytes(file.stat().st_size))
+    wipe_copies(tmp_path)
     stuck_at = len(journal_entries(run, Step))
     sampler.resume()
     status_when(inventory, lambda status: status["step"] > stuck_at + 5)
     assert "does not match" in journal_entries(run, Damaged)[0].cause
+
+    # With the trainer held, no newer release can take the damaged one's place before the engine loads it.
+    [rank] = running(str(tmp_path), "rank")
+    rank.suspend()
+    status_when(inventory, lambda status: status["islands"][1]["waiting_for"] == "grants")
+    time.sleep(1)
+    before, stuck_at = Journal(run).refresh().starts["s0"], len(journal_entries(run, Step))
+    wipe_copies(tmp_path)
+    running(str(tmp_path), "engine")[0].kill()
+    status_when(inventory, lambda _: Journal(run).refresh().starts["s0"] > before)
+    rank.resume()
+    assert "has changed since it was built" in journal_entries(run, Start)[-1].fault.log
+    status_when(inventory, lambda status: status["step"] > stuck_at + 3)
     yeto("rl", "stop")
 
 

@@ -14,7 +14,7 @@ from yeto.exchange.records import Malformed, NewerFormat
 from yeto.exchange.releases import codec, cutting
 from yeto.exchange.releases.following import Follower, Recipe
 from yeto.exchange.releases.manifest import MANIFEST, Stream, release_name
-from yeto.exchange.releases.mirror import Mirror, routes
+from yeto.exchange.releases.mirror import CopyDamaged, Mirror, routes
 from yeto.exchange.releases.publishing import ManifestWriter, upload_share
 from yeto.exchange.releases.retention import prune
 from yeto.quant.api import compare, requant
@@ -116,6 +116,18 @@ def trainer(tiny, tmp_path, monkeypatch):
     for step in range(7):
         trainer.publish(full=step % 3 == 0)
     return trainer
+
+
+@pytest.mark.parametrize("harm", [lambda data: data[:-1], lambda data: data + b"0", lambda data: data[::-1]])
+def test_a_copy_that_changes_on_disk_is_told_from_a_whole_one(trainer, tmp_path, harm):
+    mirror = Mirror(trainer.stream, tmp_path / "mirror")
+    mirror.adopt(copy := mirror.build(trainer.names[1]))
+    mirror.discard(mirror.build(trainer.names[2]))
+    mirror.verify()
+    file = next(copy.folder.glob("*.safetensors"))
+    file.write_bytes(harm(file.read_bytes()))
+    with pytest.raises(CopyDamaged, match=file.name):
+        mirror.verify()
 
 
 def test_a_digest_does_not_depend_on_the_number_of_ranks(tiny, tmp_path_factory):

@@ -128,7 +128,7 @@ class Child:
         recent = last_lines(text, 80) if status not in (None, -signal.SIGKILL) else ""
         is_full = shutil.disk_usage(self.folder.parent).free < 1 << 20  # and so the log could not say it
         signature = diagnose(os.strerror(errno.ENOSPC) if is_full else recent)
-        is_final = re.search(rf"^\S+ {FINAL_WORD}: ", recent, re.MULTILINE)
+        is_final = re.findall(rf"^\S+ ({FINAL_WORD}|error): ", recent, re.MULTILINE)[-1:] == [FINAL_WORD]
         return Fault(
             node=self.node,
             what=f"The worker of {self.plan.island} on {self.node} {how}.",

@@ -17,8 +17,9 @@ from yeto.exchange.samples import Group
 from yeto.exchange.state import shard_name
 from yeto.sampler.fleet import Fleet
 from yeto.sampler.following import Follower
+from yeto.sampler.process import CannotStart
 from yeto.sampler.prompting import Prompter
-from yeto.sampler.replica import Replica, Settings
+from yeto.sampler.replica import ProbeMissed, Replica, Settings
 from yeto.sampler.rollout import Rollout, Sampling, Workshop
 from yeto.sampler.spanning import Head, follow_head
 from yeto.tasks.rewards import Rewards
@@ -127,6 +128,10 @@ async def sample(context: WorkerContext) -> None:
     head = island.replica_nodes(context.assignment.node)[0]
     async with engine_session() as session:
         if head == context.assignment.node:
-            await Sampler(context, mirror, session).run()
+            try:
+                await Sampler(context, mirror, session).run()
+            except (CannotStart, ProbeMissed):
+                await asyncio.to_thread(mirror.verify)  # a bad disk is no reason to end the run
+                raise
         else:
             await follow_head(context, head, mirror, session)

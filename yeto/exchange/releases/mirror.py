@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from yeto.errors import YetoError
 from yeto.exchange.records import Malformed
 from yeto.exchange.releases.codec import BadBlock, Encoding, decode
 from yeto.exchange.releases.manifest import MANIFEST, Entry, FileBlocks, Manifest, Stream, combined, digest_of
@@ -19,6 +20,12 @@ from yeto.exchange.releases.packs import MAX_PACK_BYTES, TRANSFERS, Frame, frame
 from yeto.quant.tensor_file import Array
 
 _FILES_AT_ONCE = 16
+
+
+class CopyDamaged(YetoError):
+    """A worker that is started again builds a new one."""
+
+    is_final = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,7 @@ class Mirror:
     def __init__(self, stream: Stream, folder: Path) -> None:
         self.stream, self.folder = stream, folder
         self.current: Copy | None = None
+        self._built: Copy | None = None
         self._spare_blocks: str | None = None
         shutil.rmtree(folder, ignore_errors=True)
         (folder / "packs").mkdir(parents=True)
@@ -97,7 +105,15 @@ class Mirror:
             raise
         for pack in (self.folder / "packs").iterdir():
             pack.unlink()
-        return Copy(release, manifest, spare.rename(self.folder / digest_of(release.encode())[:16]), digest)
+        self._built = Copy(release, manifest, spare.rename(self.folder / digest_of(release.encode())[:16]), digest)
+        return self._built
+
+    def verify(self) -> None:
+        """Raises if the newest copy is no longer what was built. It reads every byte."""
+        if copy := self._built:
+            for file, listed in zip(self.stream.blocks(copy.manifest.blocks).files, copy.manifest.files, strict=True):
+                if _digest_on_disk(file, copy.folder / file.name) != listed.digest:
+                    raise CopyDamaged(f"{copy.folder / file.name} has changed since it was built. Check the disk.")
 
     def _assemble_by_any_route(self, release: str, manifest: Manifest, spare: Path) -> str:
         """If the cheapest way fails, the copy here may be what is damaged, so a way from nothing is tried too."""
@@ -121,6 +137,7 @@ class Mirror:
         """For one that nothing needs. Its files are written over next, which is quicker than making new ones."""
         shutil.rmtree(self.folder / "spare", ignore_errors=True)
         self._spare_blocks = copy.manifest.blocks
+        self._built = self.current if self._built is copy else self._built
         copy.folder.rename(self.folder / "spare")
 
     def _fetch(self, release: str, pack: Entry) -> list[_Piece]:
@@ -186,6 +203,13 @@ def _write_file(file: FileBlocks, pieces: list[list[_Piece]], base: Path | None,
             offset += size
         target.truncate()
     return combined(digests)
+
+
+def _digest_on_disk(file: FileBlocks, path: Path) -> str | None:
+    with contextlib.suppress(OSError), path.open("rb") as opened:
+        digests = [digest_of(opened.read(size)) for size, _ in file.blocks]
+        return None if opened.read(1) else combined(digests)
+    return None
 
 
 def _read_block(source: BinaryIO | None, offset: int, buffer: Array) -> Array | None:
