@@ -75,7 +75,7 @@ def measure(name: str, folder: Path) -> None:
     (folder / "job.yaml").write_text(json.dumps(job))
     inventory = write_local_inventory(folder, {"cards": ranks, "host_memory_gib": 16})
     plan = json.loads(subprocess.check_output([*YETO, "rl", "plan", "--node-inventory", inventory, "--json"]))
-    measured = max(launch(inventory, {"steps": 3}).trainer_gib.values())
+    measured = max(launch(inventory, {"steps": 4, "checkpoint.every": 2}).trainer_gib.values())
     terms = plan["modes"]["none"]["host_per_rank"]
     report(
         name,
