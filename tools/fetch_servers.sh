@@ -27,6 +27,11 @@ done
 [ -x /usr/sbin/sshd ] || [ -x root/usr/sbin/sshd ] || unpack openssh-server ||
   fail "There is no sshd, and apt-get could not fetch it. Install your system's openssh-server package."
 
+# For root without namespaces, as in a container: it shows sshd an account that the machine does not have.
+if [ "$(id -u)" = 0 ] && ! compgen -G 'root/usr/lib/*/libnss_wrapper.so' >/dev/null; then
+  unpack libnss-wrapper || echo "warning: apt-get could not fetch libnss-wrapper, so sshd may need its own account." >&2
+fi
+
 if [ ! -x conda/bin/minio ]; then
   conda=$(command -v micromamba || command -v mamba || command -v conda) ||
     fail "MinIO comes from conda-forge, and there is no micromamba, mamba or conda. Install micromamba: https://mamba.readthedocs.io"

@@ -131,11 +131,15 @@ class Pool:
         seen_home = self.folder / "private" if self.isolated else home
         env = {"HOME": str(seen_home), "PATH": f"{seen_home}/bin:/usr/bin:/bin", "HF_HUB_OFFLINE": "1"}
         sshd = servers.sshd_command(folder, *self.addresses[name], self.folder / "id.pub", env)
-        if not self.isolated:
+        if not self.isolated and os.getuid():
             return sshd
         accounts = [f"root:x:0:0::{seen_home}:/bin/bash", "sshd:x:990:65534::/run/sshd:/bin/false"]
         (folder / "passwd").write_text("\n".join(accounts) + "\n")
         unpacked = servers.SERVERS / "root"
+        if not self.isolated:  # under root, sshd needs an account and a folder that only its installation makes
+            Path("/run/sshd").mkdir(mode=0o755, exist_ok=True)
+            wrapper = [f"LD_PRELOAD={each}" for each in unpacked.glob("usr/lib/*/libnss_wrapper.so")]
+            return ["env", *wrapper, f"NSS_WRAPPER_PASSWD={folder}/passwd", "NSS_WRAPPER_GROUP=/etc/group", *sshd]
         steps = [
             ["hostname", name],
             *(
