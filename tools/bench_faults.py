@@ -13,8 +13,7 @@ from typing import Any
 
 import psutil
 
-from tools.bench_trainer import RANDOM_REWARD
-from tools.runs import ROOT, YETO, report, running
+from tools.runs import RANDOM_REWARD, ROOT, YETO, report, running
 from tools.servers import wait_until
 from yeto.exchange.entries import Checkpointed, Step
 from yeto.exchange.journal import Journal

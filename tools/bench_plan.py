@@ -11,9 +11,8 @@ import transformers
 
 from tests.support.cli import write_local_inventory
 from tests.support.models import save_tokenizer
-from tools.runs import YETO, launch, report
+from tools.runs import RANDOM_REWARD, YETO, launch, report
 
-REWARD = "import random\n\ndef score(**_):\n    return random.random()\n"
 BASE = {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 8000, "eos_token_id": 1}
 SHAPES = {
     "wide": ("llama", {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 6}, 1, {}),
@@ -68,7 +67,7 @@ def measure(name: str, folder: Path) -> None:
     config = transformers.AutoConfig.for_model(family, **BASE | sizes)
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
     save_tokenizer(folder / "model")
-    (folder / "reward.py").write_text(REWARD)
+    (folder / "reward.py").write_text(RANDOM_REWARD)
     (folder / "rows.jsonl").write_text(json.dumps({"prompt": "a" * 478, "answer": 1}))
     rollout = {"prompts_per_step": 8, "answers_per_prompt": 4, "max_prompt_tokens": 480, "max_new_tokens": 8}
     job = {"model": "model", "data": "rows.jsonl", "reward": "reward.py:score", "rollout": rollout, "trainer": trainer}

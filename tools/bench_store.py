@@ -14,9 +14,8 @@ import numpy as np
 import zstandard
 
 from tools import servers
-from tools.bench_trainer import RANDOM_REWARD
 from tools.pool import WITHOUT_NAMESPACES, Pool, running_pool
-from tools.runs import MODEL, ROOT, launch, report, timed
+from tools.runs import MODEL, RANDOM_REWARD, ROOT, launch, report, timed
 from yeto.exchange.releases.cutting import Cut
 from yeto.exchange.releases.manifest import MAX_BLOCK_BYTES, Stream
 from yeto.exchange.releases.mirror import Mirror

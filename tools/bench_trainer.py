@@ -8,10 +8,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tools.runs import MODEL, ROOT, Outcome, launch, report
+from tools.runs import MODEL, RANDOM_REWARD, ROOT, Outcome, launch, report
 
-RANDOM_REWARD = "import random\n\ndef score(**_):\n    return random.random()\n"
-"""No group can be skipped."""
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
 
 

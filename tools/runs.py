@@ -19,6 +19,8 @@ ROOT = Path(__file__).parent.parent
 YETO = [sys.executable, "-m", "yeto"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEMORY_LIMIT = 15e9
+RANDOM_REWARD = "import random\n\ndef score(**_):\n    return random.random()\n"
+"""No group can be skipped."""
 COMMANDS = {
     "rank": ["-u", "-m", "yeto.trainer"],
     "torchrun": ["-m", "torch.distributed.run"],
