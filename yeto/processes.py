@@ -17,6 +17,8 @@ from yeto.errors import YetoError
 
 FINAL_WORD = "fatal"
 """Begins the last words of a worker that it is useless to start again."""
+RETRY_WORD = "error"
+"""Begins those of one that may do better the next time."""
 STACK_SIGNAL = signal.SIGUSR1
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
@@ -82,7 +84,7 @@ def run_worker(work: Callable[[], None]) -> NoReturn:
         work()
         status = 0
     except YetoError as error:
-        log.error("%s: %s", FINAL_WORD if error.is_final else "error", error)
+        log.error("%s: %s", FINAL_WORD if error.is_final else RETRY_WORD, error)
     except Exception:
         log.exception("crashed:")
     # A thread that waits in a collective or on the store would block an ordinary exit.

@@ -26,7 +26,7 @@ from yeto.exchange.entries import Fault
 from yeto.exchange.heartbeats import Worker
 from yeto.exchange.run import Run
 from yeto.hardware.failures import diagnose
-from yeto.processes import FINAL_WORD, STACK_SIGNAL, kill_all, living_descendants
+from yeto.processes import FINAL_WORD, RETRY_WORD, STACK_SIGNAL, kill_all, living_descendants
 
 START_PATIENCE_S = 3600
 """Before its first sign of life, a worker may be reading hundreds of gigabytes."""
@@ -128,7 +128,8 @@ class Child:
         recent = last_lines(text, 80) if status not in (None, -signal.SIGKILL) else ""
         is_full = shutil.disk_usage(self.folder.parent).free < 1 << 20  # and so the log could not say it
         signature = diagnose(os.strerror(errno.ENOSPC) if is_full else recent)
-        is_final = re.findall(rf"^\S+ ({FINAL_WORD}|error): ", recent, re.MULTILINE)[-1:] == [FINAL_WORD]
+        # The last such line decides, since an engine's own last words come before its sampler's.
+        is_final = re.findall(rf"^\S+ ({FINAL_WORD}|{RETRY_WORD}): ", recent, re.MULTILINE)[-1:] == [FINAL_WORD]
         return Fault(
             node=self.node,
             what=f"The worker of {self.plan.island} on {self.node} {how}.",
