@@ -1,7 +1,7 @@
 # `make demo` runs the quick start, and `make test` the tests. Each sets up what it needs, inside this folder.
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := -n 2 --dist loadfile --no-loadscope-reorder --durations 15
+PYTEST := -n 2 --dist loadfile --no-loadscope-reorder --durations 15 --tb short
 export PYTHON
 
 .PHONY: demo test test-lowest lint servers check-vllm

@@ -87,5 +87,6 @@ def run_worker(work: Callable[[], None]) -> NoReturn:
         log.error("%s: %s", FINAL_WORD if error.is_final else RETRY_WORD, error)
     except Exception:
         log.exception("crashed:")
-    # A thread that waits in a collective or on the store would block an ordinary exit.
+    # An ordinary exit would block on a thread that waits in a collective or on the store, and abort
+    # if one of gloo's threads frees its last tensor while Python shuts down.
     os._exit(status)

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from yeto.config.job import Job
 from yeto.exchange.samples import Group
 from yeto.modeling.devices import join_island
+from yeto.processes import run_worker
 from yeto.quant.source import Source
 from yeto.trainer import scoring, step
 from yeto.trainer.network import Network
@@ -59,9 +60,13 @@ def drifts(policy):
     return {"drift": (start - middle).mean(), "drift after NaN": (middle - first).abs().max()}
 
 
-for name, case in json.loads((folder / f"cases-{dist.get_world_size()}.json").read_text()).items():
-    policy, found = take(case)
-    found |= drifts(policy) if name == "plain" else {}
-    if dist.get_rank() == 0:
-        save_file(found, folder / f"{name}-{dist.get_world_size()}.safetensors")
-dist.destroy_process_group()
+def main():
+    for name, case in json.loads((folder / f"cases-{dist.get_world_size()}.json").read_text()).items():
+        policy, found = take(case)
+        found |= drifts(policy) if name == "plain" else {}
+        if dist.get_rank() == 0:
+            save_file(found, folder / f"{name}-{dist.get_world_size()}.safetensors")
+    dist.barrier()
+
+
+run_worker(main)

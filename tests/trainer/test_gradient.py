@@ -122,7 +122,9 @@ def results(cases, tmp_path_factory):
             f"--nproc-per-node={ranks}",
         ]
         local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        subprocess.run([*torchrun, *local, Path(__file__).with_name("gradient_worker.py"), folder], check=True)
+        worker = Path(__file__).with_name("gradient_worker.py")
+        done = subprocess.run([*torchrun, *local, worker, folder], capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
     return lambda case, ranks=2: load_file(folder / f"{case}-{ranks}.safetensors")
 
 
