@@ -79,7 +79,7 @@ def test_the_integer_kernel_equals_rounding_in_floats(tiny, tmp_path, monkeypatc
         ("float", tmp_path / "w4a8", False),
         ("base", tiny("llama"), False),
     ):
-        monkeypatch.setattr(serving, "cpu_multiplies_int8", lambda answer=has_kernel: answer)
+        monkeypatch.setattr(serving, "multiplies_int8", lambda answer=has_kernel: answer)
         scores[name] = torch.tensor(run(batch_for(folder), some_requests()[2:3])[0].prompt_logprobs)
     assert (scores["integer"] - scores["float"]).abs().mean() * 4 < (scores["integer"] - scores["base"]).abs().mean()
 

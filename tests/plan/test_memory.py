@@ -7,7 +7,7 @@ from tools.runs import ROOT
 from yeto.config.inventory import load_inventory
 from yeto.config.job_file import load_job
 from yeto.modeling.counting import count
-from yeto.plan import report
+from yeto.plan import memory, report
 from yeto.plan.memory import TrainerModel
 from yeto.quant.checkpoint import read_config
 
@@ -56,6 +56,16 @@ def test_288_experts_on_256_ranks_are_not_padded_to_512(shared):
     config = read_config(shared / "data/model-configs/zai-org--GLM-5.3-Flash")
     model = TrainerModel(count(config), config, a_job(), ["w4a8"], False)
     assert model.estimate(256, "none").device["weights"] == pytest.approx(2 * model.census.parameters / 256, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("ssh", "has_bf16", "width"), [("local", True, 2), ("local", False, 4), ("far.invalid", True, 4)]
+)
+def test_a_processor_that_may_lack_bf16_is_planned_in_fp32(tmp_path, tiny, monkeypatch, ssh, has_bf16, width):
+    monkeypatch.setattr(memory, "computes_in_bf16", lambda: has_bf16)
+    config, island = read_config(tiny("llama")), load_inventory(write_local_inventory(tmp_path, {"ssh": ssh})).trainer
+    model = TrainerModel.of(island, count(config), config, a_job(), ["bf16"])
+    assert model.estimate(1, "none").host["weights"] == width * 15_520
 
 
 def test_plan_and_launch_through_the_command_line(tmp_path, tiny):

@@ -1,8 +1,8 @@
 """Under torchrun: saves what the trainer makes of one step, for each case in a file."""
 
 import json
+import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,7 +20,10 @@ from yeto.trainer.policy import Policy
 from yeto.trainer.sharding import Ranks
 
 folder = Path(sys.argv[1])
-device = replace(join_island("cpu"), compute_dtype=torch.float32)
+# The first rank alone lacks BF16, and the others must follow it.
+os.environ["YETO_CPU_BF16"] = os.environ["RANK"]
+device = join_island("cpu")
+assert device.compute_dtype == torch.float32
 scoring.LOGIT_CHUNK, step.MEASURED_TOKENS = 5, 0
 
 

@@ -5,26 +5,16 @@ import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from yeto.hardware.catalog import TORCH_DEVICE, Family
+from yeto.hardware.processor import computes_in_bf16
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}
 # Above HCCL_EXEC_TIMEOUT's default of 1836 s, so that the vendor's own fault log is written first.
 _COLLECTIVE_TIMEOUT = timedelta(seconds=2400)
-
-
-def _cpu_has(*features: str) -> bool:
-    info = Path("/proc/cpuinfo")
-    return info.exists() and not set(features).isdisjoint(info.read_text().split())
-
-
-def cpu_multiplies_int8() -> bool:
-    """Without these instructions, torch's integer product is a slow plain loop."""
-    return _cpu_has("avx512_vnni")
 
 
 @dataclass(frozen=True)
@@ -36,8 +26,7 @@ class Device:
     def of(cls, family: Family, index: int = 0) -> "Device":
         kind = TORCH_DEVICE[family]
         if kind == "cpu":
-            # Emulated BF16 is slower than FP32.
-            return cls(torch.device("cpu"), torch.bfloat16 if _cpu_has("avx512_bf16", "amx_bf16") else torch.float32)
+            return cls(torch.device("cpu"), torch.bfloat16 if computes_in_bf16() else torch.float32)
         if kind == "npu":
             import torch_npu  # noqa: F401  (it registers the device)
         getattr(torch, kind).set_device(index)
@@ -75,4 +64,7 @@ def join_island(family: Family) -> Device:
     """In a process that torchrun started."""
     device = Device.of(family, int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(_BACKENDS[device.place.type], timeout=_COLLECTIVE_TIMEOUT)
-    return device
+    # Ranks gather each other's weights, so an island of unlike processors must settle on one precision.
+    in_fp32 = torch.tensor(int(device.compute_dtype == torch.float32))
+    dist.all_reduce(in_fp32)
+    return Device(device.place, torch.float32) if in_fp32 else device

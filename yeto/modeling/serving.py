@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from yeto.errors import BadInput
+from yeto.hardware.processor import multiplies_int8
 from yeto.modeling.arrays import to_torch
 from yeto.modeling.building import Binding, allocate, bind, build_empty, disk_names, owner_of
-from yeto.modeling.devices import Device, cpu_multiplies_int8
+from yeto.modeling.devices import Device
 from yeto.modeling.grid import activation_codes, round_inputs_of
 from yeto.quant.checkpoint import Checkpoint
 from yeto.quant.weights import Weight, model_weights
@@ -47,7 +48,7 @@ class ServedModel:
         self._names = disk_names(self.model)
         bindings = bind(self.model, model_weights(checkpoint), self._names)
         self._integer = {name for name, binding in bindings.items() if _is_integer(binding)}
-        has_kernel = device.place.type == "cpu" and cpu_multiplies_int8()
+        has_kernel = device.place.type == "cpu" and multiplies_int8()
         for name in self._integer if int8_activations else ():
             module = owner_of(self.model, name)
             if has_kernel and isinstance(module, torch.nn.Linear):

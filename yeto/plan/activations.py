@@ -9,9 +9,10 @@ from yeto.quant.families import is_packable
 
 
 class Activations:
-    """For the fullest micro-batch that the job allows. Each term counts tensors in BF16, and FP32 ones double."""
+    """For the fullest micro-batch that the job allows. Terms count computed values, and FP32 ones double."""
 
-    def __init__(self, config: dict[str, Any], job: Job) -> None:
+    def __init__(self, config: dict[str, Any], job: Job, value_bytes: int = 2) -> None:
+        self._bytes = value_bytes
         self._text, rollout, settings = text_config(config), job.rollout, job.trainer
         self.length = rollout.max_prompt_tokens + rollout.max_new_tokens
         step = rollout.prompts_per_step * (
@@ -40,7 +41,8 @@ class Activations:
             feed_forward = 4 * self._number("intermediate_size") + self.hidden
         kinds = self._text.get("layer_types") or ()
         is_linear = number < len(kinds) and kinds[number] == "linear_attention"
-        return 2 * self.tokens * (norms + feed_forward + (self._linear_attention() if is_linear else self._attention()))
+        attention = self._linear_attention() if is_linear else self._attention()
+        return self._bytes * self.tokens * (norms + feed_forward + attention)
 
     def _attention(self) -> int:
         size = self._number("v_head_dim", "head_dim") or self.hidden // self.heads
@@ -55,7 +57,7 @@ class Activations:
 
     @property
     def layer_input(self) -> int:
-        return 2 * self.tokens * self.hidden * self._streams
+        return self._bytes * self.tokens * self.hidden * self._streams
 
     @property
     def logits(self) -> int:

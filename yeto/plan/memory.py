@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from yeto.config.job import Format, Job, Offload
+from yeto.config.nodes import Island
 from yeto.exchange.census import Census, is_trained, layer_of
+from yeto.hardware.processor import computes_in_bf16
 from yeto.plan.activations import Activations
 from yeto.quant.checkpoint import text_config
 from yeto.quant.families import has_experts, is_vision, target_patterns
@@ -52,6 +54,16 @@ class TrainerModel:
     job: Job
     formats: list[Format]
     on_cpu: bool
+    value_bytes: int = 2
+    """Of the precision that the trainer computes in."""
+
+    @classmethod
+    def of(
+        cls, island: Island, census: Census, config: dict[str, Any], job: Job, formats: list[Format]
+    ) -> "TrainerModel":
+        """Another machine's processor may lack BF16, so it is planned for FP32."""
+        on_cpu, is_here = island.family == "cpu", all(member.node.is_local for member in island.members)
+        return cls(census, config, job, formats, on_cpu, 4 if on_cpu and not (is_here and computes_in_bf16()) else 2)
 
     @property
     def trained(self) -> set[str]:
@@ -69,9 +81,9 @@ class TrainerModel:
             own[layer_of(name)] += -(-rows // shards) * columns
             learning[layer_of(name)] += -(-rows // shards) * columns * (name in trained)
         device = {
-            "weights": 2 * own.total(),
+            "weights": self.value_bytes * own.total(),
             "masters and optimizer": 16 * learning.total(),
-            "reference model": 2 * own.total() * bool(self.job.algorithm.kl_weight),
+            "reference model": self.value_bytes * own.total() * bool(self.job.algorithm.kl_weight),
         }
         phases = self._phases(shards, own, learning)
         if offload == "full":
@@ -80,7 +92,7 @@ class TrainerModel:
         streams = [release_bytes(self.census, self.config, each, trained) // ranks for each in self.formats]
         archive = 0 if "bf16" in self.formats else release_bytes(self.census, self.config, "bf16", trained) // ranks
         host = {"process": _PROCESS, "snapshots and parents": 2 * sum(streams) + archive}
-        host |= {name: device.pop(name, 2 * learning.total()) for name in _ON_HOST[offload]}
+        host |= {name: device.pop(name, self.value_bytes * learning.total()) for name in _ON_HOST[offload]}
         if self.on_cpu:
             host["allocator's slack"] = int(_HEAP_SLACK * (sum(peak.values()) + host["snapshots and parents"]))
             host["process"] += _EXPERT_KERNELS * has_experts(self.config)
@@ -89,7 +101,7 @@ class TrainerModel:
 
     def _phases(self, shards: int, own: Counter[int | None], learning: Counter[int | None]) -> list[dict[str, int]]:
         """As the backward pass begins, as it ends, and while a release is copied out."""
-        pass_ = Activations(self.config, self.job)
+        pass_, width = Activations(self.config, self.job, self.value_bytes), self.value_bytes
         layers = [layer for layer in own if layer is not None]
         with_experts = {layer_of(name) for name in self.census.shapes if ".experts." in name}
         first = 0 if learning[None] else min((layer for layer in layers if learning[layer]), default=0)
@@ -98,13 +110,13 @@ class TrainerModel:
         if not self.on_cpu if recomputes is None else recomputes:
             kept = [max(kept), pass_.layer_input * len(kept)]
         layer, root = shards * max(own[each] for each in layers), shards * own[None]
-        reduced = 4 if self.job.trainer.reduce_dtype == "fp32" and shards > 1 else 2
+        reduced = 4 if self.job.trainer.reduce_dtype == "fp32" and shards > 1 else width
         sizes = {name: rows * columns for name, (rows, columns) in self.census.shapes.items()}
         # The layer in use and the next, its gradient, the last one's on its way out, and experts' being stacked.
-        gathered = 2 * root + (2 + 2) * layer + (2 + reduced) * shards * max(learning[each] for each in layers)
-        gathered += 2 * max((size for name, size in sizes.items() if ".experts." in name), default=0)
-        root_gradient, largest = 2 * shards * learning[None], max(sizes.values())
-        logits = pass_.logits // 3 if self.on_cpu else pass_.logits
+        gathered = width * (root + 2 * layer) + (width + reduced) * shards * max(learning[each] for each in layers)
+        gathered += width * max((size for name, size in sizes.items() if ".experts." in name), default=0)
+        root_gradient, largest = width * shards * learning[None], max(sizes.values())
+        logits = pass_.logits // 6 * width if self.on_cpu else pass_.logits
         return [
             {
                 "gathered layers": gathered + root_gradient,
@@ -113,8 +125,8 @@ class TrainerModel:
                 "dense DSA terms": pass_.dense_sparse_attention,
             },
             {
-                "gathered layers": gathered + (2 + reduced) * root_gradient // 2,
-                "gradients": 2 * learning.total(),
+                "gathered layers": gathered + (width + reduced) * root_gradient // width,
+                "gradients": width * learning.total(),
                 "activations": max(kept),
             },
             {"a release's largest tensor": 2 * largest * (shards > 1) + 11 * largest // shards},

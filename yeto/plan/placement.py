@@ -62,7 +62,7 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
     job, islands, trainer = inputs.job, plan_islands(inventory, inputs.config), inventory.trainer
     formats, offload = formats_of(islands, job), "none" if job.trainer.offload == "auto" else job.trainer.offload
     if inputs.census and inputs.config:
-        model = TrainerModel(inputs.census, inputs.config, job, formats, trainer.family == "cpu")
+        model = TrainerModel.of(trainer, inputs.census, inputs.config, job, formats)
         if not (chosen := least_offload(model, trainer, len(trainer.working))).fits:
             raise BadInput(f"{inventory.path}: {shortfall(model, trainer, chosen)} `yeto rl plan` has the details.")
         offload, counts = chosen.offload, {len(member.cards) for member in trainer.members}

@@ -75,7 +75,7 @@ def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
     islands, trainer = plan_islands(inventory, config, check_room=False), inventory.trainer
     if not (census := take_census(config, cache)):
         raise YetoError("Counting the model needs torch and transformers. Install yeto's `train` extra.")
-    model = TrainerModel(census, config, job, formats_of(islands, job), trainer.family == "cpu")
+    model = TrainerModel.of(trainer, census, config, job, formats_of(islands, job))
     nodes, ranks = len(trainer.working), sum(len(member.cards) for member in trainer.working)
     chosen, modes = least_offload(model, trainer, nodes), [fit(model, trainer, mode, nodes) for mode in OFFLOADS]
     samplers = [

@@ -1,0 +1,19 @@
+"""What this machine's processor is fast at."""
+
+import os
+from pathlib import Path
+
+
+def _has(*features: str) -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and not set(features).isdisjoint(info.read_text().split())
+
+
+def computes_in_bf16() -> bool:
+    """Emulated BF16 is slower than FP32."""
+    return os.environ.get("YETO_CPU_BF16") != "0" and _has("avx512_bf16", "amx_bf16")
+
+
+def multiplies_int8() -> bool:
+    """Without these instructions, torch's integer product is a slow plain loop."""
+    return _has("avx512_vnni")
