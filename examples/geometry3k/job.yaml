@@ -1,10 +1,11 @@
-# Qwen3-VL-30B-A3B on Geometry3K, fully asynchronous.
+# Qwen3-VL-30B-A3B on Geometry3K with a calculator, fully asynchronous.
 #   python -m tools.prepare_geometry3k geometry3k/train examples/geometry3k/train.jsonl
 #   yeto rl plan --node-inventory inventories/ascend.yaml --job examples/geometry3k/job.yaml
 model: Qwen/Qwen3-VL-30B-A3B-Instruct
 data: train.jsonl
 reward: geometry3k
 steps: 300
+tools: {functions: "../calculator/tools.py:calculate"}  # beside images, tools need vLLM 0.32 or later
 algorithm: {kl_weight: 0.01}
 rollout:
   prompts_per_step: 64

@@ -22,7 +22,7 @@ HOPPER = {"family": "cuda", "card": "H100", "cards": 8}
 
 @pytest.fixture
 def plans(tmp_path):
-    def plan(config, node, nodes=1, **facts):
+    def plan(config, node, nodes=1, job=None, images=False, **facts):
         samplers = [{"ssh": f"s{number}.example", "role": "sampler", "island": "s", **node} for number in range(nodes)]
         trainer = {"ssh": "t.example", "role": "trainer", "family": "cpu"}
         (tmp_path / "n.yaml").write_text(
@@ -31,7 +31,10 @@ def plans(tmp_path):
         inventory = load_inventory(tmp_path / "n.yaml")
         [island], format = inventory.samplers, plan_islands(inventory, config)[1].format
         known = {each.node.name: NodeFacts(f"10.0.0.{at}", "bond0", **facts) for at, each in enumerate(island.members)}
-        return format, [sampler_plan(island, member, known, format, a_job(), config) for member in island.members]
+        job = a_job(**job or {})
+        return format, [
+            sampler_plan(island, each, known, format, job, config, images=images) for each in island.members
+        ]
 
     return plan
 
@@ -62,6 +65,14 @@ def test_replicas_are_as_narrow_as_the_model_allows(plans, config, node, format,
         assert ("--worker-extension-cls" in engine.argv) == (reload == "auto")
         assert (engine.env["VLLM_NO_USAGE_STATS"], engine.env["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
     assert len({engine.first_port // 100 for engine in plan.engines}) == len(plan.engines)
+
+
+@pytest.mark.parametrize(("images", "tools"), [(False, True), (True, False), (True, True)])
+def test_only_tools_beside_images_need_a_recent_vllm(plans, images, tools):
+    job = {"prompts": {"image_options": {"max_pixels": 9}}, "tools": {"functions": ["a.py:f"] * tools}}
+    [engine, *_] = plans(DENSE, HOPPER, job=job, images=images)[1][0].engines
+    assert ("--enable-scale-out" in engine.argv) == (images and tools)
+    assert ('--mm-processor-kwargs {"max_pixels": 9}' in " ".join(engine.argv)) == images
 
 
 def test_a_model_too_large_for_a_node_spans_two(plans):

@@ -96,7 +96,7 @@ def test_a_tool_turn_is_what_the_real_template_would_write(smol, knows_tools):
 
     class Engine:
         async def tokenize(self, messages, options, **more):
-            return reader.read(TokenizeBody(messages=messages, **more))[0]
+            return reader.read(TokenizeBody(messages=messages, **more)).tokens
 
     async def scenario():
         await (prompter := Prompter(job, Toolbox(job, {}))).prepare()

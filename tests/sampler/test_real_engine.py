@@ -1,20 +1,27 @@
 """A real engine's process, against transformers. It is the built-in one, or the vLLM that `--vllm` names."""
 
 import asyncio
+import io
+import json
 import shutil
 import statistics
 
 import pytest
 import torch
+from PIL import Image
 
 from tests.support.cli import write_local_inventory
 from tests.support.fleets import a_bench, a_copy
 from tests.support.models import load_reference, rewrite
 from tests.support.runs import a_job
+from tests.support.vision import OPTIONS, SMOL_VLM, logprob_gaps, save_tiny_vlm
+from tools.runs import ROOT
 from yeto.config.inventory import load_inventory
 from yeto.plan.commands import NodeFacts
 from yeto.plan.engines import sampler_plan
 from yeto.quant.checkpoint import read_config
+from yeto.quant.hub import fetch
+from yeto.sampler import rollout
 from yeto.sampler.client import EngineError
 from yeto.sampler.process import CannotStart
 from yeto.sampler.replica import ProbeMissed
@@ -30,12 +37,13 @@ def base(request, tiny):
 
 
 @pytest.fixture
-def plan(request, base, tmp_path):
+def plan_for(request, tmp_path):
     vllm = request.config.getoption("--vllm")
     node = {"engine": {"executable": vllm, "args": "--enforce-eager"}} if vllm else {}
     [island] = load_inventory(write_local_inventory(tmp_path, samplers=[node])).samplers
-    return sampler_plan(
-        island, island.members[0], {"s0": NodeFacts(cores=2)}, "bf16", a_job(), read_config(base)
+    facts = {"s0": NodeFacts(cores=2)}
+    return lambda model, job, **more: sampler_plan(
+        island, island.members[0], facts, "bf16", job, read_config(model), **more
     ).engines[0]
 
 
@@ -55,10 +63,10 @@ def changed(base, folder, change):
     return folder
 
 
-async def test_answers_follow_each_reload_and_wrong_weights_fail_the_probe(plan, base, tmp_path):
+async def test_answers_follow_each_reload_and_wrong_weights_fail_the_probe(plan_for, base, tmp_path):
     other = changed(base, tmp_path / "other", lambda all: all | {"model.norm.weight": all["model.norm.weight"] * 0.6})
     prompt = "12 + 30 = " * 8  # long enough for the prefix cache
-    async with a_bench(plan, rollout={"max_new_tokens": 48}) as bench:
+    async with a_bench(plan_for(base, a_job()), rollout={"max_new_tokens": 48}) as bench:
         for step, folder in enumerate((base, other, base)):
             await bench.swap(release(folder, step))
             group, model = await bench.group(prompt, answers=4), load_reference(folder)
@@ -102,3 +110,30 @@ async def test_answers_follow_each_reload_and_wrong_weights_fail_the_probe(plan,
             print(f"{name}: {str(caught.value)[:200]}")
         with pytest.raises((ProbeMissed, CannotStart)):
             await bench.swap(broken)
+
+
+async def test_an_episode_with_images_goes_on_from_its_own_tokens(request, plan_for, tmp_path, monkeypatch):
+    model = tmp_path / "model"
+    shutil.copytree(fetch(SMOL_VLM), model) if request.config.getoption("--vllm") else save_tiny_vlm(model)
+    # Neither model calls a tool by itself. So a third of the tokens end a turn, and each turn is read as a call.
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(1, 49000, 3))}))
+    monkeypatch.setattr(rollout, "find_calls", lambda _: ['{"name": "calculate", "arguments": {"expression": "3+4"}}'])
+    job = {
+        "tools": {"functions": f"{ROOT}/examples/calculator/tools.py:calculate", "max_turns": 2},
+        "prompts": {"image_options": OPTIONS},
+        "rollout": {"max_prompt_tokens": 400, "max_new_tokens": 200},
+    }
+    images, files = [Image.new("RGB", (90, 60), colour) for colour in ("black", "white")], [io.BytesIO(), io.BytesIO()]
+    for image, file in zip(images, files, strict=True):
+        image.save(file, "PNG")
+    async with a_bench(plan_for(model, a_job(**job), images=True), context=600, **job) as bench:
+        await bench.swap(release(model, 0))
+        group = await bench.group("Is <image> darker than <image>?", images=[each.getvalue() for each in files])
+        assert not group.dropped and [answer.tool_turns for answer in group.answers] == [2, 2]
+        assert '"name": "calculate"' in await bench.fleet.replicas[0].client.detokenize(group.prompt_tokens)
+    own, swapped = (
+        torch.cat([logprob_gaps(model, shown, group.prompt_tokens, answer) for answer in group.answers]).mean()
+        for shown in (images, images[::-1])
+    )
+    print(f"gap {own:.3f}, and {swapped:.3f} with the images swapped")
+    assert own < 0.08 and swapped > 2 * own

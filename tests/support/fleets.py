@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import json
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from yeto.tasks.rewards import Rewards
 from yeto.tasks.tools import Toolbox
 
 FAKE_VLLM = Path(__file__).with_name("fake_vllm.py")
+IMAGES = {}
 
 
 def a_copy(folder, step, tokens, logprobs):
@@ -66,8 +68,10 @@ class Bench:
     def swap(self, copy):
         return self.guarded(self.fleet.swap_to(copy))
 
-    def group(self, prompt="3+4", number=0, answers=2, oldest=0):
-        row = Row(messages=[{"role": "user", "content": prompt}], ground_truth=7, data_source="sums")
+    def group(self, prompt="3+4", number=0, answers=2, oldest=0, images=()):
+        IMAGES.update(stored := {hashlib.sha256(each).hexdigest(): each for each in images})
+        messages = [{"role": "user", "content": prompt}]
+        row = Row(messages=messages, ground_truth=7, data_source="sums", images=list(stored))
         return asyncio.ensure_future(
             self.guarded(Rollout(self.shop, row, Sampling(answers, 1.0), number, oldest).group(0))
         )
@@ -80,7 +84,7 @@ async def a_bench(plan, reload="in-place", replicas=1, hang_s=60, context=512, *
         settings, links = Settings(reload, job.release.tolerance("bf16"), hang_s), tempfile.TemporaryDirectory()
         own = [Replica(plan, settings, session, Path(links.name, str(number))) for number in range(replicas)]
         fleet = Fleet(own, interrupts=job.rollout.partial)
-        shop = Workshop(job, context, fleet, Rewards(job, {}), Prompter(job, Toolbox(job, {})), bytes.fromhex)
+        shop = Workshop(job, context, fleet, Rewards(job, {}), Prompter(job, Toolbox(job, {})), IMAGES.get)
         running = asyncio.create_task(fleet.run())
         try:
             await shop.prompter.prepare()

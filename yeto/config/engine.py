@@ -17,6 +17,7 @@ _REFUSED = {
     **dict.fromkeys(("--skip-tokenizer-init", "--worker-extension-cls", "--headless"), _OWN),
     "--config": "would hide its settings from this check. List them here",
     "--max-model-len": "follows from rollout.max_prompt_tokens and rollout.max_new_tokens. Set those",
+    "--mm-processor-kwargs": "would show the trainer other images than the sampler. Use prompts.image_options",
     **dict.fromkeys(("--gpu-memory-utilization", "--device-memory-utilization"), "has a key. Use `memory_share`"),
     **dict.fromkeys(("--tensor-parallel-size", "-tp"), "has a key. Use `tensor_parallel`"),
     **dict.fromkeys(("--data-parallel-size", "-dp"), "has a key. Use `data_parallel`"),

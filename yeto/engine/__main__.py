@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import json
 from pathlib import Path
 
 from aiohttp import web
@@ -12,7 +13,13 @@ from yeto.processes import die_with_parent, run_worker
 async def _serve(options: argparse.Namespace) -> None:
     from yeto.engine.server import Server
 
-    server = Server(options.folder, options.served_model_name, options.max_model_len, options.max_num_seqs)
+    server = Server(
+        options.folder,
+        options.served_model_name,
+        options.max_model_len,
+        options.max_num_seqs,
+        options.mm_processor_kwargs,
+    )
     runner = web.AppRunner(server.application(), access_log=None)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", options.port).start()  # its routes take no key, so loopback only
@@ -26,6 +33,7 @@ def main() -> None:
     parser.add_argument("--served-model-name", default="policy")
     parser.add_argument("--max-model-len", type=int, default=2048)
     parser.add_argument("--max-num-seqs", type=int, default=128)
+    parser.add_argument("--mm-processor-kwargs", type=json.loads)
     options = parser.parse_args()
     die_with_parent()
     run_worker(lambda: asyncio.new_event_loop().run_until_complete(_serve(options)))

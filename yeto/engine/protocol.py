@@ -50,11 +50,21 @@ class TokenizeBody(_Body):
     add_generation_prompt: bool = True
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
 
 
 class ChatBody(SamplingBody, TokenizeBody):
     pass
+
+
+class ImagePart(_Body):
+    type: Literal["image_url"]
+    url: str
+
+
+class GenerateBody(_Body):
+    token_ids: list[int]
+    content_parts: list[ImagePart] = Field(default_factory=list)
+    sampling_params: SamplingBody
 
 
 class DetokenizeBody(_Body):
@@ -93,10 +103,15 @@ def choice_reply(index: int, choice: Choice, body: CompletionBody, tokenizer: An
 
 
 def chat_choice_reply(index: int, choice: Choice, tokenizer: Any) -> dict[str, Any]:
+    reply = generate_choice_reply(index, choice, tokenizer)
+    return {"message": {"role": "assistant", "content": reply.pop("text")}, **reply}
+
+
+def generate_choice_reply(index: int, choice: Choice, tokenizer: Any) -> dict[str, Any]:
     scored = zip(choice.tokens, choice.logprobs, strict=True)
     return {
         "index": index,
-        "message": {"role": "assistant", "content": _text(choice, tokenizer)},
+        "text": _text(choice, tokenizer),
         "logprobs": {"content": [{"token": f"token_id:{token}", "logprob": value} for token, value in scored]},
         "finish_reason": choice.finish_reason,
         "token_ids": choice.tokens,

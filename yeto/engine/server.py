@@ -14,18 +14,20 @@ from pydantic import BaseModel, ValidationError
 
 from yeto import __version__
 from yeto.engine.batch import Batch, Choice, Request
-from yeto.engine.chat import ChatReader
+from yeto.engine.chat import ChatReader, Prompt
 from yeto.engine.plain import PlainBatch
 from yeto.engine.protocol import (
     ApiError,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
+    GenerateBody,
     RpcBody,
     SamplingBody,
     TokenizeBody,
     chat_choice_reply,
     choice_reply,
+    generate_choice_reply,
 )
 from yeto.engine.runner import Runner
 from yeto.errors import YetoError
@@ -39,12 +41,16 @@ Route = Callable[[web.Request], Awaitable[object]]
 
 
 class Server:
-    def __init__(self, folder: Path, name: str, max_length: int, max_sequences: int) -> None:
+    def __init__(
+        self, folder: Path, name: str, max_length: int, max_sequences: int, image_options: dict[str, Any] | None = None
+    ) -> None:
         device = Device.of("cpu")
         self.name, self.max_length = name, max_length
         packed = is_packable(config := read_config(folder))
         self.served = ServedModel(folder, device, packed=packed)
-        self.chats = ChatReader(folder, device.compute_dtype, sees="vision_config" in config)
+        self.chats = ChatReader(
+            folder, device.compute_dtype, sees="vision_config" in config, image_options=image_options
+        )
         self.tokenizer = self.chats.tokenizer
         self.stop_tokens = {*stop_tokens(folder), self.tokenizer.eos_token_id} - {None}
         self.runner = Runner((Batch if packed else PlainBatch)(self.served.model, device.place, max_sequences))
@@ -57,6 +63,8 @@ class Server:
             ("GET", "/v1/models"): _constant(self._models),
             ("POST", "/v1/completions"): self._completions,
             ("POST", "/v1/chat/completions"): self._chat,
+            ("POST", "/v1/chat/completions/render"): self._render,
+            ("POST", "/inference/v1/generate"): self._generate,
             ("POST", "/tokenize"): self._tokenize,
             ("POST", "/detokenize"): self._detokenize,
             ("GET", "/metrics"): _constant(lambda: f"vllm:generation_tokens_total {self.runner.batch.sampled}\n"),
@@ -114,13 +122,26 @@ class Server:
 
     async def _chat(self, http: web.Request) -> object:
         body = await self._body(ChatBody, http)
-        tokens, images = await asyncio.to_thread(self.chats.read, body)
-        request = self._request(tokens, body)
-        request.images = images
-        reply = await self._reply(
-            [request], "chat.completion", lambda at, choice: chat_choice_reply(at, choice, self.tokenizer)
-        )
-        return reply | {"prompt_token_ids": tokens}
+        prompt = await asyncio.to_thread(self.chats.read, body)
+        return await self._answer(prompt, body, "chat.completion", chat_choice_reply)
+
+    async def _render(self, http: web.Request) -> object:
+        prompt = await asyncio.to_thread(self.chats.read, await self._body(ChatBody, http))
+        return {"token_ids": prompt.tokens, "features": {"mm_placeholders": {"image": prompt.spans}}}
+
+    async def _generate(self, http: web.Request) -> object:
+        body = await self._body(GenerateBody, http)
+        urls = [part.url for part in body.content_parts]
+        prompt = await asyncio.to_thread(self.chats.expand, body.token_ids, urls)
+        return await self._answer(prompt, body.sampling_params, "generate", generate_choice_reply)
+
+    async def _answer(
+        self, prompt: Prompt, body: SamplingBody, kind: str, show: Callable[[int, Choice, Any], object]
+    ) -> object:
+        request = self._request(prompt.tokens, body)
+        request.images = prompt.images
+        reply = await self._reply([request], kind, lambda at, choice: show(at, choice, self.tokenizer))
+        return reply | {"prompt_token_ids": prompt.tokens}
 
     async def _reply(
         self, requests: list[Request], kind: str, show: Callable[[int, Choice], object]
@@ -140,7 +161,7 @@ class Server:
         }
 
     async def _tokenize(self, http: web.Request) -> object:
-        tokens, _ = self.chats.read(await self._body(TokenizeBody, http))
+        tokens = self.chats.read(await self._body(TokenizeBody, http)).tokens
         return {"count": len(tokens), "max_model_len": self.max_length, "tokens": tokens, "token_strs": None}
 
     async def _detokenize(self, http: web.Request) -> object:

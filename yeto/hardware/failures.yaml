@@ -17,6 +17,7 @@
 - {text: [NPU out of memory, CUDA out of memory, OutOfMemoryError], kind: config, cause: a card ran out of memory, remedy: "Lower the token limits, or give the island more cards"}
 - {text: [No available memory for the cache blocks, KV cache is needed, less than desired GPU memory utilization], kind: config, cause: the weights leave too little memory for the KV cache, remedy: Raise `engine.tensor_parallel` or change `engine.memory_share`}
 - {text: [Stream resources are insufficient], kind: config, cause: too many graph sizes are captured, remedy: Add --enforce-eager to `engine.args`}
+- {text: ["unrecognized arguments: --enable-scale-out"], kind: config, cause: this vLLM cannot continue a tool call beside an image, remedy: Use vLLM 0.32 or later}
 - {text: [unrecognized arguments, "error: argument "], kind: config, cause: this version does not take one of the arguments, remedy: Correct `engine.args`}
 - {text: [ModuleNotFoundError], kind: config, cause: a package is missing, remedy: Install it on the node or name another `image`}
 - {text: [are not supported for now, Transformers does not recognize this architecture], kind: config, cause: this version does not know the model, remedy: Use a newer image}

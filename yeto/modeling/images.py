@@ -29,10 +29,11 @@ class ImageReader:
         self.processor, self._dtype = transformers.AutoProcessor.from_pretrained(folder), dtype
         self.template: str | None = self.processor.chat_template
 
-    def read(self, text: str, images: Sequence[bytes], options: dict[str, Any]) -> tuple[list[int], Inputs]:
-        """The text's tokens, with each image's placeholder expanded, and the model's other inputs."""
+    def pixels(self, images: Sequence[bytes], options: dict[str, Any]) -> tuple[list[int], Inputs]:
+        """The tokens that the images become, and the model's other inputs."""
         from PIL import Image
 
+        text = str(self.processor.image_token) * len(images)
         opened = [Image.open(io.BytesIO(image)).convert("RGB") for image in images]
         found = self.processor(text=[text], images=[opened], return_tensors="pt", add_special_tokens=False, **options)
         inputs = {
@@ -41,6 +42,3 @@ class ImageReader:
             if name not in _TEXT_INPUTS and isinstance(value, torch.Tensor)
         }
         return found["input_ids"][0].tolist(), inputs
-
-    def pixels(self, images: Sequence[bytes], options: dict[str, Any]) -> tuple[list[int], Inputs]:
-        return self.read(str(self.processor.image_token) * len(images), images, options)

@@ -1,5 +1,6 @@
 """The command and the environment of a sampler node's worker, and of each of its engines."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,14 +29,24 @@ def context_length(job: Job, config: dict[str, Any]) -> int:
 
 
 def sampler_plan(
-    island: Island, member: Member, facts: Mapping[str, NodeFacts], format: Format, job: Job, config: dict[str, Any]
+    island: Island,
+    member: Member,
+    facts: Mapping[str, NodeFacts],
+    format: Format,
+    job: Job,
+    config: dict[str, Any],
+    *,
+    images: bool = False,
 ) -> WorkerPlan:
     own, length = facts[member.node.name], context_length(job, config)
     common = ["{release}", "--port", "{port}", "--served-model-name", MODEL_NAME, "--max-model-len", str(length)]
+    if images and job.prompts.image_options:  # vLLM refuses them in a request
+        common += ["--mm-processor-kwargs", json.dumps(job.prompts.image_options)]
     if island.runs_vllm:
         shape = replica_shape(island, format, config)
         reload = _reload(island, shape, format, own)
         argv = [*common, *_vllm_arguments(island, shape, reload, config)]
+        argv += ["--enable-scale-out"] if images and job.tools.functions else []
         engines = _vllm_replicas(island, member, facts, shape, argv, reload != "restart")
     else:
         reload = island.engine.reload or "in-place"

@@ -63,16 +63,8 @@ def read_inputs(job: Job, inventory: Inventory, cache: Path) -> Inputs:
 
 
 def require_images_supported(inputs: Inputs) -> None:
-    if place := inputs.data.first_with_images:
-        if inputs.config and "vision_config" not in inputs.config:
-            raise BadInput(
-                f"{place}: has an image, and {inputs.job.model} reads only text. Use a vision-language model."
-            )
-        if inputs.job.tools.functions:
-            raise BadInput(
-                f"{place}: has an image, and the job has tools. vLLM takes images only with text, so a second turn "
-                "would be tokenized again. Remove one of the two."
-            )
+    if (place := inputs.data.first_with_images) and inputs.config and "vision_config" not in inputs.config:
+        raise BadInput(f"{place}: has an image, and {inputs.job.model} reads only text. Use a vision-language model.")
 
 
 def _ruler(inputs: Inputs, inventory: Inventory, folder: Path | None) -> Ruler | None:

@@ -101,11 +101,12 @@ def plan_workers(
 ) -> dict[str, list[WorkerPlan]]:
     """By node."""
     workers: dict[str, list[WorkerPlan]] = {node.name: [] for node in inventory.nodes}
+    images = bool(inputs.data.first_with_images)
     for island in inventory.islands:
         format = launch.island(island.name).format
         for member in island.members:
             workers[member.node.name].append(
-                sampler_plan(island, member, facts, format, inputs.job, inputs.config or {})
+                sampler_plan(island, member, facts, format, inputs.job, inputs.config or {}, images=images)
                 if format
                 else trainer_plan(
                     island,

@@ -126,6 +126,13 @@ def _check_numbering(folder: Path, files: list[str]) -> None:
         raise BadInput(f"{folder}: has no index, and only {some(files)} of {int(total)} files. Copy the rest.")
 
 
+def image_token(folder: Path) -> int:
+    config = read_config(folder)
+    if (token := config.get("image_token_id", config.get("image_token_index"))) is None:
+        raise BadInput(f"{folder}/config.json: has no image_token_id. Add the token that stands for an image.")
+    return int(token)
+
+
 def stop_tokens(folder: Path) -> list[int]:
     """The tokens that end an answer. An engine that is told to skip generation_config.json misses some."""
     generation = folder / "generation_config.json"

@@ -13,6 +13,8 @@ import aiohttp
 from yeto.errors import YetoError
 
 MODEL_NAME = "policy"
+_RENDER, _GENERATE = "/v1/chat/completions/render", "/inference/v1/generate"
+_NEEDS_SCALE_OUT = "Tools on rows with images need vLLM 0.32 or later. Upgrade it, or remove the tools."
 _TOKEN_COUNTS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\S* (\S+)$", re.MULTILINE)
 
 
@@ -39,10 +41,8 @@ class Completion:
 def _completion(choice: Any) -> Completion:
     if choice["finish_reason"] == "abort" and not choice["token_ids"]:
         return Completion([], [], "", "abort")
-    if "message" in choice:
-        text, logprobs = choice["message"]["content"] or "", [each["logprob"] for each in choice["logprobs"]["content"]]
-    else:
-        text, logprobs = choice["text"], choice["logprobs"]["token_logprobs"]
+    text, scored = (choice["message"]["content"] or "") if "message" in choice else choice["text"], choice["logprobs"]
+    logprobs = [each["logprob"] for each in scored["content"]] if "content" in scored else scored["token_logprobs"]
     return Completion(list(choice["token_ids"]), list(map(float, logprobs)), str(text), choice["finish_reason"])
 
 
@@ -82,19 +82,16 @@ def read_scores(reply: Any, tokens: list[int]) -> list[float]:
     return scores
 
 
-def _sampling(
+def _parameters(
     *, n: int, max_tokens: int, temperature: float, seed: int, stop_tokens: list[int], top_p: float = 1.0
 ) -> dict[str, Any]:
     """Answer i uses `seed + i`."""
-    body = {
-        "model": MODEL_NAME,
-        "n": n,
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "seed": seed,
-        "top_p": top_p,
-    }
-    return body | {"stop_token_ids": stop_tokens, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    drawing = {"temperature": temperature, "top_p": top_p, "seed": seed}
+    return {"n": n, "max_tokens": max_tokens, "stop_token_ids": stop_tokens, **drawing}
+
+
+def _sampling(**how: Any) -> dict[str, Any]:
+    return {"model": MODEL_NAME, "return_token_ids": True, "return_tokens_as_token_ids": True, **_parameters(**how)}
 
 
 class EngineClient:
@@ -141,18 +138,30 @@ class EngineClient:
         reply = await self._post("/v1/completions", _sampling(**how) | {"prompt": prompt, "logprobs": 0})
         return read_completions(reply, prompt, how["n"])
 
-    async def chat(
-        self,
-        messages: list[dict[str, Any]],
-        template_options: dict[str, Any],
-        image_options: dict[str, Any],
-        **how: Any,
-    ) -> tuple[list[int], list[Completion]]:
+    async def chat(self, chat: dict[str, Any], **how: Any) -> tuple[list[int], list[Completion]]:
         """The prompt's tokens, as the engine made them, and the answers."""
-        body = _sampling(**how) | {"messages": messages, "logprobs": True}
-        body |= {"chat_template_kwargs": template_options or None, "mm_processor_kwargs": image_options or None}
-        reply = await self._post("/v1/chat/completions", body)
+        reply = await self._post("/v1/chat/completions", _sampling(**how) | chat | {"logprobs": True})
         return reply.get("prompt_token_ids"), read_completions(reply, reply.get("prompt_token_ids"), how["n"])
+
+    async def image_spans(self, chat: dict[str, Any]) -> list[tuple[int, int]]:
+        """The offset and the length of each image in the prompt's tokens."""
+        reply = await self._post(_RENDER, {"model": MODEL_NAME, "max_tokens": 1, "mm_payload": "none", **chat})
+        try:
+            return [(each["offset"], each["length"]) for each in reply["features"]["mm_placeholders"]["image"]]
+        except (KeyError, TypeError):
+            raise WrongReply(f"The engine does not say where a prompt's images are. {_NEEDS_SCALE_OUT}") from None
+
+    async def complete_with_images(
+        self, collapsed: list[int], urls: list[str], expanded: list[int], **how: Any
+    ) -> list[Completion]:
+        """`collapsed` has one token for each image. The engine must make `expanded` of it."""
+        body = {"model": MODEL_NAME, "token_ids": collapsed, "return_token_ids": True, "output_mode": "text"}
+        body["content_parts"] = [{"type": "image_url", "url": url} for url in urls]
+        reply = await self._post(_GENERATE, body | {"sampling_params": _parameters(**how) | {"logprobs": 0}})
+        try:
+            return read_completions(reply, expanded, how["n"])
+        except WrongReply as error:
+            raise WrongReply(f"{error} {_NEEDS_SCALE_OUT}") from None
 
     async def score(self, tokens: list[int]) -> list[float]:
         body = {"model": MODEL_NAME, "prompt": tokens, "max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}

@@ -10,10 +10,11 @@ from yeto.config.job import Job
 from yeto.exchange.prompts import Row
 from yeto.exchange.releases.mirror import Copy
 from yeto.exchange.samples import Answer, Group
-from yeto.quant.checkpoint import stop_tokens
+from yeto.quant.checkpoint import image_token, stop_tokens
 from yeto.sampler.client import Completion, EngineClient, EngineError, RequestRefused
 from yeto.sampler.fleet import Fleet
-from yeto.sampler.prompting import Prompter, with_images
+from yeto.sampler.pictured import PicturedPrompt
+from yeto.sampler.prompting import Prompter
 from yeto.tasks.rewards import Rewards
 from yeto.tasks.tools import as_responses, find_calls
 from yeto.tasks.workers import CallFailed
@@ -23,6 +24,7 @@ SENDS = 3
 """A request that outlasts so many engines may be what kills them."""
 _MAX_IDLE_REQUESTS = 30
 _stop_tokens = functools.lru_cache(2)(stop_tokens)
+_image_token = functools.lru_cache(2)(image_token)
 
 
 class _Dropped(Exception):
@@ -80,13 +82,18 @@ class Rollout:
     """The prompt's, in the run."""
     oldest_step: int
     _prompt: list[int] = field(default_factory=list)
+    _pictured: PicturedPrompt | None = None
     _digest: str = ""
 
     async def group(self, row_number: int) -> Group:
         """A prompt that can't give a whole group gives one with the reason, so that its budget returns."""
         drafts = [_Draft(index) for index in range(self.sampling.answers)]
         try:
-            if not self.row.images:
+            if self.row.images:
+                images = [await asyncio.to_thread(self.shop.read_image, digest) for digest in self.row.images]
+                chat = await self._ask(lambda engine, _: self.shop.prompter.chat(engine, self.row.messages))
+                self._pictured = PicturedPrompt(chat, images)
+            else:
                 self._prompt = await self._ask(lambda engine, _: self.shop.prompter.prompt(engine, self.row.messages))
                 self._require_short_prompt()
             await self._sample(drafts)
@@ -132,20 +139,20 @@ class Rollout:
         seed = (first.requests << 52) + (job.seed << 32) + self.number * self.sampling.answers + first.index
         how: dict[str, Any] = {"n": len(drafts), "max_tokens": self._room(first), "seed": seed % 2**62}
         how |= {"temperature": self.sampling.temperature, "top_p": self.sampling.top_p}
-        images = [await asyncio.to_thread(self.shop.read_image, digest) for digest in self.row.images]
+        # Only a job with tools asks for a vLLM that can go on from token ids beside an image.
+        starts_afresh = self._pictured and not job.tools.functions
 
         async def request(engine: EngineClient, release: Copy) -> None:
             how["stop_tokens"], self._digest = _stop_tokens(release.folder), release.digest
-            if images:
-                options = job.prompts.template_options, job.prompts.image_options
-                prompt, pieces = await engine.chat(with_images(self.row.messages, images), *options, **how)
-                self._prompt = prompt or self._prompt
-            else:
+            if not self._pictured:
                 pieces = await engine.complete(self._prompt + first.tokens, **how)
+            elif first.tokens:
+                pieces = await self._pictured.go_on(engine, first.tokens, _image_token(release.folder), **how)
+            else:
+                pieces, self._prompt = await self._pictured.begin(engine, **how), self._pictured.tokens
             for draft, piece in zip(drafts, pieces, strict=True):
                 draft.requests, draft.finish_reason = draft.requests + 1, piece.finish_reason
-                # The chat route can't go on from token ids, so an interrupted answer to an image starts afresh.
-                if piece.tokens and not (images and piece.finish_reason == "abort"):
+                if piece.tokens and not (starts_afresh and piece.finish_reason == "abort"):
                     draft.extend(piece.tokens, piece.logprobs, release.manifest.step)
                     draft.turn.append(piece)
 

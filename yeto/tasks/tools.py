@@ -29,8 +29,8 @@ def as_responses(outputs: list[str]) -> str:
 
 
 def shortened(text: str, limit: int) -> str:
-    # A result must not be able to end its own turn, or to forge another's.
-    text = re.sub(r"<(?=\||/?tool_(?:response|call)>)", "< ", text.encode(errors="replace").decode())
+    # A result must not be able to end its own turn, or to forge another's or an image.
+    text = re.sub(r"<(?=\||/?tool_(?:response|call)>|image>)", "< ", text.encode(errors="replace").decode())
     half = (limit - 5) // 2
     return text if len(text) <= limit else f"{text[:half]} ... {text[-half:]}"
 
