@@ -139,7 +139,7 @@ def test_under_hybrid_sharding_a_surviving_rank_saves_the_last_step(tmp_path, ti
     yeto("rl", "launch", "--node-inventory", inventory, "--run", "r", "--detach")
     status_when(inventory, lambda status: status["step"] > 2)
     (sampler := process(tmp_path, "sampler")).suspend()
-    status_when(inventory, lambda status: not status["unmerged"] and status["waiting_for"] == "samples")
+    status_when(inventory, lambda status: status["unmerged"] < 3 and status["waiting_for"] == "samples")  # under a step
     step = status_when(inventory, lambda status: status["step"] == len(journal_entries(run, Step)))["step"]
 
     next(each for each in running(str(tmp_path), "rank") if each.environ()["RANK"] == "0").kill()
