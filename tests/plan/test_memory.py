@@ -68,6 +68,28 @@ def test_a_processor_that_may_lack_bf16_is_planned_in_fp32(tmp_path, tiny, monke
     assert model.estimate(1, "none").host["weights"] == width * 15_520
 
 
+@pytest.mark.parametrize("has_bf16", [True, False])
+@pytest.mark.parametrize("job", ["inventories", "examples/gsm8k", "examples/calculator"])
+def test_the_local_jobs_fit_the_local_inventory_on_any_processor(smol, tmp_path, monkeypatch, job, has_bf16):
+    monkeypatch.setattr(report, "take_census", lambda config, _: count(config))
+    monkeypatch.setattr(memory, "computes_in_bf16", lambda: has_bf16)
+    found = report.make_plan(
+        load_inventory(ROOT / "inventories/local.yaml"), load_job(ROOT / job / "job.yaml"), tmp_path
+    )
+    assert found["problems"] == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens", "fits"), [([], 1024, True), (["trainer.micro_batch_tokens=2048"], 2048, False)]
+)
+def test_only_a_default_micro_batch_is_halved_to_fit(smol, tmp_path, monkeypatch, settings, tokens, fits):
+    monkeypatch.setattr(report, "take_census", lambda config, _: count(config))
+    monkeypatch.setattr(memory, "computes_in_bf16", lambda: False)
+    job = load_job(ROOT / "inventories/job.yaml", settings)
+    found = report.make_plan(load_inventory(ROOT / "inventories/local.yaml"), job, tmp_path)
+    assert (found["micro_batch_tokens"], found["fits"]) == (tokens, fits)
+
+
 def test_plan_and_launch_through_the_command_line(tmp_path, tiny):
     write_job(tmp_path, tiny("llama"))
     where = ["--node-inventory", write_local_inventory(tmp_path)]

@@ -127,7 +127,7 @@ def _dry_run(inventory: "Inventory", inputs: "Inputs") -> dict[str, Any]:
         for node in inventory.nodes
     ]
     return {
-        "job": inputs.job.model_dump(mode="json"),
+        "job": spec.job.model_dump(mode="json"),
         "prompts": inputs.data.rows.dataset.rows,
         "held_out": spec.held_out.rows if spec.held_out else 0,
         "left_out": dict(inputs.data.left_out),

@@ -67,7 +67,7 @@ def _text(found: dict[str, Any], model: str) -> str:
     header = ("SAMPLER", "FORMAT", "REPLICAS", "CARDS EACH", "WEIGHTS GiB", "KV CACHE GiB", "SEQUENCES", "DISK GiB")
     lines = [
         f"{model}: {found['parameters']:,} parameters, {found['trained_parameters']:,} trained, "
-        f"on {found['ranks']} ranks",
+        f"on {found['ranks']} ranks, in micro-batches of {found['micro_batch_tokens']:,} tokens",
         "",
         table(("OFFLOAD", "CARD GiB", "HOST GiB", "FITS"), modes),
         *([f"GiB on a card: {_terms(chosen['device'])}"] if chosen["device"] else []),

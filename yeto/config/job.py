@@ -128,7 +128,7 @@ class Trainer(Section):
     mini_batches: int = Field(default=1, ge=1)
     """Optimizer steps that a step's prompts are divided into."""
     micro_batch_tokens: int = Field(default=2048, ge=1)
-    """Tokens in one forward pass on one rank. A single longer sequence gets a pass to itself."""
+    """Tokens in one forward pass on one rank. A longer sequence goes alone. On `cpu`, the default is halved to fit."""
     offload: Annotated[Literal["auto"] | Offload, AnyCase, written_as("auto, none, optimizer or full")] = "auto"
     """What lives on the host: `none`, `optimizer` or `full`. `auto` takes the least that fits."""
     reduce_dtype: Annotated[Literal["fp32", "bf16"], AnyCase] = "fp32"

@@ -1,12 +1,13 @@
 """Whether the trainer fits its nodes, with how much offloading, and on how many nodes it would."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from yeto.config.job import Job, Offload
 from yeto.config.nodes import Island
 from yeto.plan.memory import OFFLOADS, Estimate, TrainerModel
 
 _MOST_NODES = 4096
+_MOST_HALVINGS = 3
 _USABLE_HOST = 0.95
 
 
@@ -43,6 +44,19 @@ def least_offload(model: TrainerModel, island: Island, nodes: int) -> Fit:
     return next((each for mode in modes if (each := fit(model, island, mode, nodes)).fits), None) or fit(
         model, island, modes[-1], nodes
     )
+
+
+def with_fitting_micro_batch(model: TrainerModel, island: Island) -> TrainerModel:
+    """A processor has nowhere to offload to, so a micro-batch that the job leaves open is halved until it fits."""
+    settings = model.job.trainer
+    if not model.on_cpu or "micro_batch_tokens" in settings.model_fields_set:
+        return model
+    for halvings in range(_MOST_HALVINGS + 1):
+        smaller = settings.model_copy(update={"micro_batch_tokens": settings.micro_batch_tokens >> halvings})
+        trial = replace(model, job=model.job.model_copy(update={"trainer": smaller}))
+        if least_offload(trial, island, len(island.working)).fits:
+            return trial
+    return model
 
 
 def nodes_needed(model: TrainerModel, island: Island) -> int | None:

@@ -13,7 +13,7 @@ from yeto.exchange.assignment import CardWatch, WorkerPlan
 from yeto.exchange.entries import IslandSpec, Launch
 from yeto.plan.commands import NodeFacts, trainer_plan
 from yeto.plan.engines import context_length, sampler_plan
-from yeto.plan.fitting import divides_ranks, fit, least_offload, shortfall
+from yeto.plan.fitting import divides_ranks, fit, least_offload, shortfall, with_fitting_micro_batch
 from yeto.plan.formats import SMALLEST_FIRST, island_format
 from yeto.plan.inputs import Inputs
 from yeto.plan.memory import TrainerModel
@@ -62,10 +62,10 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
     job, islands, trainer = inputs.job, plan_islands(inventory, inputs.config), inventory.trainer
     formats, offload = formats_of(islands, job), "none" if job.trainer.offload == "auto" else job.trainer.offload
     if inputs.census and inputs.config:
-        model = TrainerModel.of(trainer, inputs.census, inputs.config, job, formats)
+        model = with_fitting_micro_batch(TrainerModel.of(trainer, inputs.census, inputs.config, job, formats), trainer)
         if not (chosen := least_offload(model, trainer, len(trainer.working))).fits:
             raise BadInput(f"{inventory.path}: {shortfall(model, trainer, chosen)} `yeto rl plan` has the details.")
-        offload, counts = chosen.offload, {len(member.cards) for member in trainer.members}
+        job, offload, counts = model.job, chosen.offload, {len(member.cards) for member in trainer.members}
         if job.faults.shrink and len(counts) == 1:
             whole = (size for size in range(1, len(trainer.working) + 1) if divides_ranks(job, size * min(counts)))
             islands[0] = islands[0].model_copy(

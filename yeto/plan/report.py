@@ -9,7 +9,7 @@ from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, YetoError
 from yeto.exchange.census import take_census
 from yeto.plan.engines import context_length
-from yeto.plan.fitting import fit, least_offload, nodes_needed, shortfall
+from yeto.plan.fitting import fit, least_offload, nodes_needed, shortfall, with_fitting_micro_batch
 from yeto.plan.formats import require_trainable
 from yeto.plan.inputs import model_folder
 from yeto.plan.memory import OFFLOADS, TrainerModel, release_bytes
@@ -75,7 +75,7 @@ def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
     islands, trainer = plan_islands(inventory, config, check_room=False), inventory.trainer
     if not (census := take_census(config, cache)):
         raise YetoError("Counting the model needs torch and transformers. Install yeto's `train` extra.")
-    model = TrainerModel.of(trainer, census, config, job, formats_of(islands, job))
+    model = with_fitting_micro_batch(TrainerModel.of(trainer, census, config, job, formats_of(islands, job)), trainer)
     nodes, ranks = len(trainer.working), sum(len(member.cards) for member in trainer.working)
     chosen, modes = least_offload(model, trainer, nodes), [fit(model, trainer, mode, nodes) for mode in OFFLOADS]
     samplers = [
@@ -94,6 +94,7 @@ def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
         "warnings": _warnings(job, ranks),
         "ranks": ranks,
         "offload": chosen.offload,
+        "micro_batch_tokens": model.job.trainer.micro_batch_tokens,
         "device_gib": chosen.device_gib,
         "host_gib": chosen.host_gib,
         "nodes_needed": nodes_needed(model, trainer),
@@ -138,7 +139,7 @@ def verl_overrides(plan: dict[str, Any], inventory: Inventory, job: Job) -> list
         "ulysses_sequence_parallel_size": settings.sequence_parallel,
         "use_dynamic_bsz": True,
         "ppo_max_token_len_per_gpu": max(
-            settings.micro_batch_tokens,
+            plan["micro_batch_tokens"],
             -(-(job.rollout.max_prompt_tokens + job.rollout.max_new_tokens) // settings.sequence_parallel),
         ),
         "ppo_mini_batch_size": job.rollout.prompts_per_step // settings.mini_batches,
