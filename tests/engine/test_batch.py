@@ -6,7 +6,7 @@ import torch
 from tests.support.models import load_reference
 from yeto.engine.batch import Batch, Request
 from yeto.engine.plain import PlainBatch
-from yeto.modeling import serving
+from yeto.modeling import linears, serving
 from yeto.modeling.devices import Device
 from yeto.quant.api import requant
 from yeto.quant.checkpoint import read_config
@@ -71,17 +71,32 @@ def test_answer_i_uses_seed_plus_i(tiny):
     assert first.choices[1].tokens == second.choices[0].tokens != first.choices[0].tokens
 
 
-def test_the_integer_kernel_equals_rounding_in_floats(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_vnni", [True, False])
+def test_the_integer_kernel_equals_rounding_in_floats(tiny, tmp_path, monkeypatch, has_vnni):
     requant(tiny("llama"), tmp_path / "w4a8")
+    monkeypatch.setattr(linears, "multiplies_int8", lambda: has_vnni)
     scores = {}
-    for name, folder, has_kernel in (
-        ("integer", tmp_path / "w4a8", True),
-        ("float", tmp_path / "w4a8", False),
-        ("base", tiny("llama"), False),
+    for name, folder, choose in (
+        ("integer", tmp_path / "w4a8", linears.integer_linear),
+        ("float", tmp_path / "w4a8", lambda *_: None),
+        ("base", tiny("llama"), lambda *_: None),
     ):
-        monkeypatch.setattr(serving, "multiplies_int8", lambda answer=has_kernel: answer)
+        monkeypatch.setattr(serving, "integer_linear", choose)
         scores[name] = torch.tensor(run(batch_for(folder), some_requests()[2:3])[0].prompt_logprobs)
     assert (scores["integer"] - scores["float"]).abs().mean() * 4 < (scores["integer"] - scores["base"]).abs().mean()
+
+
+@pytest.mark.skipif(not linears.has_avx2(), reason="the kernel is for x86")
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (3, 67, 5), (64, 1536, 576)])
+def test_the_int4_kernel_sums_exactly(monkeypatch, rows, inputs, outputs):
+    monkeypatch.setattr(linears, "multiplies_int8", lambda: False)
+    seeded, plain = torch.Generator().manual_seed(0), torch.nn.Linear(inputs, outputs)
+    assert linears.integer_linear(plain, 8) is None
+    linear = linears.integer_linear(plain, 4)
+    linear.weight.data.random_(-8, 8, generator=seeded)
+    linear.pack()
+    codes = torch.randint(-128, 128, (rows, inputs), generator=seeded)
+    assert torch.equal(linear.sums(codes.float()).long(), codes @ linear.weight.long().T)
 
 
 def test_top_p_draws_only_from_the_likeliest_tokens(tiny):

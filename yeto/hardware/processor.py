@@ -1,9 +1,11 @@
 """What this machine's processor is fast at."""
 
+import functools
 import os
 from pathlib import Path
 
 
+@functools.cache
 def _has(*features: str) -> bool:
     info = Path("/proc/cpuinfo")
     return info.exists() and not set(features).isdisjoint(info.read_text().split())
@@ -12,6 +14,10 @@ def _has(*features: str) -> bool:
 def computes_in_bf16() -> bool:
     """Emulated BF16 is slower than FP32."""
     return os.environ.get("YETO_CPU_BF16") != "0" and _has("avx512_bf16", "amx_bf16")
+
+
+def has_avx2() -> bool:
+    return _has("avx2")
 
 
 def multiplies_int8() -> bool:

@@ -6,33 +6,13 @@ from typing import Any
 import torch
 
 from yeto.errors import BadInput
-from yeto.hardware.processor import multiplies_int8
-from yeto.modeling.arrays import to_torch
 from yeto.modeling.building import Binding, allocate, bind, build_empty, disk_names, owner_of
 from yeto.modeling.devices import Device
-from yeto.modeling.grid import activation_codes, round_inputs_of
+from yeto.modeling.grid import round_inputs_of
+from yeto.modeling.linears import IntegerLinear, integer_linear
 from yeto.quant.checkpoint import Checkpoint
-from yeto.quant.weights import Weight, model_weights
-
-
-class IntegerLinear(torch.nn.Module):
-    """int8 by int8, summed exactly, and scaled afterwards."""
-
-    def __init__(self, linear: torch.nn.Linear) -> None:
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.empty(linear.weight.shape, dtype=torch.int8), requires_grad=False)
-        self.scales = torch.empty(linear.out_features)
-        self.bias = linear.bias
-
-    def load(self, weight: Weight) -> None:
-        assert weight.scales is not None
-        weight.stored.read(0, weight.elements, self.weight.data.view(-1).view(torch.uint8).numpy())
-        self.scales.copy_(to_torch(weight.scales.read(0, weight.rows)))
-
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        codes, scales = activation_codes(inputs.reshape(-1, inputs.shape[-1]))
-        sums = torch._int_mm(codes.to(torch.int8), self.weight.T).float().mul_(scales).mul_(self.scales)
-        return (sums if self.bias is None else sums.add_(self.bias)).to(inputs.dtype).view(*inputs.shape[:-1], -1)
+from yeto.quant.quantization_config import WeightBits
+from yeto.quant.weights import model_weights
 
 
 def _is_integer(binding: Binding) -> bool:
@@ -48,13 +28,17 @@ class ServedModel:
         self._names = disk_names(self.model)
         bindings = bind(self.model, model_weights(checkpoint), self._names)
         self._integer = {name for name, binding in bindings.items() if _is_integer(binding)}
-        has_kernel = device.place.type == "cpu" and multiplies_int8()
-        for name in self._integer if int8_activations else ():
-            module = owner_of(self.model, name)
-            if has_kernel and isinstance(module, torch.nn.Linear):
-                self.model.set_submodule(name.removesuffix(".weight"), IntegerLinear(module))
-            else:
-                round_inputs_of(module)
+        if self._integer and int8_activations:
+            widths = WeightBits(checkpoint)
+            for name in self._integer:
+                module, bits = (
+                    owner_of(self.model, name),
+                    widths.of(bindings[name].weights[0].name.removesuffix(".weight")),
+                )
+                if device.is_host and isinstance(module, torch.nn.Linear) and (quick := integer_linear(module, bits)):
+                    self.model.set_submodule(name.removesuffix(".weight"), quick)
+                else:
+                    round_inputs_of(module)
         allocate(self.model, device.place)
         self._fill(bindings)
 
