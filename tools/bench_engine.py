@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import aiohttp
-import torch
 import transformers
 
 from tests.support.cli import write_local_inventory
@@ -19,6 +18,7 @@ from tests.support.fleets import a_bench, a_copy
 from tests.support.runs import a_job
 from tools.runs import MODEL, report
 from yeto.config.inventory import load_inventory
+from yeto.modeling.devices import Device
 from yeto.plan.commands import NodeFacts
 from yeto.plan.engines import sampler_plan
 from yeto.quant.checkpoint import read_config
@@ -34,7 +34,7 @@ def chat(question: str) -> list[dict[str, str]]:
 
 def generate(questions: list[str], tokens: int) -> float:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=Device.of("cpu").compute_dtype)
     rates = []
     for length in (2, tokens):  # the first warms it up
         inputs = tokenizer.apply_chat_template(
