@@ -38,6 +38,7 @@ def island_environment(
         # Or glibc would return every freed tensor to the kernel, and fault it in again a small page at a time.
         variables |= {"CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
         variables["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+        variables["MALLOC_ARENA_MAX"] = "1"  # so that a background thread reuses what the step has freed
         return variables | {"GOMP_SPINCOUNT": "3000"}  # a thread that spins takes its core from the other island
     if family == "npu":
         return variables | _hccl(interface, slot) | {"ASCEND_RT_VISIBLE_DEVICES": visible}
