@@ -2,7 +2,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: sums.jsonl
 reward: exact_number
-steps: 24
+steps: 20
 optimizer: {lr: 4.0e-5, schedule: linear, weight_decay: 0}
 checkpoint: {every: 5}  # a killed trainer replays the steps since the last one
 rollout:
