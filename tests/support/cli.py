@@ -1,5 +1,7 @@
 """yeto as a user runs it."""
 
+import contextlib
+import io
 import json
 import os
 import subprocess
@@ -8,6 +10,7 @@ import yaml
 
 from tools.runs import YETO, run_processes
 from tools.servers import wait_until
+from yeto.cli import runs
 
 DIGITS_REWARD = """
 from digit_rules import share_of_digits
@@ -62,9 +65,13 @@ def assert_nothing_left(marker):
 
 
 def status_when(inventory, condition):
+    """In this process: starting Python for each look would take a core from the run."""
+
     def look():
-        status = yeto_json("rl", "status", "--node-inventory", inventory)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            runs.status(node_inventory=inventory, as_json=True)
+        status = json.loads(printed.getvalue())
         assert status["state"] != "failed" or condition(status), status["reason"]
         return condition(status) and status
 
-    return wait_until(look, "the run to get there", seconds=120)
+    return wait_until(look, "the run to get there", seconds=120, pause=0.4)
