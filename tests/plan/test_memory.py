@@ -19,10 +19,13 @@ EXAMPLES = {
 }
 
 
-@pytest.fixture
-def plan(shared, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def count_in_this_process(monkeypatch):
     monkeypatch.setattr(report, "take_census", lambda config, _: count(config))  # torch is imported here already
 
+
+@pytest.fixture
+def plan(shared, tmp_path):
     def make(example, *overrides):
         inventory, model, _ = EXAMPLES[example]
         need_family(read_config(shared / "data/model-configs" / model)["model_type"])
@@ -71,7 +74,6 @@ def test_a_processor_that_may_lack_bf16_is_planned_in_fp32(tmp_path, tiny, monke
 @pytest.mark.parametrize("has_bf16", [True, False])
 @pytest.mark.parametrize("job", ["inventories", "examples/gsm8k", "examples/calculator"])
 def test_the_local_jobs_fit_the_local_inventory_on_any_processor(smol, tmp_path, monkeypatch, job, has_bf16):
-    monkeypatch.setattr(report, "take_census", lambda config, _: count(config))
     monkeypatch.setattr(memory, "computes_in_bf16", lambda: has_bf16)
     found = report.make_plan(
         load_inventory(ROOT / "inventories/local.yaml"), load_job(ROOT / job / "job.yaml"), tmp_path
@@ -83,7 +85,6 @@ def test_the_local_jobs_fit_the_local_inventory_on_any_processor(smol, tmp_path,
     ("settings", "tokens", "fits"), [([], 1024, True), (["trainer.micro_batch_tokens=2048"], 2048, False)]
 )
 def test_only_a_default_micro_batch_is_halved_to_fit(smol, tmp_path, monkeypatch, settings, tokens, fits):
-    monkeypatch.setattr(report, "take_census", lambda config, _: count(config))
     monkeypatch.setattr(memory, "computes_in_bf16", lambda: False)
     job = load_job(ROOT / "inventories/job.yaml", settings)
     found = report.make_plan(load_inventory(ROOT / "inventories/local.yaml"), job, tmp_path)

@@ -31,10 +31,8 @@ class ServedModel:
         if self._integer and int8_activations:
             widths = WeightBits(checkpoint)
             for name in self._integer:
-                module, bits = (
-                    owner_of(self.model, name),
-                    widths.of(bindings[name].weights[0].name.removesuffix(".weight")),
-                )
+                module = owner_of(self.model, name)
+                bits = widths.of(bindings[name].weights[0].name.removesuffix(".weight"))
                 if device.is_host and isinstance(module, torch.nn.Linear) and (quick := integer_linear(module, bits)):
                     self.model.set_submodule(name.removesuffix(".weight"), quick)
                 else:

@@ -1,9 +1,11 @@
 """Whether the trainer fits its nodes, with how much offloading, and on how many nodes it would."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-from yeto.config.job import Job, Offload
+from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import Island
+from yeto.exchange.census import Census
 from yeto.plan.memory import OFFLOADS, Estimate, TrainerModel
 
 _MOST_NODES = 4096
@@ -46,14 +48,16 @@ def least_offload(model: TrainerModel, island: Island, nodes: int) -> Fit:
     )
 
 
-def with_fitting_micro_batch(model: TrainerModel, island: Island) -> TrainerModel:
+def fitted_model(
+    island: Island, census: Census, config: dict[str, Any], job: Job, formats: list[Format]
+) -> TrainerModel:
     """A processor has nowhere to offload to, so a micro-batch that the job leaves open is halved until it fits."""
-    settings = model.job.trainer
+    model, settings = TrainerModel.of(island, census, config, job, formats), job.trainer
     if not model.on_cpu or "micro_batch_tokens" in settings.model_fields_set:
         return model
     for halvings in range(_MOST_HALVINGS + 1):
         smaller = settings.model_copy(update={"micro_batch_tokens": settings.micro_batch_tokens >> halvings})
-        trial = replace(model, job=model.job.model_copy(update={"trainer": smaller}))
+        trial = replace(model, job=job.model_copy(update={"trainer": smaller}))
         if least_offload(trial, island, len(island.working)).fits:
             return trial
     return model

@@ -13,10 +13,9 @@ from yeto.exchange.assignment import CardWatch, WorkerPlan
 from yeto.exchange.entries import IslandSpec, Launch
 from yeto.plan.commands import NodeFacts, trainer_plan
 from yeto.plan.engines import context_length, sampler_plan
-from yeto.plan.fitting import divides_ranks, fit, least_offload, shortfall, with_fitting_micro_batch
+from yeto.plan.fitting import divides_ranks, fit, fitted_model, least_offload, shortfall
 from yeto.plan.formats import SMALLEST_FIRST, island_format
 from yeto.plan.inputs import Inputs
-from yeto.plan.memory import TrainerModel
 from yeto.plan.replicas import replica_shape, require_room
 
 
@@ -62,7 +61,7 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
     job, islands, trainer = inputs.job, plan_islands(inventory, inputs.config), inventory.trainer
     formats, offload = formats_of(islands, job), "none" if job.trainer.offload == "auto" else job.trainer.offload
     if inputs.census and inputs.config:
-        model = with_fitting_micro_batch(TrainerModel.of(trainer, inputs.census, inputs.config, job, formats), trainer)
+        model = fitted_model(trainer, inputs.census, inputs.config, job, formats)
         if not (chosen := least_offload(model, trainer, len(trainer.working))).fits:
             raise BadInput(f"{inventory.path}: {shortfall(model, trainer, chosen)} `yeto rl plan` has the details.")
         job, offload, counts = model.job, chosen.offload, {len(member.cards) for member in trainer.members}

@@ -9,7 +9,7 @@ from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, YetoError
 from yeto.exchange.census import take_census
 from yeto.plan.engines import context_length
-from yeto.plan.fitting import fit, least_offload, nodes_needed, shortfall, with_fitting_micro_batch
+from yeto.plan.fitting import fit, fitted_model, least_offload, nodes_needed, shortfall
 from yeto.plan.formats import require_trainable
 from yeto.plan.inputs import model_folder
 from yeto.plan.memory import OFFLOADS, TrainerModel, release_bytes
@@ -75,7 +75,7 @@ def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
     islands, trainer = plan_islands(inventory, config, check_room=False), inventory.trainer
     if not (census := take_census(config, cache)):
         raise YetoError("Counting the model needs torch and transformers. Install yeto's `train` extra.")
-    model = with_fitting_micro_batch(TrainerModel.of(trainer, census, config, job, formats_of(islands, job)), trainer)
+    model = fitted_model(trainer, census, config, job, formats_of(islands, job))
     nodes, ranks = len(trainer.working), sum(len(member.cards) for member in trainer.working)
     chosen, modes = least_offload(model, trainer, nodes), [fit(model, trainer, mode, nodes) for mode in OFFLOADS]
     samplers = [
