@@ -3,9 +3,10 @@ import random
 import pytest
 import torch
 
-from tests.support.models import load_reference
+from tests.support.models import load_reference, rewrite
 from yeto.engine.batch import Batch, Request
 from yeto.engine.plain import PlainBatch
+from yeto.errors import BadInput
 from yeto.modeling import linears, serving
 from yeto.modeling.devices import Device
 from yeto.quant.api import requant
@@ -97,6 +98,17 @@ def test_the_int4_kernel_sums_exactly(monkeypatch, rows, inputs, outputs):
     linear.pack()
     codes = torch.randint(-128, 128, (rows, inputs), generator=seeded)
     assert torch.equal(linear.sums(codes.float()).long(), codes @ linear.weight.long().T)
+
+
+def test_a_reload_to_another_width_is_refused(tiny, tmp_path):
+    requant(tiny("llama"), tmp_path / "w4a8")
+    settings = read_config(tmp_path / "w4a8")["quantization_config"]
+    settings["config_groups"]["group_0"]["weights"]["num_bits"] = 8
+    wider = rewrite(tmp_path / "w4a8", tmp_path / "wider", quantization_config=settings)
+    served = serving.ServedModel(tmp_path / "w4a8", CPU, packed=False)
+    served.reload(tmp_path / "w4a8")
+    with pytest.raises(BadInput, match="quantized differently"):
+        served.reload(wider)
 
 
 def test_top_p_draws_only_from_the_likeliest_tokens(tiny):

@@ -15,10 +15,6 @@ from yeto.quant.quantization_config import WeightBits
 from yeto.quant.weights import model_weights
 
 
-def _is_integer(binding: Binding) -> bool:
-    return binding.weights[0].stored.dtype == "I8"
-
-
 class ServedModel:
     """Without `int8_activations`, a quantized checkpoint shows the error of its weights alone."""
 
@@ -27,32 +23,39 @@ class ServedModel:
         self.model: Any = build_empty(checkpoint.config, device.compute_dtype, packed=packed).requires_grad_(False)
         self._names = disk_names(self.model)
         bindings = bind(self.model, model_weights(checkpoint), self._names)
-        self._integer = {name for name, binding in bindings.items() if _is_integer(binding)}
-        if self._integer and int8_activations:
-            widths = WeightBits(checkpoint)
-            for name in self._integer:
-                module = owner_of(self.model, name)
-                bits = widths.of(bindings[name].weights[0].name.removesuffix(".weight"))
-                if device.is_host and isinstance(module, torch.nn.Linear) and (quick := integer_linear(module, bits)):
-                    self.model.set_submodule(name.removesuffix(".weight"), quick)
-                else:
-                    round_inputs_of(module)
+        self._int8_activations = int8_activations
+        self._widths = self._integer_widths(checkpoint, bindings)
+        for name, bits in self._widths.items():
+            module = owner_of(self.model, name)
+            if device.is_host and isinstance(module, torch.nn.Linear) and (quick := integer_linear(module, bits)):
+                self.model.set_submodule(name.removesuffix(".weight"), quick)
+            else:
+                round_inputs_of(module)
         allocate(self.model, device.place)
         self._fill(bindings)
 
     def reload(self, folder: Path) -> None:
-        """Every name and shape is checked before the first value changes."""
-        bindings = bind(self.model, model_weights(Checkpoint.open(folder)), self._names)
-        if {name for name, binding in bindings.items() if _is_integer(binding)} != self._integer:
+        """Every name, shape and width is checked before the first value changes."""
+        checkpoint = Checkpoint.open(folder)
+        bindings = bind(self.model, model_weights(checkpoint), self._names)
+        if self._integer_widths(checkpoint, bindings) != self._widths:
             raise BadInput(
                 f"{folder}: is quantized differently from the weights being served. Restart the engine on it."
             )
         self._fill(bindings)
 
+    def _integer_widths(self, checkpoint: Checkpoint, bindings: dict[str, Binding]) -> dict[str, int]:
+        """The bits of each weight that meets int8 activations. They choose its kernel."""
+        integer = {name: each.weights[0] for name, each in bindings.items() if each.weights[0].stored.dtype == "I8"}
+        if not (integer and self._int8_activations):
+            return {}
+        widths = WeightBits(checkpoint)
+        return {name: widths.of(weight.name.removesuffix(".weight")) for name, weight in integer.items()}
+
     def _fill(self, bindings: dict[str, Binding]) -> None:
         tensors = self.model.state_dict()
         for name, binding in bindings.items():
-            if isinstance(module := owner_of(self.model, name), IntegerLinear) and name in self._integer:
+            if isinstance(module := owner_of(self.model, name), IntegerLinear) and name in self._widths:
                 module.load(binding.weights[0])
             else:
                 binding.read_into(tensors[name])
