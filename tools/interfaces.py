@@ -1,0 +1,212 @@
+"""Describes what a program can rely on: commands, flags, config keys, stored fields, JSON fields and Python names.
+
+`python -m tools.interfaces FILE` writes the description of this checkout. One is kept in `tests/released/` for each
+release, and `tests/released/test_interfaces.py` checks that today's code still offers all of it.
+"""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import typer
+
+import yeto
+from tools import stored_run
+from tools.runs import YETO
+from yeto.cli.main import app
+from yeto.config.inventory_file import InventoryFile
+from yeto.config.job import Job
+from yeto.exchange.records import Record
+
+PACKAGE = Path(yeto.__file__).parent
+
+
+def command_options(command: Any = None, name: str = "yeto") -> dict[str, list[str]]:
+    """Each command's flags, and its positional arguments by their number."""
+    command = command or typer.main.get_command(app)
+    flags = []
+    positional_count = 0
+    for parameter in command.params:
+        if parameter.param_type_name == "argument":
+            positional_count += 1
+            flags.append(f"argument {positional_count}")
+        else:
+            flags.extend([*parameter.opts, *parameter.secondary_opts])
+    options = {name: flags}
+    for subcommand_name, subcommand in getattr(command, "commands", {}).items():
+        options.update(command_options(subcommand, f"{name} {subcommand_name}"))
+    return options
+
+
+def _schema_paths(schema: dict[str, Any], definitions: dict[str, Any], path: str) -> Iterator[str]:
+    if "$ref" in schema:
+        schema = definitions[schema["$ref"].rpartition("/")[2]]
+    for key, inner in schema.get("properties", {}).items():
+        yield f"{path}.{key}"
+        yield from _schema_paths(inner, definitions, f"{path}.{key}")
+    for choice in schema.get("enum", [schema["const"]] if "const" in schema else []):
+        yield f"{path}={choice}"
+    nested = [*schema.get("anyOf", []), *schema.get("oneOf", []), *schema.get("allOf", [])]
+    nested += [schema.get("items"), schema.get("additionalProperties")]
+    for inner in nested:
+        if isinstance(inner, dict):
+            yield from _schema_paths(inner, definitions, path)
+
+
+def model_fields(model: type[pydantic.BaseModel]) -> list[str]:
+    """The dotted path of each key, and `path=value` for each value that a key chooses from."""
+    schema = model.model_json_schema()
+    return sorted({path.removeprefix(".") for path in _schema_paths(schema, schema.get("$defs", {}), "")})
+
+
+def config_keys() -> dict[str, list[str]]:
+    return {"job": model_fields(Job), "inventory": model_fields(InventoryFile)}
+
+
+def _json_paths(value: Any, path: str) -> Iterator[str]:
+    if isinstance(value, list):
+        for element in value:
+            yield from _json_paths(element, path)
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield f"{path}.{key}"
+            yield from _json_paths(inner, f"{path}.{key}")
+
+
+def json_fields(document: Any) -> list[str]:
+    return sorted({path.removeprefix(".") for path in _json_paths(document, "")})
+
+
+JSON_COMMANDS = (
+    "rl status released --node-inventory nodes.yaml",
+    "rl status no-such-run --node-inventory nodes.yaml",
+    "rl list --node-inventory nodes.yaml",
+    "rl metrics released --node-inventory nodes.yaml",
+    "rl metrics released --validation --node-inventory nodes.yaml",
+    "rl samples released --step 4 --node-inventory nodes.yaml",
+    "rl logs released --node-inventory nodes.yaml",
+    "rl audit released --node-inventory nodes.yaml",
+    "rl export released exported --node-inventory nodes.yaml",
+    "rl report released --node-inventory nodes.yaml",
+    "rl prune released --node-inventory nodes.yaml",
+    "rl stop released --node-inventory nodes.yaml",
+    "rl plan --node-inventory nodes.yaml",
+    "rl launch --dry-run --node-inventory nodes.yaml",
+    "nodes check --node-inventory nodes.yaml",
+    "store check file://store",
+    "quant requant model converted",
+    "quant compare converted converted",
+)
+"""They run in a copy of the stored run's folder, in this order."""
+
+
+def printed_fields(command: str, site: Path) -> list[str]:
+    """The fields of the document that `yeto COMMAND --json` prints."""
+    finished = subprocess.run([*YETO, *command.split(), "--json"], cwd=site, capture_output=True, text=True)
+    if not finished.stdout:
+        raise RuntimeError(f"yeto {command} printed no JSON: {finished.stderr}")
+    return json_fields(json.loads(finished.stdout))
+
+
+def parameters_of(function: Any) -> list[str] | None:
+    """As in a `def` line, with `=` after each name that has a default. None if Python cannot tell."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return None
+    parameters = []
+    for parameter in signature.parameters.values():
+        if parameter.kind == parameter.KEYWORD_ONLY and not any(name.startswith("*") for name in parameters):
+            parameters.append("*")
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            parameters.append(f"*{parameter.name}")
+        elif parameter.kind == parameter.VAR_KEYWORD:
+            parameters.append(f"**{parameter.name}")
+        else:
+            parameters.append(parameter.name + ("" if parameter.default is parameter.empty else "="))
+    return parameters
+
+
+def _defined_names(body: list[ast.stmt]) -> list[str]:
+    """The public names that a module's or a class's own statements define. Imported names are not its own."""
+    names = []
+    for statement in body:
+        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            names.append(statement.name)
+        elif isinstance(statement, ast.AnnAssign | ast.Assign):
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            for target in targets:
+                names += [node.id for node in ast.walk(target) if isinstance(node, ast.Name)]
+    return [name for name in names if not name.startswith("_") and name != "log"]
+
+
+def has_member(owner: type, name: str) -> bool:
+    """Whether the class has this method, property or field."""
+    annotated = any(name in inspect.get_annotations(base) for base in owner.__mro__)
+    return annotated or hasattr(owner, name)
+
+
+def _describe(value: Any) -> list[str] | None:
+    is_own_code = inspect.isclass(value) or inspect.isroutine(value)
+    return parameters_of(value) if is_own_code and getattr(value, "__module__", "").startswith("yeto") else None
+
+
+def python_names() -> dict[str, dict[str, list[str] | None]]:
+    """For each module, its public names and its classes' members, each with its parameters if it is callable."""
+    modules = {}
+    for file in sorted(PACKAGE.rglob("*.py")):
+        parts = file.relative_to(PACKAGE.parent).with_suffix("").parts
+        if parts[-1] == "__main__":  # importing one would run it
+            continue
+        module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
+        body = ast.parse(file.read_text()).body
+        names = {}
+        for name in [*_defined_names(body), *getattr(module, "__all__", ())]:
+            names[name] = _describe(getattr(module, name))
+        for statement in body:
+            if isinstance(statement, ast.ClassDef) and statement.name in names:
+                owner = getattr(module, statement.name)
+                fields = {field.name for field in dataclasses.fields(owner)} if dataclasses.is_dataclass(owner) else ()
+                for member in _defined_names(statement.body):
+                    value = None if member in fields else getattr(owner, member, None)
+                    names[f"{statement.name}.{member}"] = _describe(value)
+        modules[module.__name__] = names
+    return modules
+
+
+def stored_fields() -> dict[str, list[str]]:
+    """The fields of each kind of stored record, by the name of its class."""
+    python_names()  # imports every module, so that every subclass exists
+    return {f"{record.__module__}:{record.__name__}": model_fields(record) for record in Record.__subclasses__()}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        site = stored_run.unpack(Path(folder))
+        printed = {command: printed_fields(command, site) for command in JSON_COMMANDS}
+    sections = {
+        "commands": command_options(),
+        "config": config_keys(),
+        "stored": stored_fields(),
+        "json": printed,
+        "python": python_names(),
+    }
+    # One entry to a line keeps the file short enough to read and to compare.
+    blocks = []
+    for title, entries in sections.items():
+        lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items()]
+        blocks.append(f' "{title}": {{\n' + ",\n".join(lines) + "\n }")
+    Path(sys.argv[1]).write_text("{\n" + ",\n".join(blocks) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()
