@@ -16,7 +16,7 @@ def is_hub_name(name: str) -> bool:
 def fetch(name: str, revision: str | None = None, *, weights: bool = True) -> Path:
     """The model's folder in the hub's cache, which is named after its commit. Offline, the cached copy serves."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not weights or not os.isatty(2):
@@ -24,7 +24,10 @@ def fetch(name: str, revision: str | None = None, *, weights: bool = True) -> Pa
     wanted = [CONFIG, *COMPANIONS, *([INDEX, "*.safetensors"] if weights else [])]
     try:
         unwanted = ["onnx/*", "original/*", "consolidated*"]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted))
+        # The commit is the one that the config came from, as in transformers. A mirror of the hub may describe a
+        # repository by a newer commit than the one whose files it holds.
+        commit = Path(hf_hub_download(name, CONFIG, revision=revision)).parent.name
+        return Path(snapshot_download(name, revision=commit, allow_patterns=wanted, ignore_patterns=unwanted))
     except Exception as error:  # the hub's errors share no base class from one version to the next
         cause = textwrap.shorten(str(error), 200, placeholder=" ...")
         raise BadInput(
