@@ -4,17 +4,20 @@ BIN := .venv/bin
 PYTEST := -n 2 --dist loadfile --no-loadscope-reorder --durations 15 --tb short
 export PYTHON
 
-.PHONY: demo test test-lowest lint servers check-vllm
+.PHONY: demo test test-all test-lowest lint servers check-vllm
 
 demo: .venv/.train
 	$(BIN)/yeto rl launch --node-inventory inventories/local.yaml
 
 test: .venv/.train,dev servers
+	$(BIN)/python -m pytest $(PYTEST) -m "not long" $(TESTS)
+
+test-all: .venv/.train,dev servers
 	$(BIN)/python -m pytest $(PYTEST) $(TESTS)
 
 test-lowest: servers
 	bash tools/make_lowest_environment.sh
-	.venv-lowest/bin/python -m pytest $(PYTEST) $(TESTS)
+	.venv-lowest/bin/python -m pytest $(PYTEST) -m "not long" $(TESTS)
 
 check-vllm: .venv/.train,dev
 	$(BIN)/python -m tools.check_vllm $(or $(VLLM),$(error Name the executable: make check-vllm VLLM=/path/to/vllm))

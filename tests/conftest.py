@@ -21,6 +21,13 @@ def pytest_addoption(parser):
 
 
 @pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shared" in item.fixturenames:
+            item.add_marker(pytest.mark.long)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if inspect.iscoroutinefunction(test := pyfuncitem.obj):
         asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}))
@@ -81,7 +88,7 @@ def podman(isolated_pool):
 
 @pytest.fixture(scope="session")
 def shared():
-    """Other people's files, which the repository does not hold."""
+    """Other people's files, which the repository does not hold. Only `make test-all` runs the tests that read them."""
     folder = Path(__file__).parents[2] / "shared"
     if not (folder / "samples").is_dir():
         pytest.skip("the folder of outside samples is absent")

@@ -14,8 +14,8 @@ from yeto.engine.batch import Batch, Request
 from yeto.modeling.experts import routers
 from yeto.modeling.serving import ServedModel
 from yeto.quant.source import Source
-from yeto.trainer.batching import MicroBatch, lone_sequence
-from yeto.trainer.network import Network
+from yeto.trainer.network import ShardedModel
+from yeto.trainer.packing import MicroBatch, lone_sequence
 from yeto.trainer.sharding import Ranks
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -48,7 +48,7 @@ def routing(scratch: Path, tokens: int = 17) -> None:
                 torch.stack(sampled[layers:]).view(tokens - 1, layers, -1),
             )
         )
-    network = Network(source, job, Ranks(device, job.trainer), frozen=True)
+    network = ShardedModel(source, job, Ranks(device, job.trainer), frozen=True)
     scored = _watch(network.model)
     for name, grid in {"on the grid": network.grid_of(source.quantized_layout("w4a8")), "off the grid": {}}.items():
         network.refresh(grid)

@@ -21,7 +21,7 @@ from yeto.exchange.samples import Group
 from yeto.exchange.state import shard_name
 from yeto.report.status import TREND_STEPS
 from yeto.store.opening import open_store
-from yeto.trainer.feeder import Feeder
+from yeto.trainer.sample_collector import SampleCollector
 
 PROMPTS_PER_SAMPLER, STEPS = 2, 3
 
@@ -56,7 +56,7 @@ def measure(endpoint: str, samplers: int, history: int) -> None:
     for name in ("get_with_age", "put", "_create"):
         call = getattr(run.store, name)
         setattr(run.store, name, lambda *arguments, call=call: requests.append(1) or call(*arguments))
-    feeder, seconds = Feeder(journal, 48), 0.0
+    feeder, seconds = SampleCollector(journal, 48), 0.0
     for _ in range(STEPS):
         started, step = time.monotonic(), journal.state.entered_steps
         journal.append(lambda _, step=step: Released(format="w4a8", step=step, key="k"))

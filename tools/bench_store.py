@@ -16,7 +16,7 @@ import zstandard
 from tools import servers
 from tools.pool import WITHOUT_NAMESPACES, Pool, running_pool
 from tools.runs import MODEL, RANDOM_REWARD, ROOT, launch, report, timed
-from yeto.exchange.releases.cutting import Cut
+from yeto.exchange.releases.blocks import BlockLayout
 from yeto.exchange.releases.manifest import MAX_BLOCK_BYTES, Stream
 from yeto.exchange.releases.mirror import Mirror
 from yeto.exchange.releases.publishing import upload_share
@@ -52,7 +52,7 @@ def _xor_sizes(stream: Stream, scratch: Path) -> list[int]:
 
 def _codec_rates(stream: Stream, scratch: Path) -> dict[str, float]:
     """Bytes of release per second of one core, with digests, and when applying with reading and writing the files."""
-    cut, mirror = Cut(Source.open(fetch(MODEL)).quantized_layout("w4a8")), Mirror(stream, scratch / "mirror")
+    cut, mirror = BlockLayout(Source.open(fetch(MODEL)).quantized_layout("w4a8")), Mirror(stream, scratch / "mirror")
     encoding, applying, old = [], [], None
     for name in _releases(stream):
         started = time.process_time()

@@ -13,8 +13,8 @@ from tools.finished_runs import FinishedRun, one_rank
 from tools.runs import ROOT, launch, report
 from yeto.quant.hub import fetch
 from yeto.quant.source import Source
-from yeto.trainer.batching import MicroBatch, Tree, plant
-from yeto.trainer.pixels import Pixels
+from yeto.trainer.images import Pixels
+from yeto.trainer.packing import MicroBatch, PackedGroup, pack_groups
 from yeto.trainer.policy import Policy
 from yeto.trainer.sharding import Ranks
 
@@ -27,10 +27,10 @@ def dependence(finished: FinishedRun) -> None:
     policy = Policy(source, source.quantized_layout("w4a8"), job, Ranks(one_rank(), job.trainer))
     policy.refresh(policy.grid)
     pixels, found = Pixels(finished.run, fetch(MODEL), policy, job.prompts.image_options), []
-    tree = max(plant([own], job, 0), key=lambda each: each.tokens)
+    tree = max(pack_groups([own], job, 0), key=lambda each: each.tokens)
     for images in (own.images, own.images, other.images):
         logprobs = policy.scores(
-            MicroBatch([tree], policy.device.place), 1.0, pixels.of(Tree(tree.prompt, images=images))
+            MicroBatch([tree], policy.device.place), 1.0, pixels.of(PackedGroup(tree.prompt, images=images))
         )[0]
         policy.backward(logprobs.sum())
         found.append((logprobs.detach(), torch.cat([shard.master.grad.flatten()[:10_000] for shard in policy.trained])))

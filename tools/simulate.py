@@ -4,7 +4,7 @@ import argparse
 import random
 from collections import Counter, defaultdict
 
-from yeto.agent import policy
+from yeto.agent import restart_policy
 from yeto.config.job import Job
 from yeto.exchange import grants, merge
 from yeto.exchange.entries import Dataset, End, Entry, Fault, IslandSpec, Launch, Released, Trained
@@ -82,7 +82,7 @@ class World:
         if self.is_up(node):
             faults = {at: Fault(node=node, what="", kind="crash") for at, own in self.crashed.items() if own == node}
             silence = {peer: self.now - time.start for peer, time in self.down.items() if self.now in time}
-            self.enter(policy.decide(self.state, policy.Seen(node, 0, faults, silence)))
+            self.enter(restart_policy.decide(self.state, restart_policy.Seen(node, 0, faults, silence)))
 
     def sampler(self) -> None:
         """Now and then an incarnation that is over, and does not know it, writes on."""

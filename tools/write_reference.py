@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from tools.runs import ROOT
 from yeto.config.engine import Engine
-from yeto.config.inventory_file import CardEntry, InventoryFile, NodeEntry, Share
+from yeto.config.inventory_file import CardEntry, CardShare, InventoryFile, NodeEntry
 from yeto.config.job import VERL_NAMES, Job
 from yeto.config.reference import descriptions
 from yeto.config.store_address import StoreAddress
@@ -49,7 +49,7 @@ def _table(name: str) -> str:
         "job": Job,
         "inventory": InventoryFile,
         "node": NodeEntry,
-        "split": Share,
+        "split": CardShare,
         "card": CardEntry,
         "store": StoreAddress,
     }

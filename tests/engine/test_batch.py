@@ -7,11 +7,11 @@ from tests.support.models import load_reference, rewrite
 from yeto.engine.batch import Batch, Request
 from yeto.engine.plain import PlainBatch
 from yeto.errors import BadInput
+from yeto.families import is_packable
 from yeto.modeling import linears, serving
 from yeto.modeling.devices import Device
 from yeto.quant.api import requant
 from yeto.quant.checkpoint import read_config
-from yeto.quant.families import is_packable
 
 CPU = Device(torch.device("cpu"), torch.float32)
 

@@ -14,7 +14,7 @@ from yeto.exchange.records import Malformed, NewerFormat, decode
 from yeto.exchange.samples import Group
 from yeto.exchange.speeds import Speeds
 from yeto.exchange.state import RunState, shard_name
-from yeto.trainer.feeder import Feeder
+from yeto.trainer.sample_collector import SampleCollector
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_a_run_whose_every_prompt_is_dropped_fails_with_the_cause(run):
     for entry in (Start(island="trainer", nodes=["t"]), Start(island="a", nodes=["a"]), Start(island="b", nodes=[])):
         journal.append(lambda _, entry=entry: entry)
     journal.append(lambda _: Released(format="w4a8", step=0, key="k"))
-    feeder = Feeder(FencedJournal(run, "trainer", 1), 48)
+    feeder = SampleCollector(FencedJournal(run, "trainer", 1), 48)
     with pytest.raises(YetoError, match="64 prompts were all dropped, most often because it is too long"):
         for _ in range(9):
             feeder.poll()

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from tests.support.models import rewrite
 from yeto.errors import BadInput
 from yeto.exchange.records import Malformed, NewerFormat
-from yeto.exchange.releases import codec, cutting
-from yeto.exchange.releases.following import Follower, Recipe
+from yeto.exchange.releases import blocks as release_blocks
+from yeto.exchange.releases import codec
 from yeto.exchange.releases.manifest import MANIFEST, Stream, release_name
 from yeto.exchange.releases.mirror import CopyDamaged, Mirror, routes
 from yeto.exchange.releases.publishing import ManifestWriter, upload_share
+from yeto.exchange.releases.requantizer import Recipe, Requantizer
 from yeto.exchange.releases.retention import prune
 from yeto.quant.api import compare, requant
 from yeto.quant.source import Source
@@ -83,9 +84,11 @@ class Trainer:
                 name: each * (1 + (torch.rand(each.shape) < 0.01)).to(each.dtype) for name, each in all.items()
             },
         )
-        cut = cutting.Cut(Source.open(self.checkpoint(step)).unquantized_layout())
+        cut = release_blocks.BlockLayout(Source.open(self.checkpoint(step)).unquantized_layout())
         blocks = [
-            cutting.as_bytes(render(each.content, "fp32")[0] if isinstance(each.content, Piece) else each.content)
+            release_blocks.as_bytes(
+                render(each.content, "fp32")[0] if isinstance(each.content, Piece) else each.content
+            )
             for each in cut.blocks
         ]
         name, owners, shares = release_name(step, 0), cut.owners(self.ranks), []
@@ -111,7 +114,7 @@ class Trainer:
 
 @pytest.fixture
 def trainer(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(cutting, "MAX_BLOCK_BYTES", 1024)
+    monkeypatch.setattr(release_blocks, "MAX_BLOCK_BYTES", 1024)
     trainer = Trainer(tiny("qwen3_moe"), tmp_path)
     for step in range(7):
         trainer.publish(full=step % 3 == 0)
@@ -217,7 +220,9 @@ def test_follow_can_be_killed_at_any_write_and_ends_with_a_last_pass(trainer, tm
             super().put(key, data)
 
     def follow(ended=lambda: True):
-        Follower(trainer.stream, target, tmp_path / "scratch", Recipe()).run(threading.Event(), lambda *_: None, ended)
+        Requantizer(trainer.stream, target, tmp_path / "scratch", Recipe()).run(
+            threading.Event(), lambda *_: None, ended
+        )
 
     target = Stream(Dying(tmp_path / "target"), "")
     for writes in range(8):
@@ -236,4 +241,4 @@ def test_follow_can_be_killed_at_any_write_and_ends_with_a_last_pass(trainer, tm
     requant(trainer.checkpoint(7), tmp_path / "converted")
     assert all(file.read_bytes() == (built / file.name).read_bytes() for file in (tmp_path / "converted").iterdir())
     with pytest.raises(BadInput, match="written by a trainer"):
-        Follower(target, trainer.stream, tmp_path / "scratch", Recipe())
+        Requantizer(target, trainer.stream, tmp_path / "scratch", Recipe())

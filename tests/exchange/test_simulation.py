@@ -3,7 +3,7 @@ import inspect
 import pytest
 
 from tools.simulate import broken_schedules
-from yeto.agent import policy
+from yeto.agent import restart_policy
 from yeto.exchange import grants, merge
 
 
@@ -18,7 +18,7 @@ def test_no_schedule_breaks_an_invariant_or_deadlocks():
         (grants, "min(released + 1 +", "min(released + 2 +", "budget"),
         (merge, "reversed(places[wanted:])", "()", "a restart would skip a sample"),
         (merge, "oldest_release) > limit", "oldest_release) > limit + 1", "age"),
-        (policy, 'own.why == "lost" or ', "", "deadlock"),
+        (restart_policy, 'own.why == "lost" or ', "", "deadlock"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, module, right, wrong, invariant):

@@ -6,7 +6,7 @@ import re
 import torch
 
 from tests.support.models import tensors_of
-from yeto.plan.specimen import write_specimen
+from yeto.plan.tiny_model import write_specimen
 from yeto.quant.api import requant
 
 

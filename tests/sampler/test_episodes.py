@@ -11,7 +11,7 @@ from tools.runs import ROOT
 from yeto.engine.chat import ChatReader
 from yeto.engine.protocol import TokenizeBody
 from yeto.sampler.prompting import Prompter
-from yeto.tasks.tools import Toolbox
+from yeto.tasks.tools import ToolRunner
 
 CALCULATOR = f"{ROOT}/examples/calculator/tools.py:calculate"
 TOOLS = """
@@ -63,7 +63,7 @@ async def test_tool_tokens_are_masked_and_a_slow_tool_holds_up_only_its_episode(
 
 
 async def test_a_bad_call_becomes_text_for_the_model(functions, tmp_path):
-    toolbox = Toolbox(a_job(tools={"functions": functions, "max_output_characters": 120, "max_calls": 9}), {})
+    toolbox = ToolRunner(a_job(tools={"functions": functions, "max_output_characters": 120, "max_calls": 9}), {})
     calls = {
         "{broken": "must be JSON",
         "[]": "must be JSON",
@@ -99,7 +99,7 @@ def test_a_tool_turn_is_what_the_real_template_would_write(smol, knows_tools):
             return reader.read(TokenizeBody(messages=messages, **more)).tokens
 
     async def scenario():
-        await (prompter := Prompter(job, Toolbox(job, {}))).prepare()
+        await (prompter := Prompter(job, ToolRunner(job, {}))).prepare()
         await prompter.toolbox.pool.close()
         prompt = await prompter.prompt(Engine(), [{"role": "user", "content": "1+1"}])
         return map(tokenizer.decode, (prompt, await prompter.tool_turn(Engine(), ["2"], tokenizer.eos_token_id)))

@@ -12,14 +12,14 @@ from tests.support.runs import a_job
 from yeto.exchange.assignment import EnginePlan
 from yeto.exchange.prompts import Row
 from yeto.exchange.releases.manifest import Manifest, Probe
-from yeto.exchange.releases.mirror import Copy
-from yeto.sampler.fleet import Fleet
+from yeto.exchange.releases.mirror import LocalRelease
 from yeto.sampler.prompting import Prompter
 from yeto.sampler.replica import Replica, Settings
-from yeto.sampler.rollout import Rollout, Sampling, Workshop
+from yeto.sampler.replica_pool import ReplicaPool
+from yeto.sampler.rollout import Rollout, RolloutContext, Sampling
 from yeto.sampler.worker import engine_session
 from yeto.tasks.rewards import Rewards
-from yeto.tasks.tools import Toolbox
+from yeto.tasks.tools import ToolRunner
 
 FAKE_VLLM = Path(__file__).with_name("fake_vllm.py")
 IMAGES = {}
@@ -28,7 +28,7 @@ IMAGES = {}
 def a_copy(folder, step, tokens, logprobs):
     probe = Probe(tokens=tokens, logprobs=logprobs)
     manifest = Manifest(format="bf16", step=step, derived_from=step, blocks="b", files=[], probe=probe)
-    return Copy(str(step), manifest, folder, f"digest {step}")
+    return LocalRelease(str(step), manifest, folder, f"digest {step}")
 
 
 class FakeVllm:
@@ -83,8 +83,8 @@ async def a_bench(plan, reload="in-place", replicas=1, hang_s=60, context=512, *
     async with engine_session() as session:
         settings, links = Settings(reload, job.release.tolerance("bf16"), hang_s), tempfile.TemporaryDirectory()
         own = [Replica(plan, settings, session, Path(links.name, str(number))) for number in range(replicas)]
-        fleet = Fleet(own, interrupts=job.rollout.partial)
-        shop = Workshop(job, context, fleet, Rewards(job, {}), Prompter(job, Toolbox(job, {})), IMAGES.get)
+        fleet = ReplicaPool(own, interrupts=job.rollout.partial)
+        shop = RolloutContext(job, context, fleet, Rewards(job, {}), Prompter(job, ToolRunner(job, {})), IMAGES.get)
         running = asyncio.create_task(fleet.run())
         try:
             await shop.prompter.prepare()

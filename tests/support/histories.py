@@ -5,15 +5,15 @@ from yeto.exchange.entries import Fault, Released, Start, Trained
 from yeto.exchange.journal import FencedJournal, Journal
 from yeto.exchange.metrics import write_metrics
 from yeto.exchange.prompts import EncodedRows
-from yeto.exchange.releases.cutting import Cut, as_bytes
+from yeto.exchange.releases.blocks import BlockLayout, as_bytes
 from yeto.exchange.releases.manifest import Stream, release_name
 from yeto.exchange.releases.publishing import ManifestWriter, upload_share
 from yeto.exchange.samples import Group
 from yeto.exchange.state import shard_name
 from yeto.quant.source import Source
 from yeto.quant.writer import Piece, render
-from yeto.trainer.feeder import Feeder
-from yeto.trainer.figures import describe
+from yeto.trainer.metrics import describe
+from yeto.trainer.sample_collector import SampleCollector
 
 
 def _publish(journal, cut, step):
@@ -42,8 +42,8 @@ def write_history(folder, model, name="r", text="an answer", sampler="a", **sett
     ]
     for entry in (launch.model_copy(update={"data": rows.dataset}), *starts):
         Journal(run).append(lambda _, entry=entry: entry)
-    journal, cut = FencedJournal(run, "trainer", 1), Cut(Source.open(model).quantized_layout("w4a8"))
-    feeder, shard = Feeder(journal, 48), shard_name(launch.islands[1].sampler_name(sampler), 2)
+    journal, cut = FencedJournal(run, "trainer", 1), BlockLayout(Source.open(model).quantized_layout("w4a8"))
+    feeder, shard = SampleCollector(journal, 48), shard_name(launch.islands[1].sampler_name(sampler), 2)
     for step in range(6):
         digest = _publish(journal, cut, step)
         feeder.poll()

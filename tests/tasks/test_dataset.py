@@ -12,8 +12,8 @@ from PIL import Image
 from tests.support.runs import a_job, open_run
 from yeto.errors import BadInput
 from yeto.exchange.prompts import StoredRows, read_image
-from yeto.tasks.lengths import Ruler
-from yeto.tasks.preparing import prepare_data
+from yeto.tasks.lengths import TokenCounter
+from yeto.tasks.preprocess import prepare_data
 
 PLAIN = [{"question": "\u4e00, two?", "answer": "007"}, {"question": "a\nb", "answer": "1,000"}]
 LINES = "".join(json.dumps(row) + "\n" for row in PLAIN)
@@ -131,7 +131,7 @@ def test_held_out_rows_are_never_trained_on_and_long_prompts_are_counted(tmp_pat
     prompts = ["word \u4e00" * count for count in range(1, 41)]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"prompt": each, "answer": 1}) + "\n" for each in prompts))
     job = a_job(data=f"{tmp_path}/rows.jsonl", validation={"hold_out": 5}, rollout={"max_prompt_tokens": 90})
-    data, tokenizer = prepare_data(job, Ruler(smol, {}, 90)), transformers.AutoTokenizer.from_pretrained(smol)
+    data, tokenizer = prepare_data(job, TokenCounter(smol, {}, 90)), transformers.AutoTokenizer.from_pretrained(smol)
     chats = (
         tokenizer.apply_chat_template([{"role": "user", "content": each}], add_generation_prompt=True)
         for each in prompts

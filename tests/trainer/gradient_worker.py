@@ -15,7 +15,7 @@ from yeto.modeling.devices import join_island
 from yeto.processes import run_worker
 from yeto.quant.source import Source
 from yeto.trainer import scoring, step
-from yeto.trainer.network import Network
+from yeto.trainer.network import ShardedModel
 from yeto.trainer.policy import Policy
 from yeto.trainer.sharding import Ranks
 
@@ -33,7 +33,7 @@ def take(case):
     policy = Policy(source, source.quantized_layout("w4a8") if job.trainer.match_grid else None, job, ranks)
     policy.refresh(policy.grid)
     if job.algorithm.kl_weight:
-        (reference := Network(Source.open(Path(case["reference"])), job, ranks, frozen=True)).refresh({})
+        (reference := ShardedModel(Source.open(Path(case["reference"])), job, ranks, frozen=True)).refresh({})
 
     def keep_gradient():
         for shard in policy.trained:
@@ -42,7 +42,7 @@ def take(case):
     policy.before_update = keep_gradient
     images = {name: torch.tensor(value) for name, value in case.get("images", {}).items()}
     stepper = step.Stepper(policy, reference, job, lambda tree: images if tree.images else {})
-    metrics, norms = stepper.take([Group.model_validate(group) for group in case["groups"]], job.optimizer.lr)
+    metrics, norms = stepper.run([Group.model_validate(group) for group in case["groups"]], job.optimizer.lr)
     found |= {name: torch.tensor(value) for name, value in metrics.items() if value is not None}
     policy.before_update = lambda: None
     return policy, found | {"norm": torch.tensor(norms[-1])}

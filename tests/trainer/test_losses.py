@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.runs import an_answer
+from yeto.algorithms.advantages import group_advantages, overlong_penalty
+from yeto.algorithms.correction import kept, raw_weights, truncated
+from yeto.algorithms.losses import clipped_policy_loss, kl_estimate, low_variance_kl, token_ratio, token_share
 from yeto.config.algorithm import Algorithm
 from yeto.config.job import Optimizer
-from yeto.exchange.advantages import group_advantages, overlong_penalty
-from yeto.trainer.batching import Branch, Tree, deal
-from yeto.trainer.correction import kept, raw_weights, truncated
-from yeto.trainer.losses import clipped_policy_loss, kl_estimate, low_variance_kl, token_ratio, token_share
+from yeto.trainer.packing import Branch, PackedGroup, assign_micro_batches
 from yeto.trainer.schedule import learning_rate
 
 
@@ -116,8 +116,8 @@ def test_schedules():
 
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=20), st.integers(1, 5), st.integers(0, 100))
 def test_every_rank_gets_as_many_passes_and_every_tree_one_place(lengths, ranks, budget):
-    trees = [Tree([7] * length, [Branch(an_answer(), 1)]) for length in lengths]
-    dealt = deal(trees, ranks, budget)
+    trees = [PackedGroup([7] * length, [Branch(an_answer(), 1)]) for length in lengths]
+    dealt = assign_micro_batches(trees, ranks, budget)
     batches = [batch for own in dealt for batch in own]
     assert len(dealt) == ranks and len({len(own) for own in dealt}) == 1 and all(batches)
     assert sorted(id(tree) for batch in batches for tree in batch if tree.branches[0].advantage) == sorted(

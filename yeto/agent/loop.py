@@ -8,8 +8,16 @@ import threading
 import time
 
 from yeto.agent.cards import CardWatcher
-from yeto.agent.child import Child
-from yeto.agent.policy import Seen, backoff_s, decide, is_halted, on_agent_failure, on_sigterm, watched_node
+from yeto.agent.restart_policy import (
+    Observations,
+    backoff_s,
+    decide,
+    is_halted,
+    on_agent_failure,
+    on_sigterm,
+    watched_node,
+)
+from yeto.agent.worker_process import WorkerProcess
 from yeto.errors import YetoError
 from yeto.exchange import heartbeats
 from yeto.exchange.assignment import Assignment, WorkerPlan
@@ -41,7 +49,7 @@ class Agent:
         self.journal = Journal(self.run)
         self.faults = self.journal.refresh().spec.job.faults
         self.cards = CardWatcher(assignment.cards, self.faults.silence_s / 2)
-        self.children: dict[str, Child] = {}
+        self.children: dict[str, WorkerProcess] = {}
         self.not_before: dict[int, float] = {}
         self.beats = 0
         self.last_beat = self.last_free = time.monotonic()
@@ -96,7 +104,7 @@ class Agent:
             each.incarnation: fault for each in self.children.values() if (fault := each.fault(self.faults.hang_s))
         }
         card_fault = self.cards.fault and f"On {self.node}: {self.cards.fault}"
-        seen = Seen(
+        seen = Observations(
             self.node,
             self.assignment.launch,
             faults,
@@ -121,7 +129,7 @@ class Agent:
                     continue
                 delay = backoff_s(state.failures.get(plan.island, 0))
                 if self.not_before.setdefault(wanted, time.monotonic() + delay) <= time.monotonic():
-                    self.children[plan.island] = Child(
+                    self.children[plan.island] = WorkerProcess(
                         plan, placed_command(plan, state, self.node), wanted, self.run, self.node
                     )
 

@@ -13,8 +13,8 @@ from pydantic import Field
 from yeto.config.job import Format, Job
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput, YetoError
-from yeto.exchange.census import Census, take_census
 from yeto.exchange.folders import FolderSource, download_folder, fingerprint
+from yeto.exchange.parameter_shapes import ParameterShapes, read_parameter_shapes
 from yeto.exchange.prompts import Row
 from yeto.exchange.records import Part
 from yeto.quant import hub
@@ -22,10 +22,10 @@ from yeto.quant.convert import release_layouts
 from yeto.quant.source import Source
 from yeto.store.base import Store
 from yeto.store.opening import COMMAND_PATIENCE, WORKER_PATIENCE, open_store
-from yeto.tasks.trial import try_functions
+from yeto.tasks.smoke_test import try_functions
 
 
-class Questions(Part):
+class ReadinessRequest(Part):
     work_dir: str
     store: StoreAddress | None = None
     witness: str = ""
@@ -37,13 +37,13 @@ class Questions(Part):
     formats: list[Format] = Field(default_factory=list)
 
 
-class Answers(Part):
+class ReadinessReport(Part):
     problem: str | None = None
     folders: dict[str, str] = Field(default_factory=dict)
     """Those that the node has, with their paths."""
     config: dict[str, Any] | None = None
     """The model's."""
-    census: Census | None = None
+    census: ParameterShapes | None = None
 
 
 def _check_store(address: StoreAddress, witness: str) -> None:
@@ -86,9 +86,9 @@ def _find(source: FolderSource, store: Store, cache: Path) -> Path | None:
     return folder
 
 
-def answer(questions: Questions) -> Answers:
+def answer(questions: ReadinessRequest) -> ReadinessReport:
     if questions.store is None:
-        return Answers()
+        return ReadinessReport()
     _check_store(questions.store, questions.witness)
     if questions.trial:
         asyncio.run(try_functions(*questions.trial))
@@ -103,13 +103,13 @@ def answer(questions: Questions) -> Answers:
         source = Source.open(found["model"], found.get("awq"))
         release_layouts(source, questions.formats, found.get("template"))
         config = source.config
-        census = take_census(config, Path(questions.work_dir, "censuses")) if questions.count_model else None
-    return Answers(folders={name: str(path) for name, path in found.items()}, config=config, census=census)
+        census = read_parameter_shapes(config, Path(questions.work_dir, "censuses")) if questions.count_model else None
+    return ReadinessReport(folders={name: str(path) for name, path in found.items()}, config=config, census=census)
 
 
 if __name__ == "__main__":
     try:
-        answers = answer(Questions.model_validate_json(sys.stdin.read()))
+        answers = answer(ReadinessRequest.model_validate_json(sys.stdin.read()))
     except (YetoError, OSError) as error:
-        answers = Answers(problem=str(error))
+        answers = ReadinessReport(problem=str(error))
     print("\n" + answers.model_dump_json())

@@ -24,7 +24,7 @@ _LOG_LINES = 300
 def _outcome(journal: "Journal", inventory: "Inventory") -> dict[str, Any]:
     import asyncio
 
-    from yeto.cli.following import follow
+    from yeto.cli.watch import follow
     from yeto.exchange.metrics import read_metrics
     from yeto.pool.stopping import clear_nodes, end_run
     from yeto.report.audit import audit_run
@@ -65,7 +65,7 @@ def certify(
     from yeto.config.job_file import load_job
     from yeto.exchange.journal import Journal
     from yeto.plan.inputs import read_inputs
-    from yeto.plan.specimen import write_specimen
+    from yeto.plan.tiny_model import write_specimen
     from yeto.pool.home import cache_folder
     from yeto.pool.launching import Launcher, new_run_name
     from yeto.pool.preflight import Preflight

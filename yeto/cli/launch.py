@@ -79,7 +79,7 @@ def _show_preflight(preflight: "Preflight") -> None:
 def _accompany(run: "Run", inventory: "Inventory", detach: bool, as_json: bool) -> None:
     import asyncio
 
-    from yeto.cli.following import follow, how_to_go_on
+    from yeto.cli.watch import follow, how_to_go_on
     from yeto.exchange.journal import Journal
     from yeto.pool.stopping import clear_nodes
     from yeto.report.status import read_status

@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from yeto import __version__
-from yeto.cli import certify, launch, nodes, plan, quant, reports, results, runs, start, store
+from yeto.cli import certify, init, launch, nodes, plan, quant, reports, results, runs, store
 from yeto.cli.output import print_json, say
 from yeto.errors import YetoError
 
@@ -28,7 +28,7 @@ rl.add_typer(runs.app)
 rl.add_typer(results.app)
 rl.add_typer(reports.app)
 nodes.app.command()(certify.certify)
-app.command()(start.init)
+app.command()(init.init)
 app.add_typer(rl, name="rl")
 app.add_typer(nodes.app, name="nodes")
 app.add_typer(quant.app, name="quant")

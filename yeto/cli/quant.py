@@ -200,7 +200,7 @@ def follow(
     import tempfile
     import threading
 
-    from yeto.exchange.releases.following import Follower, Recipe, open_stream, run_has_ended
+    from yeto.exchange.releases.requantizer import Recipe, Requantizer, open_stream, run_has_ended
     from yeto.quant.hub import locate
 
     recipe = Recipe(scheme.value if scheme else None, locate(template) if template else None, awq, divide.value)
@@ -230,7 +230,7 @@ def follow(
         )
     with tempfile.TemporaryDirectory(prefix="yeto-follow-") as scratch:
         say(f"Following {origin.url} into {target.url}.")
-        Follower(stream, open_stream(target), Path(scratch), recipe).run(
+        Requantizer(stream, open_stream(target), Path(scratch), recipe).run(
             stop, report, lambda: once or run_has_ended(origin)
         )
     if as_json:

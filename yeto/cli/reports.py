@@ -45,7 +45,7 @@ def track(
 
     Example: yeto rl track --tensorboard logs/
     """
-    from yeto.cli.following import statuses
+    from yeto.cli.watch import statuses
     from yeto.report import trackers
 
     if not tensorboard and not wandb:

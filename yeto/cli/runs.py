@@ -28,7 +28,7 @@ def status(
 
     Example: yeto rl status --watch
     """
-    from yeto.cli.following import live_text, statuses
+    from yeto.cli.watch import live_text, statuses
     from yeto.report.status import read_status
 
     journal = open_journal(run, store, node_inventory)
@@ -82,7 +82,7 @@ def logs(
 
     Example: yeto rl logs --island trainer --follow
     """
-    from yeto.cli.following import statuses
+    from yeto.cli.watch import statuses
     from yeto.report.logs import Line, LogReader
 
     journal = open_journal(run, store, node_inventory)

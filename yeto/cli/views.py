@@ -7,7 +7,7 @@ from yeto.cli.output import duration, figure, size, table
 if TYPE_CHECKING:
     from yeto.exchange.metrics import Metrics
     from yeto.pool.checks import NodeReport
-    from yeto.pool.survey import Survey
+    from yeto.pool.pool_state import Survey
     from yeto.report.status import IslandStatus, Status
 
 _BARS = "▁▂▃▄▅▆▇█"

@@ -25,7 +25,7 @@ _HOW_TO_GIVE = {
 
 
 @dataclass
-class _Draft:
+class _NodeDraft:
     """A node whose faulty keys are left out, so that its other keys can still be checked."""
 
     document: Document
@@ -81,12 +81,12 @@ def load_inventory(path: Path) -> Inventory:
     )
 
 
-def _in_file_order(islands: list[Island], drafts: list[_Draft]) -> list[Member]:
+def _in_file_order(islands: list[Island], drafts: list[_NodeDraft]) -> list[Member]:
     position = {draft.entry.name: at for at, draft in enumerate(drafts)}
     return sorted((member for island in islands for member in island.members), key=lambda m: position[m.node.name])
 
 
-def _drafts(file: InventoryFile, document: Document) -> list[_Draft]:
+def _drafts(file: InventoryFile, document: Document) -> list[_NodeDraft]:
     defaults, faulty_defaults = validate(NodeEntry, file.defaults, document, ("defaults",))
     assert defaults is not None
     drafts = []
@@ -103,7 +103,7 @@ def _drafts(file: InventoryFile, document: Document) -> list[_Draft]:
             if (mine := getattr(own, key)) and (usual := getattr(defaults, key)):
                 inherited[key] = usual.model_copy(update=mine.model_dump(exclude_unset=True))
         entry = own.model_copy(update=inherited)
-        drafts.append(_Draft(document, ("nodes", position), entry, faulty | (faulty_defaults - given)))
+        drafts.append(_NodeDraft(document, ("nodes", position), entry, faulty | (faulty_defaults - given)))
     return drafts
 
 
@@ -116,7 +116,7 @@ def _not_applicable(own: NodeEntry, family: str | None, role: Role | None) -> li
     return keys + (["jump"] if own.ssh == "local" else [])
 
 
-def _check_keys(draft: _Draft) -> None:
+def _check_keys(draft: _NodeDraft) -> None:
     entry = draft.entry
     if entry.name is None:
         host = parse_target(entry.ssh).host if entry.ssh else "local"
@@ -144,7 +144,7 @@ def _check_keys(draft: _Draft) -> None:
             draft.fault("engine", "only a sampler has an engine. Remove it.")
 
 
-def _check_card(draft: _Draft, catalog: Catalog) -> None:
+def _check_card(draft: _NodeDraft, catalog: Catalog) -> None:
     entry = draft.entry
     if entry.family == "cpu":
         if entry.card:
@@ -166,7 +166,7 @@ def _check_card(draft: _Draft, catalog: Catalog) -> None:
         draft.change(card=card.name, hbm_gib=entry.hbm_gib or card.hbm_gib)
 
 
-def _check_split(draft: _Draft) -> None:
+def _check_split(draft: _NodeDraft) -> None:
     taken: set[int] = set()
     for position, share in enumerate(draft.entry.split or ()):
         place = (*draft.place, "split", position)
@@ -183,9 +183,9 @@ def _check_split(draft: _Draft) -> None:
             draft.document.fault((*place, "engine"), "only a sampler has an engine. Remove it.")
 
 
-def _check_repeats(drafts: list[_Draft]) -> None:
-    names: dict[str, _Draft] = {}
-    targets: dict[object, _Draft] = {}
+def _check_repeats(drafts: list[_NodeDraft]) -> None:
+    names: dict[str, _NodeDraft] = {}
+    targets: dict[object, _NodeDraft] = {}
     for draft in drafts:
         name, ssh = draft.entry.name or "", draft.entry.ssh
         if (first := names.setdefault(name.lower(), draft)) is not draft:
@@ -199,9 +199,9 @@ def _check_repeats(drafts: list[_Draft]) -> None:
                 draft.fault("ssh", f"the target {ssh!r} is repeated, first on line {line}. List it once, with `split`.")
 
 
-def _islands(drafts: list[_Draft]) -> list[Island]:
+def _islands(drafts: list[_NodeDraft]) -> list[Island]:
     islands: dict[str, Island] = {}
-    founders: dict[str, _Draft] = {}
+    founders: dict[str, _NodeDraft] = {}
     trainer_name: str | None = None
     for draft in drafts:
         if not draft.entry.role and not draft.entry.split:
@@ -229,7 +229,7 @@ def _islands(drafts: list[_Draft]) -> list[Island]:
     return list(islands.values())
 
 
-def _check_engine(draft: _Draft, island: Island, engine: Engine) -> None:
+def _check_engine(draft: _NodeDraft, island: Island, engine: Engine) -> None:
     if "engine" in draft.faulty:
         return
     if engine.model_dump() != island.engine.model_dump():
@@ -241,7 +241,7 @@ def _check_engine(draft: _Draft, island: Island, engine: Engine) -> None:
         )
 
 
-def _check_same_kind(draft: _Draft, founder: _Draft, island: Island, format: str | None) -> None:
+def _check_same_kind(draft: _NodeDraft, founder: _NodeDraft, island: Island, format: str | None) -> None:
     other = f"{founder.entry.name!r} on line {draft.document.line(founder.place)}"
     mine, theirs = (each.entry.card or each.entry.family for each in (draft, founder))
     if mine and theirs and mine != theirs and not {"card", "family"} & (draft.faulty | founder.faulty):

@@ -30,7 +30,7 @@ Mount = Annotated[Text, matching(r"/[^:]*(:/[^:]*)?(:[a-zZ,]+)?", "must be /HOST
 Interface = Annotated[Text, matching(r"[^\s/,=^]{1,15}", "must be one interface's name, such as bond0")]
 
 
-class Share(Section):
+class CardShare(Section):
     """Some of a node's cards, under `split:`."""
 
     role: Annotated[Role, AnyCase]
@@ -62,7 +62,7 @@ class NodeEntry(Section):
     """Memory of each device. The default is the catalog's."""
     host_memory_gib: float | None = Field(default=None, gt=0)
     """Required. The node's main memory."""
-    split: tuple[Share, ...] | None = Field(default=None, min_length=1)
+    split: tuple[CardShare, ...] | None = Field(default=None, min_length=1)
     """Divides the cards between the trainer and samplers, in place of `role`."""
     island: Name | None = None
     """Groups sampler nodes under one name. All trainer nodes are always one island."""

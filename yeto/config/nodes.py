@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from yeto.config.engine import Engine
-from yeto.config.inventory_file import NodeEntry, Role, Share
+from yeto.config.inventory_file import CardShare, NodeEntry, Role
 from yeto.config.job import Format
 from yeto.config.store_address import StoreAddress
 from yeto.hardware.catalog import Catalog, Family
@@ -46,15 +46,15 @@ class Node(NodeEntry):
             "container_args": [re.sub(r"(?s)([A-Z_]{2,}=).*", r"\1***", each) for each in self.container_args]
         }
 
-    def engine_of(self, share: Share) -> Engine:
+    def engine_of(self, share: CardShare) -> Engine:
         return (share.engine or self.engine or Engine()) if share.role == "sampler" else Engine()
 
     @property
-    def shares(self) -> tuple[Share, ...]:
+    def shares(self) -> tuple[CardShare, ...]:
         if self.split:
             return self.split
         assert self.role is not None
-        return (Share(role=self.role, cards=tuple(range(self.cards)), island=self.island, format=self.format),)
+        return (CardShare(role=self.role, cards=tuple(range(self.cards)), island=self.island, format=self.format),)
 
 
 @dataclass(frozen=True)

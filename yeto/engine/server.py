@@ -31,10 +31,10 @@ from yeto.engine.protocol import (
 )
 from yeto.engine.runner import Runner
 from yeto.errors import YetoError
+from yeto.families import is_packable
 from yeto.modeling.devices import Device
 from yeto.modeling.serving import ServedModel
 from yeto.quant.checkpoint import read_config, stop_tokens
-from yeto.quant.families import is_packable
 
 BodyT = TypeVar("BodyT", bound=BaseModel)
 Route = Callable[[web.Request], Awaitable[object]]

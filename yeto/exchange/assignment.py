@@ -121,7 +121,7 @@ class WorkerContext:
     journal: FencedJournal
     progress: ProgressFile
 
-    def tick(self) -> None:
+    def report_progress(self) -> None:
         (island_folder(self.journal.incarnation) / "tick").touch()
 
     @classmethod

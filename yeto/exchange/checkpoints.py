@@ -17,7 +17,7 @@ from yeto.store.file import FileStore
 INDEX = "CHECKPOINT.json"
 
 
-class Piece(Entry):
+class CheckpointFile(Entry):
     """A safetensors file."""
 
     chunks: dict[str, tuple[int, int]]
@@ -25,7 +25,7 @@ class Piece(Entry):
 
 
 class RankFiles(Record):
-    files: list[Piece]
+    files: list[CheckpointFile]
 
 
 class Index(RankFiles):
@@ -34,7 +34,7 @@ class Index(RankFiles):
     """Adam's count."""
 
 
-class Place(Part):
+class CheckpointPosition(Part):
     """Where the trainer stood as it took a step."""
 
     step: int
@@ -47,7 +47,7 @@ class Rescued(Index):
     """One shard, from a rank that outlived its peer. It can enter nothing any more, so its successor does."""
 
     shards: int
-    place: Place
+    place: CheckpointPosition
 
 
 def rescued_key(folder: str, shard: int) -> str:
@@ -77,7 +77,7 @@ def adopt_rescued(journal: Journal) -> None:
                 return
 
 
-def commit(journal: Journal, store: Store, key: str, index: Index, place: Place) -> None:
+def commit(journal: Journal, store: Store, key: str, index: Index, place: CheckpointPosition) -> None:
     store.put(f"{checkpoint_folder(journal.run, key)}/{INDEX}", index.encode())
     state = journal.append(lambda _: Checkpointed(key=key, **dict(place)))
     forget_before(journal.run, state.spec.job, state.checkpoints)

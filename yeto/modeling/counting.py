@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 
-from yeto.exchange.census import Census
+from yeto.exchange.parameter_shapes import ParameterShapes
 from yeto.modeling.building import build_empty
 from yeto.modeling.experts import stack_expert_rows
 
 
-def count(config: dict[str, Any]) -> Census:
+def count(config: dict[str, Any]) -> ParameterShapes:
     with torch.device("meta"):
         model = build_empty(config, torch.bfloat16, packed=False)
     stack_expert_rows(model)
-    return Census(shapes={name: (len(each), math.prod(each.shape[1:])) for name, each in model.named_parameters()})
+    return ParameterShapes(
+        shapes={name: (len(each), math.prod(each.shape[1:])) for name, each in model.named_parameters()}
+    )
 
 
 if __name__ == "__main__":

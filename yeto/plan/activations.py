@@ -3,9 +3,9 @@
 from typing import Any
 
 from yeto.config.job import Job
-from yeto.exchange.census import LOGIT_CHUNK
+from yeto.exchange.parameter_shapes import LOGIT_CHUNK
+from yeto.families import is_packable
 from yeto.quant.checkpoint import text_config
-from yeto.quant.families import is_packable
 
 
 class Activations:

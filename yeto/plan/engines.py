@@ -7,11 +7,11 @@ from typing import Any
 from yeto.config.job import Format, Job
 from yeto.config.nodes import Island, Member
 from yeto.exchange.assignment import EnginePlan, Reload, WorkerPlan
+from yeto.families import has_experts
 from yeto.hardware.versions import FIRST_NPU_RELOAD, FIRST_RL_MODE, series
 from yeto.plan.commands import NodeFacts, environment
-from yeto.plan.replicas import Shape, memory_share, replica_shape
+from yeto.plan.replicas import ReplicaShape, memory_share, replica_shape
 from yeto.quant.checkpoint import text_config
-from yeto.quant.families import has_experts
 from yeto.sampler.client import MODEL_NAME
 from yeto.sampler.process import EXTENSION, PORTS_PER_REPLICA
 
@@ -63,7 +63,7 @@ def sampler_plan(
     )
 
 
-def _reload(island: Island, shape: Shape, format: Format, facts: NodeFacts) -> Reload:
+def _reload(island: Island, shape: ReplicaShape, format: Format, facts: NodeFacts) -> Reload:
     """vLLM can answer 200 to a reload of quantized weights and then generate noise. A reload names one path, too."""
     too_old = island.family == "npu" and facts.vllm_ascend and series(facts.vllm_ascend) < FIRST_NPU_RELOAD
     if shape.nodes > 1 or too_old:
@@ -71,7 +71,7 @@ def _reload(island: Island, shape: Shape, format: Format, facts: NodeFacts) -> R
     return island.engine.reload or ("in-place" if format == "bf16" else "restart")
 
 
-def _vllm_arguments(island: Island, shape: Shape, reload: Reload, config: dict[str, Any]) -> list[str]:
+def _vllm_arguments(island: Island, shape: ReplicaShape, reload: Reload, config: dict[str, Any]) -> list[str]:
     argv = [*_ALWAYS, "--tensor-parallel-size", str(shape.tensor)]
     argv += ["--data-parallel-size", str(shape.data)] if shape.data > 1 else []
     argv += (
@@ -87,7 +87,12 @@ def _vllm_arguments(island: Island, shape: Shape, reload: Reload, config: dict[s
 
 
 def _vllm_replicas(
-    island: Island, member: Member, facts: Mapping[str, NodeFacts], shape: Shape, arguments: list[str], reloads: bool
+    island: Island,
+    member: Member,
+    facts: Mapping[str, NodeFacts],
+    shape: ReplicaShape,
+    arguments: list[str],
+    reloads: bool,
 ) -> list[EnginePlan]:
     engine, own, width = island.engine, facts[member.node.name], shape.cards // shape.nodes
     program = [engine.executable] if engine.executable else ["{python}", "-m", "vllm.entrypoints.cli.main"]

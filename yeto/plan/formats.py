@@ -5,8 +5,8 @@ from typing import Any
 from yeto.config.job import Format, Job
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput
+from yeto.families import family_of, has_experts, is_packable, model_type
 from yeto.quant.checkpoint import text_config
-from yeto.quant.families import family_of, has_experts, is_packable, model_type
 from yeto.quant.source import refuse_if_quantized
 
 SMALLEST_FIRST: tuple[Format, ...] = ("w4a8", "w8a8", "bf16")

@@ -9,16 +9,16 @@ from typing import Any
 from yeto.config.job import Job
 from yeto.config.nodes import Inventory
 from yeto.errors import BadInput
-from yeto.exchange.census import Census, take_census
 from yeto.exchange.folders import FolderSource, fingerprint
+from yeto.exchange.parameter_shapes import ParameterShapes, read_parameter_shapes
 from yeto.plan.formats import require_trainable
 from yeto.quant import hub
 from yeto.quant.checkpoint import read_config
 from yeto.quant.source import Source
 from yeto.tasks.function_files import function_files, split_function
-from yeto.tasks.lengths import Ruler, chat_template
-from yeto.tasks.preparing import Data, prepare_data
-from yeto.tasks.trial import LacksModule, try_functions
+from yeto.tasks.lengths import TokenCounter, chat_template
+from yeto.tasks.preprocess import Data, prepare_data
+from yeto.tasks.smoke_test import LacksModule, try_functions
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Inputs:
     folders: dict[str, FolderSource] = field(default_factory=dict)
     config: dict[str, Any] | None = None
     """The model's. None while only the nodes have it."""
-    census: Census | None = None
+    census: ParameterShapes | None = None
     deferred: list[str] = field(default_factory=list)
     """Checks that this machine can't make, and leaves to the nodes."""
 
@@ -56,7 +56,7 @@ def read_inputs(job: Job, inventory: Inventory, cache: Path) -> Inputs:
         inputs.deferred.append(
             f"the reward and the tools, which need a module that this machine lacks ({str(failure).splitlines()[0]})"
         )
-    inputs.census = take_census(inputs.config, cache) if inputs.config else None
+    inputs.census = read_parameter_shapes(inputs.config, cache) if inputs.config else None
     if not inputs.census:
         inputs.deferred.append("the trainer's memory, which needs the model's config.json and the `train` extra")
     return inputs
@@ -67,7 +67,7 @@ def require_images_supported(inputs: Inputs) -> None:
         raise BadInput(f"{place}: has an image, and {inputs.job.model} reads only text. Use a vision-language model.")
 
 
-def _ruler(inputs: Inputs, inventory: Inventory, folder: Path | None) -> Ruler | None:
+def _ruler(inputs: Inputs, inventory: Inventory, folder: Path | None) -> TokenCounter | None:
     job = inputs.job
     if folder:
         inputs.config = read_config(folder)
@@ -79,7 +79,7 @@ def _ruler(inputs: Inputs, inventory: Inventory, folder: Path | None) -> Ruler |
             )
         with contextlib.suppress(ValueError):
             in_parts = "vision_config" in inputs.config
-            return Ruler(folder, job.prompts.template_options, job.rollout.max_prompt_tokens, in_parts=in_parts)
+            return TokenCounter(folder, job.prompts.template_options, job.rollout.max_prompt_tokens, in_parts=in_parts)
     inputs.deferred.append("the prompts' lengths, which need the model's tokenizer.json; the samplers drop long ones")
     return None
 

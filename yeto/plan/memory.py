@@ -7,11 +7,11 @@ from typing import Any
 
 from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import Island
-from yeto.exchange.census import Census, is_trained, layer_of
+from yeto.exchange.parameter_shapes import ParameterShapes, is_trained, layer_of
+from yeto.families import has_experts, is_vision, target_patterns
 from yeto.hardware.processor import computes_in_bf16
 from yeto.plan.activations import Activations
 from yeto.quant.checkpoint import text_config
-from yeto.quant.families import has_experts, is_vision, target_patterns
 
 OFFLOADS: tuple[Offload, ...] = ("none", "optimizer", "full")
 _CARD_RUNTIME = 3 << 30
@@ -28,7 +28,9 @@ _ON_HOST: dict[Offload, tuple[str, ...]] = {
 }
 
 
-def release_bytes(census: Census, config: dict[str, Any], format: Format, trained: set[str] | None = None) -> int:
+def release_bytes(
+    census: ParameterShapes, config: dict[str, Any], format: Format, trained: set[str] | None = None
+) -> int:
     """As files, in which an int4 code takes a byte."""
     targeted = re.compile("|".join(target_patterns(config, format)) if format != "bf16" else "(?!)")
     total = 0
@@ -49,7 +51,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class TrainerModel:
-    census: Census
+    census: ParameterShapes
     config: dict[str, Any]
     job: Job
     formats: list[Format]
@@ -59,7 +61,7 @@ class TrainerModel:
 
     @classmethod
     def of(
-        cls, island: Island, census: Census, config: dict[str, Any], job: Job, formats: list[Format]
+        cls, island: Island, census: ParameterShapes, config: dict[str, Any], job: Job, formats: list[Format]
     ) -> "TrainerModel":
         """Another machine's processor may lack BF16, so it is planned for FP32."""
         on_cpu, is_here = island.family == "cpu", all(member.node.is_local for member in island.members)

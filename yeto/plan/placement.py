@@ -13,9 +13,9 @@ from yeto.exchange.assignment import CardWatch, WorkerPlan
 from yeto.exchange.entries import IslandSpec, Launch
 from yeto.plan.commands import NodeFacts, trainer_plan
 from yeto.plan.engines import context_length, sampler_plan
-from yeto.plan.fitting import divides_ranks, fit, fitted_model, least_offload, shortfall
 from yeto.plan.formats import SMALLEST_FIRST, island_format
 from yeto.plan.inputs import Inputs
+from yeto.plan.memory_fit import divides_ranks, fit, fitted_model, least_offload, shortfall
 from yeto.plan.replicas import replica_shape, require_room
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from yeto.config.job import Format
 from yeto.config.nodes import Island
 from yeto.errors import BadInput
+from yeto.families import has_experts
 from yeto.plan.sizes import served_bytes
 from yeto.quant.checkpoint import text_config
-from yeto.quant.families import has_experts
 
 _ROOMY, _TIGHT = 0.5, 0.75
 """Shares of a card that weights may fill. The KV cache needs the rest."""
@@ -16,7 +16,7 @@ _RESERVE_GIB = 3
 
 
 @dataclass(frozen=True)
-class Shape:
+class ReplicaShape:
     tensor: int
     data: int
     nodes: int
@@ -34,7 +34,7 @@ def memory_share(island: Island) -> float:
     return island.engine.memory_share or (round(min(usual, max(0.5, 1 - _RESERVE_GIB / card)), 2) if card else 0.5)
 
 
-def _shapes(island: Island, format: Format, config: dict[str, Any]) -> list[Shape]:
+def _shapes(island: Island, format: Format, config: dict[str, Any]) -> list[ReplicaShape]:
     """All that use every card, the narrowest first."""
     counts, text = {len(member.cards) for member in island.members}, text_config(config)
     heads, shared_heads = text.get("num_attention_heads") or 0, text.get("num_key_value_heads") or 1
@@ -44,14 +44,14 @@ def _shapes(island: Island, format: Format, config: dict[str, Any]) -> list[Shap
         total = len(island.members)
         widths |= {(nodes * min(counts), nodes) for nodes in range(2, total + 1) if total % nodes == 0}
     return [
-        Shape(tensor, cards // tensor, nodes, (experts / cards + others / tensor) / 2**30)
+        ReplicaShape(tensor, cards // tensor, nodes, (experts / cards + others / tensor) / 2**30)
         for cards, nodes in sorted(widths)
         for tensor in range(cards // nodes, 0, -1)
         if cards // nodes % tensor == heads % tensor == 0 and 0 in (shared_heads % tensor, tensor % shared_heads)
     ]
 
 
-def replica_shape(island: Island, format: Format, config: dict[str, Any]) -> Shape:
+def replica_shape(island: Island, format: Format, config: dict[str, Any]) -> ReplicaShape:
     engine, possible = island.engine, _shapes(island, format, config)
     # Without experts to share, data parallelism is only more replicas.
     data = engine.data_parallel or (1 if engine.tensor_parallel or not has_experts(config) else None)
@@ -68,7 +68,7 @@ def replica_shape(island: Island, format: Format, config: dict[str, Any]) -> Sha
     return next(roomy, None) or next(tight, None) or min(shapes, key=lambda each: each.weights_gib)
 
 
-def require_room(island: Island, shape: Shape, format: Format) -> None:
+def require_room(island: Island, shape: ReplicaShape, format: Format) -> None:
     card = island.members[0].node.hbm_gib
     if card and shape.weights_gib > card * memory_share(island):
         raise BadInput(

@@ -7,17 +7,17 @@ from typing import Any
 from yeto.config.job import Format, Job
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, YetoError
-from yeto.exchange.census import take_census
+from yeto.exchange.parameter_shapes import read_parameter_shapes
 from yeto.plan.engines import context_length
-from yeto.plan.fitting import fit, fitted_model, least_offload, nodes_needed, shortfall
 from yeto.plan.formats import require_trainable
 from yeto.plan.inputs import model_folder
 from yeto.plan.memory import OFFLOADS, TrainerModel, release_bytes
+from yeto.plan.memory_fit import fit, fitted_model, least_offload, nodes_needed, shortfall
 from yeto.plan.placement import formats_of, plan_islands
 from yeto.plan.replicas import memory_share, replica_shape, require_room
 from yeto.plan.sizes import cache_bytes_per_token
 from yeto.quant.checkpoint import read_config
-from yeto.tasks.preparing import prepare_data
+from yeto.tasks.preprocess import prepare_data
 
 WRITE_GB_S = 0.5
 """Assumed for each node's checkpoint."""
@@ -73,7 +73,7 @@ def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
     config = read_config(model_folder(job.model))
     require_trainable(job, config, inventory)
     islands, trainer = plan_islands(inventory, config, check_room=False), inventory.trainer
-    if not (census := take_census(config, cache)):
+    if not (census := read_parameter_shapes(config, cache)):
         raise YetoError("Counting the model needs torch and transformers. Install yeto's `train` extra.")
     model = fitted_model(trainer, census, config, job, formats_of(islands, job))
     nodes, ranks = len(trainer.working), sum(len(member.cards) for member in trainer.working)

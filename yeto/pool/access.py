@@ -7,7 +7,7 @@ from pathlib import Path
 
 from yeto.config.nodes import Node
 from yeto.config.store_address import StoreAddress
-from yeto.pool.probing import Probe
+from yeto.pool.probing import NodeInfo
 from yeto.store.credentials import KEY_VARIABLES, load_credentials
 from yeto.store.opening import IMPLEMENTATION_VARIABLE, implementation, with_environment
 
@@ -33,7 +33,7 @@ def address_for(node: Node, address: StoreAddress, inventory: Path) -> StoreAddr
     )
 
 
-def node_access(node: Node, probe: Probe, address: StoreAddress) -> Access:
+def node_access(node: Node, probe: NodeInfo, address: StoreAddress) -> Access:
     """A credentials file that the node has too is read there, so that it can be renewed there."""
     variables = {name: os.environ[name] for name in _FORWARDED if os.environ.get(name)}
     variables["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import yeto
-from yeto.pool.probing import Probe
+from yeto.pool.probing import NodeInfo
 from yeto.pool.remote import Remote
 
 
@@ -28,7 +28,7 @@ class Bundle:
                 archive.writestr(name, content)
         return buffer.getvalue()
 
-    async def ship(self, remote: Remote, probe: Probe) -> tuple[str, int]:
+    async def ship(self, remote: Remote, probe: NodeInfo) -> tuple[str, int]:
         """Its folder on the node, and the bytes sent: none if the node has it."""
         payload = b"" if self.name in probe.deployed else self._zipped
         if payload:

@@ -9,7 +9,7 @@ from yeto.hardware.catalog import Catalog
 from yeto.hardware.health import cards_from, is_faulty
 from yeto.hardware.smi import CardReading, CardToolError
 from yeto.hardware.versions import ascend_mismatches, series
-from yeto.pool.probing import Probe
+from yeto.pool.probing import NodeInfo
 from yeto.store.guarantees import MAX_CLOCK_SKEW_S
 
 MEMORY_TOLERANCE = 0.9
@@ -23,7 +23,7 @@ _NOTABLE_SKEW_S = 30
 @dataclass
 class NodeReport:
     node: Node
-    probe: Probe | None = None
+    probe: NodeInfo | None = None
     cards: list[CardReading] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -32,7 +32,7 @@ class NodeReport:
     """The name there of each reward and tool that was shipped."""
 
     @property
-    def seen(self) -> Probe:
+    def seen(self) -> NodeInfo:
         assert self.probe is not None
         return self.probe
 
@@ -105,7 +105,7 @@ def _card_problems(report: NodeReport, catalog: Catalog, may_be_busy: bool) -> I
         yield f"Card {some(busy, 16)} is busy: someone else holds its memory. Free it, or leave it out with `split`."
 
 
-def _host_problems(node: Node, probe: Probe) -> Iterator[str]:
+def _host_problems(node: Node, probe: NodeInfo) -> Iterator[str]:
     if probe.system != "Linux":
         yield f"It runs {probe.system}, and a node must run Linux."
     if (memory := probe.memory_bytes / 2**30) < node.host_memory_gib * MEMORY_TOLERANCE:
@@ -148,7 +148,7 @@ def _needed_packages(node: Node) -> dict[str, tuple[int, ...]]:
     return floors
 
 
-def _software_problems(node: Node, probe: Probe) -> Iterator[str]:
+def _software_problems(node: Node, probe: NodeInfo) -> Iterator[str]:
     fix = "Install yeto's `train` extra" if node.is_local and node.family == "cpu" else "Install it there"
     for name in executables(node):
         if name not in probe.present:

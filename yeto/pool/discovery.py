@@ -12,14 +12,14 @@ from yeto.errors import YetoError
 from yeto.hardware.catalog import Catalog, Family
 from yeto.hardware.health import card_commands, cards_from
 from yeto.hardware.smi import CardReading
-from yeto.pool.probing import Probe, probe
+from yeto.pool.probing import NodeInfo, probe
 from yeto.pool.remote import Remote, open_pool
 
 # ppu-smi comes before nvidia-smi, since the PPU's SDK ships one of those too.
 _FAMILIES: tuple[Family, ...] = ("ppu", "npu", "cuda")
 
 
-def _cards(found: Probe) -> tuple[Family, list[CardReading]]:
+def _cards(found: NodeInfo) -> tuple[Family, list[CardReading]]:
     for position, family in enumerate(_FAMILIES):
         outputs = found.outputs[2 * position : 2 * position + 2]
         if not outputs[0].get("missing"):
@@ -27,7 +27,7 @@ def _cards(found: Probe) -> tuple[Family, list[CardReading]]:
     return "cpu", []
 
 
-def _entry(target: str, found: Probe, declared: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _entry(target: str, found: NodeInfo, declared: dict[str, dict[str, Any]]) -> dict[str, Any]:
     family, cards = _cards(found)
     entry: dict[str, Any] = {"name": parse_target(target).host, "ssh": target, "family": family}
     if cards:
@@ -47,7 +47,7 @@ def _entry(target: str, found: Probe, declared: dict[str, dict[str, Any]]) -> di
     return entry | {"host_memory_gib": max(1, round(found.memory_bytes / 2**30))}
 
 
-def _assign_roles(entries: list[dict[str, Any]], probes: list[Probe]) -> None:
+def _assign_roles(entries: list[dict[str, Any]], probes: list[NodeInfo]) -> None:
     """One trainer, by preference a node that could not sample, and every other node a sampler."""
     if len(entries) == 1:
         count = entries[0].setdefault("cards", 2)
@@ -75,7 +75,7 @@ async def discover(targets: list[str], defaults: dict[str, str], ssh_config: Pat
     commands = [command for family in _FAMILIES for command in card_commands(family)]
     declared: dict[str, dict[str, Any]] = {}
 
-    async def look(remote: Remote) -> tuple[dict[str, Any], Probe] | str:
+    async def look(remote: Remote) -> tuple[dict[str, Any], NodeInfo] | str:
         try:
             found = await probe(remote, commands)
             return _entry(remote.node.ssh, found, declared), found

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Set
 from pathlib import Path
 
-from yeto.agent.readiness import Answers, Questions
+from yeto.agent.readiness import ReadinessReport, ReadinessRequest
 from yeto.config.nodes import Inventory
 from yeto.config.store_address import StoreAddress
 from yeto.errors import YetoError, last_lines, some
@@ -14,13 +14,13 @@ from yeto.exchange.folders import upload_folder
 from yeto.hardware.health import card_commands
 from yeto.plan.inputs import Inputs
 from yeto.plan.placement import plan_launch
-from yeto.pool import islands
+from yeto.pool import island_checks
 from yeto.pool.access import Access, address_for, node_access
 from yeto.pool.bundles import Bundle, own_code
 from yeto.pool.checks import NodeReport, check_island, check_node, executables
+from yeto.pool.pool_state import Survey
 from yeto.pool.probing import probe
 from yeto.pool.remote import Remote, open_pool
-from yeto.pool.survey import Survey
 from yeto.pool.wheels import IMAGE_REQUIREMENT, MATH_REQUIREMENT, Platform, wheel_bundle
 from yeto.quant import hub
 from yeto.store.guarantees import require_journal_support, scratch_folder
@@ -63,7 +63,7 @@ class Preflight(Survey):
         for island in self.inventory.islands:
             check_island(island, self.reports)
         if self.passed:
-            await islands.check_links(self)
+            await island_checks.check_links(self)
 
     async def deploy(self, inputs: Inputs | None) -> None:
         wheels: dict[Platform, asyncio.Future[Bundle | None]] = {}
@@ -112,7 +112,7 @@ class Preflight(Survey):
 
     async def _ask(self, report: NodeReport, remote: Remote, witness: str, inputs: Inputs | None, trains: bool) -> None:
         access, samples = self.access(report.node.name), any(share.role == "sampler" for share in report.node.shares)
-        questions = Questions(
+        questions = ReadinessRequest(
             work_dir=report.seen.work_dir,
             store=access.address,
             witness=witness,
@@ -130,7 +130,7 @@ class Preflight(Survey):
         [result] = await remote.errand("run", arguments, variables=access.variables, seconds=None)
         if result["status"] != 0:
             raise YetoError(f"yeto's code does not run there:\n{last_lines(result['output'], 6)}")
-        answers = Answers.model_validate(json.loads(result["output"].strip().rpartition("\n")[2]))
+        answers = ReadinessReport.model_validate(json.loads(result["output"].strip().rpartition("\n")[2]))
         if answers.problem:
             raise YetoError(answers.problem)
         report.folders = answers.folders
@@ -163,7 +163,7 @@ def check_pool(inventory: Inventory, store: StoreAddress | None, say: Say, *, de
                 await preflight.deploy(None)
             await preflight.check_readiness(None)
             if deep and preflight.passed:
-                await islands.all_reduce(preflight)
+                await island_checks.all_reduce(preflight)
             return preflight
 
     if store:

@@ -13,7 +13,7 @@ from yeto.pool.remote import Remote
 VERSIONED = ("torch", "torch-npu", "transformers", "vllm", "vllm-ascend")
 
 
-class Probe(BaseModel):
+class NodeInfo(BaseModel):
     outputs: list[dict[str, Any]]
     hostname: str
     python: str
@@ -63,8 +63,8 @@ def probe_arguments(commands: list[list[str]], paths: Sequence[str] = ()) -> dic
     return {"commands": commands, "first_port": FIRST_RENDEZVOUS_PORT, "paths": list(paths)}
 
 
-async def probe(remote: Remote, commands: list[list[str]], paths: Sequence[str] = ()) -> Probe:
+async def probe(remote: Remote, commands: list[list[str]], paths: Sequence[str] = ()) -> NodeInfo:
     await remote.connect()
     before = time.time()
     reply = await remote.errand("probe", probe_arguments(commands, paths))
-    return Probe(**reply, clock_offset=reply["time"] - min(max(reply["time"], before), time.time()))
+    return NodeInfo(**reply, clock_offset=reply["time"] - min(max(reply["time"], before), time.time()))

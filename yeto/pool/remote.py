@@ -16,7 +16,7 @@ from yeto.errors import YetoError, last_lines
 from yeto.pool.scripts import RUN_STDIN, container_script, python_script
 
 if TYPE_CHECKING:
-    from yeto.pool.ssh import Dialer
+    from yeto.pool.ssh import SshConnector
 
 # Shell start-up files and vendor scripts print what they like, so a reply has a marker.
 _MARKER = "\n<<<yeto-reply>>>"
@@ -34,11 +34,11 @@ except OSError as error:
 
 @functools.cache
 def _errands() -> str:
-    return Path(__file__).with_name("errands.py").read_text(encoding="utf-8")
+    return Path(__file__).with_name("node_calls.py").read_text(encoding="utf-8")
 
 
 class Remote:
-    def __init__(self, node: Node, dialer: "Dialer | None") -> None:
+    def __init__(self, node: Node, dialer: "SshConnector | None") -> None:
         self.node, self._dialer = node, dialer
         self.private_folders: list[str] = []
         """What has been deployed for the interpreter to import."""
@@ -108,7 +108,7 @@ class Remote:
         variables: Mapping[str, str] | None = None,
         seconds: float | None = 120,
     ) -> Any:
-        """Call a function of `pool.errands` where the job will run: in its interpreter, and in its image."""
+        """Call a function of `pool.node_calls` where the job will run: in its interpreter, and in its image."""
         output = await self.shell(self.errand_input(name, arguments, variables) + payload, seconds)
         if _MARKER not in output:
             raise YetoError(
@@ -122,9 +122,9 @@ async def open_pool(nodes: Sequence[Node], ssh_config: Path | None) -> AsyncIter
     """Each node is dialled when it is first used."""
     dialer = None
     if not all(node.is_local for node in nodes):
-        from yeto.pool.ssh import Dialer
+        from yeto.pool.ssh import SshConnector
 
-        dialer = Dialer(ssh_config)
+        dialer = SshConnector(ssh_config)
     try:
         yield {node.name: Remote(node, dialer) for node in nodes}
     finally:

@@ -65,7 +65,7 @@ class _HostKeyJudge(asyncssh.SSHClient):
         return True
 
 
-class Dialer:
+class SshConnector:
     def __init__(self, config: Path | None) -> None:
         self._config = config
         self._routes: dict[tuple[str, ...], asyncio.Task[Connection]] = {}

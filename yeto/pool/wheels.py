@@ -17,7 +17,7 @@ from packaging.version import InvalidVersion, Version
 from yeto.errors import YetoError, last_lines
 from yeto.pool.bundles import Bundle
 from yeto.pool.home import cache_folder
-from yeto.pool.probing import Probe
+from yeto.pool.probing import NodeInfo
 
 NODE_REQUIREMENTS = (
     *("aiohttp>=3.9", "blake3>=1.0", "boto3>=1.37", "ml-dtypes>=0.4", "numpy>=1.24"),
@@ -39,7 +39,7 @@ class Platform:
     """Requirements that only this job has."""
 
     @classmethod
-    def of(cls, probe: Probe, extras: tuple[str, ...] = ()) -> "Platform":
+    def of(cls, probe: NodeInfo, extras: tuple[str, ...] = ()) -> "Platform":
         return cls(probe.python, probe.machine, probe.glibc, tuple(sorted(probe.packages.items())), extras)
 
     @property

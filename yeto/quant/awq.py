@@ -11,7 +11,7 @@ import yaml
 
 from yeto.config.document import Document, Place, load_mapping
 from yeto.errors import BadInput, quoted
-from yeto.quant.families import family_of, is_router
+from yeto.families import family_of, is_router
 from yeto.quant.smoothing import NotFoldable, Smoothing, SmoothingRules
 from yeto.quant.tensor_file import Array, read_header
 from yeto.quant.weights import Fold, Weight

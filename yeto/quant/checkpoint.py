@@ -7,6 +7,7 @@ from typing import Any
 
 from yeto.config.text import read_text
 from yeto.errors import BadInput, quoted, some
+from yeto.families import text_config as text_config
 from yeto.quant.tensor_file import StoredTensor, read_header
 
 CONFIG = "config.json"
@@ -49,11 +50,6 @@ def read_config(folder: Path) -> dict[str, Any]:
         if not isinstance(config.get(key), kind | None):
             raise BadInput(f"{folder / CONFIG}: `{key}` cannot be {quoted(config[key])}. Copy the file again.")
     return config
-
-
-def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The language model's settings, which a multimodal wrapper nests."""
-    return {**config, **(config.get("text_config") or {})}
 
 
 @dataclass(frozen=True)

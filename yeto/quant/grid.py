@@ -9,7 +9,8 @@ Values are rounded to BF16 first. Rows are independent, so any slice of rows giv
 
 from typing import Literal
 
-Scheme = Literal["w4a8", "w8a8"]
+from yeto.families import Scheme as Scheme
+
 Divide = Literal["fp32", "bf16"]
 """The precision of the quotient. The reference GLM checkpoint uses FP32, and compressed-tensors BF16."""
 

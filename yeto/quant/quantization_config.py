@@ -3,9 +3,9 @@
 from typing import Any
 
 from yeto.errors import BadInput
+from yeto.families import VISION, has_experts, target_patterns
 from yeto.quant.awq import is_target, matches
 from yeto.quant.checkpoint import CONFIG, Checkpoint
-from yeto.quant.families import VISION, has_experts, target_patterns
 from yeto.quant.grid import ACTIVATION_BITS, WEIGHT_BITS, Scheme
 
 # Spelt out at both levels: left to infer it, compressed-tensors picks `pack-quantized`, which Ascend refuses.

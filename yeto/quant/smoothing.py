@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from yeto.families import family_of, is_vision, model_type
 from yeto.quant.checkpoint import text_config
-from yeto.quant.families import family_of, is_vision, model_type
 from yeto.quant.weights import Weight
 
 _ATTENTION = ("self_attn.", "linear_attn.")

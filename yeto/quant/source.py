@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from yeto.errors import BadInput
+from yeto.families import family_of, is_router, is_vision, target_patterns
 from yeto.quant.awq import FOLDED_KEY, fold_factors
 from yeto.quant.checkpoint import CONFIG, Checkpoint, text_config
-from yeto.quant.families import family_of, is_router, is_vision, target_patterns
 from yeto.quant.grid import WEIGHT_BITS, Scheme
 from yeto.quant.layout import Layout, Output
 from yeto.quant.quantization_config import quantization_config

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from yeto.errors import BadInput, some
+from yeto.families import model_type
 from yeto.quant.awq import FOLDED_KEY
 from yeto.quant.checkpoint import Checkpoint, text_config
-from yeto.quant.families import model_type
 from yeto.quant.layout import Layout, Output
 from yeto.quant.quantization_config import WeightBits
 from yeto.quant.source import Source, require_matrix

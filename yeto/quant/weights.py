@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from yeto.errors import BadInput
+from yeto.families import FamilyLayout, family_of
 from yeto.quant.checkpoint import CONFIG, Checkpoint, text_config
-from yeto.quant.families import Family, family_of
 from yeto.quant.tensor_file import BF16, DTYPES, Array, StoredTensor
 
 _BAND_ELEMENTS = 1 << 17
@@ -162,7 +162,7 @@ def model_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
     weights: dict[str, Weight] = {}
     for name, weight in stored.items():
         block, found, part = name.rpartition(f".{family.block}.")
-        pair = next((pair for pair in (family.fused, Family.fused) if part in pair), None)
+        pair = next((pair for pair in (family.fused, FamilyLayout.fused) if part in pair), None)
         if not found or pair is None:
             weights[name] = weight
             continue

@@ -12,7 +12,7 @@ from yeto.store.base import Store
 
 
 @dataclass(frozen=True)
-class Listed:
+class RunSummary:
     run: str
     state: str
     step: int
@@ -23,19 +23,19 @@ class Listed:
     """By the launcher's clock."""
 
 
-def _summary(run: Run) -> Listed | None:
+def _summary(run: Run) -> RunSummary | None:
     journal = Journal(run)
     if not (state := journal.refresh()).launch:
         return None
     silent = [] if state.end else silent_nodes(journal, read_heartbeats(run, state))
     step, job = state.trained_steps, state.spec.job
     reward = read_metrics(run, range(step, step + 1))[0]["reward/mean"] if step else None
-    return Listed(
+    return RunSummary(
         run.name, overall_state(state, silent), step, job.steps, reward, job.model, next(journal.records()).time
     )
 
 
-def list_runs(store: Store) -> list[Listed]:
+def list_runs(store: Store) -> list[RunSummary]:
     """The newest first."""
     with ThreadPoolExecutor(8) as pool:
         found = pool.map(_summary, (Run(store, name) for name in store.folders(RUNS)))

@@ -3,8 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from yeto.algorithms.advantages import advantages_of
 from yeto.errors import BadInput
-from yeto.exchange.advantages import advantages_of
 from yeto.exchange.entries import Step
 from yeto.exchange.journal import Journal
 from yeto.exchange.prompts import StoredRows

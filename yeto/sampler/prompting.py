@@ -4,14 +4,14 @@ from typing import Any
 
 from yeto.config.job import Job
 from yeto.sampler.client import EngineClient
-from yeto.tasks.tools import Toolbox, as_responses, instructions
+from yeto.tasks.tools import ToolRunner, as_responses, instructions
 
 Messages = list[dict[str, Any]]
 _EXCHANGE: Messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
 
 class Prompter:
-    def __init__(self, job: Job, toolbox: Toolbox) -> None:
+    def __init__(self, job: Job, toolbox: ToolRunner) -> None:
         self.options, self.toolbox = job.prompts.template_options, toolbox
         self._schemas: list[dict[str, Any]] = []
         self._template_knows_tools: bool | None = None

@@ -10,10 +10,10 @@ import aiohttp
 
 from yeto.errors import YetoError
 from yeto.exchange.assignment import EnginePlan, Reload
-from yeto.exchange.releases.mirror import Copy
+from yeto.exchange.releases.mirror import LocalRelease
 from yeto.sampler.client import EngineClient, EngineError
+from yeto.sampler.multi_node import Head
 from yeto.sampler.process import PORT_ATTEMPTS, START_TIMEOUT_S, CannotStart, EngineProcess, point, port_block
-from yeto.sampler.spanning import Head
 
 log = logging.getLogger(__name__)
 _COLD_AGREEMENT = 0.1
@@ -52,7 +52,7 @@ class Replica:
         assert self.process
         return self.process.client
 
-    async def take(self, copy: Copy) -> None:
+    async def load_release(self, copy: LocalRelease) -> None:
         """Serve `copy`, by the quickest way that passes its probe. No request may be running."""
         point(self._link, copy.folder)
         if self.process and self.reload != "restart":
@@ -71,7 +71,7 @@ class Replica:
             await self.process.stop(**how)
         self.process = None
 
-    async def _reload(self, copy: Copy) -> None:
+    async def _reload(self, copy: LocalRelease) -> None:
         method = "yeto_reload" if self.settings.reload == "auto" and self.plan.is_vllm else "reload_weights"
         try:
             await asyncio.wait_for(self.client.reload(copy.folder, method), START_TIMEOUT_S)
@@ -83,7 +83,7 @@ class Replica:
             self.reload = "in-place" if gap <= _COLD_AGREEMENT * self.settings.tolerance else "restart"
             log.info("reloaded and cold engines differ by %.4f a token, so releases go by: %s", gap, self.reload)
 
-    async def _probe(self, copy: Copy) -> list[float]:
+    async def _probe(self, copy: LocalRelease) -> list[float]:
         probe, step = copy.manifest.probe, copy.manifest.step
         if probe is None:
             raise ProbeMissed(
@@ -102,7 +102,7 @@ class Replica:
             )
         return scores
 
-    async def _start_and_probe(self, copy: Copy) -> list[float]:
+    async def _start_and_probe(self, copy: LocalRelease) -> list[float]:
         await self._start(copy)
         try:
             return await self._probe(copy)
@@ -119,7 +119,7 @@ class Replica:
                 "Look in its log for tensors that it skipped, or try another `format`."
             ) from None
 
-    async def _start(self, copy: Copy) -> None:
+    async def _start(self, copy: LocalRelease) -> None:
         for attempt in range(PORT_ATTEMPTS):
             await self.stop()
             if self._head:

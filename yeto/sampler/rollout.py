@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 from yeto.config.job import Job
 from yeto.exchange.prompts import Row
-from yeto.exchange.releases.mirror import Copy
+from yeto.exchange.releases.mirror import LocalRelease
 from yeto.exchange.samples import Answer, Group
 from yeto.quant.checkpoint import image_token, stop_tokens
 from yeto.sampler.client import Completion, EngineClient, EngineError, RequestRefused
-from yeto.sampler.fleet import Fleet
-from yeto.sampler.pictured import PicturedPrompt
+from yeto.sampler.image_prompt import PicturedPrompt
 from yeto.sampler.prompting import Prompter
+from yeto.sampler.replica_pool import ReplicaPool
 from yeto.tasks.rewards import Rewards
 from yeto.tasks.tools import as_responses, find_calls
 from yeto.tasks.workers import CallFailed
@@ -32,12 +32,12 @@ class _Dropped(Exception):
 
 
 @dataclass(frozen=True)
-class Workshop:
+class RolloutContext:
     """What every rollout on a node shares."""
 
     job: Job
     context: int
-    fleet: Fleet
+    fleet: ReplicaPool
     rewards: Rewards
     prompter: Prompter
     read_image: Callable[[str], bytes]
@@ -51,7 +51,7 @@ class Sampling:
 
 
 @dataclass
-class _Draft:
+class PartialAnswer:
     """An answer so far. Each token keeps the log-prob and the release under which it was drawn."""
 
     index: int
@@ -75,7 +75,7 @@ class _Draft:
 
 @dataclass
 class Rollout:
-    shop: Workshop
+    shop: RolloutContext
     row: Row
     sampling: Sampling
     number: int
@@ -87,7 +87,7 @@ class Rollout:
 
     async def group(self, row_number: int) -> Group:
         """A prompt that can't give a whole group gives one with the reason, so that its budget returns."""
-        drafts = [_Draft(index) for index in range(self.sampling.answers)]
+        drafts = [PartialAnswer(index) for index in range(self.sampling.answers)]
         try:
             if self.row.images:
                 images = [await asyncio.to_thread(self.shop.read_image, digest) for digest in self.row.images]
@@ -112,7 +112,7 @@ class Rollout:
             release_digest=self._digest,
         )
 
-    async def _ask(self, request: Callable[[EngineClient, Copy], Awaitable[ResultT]]) -> ResultT:
+    async def _ask(self, request: Callable[[EngineClient, LocalRelease], Awaitable[ResultT]]) -> ResultT:
         for _ in range(SENDS):
             try:
                 async with self.shop.fleet.serving(self.oldest_step) as (engine, release):
@@ -130,10 +130,10 @@ class Rollout:
         if length >= self.shop.context:
             raise _Dropped(f"its {length} tokens fill the model's context of {self.shop.context}")
 
-    def _room(self, draft: _Draft) -> int:
+    def _room(self, draft: PartialAnswer) -> int:
         return min(self.shop.job.rollout.max_new_tokens, self.shop.context - len(self._prompt)) - len(draft.tokens)
 
-    async def _sample(self, drafts: list[_Draft]) -> None:
+    async def _sample(self, drafts: list[PartialAnswer]) -> None:
         """For drafts that are alike so far. No two answers of a run, and no two requests of one, share a seed."""
         job, first = self.shop.job, drafts[0]
         seed = (first.requests << 52) + (job.seed << 32) + self.number * self.sampling.answers + first.index
@@ -142,7 +142,7 @@ class Rollout:
         # Only a job with tools asks for a vLLM that can go on from token ids beside an image.
         starts_afresh = self._pictured and not job.tools.functions
 
-        async def request(engine: EngineClient, release: Copy) -> None:
+        async def request(engine: EngineClient, release: LocalRelease) -> None:
             how["stop_tokens"], self._digest = _stop_tokens(release.folder), release.digest
             if not self._pictured:
                 pieces = await engine.complete(self._prompt + first.tokens, **how)
@@ -158,7 +158,7 @@ class Rollout:
 
         await self._ask(request)
 
-    async def _end_turn(self, draft: _Draft) -> str:
+    async def _end_turn(self, draft: PartialAnswer) -> str:
         """Go on until the model stops or runs out of room, and return the turn's text."""
         idle = 0
         while draft.finish_reason == "abort" and self.shop.fleet.interrupts and idle < _MAX_IDLE_REQUESTS:
@@ -178,7 +178,7 @@ class Rollout:
             lambda engine, _: engine.detokenize(tokens[:-1] if draft.finish_reason == "stop" else tokens)
         )
 
-    async def _use_tools(self, draft: _Draft, calls: list[str]) -> str | None:
+    async def _use_tools(self, draft: PartialAnswer, calls: list[str]) -> str | None:
         """The results, unless they would leave the model no room to answer."""
         prompter = self.shop.prompter
         outputs = await prompter.toolbox.answer(calls)
@@ -190,7 +190,7 @@ class Rollout:
         await self._sample([draft])
         return as_responses(outputs)
 
-    async def _finish(self, draft: _Draft) -> Answer:
+    async def _finish(self, draft: PartialAnswer) -> Answer:
         tools, texts = self.shop.job.tools, [await self._end_turn(draft)]
         for _ in range(tools.max_turns if tools.functions else 0):
             calls = find_calls(texts[-1]) if draft.finish_reason == "stop" else []

@@ -15,15 +15,15 @@ from yeto.exchange.releases.manifest import Stream
 from yeto.exchange.releases.mirror import Mirror
 from yeto.exchange.samples import Group
 from yeto.exchange.state import shard_name
-from yeto.sampler.fleet import Fleet
-from yeto.sampler.following import Follower
+from yeto.sampler.multi_node import Head, follow_head
 from yeto.sampler.process import CannotStart
 from yeto.sampler.prompting import Prompter
 from yeto.sampler.replica import ProbeMissed, Replica, Settings
-from yeto.sampler.rollout import Rollout, Sampling, Workshop
-from yeto.sampler.spanning import Head, follow_head
+from yeto.sampler.replica_pool import ReplicaPool
+from yeto.sampler.rollout import Rollout, RolloutContext, Sampling
+from yeto.sampler.weight_updater import WeightUpdater
 from yeto.tasks.rewards import Rewards
-from yeto.tasks.tools import Toolbox
+from yeto.tasks.tools import ToolRunner
 
 log = logging.getLogger(__name__)
 _RECENT_GROUPS = 256
@@ -43,17 +43,17 @@ class Sampler:
             Replica(plan, settings, session, mirror.folder / f"engine-{number}", head)
             for number, plan in enumerate(context.plan.engines)
         ]
-        self.fleet = Fleet(replicas, interrupts=self.job.rollout.partial, head=head)
+        self.fleet = ReplicaPool(replicas, interrupts=self.job.rollout.partial, head=head)
         places = context.assignment.functions
-        self.shop = Workshop(
+        self.shop = RolloutContext(
             self.job,
             context.plan.context,
             self.fleet,
             Rewards(self.job, places),
-            Prompter(self.job, Toolbox(self.job, places)),
+            Prompter(self.job, ToolRunner(self.job, places)),
             functools.partial(read_image, self.journal.run),
         )
-        self.follower = Follower(context, self.island.format, mirror, self.shop, head)
+        self.follower = WeightUpdater(context, self.island.format, mirror, self.shop, head)
         self.appending = asyncio.Lock()
         self.position = self.in_flight = 0
         self.busy_since = 0.0
@@ -77,7 +77,7 @@ class Sampler:
 
     def _report(self, has_release: bool) -> None:
         busy = self.in_flight or self.follower.is_validating
-        self.context.tick()
+        self.context.report_progress()
         self.context.progress.update(
             waiting_for=self.fleet.waiting_for or (None if busy else "grants" if has_release else "the first release"),
             engine_restarts=sum(replica.restarts for replica in self.fleet.replicas),

@@ -36,7 +36,7 @@ def _refuse(message: str) -> None:
     raise TemplateRefuses(message)
 
 
-class Ruler:
+class TokenCounter:
     """Raises ValueError if it can't be made. The samplers then measure the prompts alone."""
 
     def __init__(self, folder: Path, options: dict[str, Any], limit: int, *, in_parts: bool = False) -> None:

@@ -35,7 +35,7 @@ def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[:half]} ... {text[-half:]}"
 
 
-class Toolbox:
+class ToolRunner:
     def __init__(self, job: Job, places: Mapping[str, str], *, quiet: bool = False) -> None:
         self.settings, self._places = job.tools, places
         self.pool = WorkerPool(job.tools.timeout_s, "tools.timeout_s", job.rollout.reward_workers, quiet=quiet)

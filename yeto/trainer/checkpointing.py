@@ -18,7 +18,15 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from yeto.errors import YetoError
 from yeto.exchange import checkpoints
 from yeto.exchange.assignment import WorkerContext, island_folder
-from yeto.exchange.checkpoints import INDEX, Index, Piece, Place, RankFiles, Rescued, checkpoint_folder
+from yeto.exchange.checkpoints import (
+    INDEX,
+    CheckpointFile,
+    CheckpointPosition,
+    Index,
+    RankFiles,
+    Rescued,
+    checkpoint_folder,
+)
 from yeto.exchange.entries import Checkpointed
 from yeto.exchange.records import Malformed, await_record, require
 from yeto.exchange.releases.manifest import release_name
@@ -43,12 +51,12 @@ class Checkpointer(Background):
     def __init__(self, context: WorkerContext, policy: Policy) -> None:
         super().__init__()
         self.journal, self.policy, self.ranks = context.journal, policy, policy.ranks
-        self.tick, self.job = context.tick, self.journal.state.spec.job
+        self.report_progress, self.job = context.report_progress, self.journal.state.spec.job
         self.store = checkpoints.checkpoint_store(self.journal.run, self.job)
         self.scratch = island_folder(self.journal.incarnation) / f"checkpoint-{self.ranks.rank}"
         self._written = threading.Event()
         self._written.set()
-        self._settled: Place | None = None
+        self._settled: CheckpointPosition | None = None
         self._rescuing = threading.Lock()
         policy.before_update = self._before_update
 
@@ -57,11 +65,11 @@ class Checkpointer(Background):
         with self._rescuing:
             self._settled = None
 
-    def settle(self, place: Place) -> None:
+    def settle(self, place: CheckpointPosition) -> None:
         """The state is that step's, until the next update."""
         self._settled = place
 
-    def save(self, place: Place, attempt: int) -> None:
+    def save(self, place: CheckpointPosition, attempt: int) -> None:
         self.wait()
         self._written.clear()
         updates = self.policy.updates
@@ -85,7 +93,7 @@ class Checkpointer(Background):
                 self.store.put(key, shard.encode())
                 log.info("rank %d rescued its shard of step %d", self.ranks.rank, step)
 
-    def _save(self, key: str, updates: int, place: Place) -> None:
+    def _save(self, key: str, updates: int, place: CheckpointPosition) -> None:
         folder, rank, step = checkpoint_folder(self.journal.run, key), self.ranks.rank, place.step
         try:
             written = self._write(self._staging(folder)) if rank < self.ranks.shards else []
@@ -106,15 +114,15 @@ class Checkpointer(Background):
     def _staging(self, folder: str) -> Path:
         return self.store.root / folder if isinstance(self.store, FileStore) else self.scratch / Path(folder).name
 
-    def _send(self, folder: str, written: Written) -> list[Piece]:
+    def _send(self, folder: str, written: Written) -> list[CheckpointFile]:
         files = [
-            Piece(name=path.name, size=path.stat().st_size, digest=content_digest(path), chunks=own)
+            CheckpointFile(name=path.name, size=path.stat().st_size, digest=content_digest(path), chunks=own)
             for path, own in written
         ]
         if written and not isinstance(self.store, FileStore):
             for path, _ in written:
                 self.store.upload(f"{folder}/{path.name}", path)
-                self.tick()
+                self.report_progress()
             shutil.rmtree(self._staging(folder))
         return files
 
@@ -125,7 +133,7 @@ class Checkpointer(Background):
         for number, batch in itertools.groupby(zip(ends, state, strict=True), lambda each: each[0] // _FILE_BYTES):
             own, path = [each for _, each in batch], folder / f"rank-{self.ranks.rank:05d}-{number:05d}.safetensors"
             save_file({name: tensor.detach().to(HOST) for name, _, tensor in own}, path)
-            self.tick()
+            self.report_progress()
             written.append((path, {name: (shard.rows.start, len(shard.rows)) for name, shard, _ in own}))
         return written
 
@@ -176,7 +184,7 @@ class Checkpointer(Background):
                     target.copy_(opened.get_slice(name)[first : first + len(target)])
         self.policy.set_updates(index.updates)
 
-    def _fetch(self, folder: str, file: Piece) -> Path:
+    def _fetch(self, folder: str, file: CheckpointFile) -> Path:
         key = f"{folder}/{file.name}"
         if isinstance(self.store, FileStore):
             path = self.store.root / key

@@ -22,16 +22,16 @@ from yeto.quant.convert import release_layouts
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
 from yeto.trainer.checkpointing import Checkpointer
-from yeto.trainer.feeder import Feeder
-from yeto.trainer.figures import FlopCounter, describe, pace
-from yeto.trainer.network import Network
-from yeto.trainer.orders import Director, Order
-from yeto.trainer.pixels import Pixels
+from yeto.trainer.coordinator import Coordinator, TrainerCommand
+from yeto.trainer.images import Pixels
+from yeto.trainer.metrics import FlopCounter, describe, pace
+from yeto.trainer.network import ShardedModel
 from yeto.trainer.policy import Policy
 from yeto.trainer.probe import probe_tokens
 from yeto.trainer.publisher import Publisher
+from yeto.trainer.sample_collector import SampleCollector
 from yeto.trainer.sharding import Ranks
-from yeto.trainer.step import Stepper, finite_mean
+from yeto.trainer.step import StepRunner, finite_mean
 
 log = logging.getLogger(__name__)
 MAX_SKIPPED_STEPS = 5
@@ -50,11 +50,11 @@ class Trainer:
         formats: list[Format] = list(dict.fromkeys([*spec.formats, "bf16"]))
         layouts: dict[Format, Layout] = release_layouts(source, formats, folders.get("template"))
         self.policy = Policy(source, layouts[spec.grid] if spec.grid else None, self.job, self.ranks)
-        reference = Network(source, self.job, self.ranks, frozen=True) if self.job.algorithm.kl_weight else None
+        reference = ShardedModel(source, self.job, self.ranks, frozen=True) if self.job.algorithm.kl_weight else None
         if reference:
             reference.refresh(self.policy.grid)
         pixels = Pixels(self.journal.run, folders["model"], self.policy, self.job.prompts.image_options)
-        self.stepper = Stepper(self.policy, reference, self.job, pixels.of, context.tick)
+        self.stepper = StepRunner(self.policy, reference, self.job, pixels.of, context.report_progress)
         self.publisher = Publisher(context, layouts, self.policy, probe_tokens(folders["model"], spec.context))
         self.checkpointer = Checkpointer(context, self.policy)
         self.flops = FlopCounter(self.policy.model, source.config)
@@ -70,12 +70,12 @@ class Trainer:
         if self.journal.state.entered_steps:  # else the first release does it
             self.policy.refresh(self.policy.grid)
         model = self.policy.model
-        feeder = Feeder(self.journal, model.get_input_embeddings().num_embeddings, image_token(model))
-        director = Director(self.context, feeder, self.publisher, self.checkpointer)
+        feeder = SampleCollector(self.journal, model.get_input_embeddings().num_embeddings, image_token(model))
+        director = Coordinator(self.context, feeder, self.publisher, self.checkpointer)
         orders = iter(()) if self.ranks.rank else director.orders(restored)
         while order := _broadcast(next(orders, None)):
             self._obey(order)
-            self.context.tick()
+            self.context.report_progress()
         self.publisher.wait()
         self.checkpointer.wait()
         self.ranks.total(torch.zeros(1))  # no rank leaves while another still publishes
@@ -85,12 +85,12 @@ class Trainer:
     def _end(self) -> None:
         while not (state := self.journal.refresh()).stopping and any(map(state.validator_of, state.validations)):
             self.context.progress.update(waiting_for="the last validation")
-            self.context.tick()
+            self.context.report_progress()
             time.sleep(0.2)
         finished = state.trained_steps == self.job.steps
         self.journal.append(lambda state: End(state="finished") if finished else state.stopping)
 
-    def _obey(self, order: Order) -> None:
+    def _obey(self, order: TrainerCommand) -> None:
         started = time.monotonic()
         metrics = self._train(order.step, list(order.groups)) if order.step else {}
         if order.place:
@@ -114,7 +114,7 @@ class Trainer:
 
     def _train(self, step: Step, groups: list[Group]) -> Metrics:
         started = time.monotonic()
-        metrics, norms = self.stepper.take(groups, step.lr)
+        metrics, norms = self.stepper.run(groups, step.lr)
         seconds = time.monotonic() - started
         for norm in norms:
             self.skipped = 0 if math.isfinite(norm) else self.skipped + 1

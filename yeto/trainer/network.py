@@ -10,17 +10,17 @@ from torch.distributed._composable.checkpoint_activation import checkpoint
 from torch.distributed.tensor import DTensor
 
 from yeto.config.job import Job
-from yeto.exchange.census import is_trained
+from yeto.exchange.parameter_shapes import is_trained
+from yeto.families import is_packable
 from yeto.modeling.arrays import torch_dtype
 from yeto.modeling.building import Binding, bind, build_empty, owner_of
 from yeto.modeling.experts import stack_expert_rows
 from yeto.modeling.grid import dequantize, quantize_rows, round_inputs_of
 from yeto.modeling.images import Inputs
 from yeto.quant.checkpoint import text_config
-from yeto.quant.families import is_packable
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
-from yeto.trainer.batching import MicroBatch
+from yeto.trainer.packing import MicroBatch
 from yeto.trainer.scoring import Scorer
 from yeto.trainer.sharding import Ranks, decoder_layers, shard_by_layer
 
@@ -64,7 +64,7 @@ class Rounded:
         return self._grids[bits]
 
 
-class Network:
+class ShardedModel:
     def __init__(self, source: Source, job: Job, ranks: Ranks, *, frozen: bool = False) -> None:
         self.ranks, self.device, self.packed = ranks, ranks.device, is_packable(source.config)
         self.model = build_empty(source.config, self.device.compute_dtype, packed=self.packed)

@@ -14,11 +14,11 @@ from yeto.config.job import Job
 from yeto.modeling.devices import HOST
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
-from yeto.trainer.network import Network, Shard
+from yeto.trainer.network import Shard, ShardedModel
 from yeto.trainer.sharding import Ranks
 
 
-class Policy(Network):
+class Policy(ShardedModel):
     def __init__(self, source: Source, grid: Layout | None, job: Job, ranks: Ranks) -> None:
         super().__init__(source, job, ranks)
         self.settings, self.grid = job.optimizer, self.grid_of(grid)

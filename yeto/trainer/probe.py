@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from yeto.exchange.releases.manifest import Probe
-from yeto.trainer.batching import MicroBatch, lone_sequence
-from yeto.trainer.network import Network
+from yeto.trainer.network import ShardedModel
+from yeto.trainer.packing import MicroBatch, lone_sequence
 
 TOKENS = 64
 # Prose, arithmetic, code and Chinese, so that a mixture routes it widely. A healthy model finds most of it easy.
@@ -24,7 +24,7 @@ def probe_tokens(folder: Path, context: int) -> list[int]:
 
 
 @torch.no_grad()
-def take_probe(network: Network, tokens: list[int]) -> Probe | None:
+def take_probe(network: ShardedModel, tokens: list[int]) -> Probe | None:
     """Every rank must call this. None if the model's output is not finite."""
     logprobs = network.scores(MicroBatch([lone_sequence(tokens)], network.device.place), 1.0)[0]
     return Probe(tokens=tokens, logprobs=logprobs.tolist()) if logprobs.isfinite().all() else None

@@ -10,7 +10,7 @@ from yeto.config.job import Format
 from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.entries import Released, Trained
 from yeto.exchange.metrics import Metrics, write_metrics
-from yeto.exchange.releases.cutting import Cut
+from yeto.exchange.releases.blocks import BlockLayout
 from yeto.exchange.releases.manifest import Probe, Stream, release_name
 from yeto.exchange.releases.publishing import ManifestWriter, collect, hand_in, upload_share
 from yeto.exchange.releases.retention import prune
@@ -25,7 +25,7 @@ BlockT = TypeVar("BlockT")
 
 
 @dataclass(frozen=True)
-class Occasion:
+class ReleaseRequest:
     step: int
     attempt: int
     full: bool = False
@@ -41,7 +41,7 @@ class _StreamPublisher:
         self.is_archive = format not in self.journal.state.spec.formats
         self.grid = policy.grid_of(layout)
         self.stream = Stream(self.journal.run.store, self.journal.run.stream(format))
-        self.snapshotter = Snapshotter(policy, Cut(layout))
+        self.snapshotter = Snapshotter(policy, BlockLayout(layout))
         self.manifests: ManifestWriter | None = None
         self.parent: Snapshot | None = None
 
@@ -53,10 +53,10 @@ class _StreamPublisher:
 
     def _with_tick(self, block: BlockT) -> BlockT:
         """A full release over a slow link takes long, and is no hang."""
-        self.context.tick()
+        self.context.report_progress()
         return block
 
-    def publish(self, occasion: Occasion, snapshot: Snapshot, probe: Probe | None) -> tuple[int, int]:
+    def publish(self, occasion: ReleaseRequest, snapshot: Snapshot, probe: Probe | None) -> tuple[int, int]:
         """On the first rank, the bytes published and the codes changed."""
         step, parent, job, ranks = occasion.step, self.parent, self.journal.state.spec.job, self.policy.ranks
         name = release_name(step, occasion.attempt)
@@ -91,7 +91,7 @@ class Publisher(Background):
         self.journal, self.policy, self.probe = context.journal, policy, probe
         self.streams = [_StreamPublisher(context, format, layout, policy) for format, layout in layouts.items()]
 
-    def refresh(self, occasion: Occasion | None, finish: Callable[[], tuple[int, Metrics]] | None = None) -> None:
+    def refresh(self, occasion: ReleaseRequest | None, finish: Callable[[], tuple[int, Metrics]] | None = None) -> None:
         """Bring the network up to date with the masters, and release the same values. `finish` completes a step."""
         self.wait()
         due = [

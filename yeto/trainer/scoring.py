@@ -6,11 +6,11 @@ import torch
 from torch.nn.functional import linear, pad
 from torch.utils.checkpoint import checkpoint
 
-from yeto.exchange.census import LOGIT_CHUNK
+from yeto.exchange.parameter_shapes import LOGIT_CHUNK
+from yeto.families import is_vision
 from yeto.modeling.attention import PackedRow
 from yeto.modeling.images import Inputs, image_marks
-from yeto.quant.families import is_vision
-from yeto.trainer.batching import MicroBatch
+from yeto.trainer.packing import MicroBatch
 from yeto.trainer.ulysses import SlicedRow
 
 _BAND_ELEMENTS = 1 << 20

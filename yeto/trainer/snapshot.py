@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from yeto.exchange.releases.cutting import Cut, as_bytes
+from yeto.exchange.releases.blocks import BlockLayout, as_bytes
 from yeto.modeling.arrays import to_numpy, torch_dtype
 from yeto.modeling.devices import HOST
 from yeto.quant.tensor_file import Array
@@ -19,7 +19,7 @@ Snapshot = dict[int, Array]
 class Snapshotter:
     """For one stream."""
 
-    def __init__(self, policy: Policy, cut: Cut) -> None:
+    def __init__(self, policy: Policy, cut: BlockLayout) -> None:
         self.cut, self._ranks = cut, policy.ranks
         self._mine = {number for number, owner in enumerate(cut.owners(self._ranks.world)) if owner == self._ranks.rank}
         places: dict[str, tuple[Shard, int]] = {}

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 import torch
 
+from yeto.algorithms import correction, losses
+from yeto.algorithms.advantages import advantages_of
 from yeto.config.job import Job
-from yeto.exchange.advantages import advantages_of
 from yeto.exchange.metrics import Metrics, island_kl
 from yeto.exchange.samples import Group
 from yeto.modeling.images import Inputs
-from yeto.trainer import correction, losses
-from yeto.trainer.batching import MicroBatch, Tree, deal, plant
-from yeto.trainer.network import Network
+from yeto.trainer.metric_reducer import MetricReducer
+from yeto.trainer.network import ShardedModel
+from yeto.trainer.packing import MicroBatch, PackedGroup, assign_micro_batches, pack_groups
 from yeto.trainer.policy import Policy
-from yeto.trainer.tally import Tally
 
 MEASURED_TOKENS = 1024
 """Groups that can give no gradient are skipped, once the step's diagnostics rest on so many sampled tokens."""
@@ -37,18 +37,18 @@ def _sampled(group: Group) -> int:
 
 
 @dataclass
-class Stepper:
+class StepRunner:
     policy: Policy
-    reference: Network | None
+    reference: ShardedModel | None
     job: Job
-    images: Callable[[Tree], Inputs] = lambda _: {}
-    tick: Callable[[], object] = lambda: None
+    images: Callable[[PackedGroup], Inputs] = lambda _: {}
+    report_progress: Callable[[], object] = lambda: None
     """Called after each pass, as a sign of life."""
 
-    def take(self, groups: list[Group], lr: float) -> tuple[Metrics, list[float]]:
+    def run(self, groups: list[Group], lr: float) -> tuple[Metrics, list[float]]:
         """The figures, and each optimizer step's gradient norm. The network is left one refresh behind."""
         settings, count = self.job.algorithm, self.job.trainer.mini_batches
-        tally, norms = Tally(self.policy.ranks), list[float]()
+        tally, norms = MetricReducer(self.policy.ranks), list[float]()
         self._islands = sorted({group.island for group in groups})
         parts = [groups[part * len(groups) // count : (part + 1) * len(groups) // count] for part in range(count)]
         plans = [self._passes(part) for part in parts]
@@ -79,18 +79,18 @@ class Stepper:
         return [
             Pass(MicroBatch(trees, ranks.device.place), learns)
             for learns, own in ((False, measured), (True, learning))
-            for trees in deal(plant(own, self.job, budget), ranks.world // ranks.sequence, budget)[
-                ranks.rank // ranks.sequence
-            ]
+            for trees in assign_micro_batches(
+                pack_groups(own, self.job, budget), ranks.world // ranks.sequence, budget
+            )[ranks.rank // ranks.sequence]
         ]
 
-    def _scores(self, network: Network, batch: MicroBatch, *, learns: bool = False) -> torch.Tensor:
+    def _scores(self, network: ShardedModel, batch: MicroBatch, *, learns: bool = False) -> torch.Tensor:
         with torch.set_grad_enabled(learns):
             scores = network.scores(batch, self.job.rollout.temperature, self.images(batch.trees[0]))
-        self.tick()
+        self.report_progress()
         return scores
 
-    def _look_ahead(self, passes: list[Pass], tally: Tally) -> None:
+    def _look_ahead(self, passes: list[Pass], tally: MetricReducer) -> None:
         """A pass without gradients over the whole step, for what must be known before the first update."""
         sums = torch.zeros(2, device=self.policy.device.place)
         for each in passes:
@@ -104,7 +104,7 @@ class Stepper:
             for each in passes:
                 each.weights = each.weights / (weight / count)
 
-    def _correct(self, own: Pass, scores: torch.Tensor, tally: Tally) -> None:
+    def _correct(self, own: Pass, scores: torch.Tensor, tally: MetricReducer) -> None:
         batch, settings = own.batch, self.job.algorithm
         own.old, entropy = scores.detach()
         gap = (own.old - batch.sampler_logprobs) * batch.mask
@@ -129,7 +129,7 @@ class Stepper:
             from_there = torch.tensor([each == island for each in batch.islands], device=gap.device)[batch.owners]
             tally.mean(island_kl(island), -gap, batch.mask * from_there)
 
-    def _accumulate(self, groups: list[Group], passes: list[Pass], tally: Tally) -> None:
+    def _accumulate(self, groups: list[Group], passes: list[Pass], tally: MetricReducer) -> None:
         settings, ranks = self.job.algorithm, self.policy.ranks
         tokens, answers = float(sum(map(_sampled, groups))), sum(len(group.answers) for group in groups)
         if settings.rejection:
@@ -151,7 +151,12 @@ class Stepper:
             self.policy.backward(self._loss(own, scores, reference, shares, tally))
 
     def _loss(
-        self, own: Pass, scores: torch.Tensor, reference: torch.Tensor | None, shares: torch.Tensor, tally: Tally
+        self,
+        own: Pass,
+        scores: torch.Tensor,
+        reference: torch.Tensor | None,
+        shares: torch.Tensor,
+        tally: MetricReducer,
     ) -> torch.Tensor:
         settings, batch, (logprobs, entropy) = self.job.algorithm, own.batch, scores
         assert own.old is not None

@@ -29,7 +29,7 @@ class CopyDamaged(YetoError):
 
 
 @dataclass(frozen=True)
-class Copy:
+class LocalRelease:
     release: str
     manifest: Manifest
     folder: Path
@@ -86,13 +86,13 @@ class Mirror:
 
     def __init__(self, stream: Stream, folder: Path) -> None:
         self.stream, self.folder = stream, folder
-        self.current: Copy | None = None
-        self._built: Copy | None = None
+        self.current: LocalRelease | None = None
+        self._built: LocalRelease | None = None
         self._spare_blocks: str | None = None
         shutil.rmtree(folder, ignore_errors=True)
         (folder / "packs").mkdir(parents=True)
 
-    def build(self, release: str) -> Copy:
+    def build(self, release: str) -> LocalRelease:
         """The release in a new folder. Whatever goes wrong, the current copy stays as it is."""
         manifest = self.stream.manifest(release)
         spare = self.folder / "spare"
@@ -105,7 +105,9 @@ class Mirror:
             raise
         for pack in (self.folder / "packs").iterdir():
             pack.unlink()
-        self._built = Copy(release, manifest, spare.rename(self.folder / digest_of(release.encode())[:16]), digest)
+        self._built = LocalRelease(
+            release, manifest, spare.rename(self.folder / digest_of(release.encode())[:16]), digest
+        )
         return self._built
 
     def verify(self) -> None:
@@ -127,13 +129,13 @@ class Mirror:
                         failed.append((route, failure))
         raise failed[0][1]
 
-    def adopt(self, copy: Copy) -> None:
+    def adopt(self, copy: LocalRelease) -> None:
         """Call once nothing reads the copy before it."""
         if self.current:
             self.discard(self.current)
         self.current = copy
 
-    def discard(self, copy: Copy) -> None:
+    def discard(self, copy: LocalRelease) -> None:
         """For one that nothing needs. Its files are written over next, which is quicker than making new ones."""
         shutil.rmtree(self.folder / "spare", ignore_errors=True)
         self._spare_blocks = copy.manifest.blocks

@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from yeto.exchange.records import Record, await_record
+from yeto.exchange.releases.blocks import BlockLayout
 from yeto.exchange.releases.codec import encode_delta, encode_whole
-from yeto.exchange.releases.cutting import Cut
 from yeto.exchange.releases.manifest import MANIFEST, Entry, Manifest, Stream, combined, digest_of
 from yeto.exchange.releases.packs import TRANSFERS, PackWriter
 from yeto.quant.tensor_file import Array
 
 
-class Share(Record):
+class RankUpload(Record):
     """What one rank uploaded for a release."""
 
     delta: list[Entry] | None
@@ -26,13 +26,13 @@ class Share(Record):
 def upload_share(
     stream: Stream,
     release: str,
-    cut: Cut,
+    cut: BlockLayout,
     rank: int,
     blocks: Iterable[tuple[int, Array, Array | None]],
     *,
     delta: bool,
     full: bool,
-) -> Share:
+) -> RankUpload:
     """`blocks` yields each block's number, its bytes, and its bytes in the parent."""
     digests, changed_codes = {}, 0
     with ThreadPoolExecutor(TRANSFERS) as pool:
@@ -49,7 +49,7 @@ def upload_share(
                 wholes.add(number, *encode_whole(new, width))
             if changed or full:
                 digests[number] = digest_of(new)
-        return Share(
+        return RankUpload(
             delta=deltas.close() if delta else None,
             full=wholes.close() if full else None,
             digests=digests,
@@ -61,28 +61,28 @@ def _share_key(stream: Stream, release: str, rank: int) -> str:
     return stream.key(release, f"share-{rank:05d}.json")
 
 
-def hand_in(stream: Stream, release: str, rank: int, share: Share) -> None:
+def hand_in(stream: Stream, release: str, rank: int, share: RankUpload) -> None:
     stream.store.put(_share_key(stream, release, rank), share.encode())
 
 
-def collect(stream: Stream, release: str, ranks: range, still_wanted: Callable[[], object]) -> list[Share]:
+def collect(stream: Stream, release: str, ranks: range, still_wanted: Callable[[], object]) -> list[RankUpload]:
     """Wait for the other ranks' shares. `still_wanted` raises to end the wait."""
     with ThreadPoolExecutor(16) as pool:
         keys = (_share_key(stream, release, rank) for rank in ranks)
-        return list(pool.map(lambda key: await_record(Share, stream.store, key, still_wanted), keys))
+        return list(pool.map(lambda key: await_record(RankUpload, stream.store, key, still_wanted), keys))
 
 
 class ManifestWriter:
     """Keeps every block's digest from one release to the next."""
 
-    def __init__(self, stream: Stream, cut: Cut) -> None:
+    def __init__(self, stream: Stream, cut: BlockLayout) -> None:
         self.stream, self.cut = stream, cut
         self.digests = [""] * len(cut.blocks)
         encoded = cut.record.encode()
         self.blocks = digest_of(encoded)
         stream.store.put(stream.key("blocks", self.blocks), encoded)
 
-    def write(self, release: str, shares: list[Share], **fields: Any) -> tuple[Manifest, int]:
+    def write(self, release: str, shares: list[RankUpload], **fields: Any) -> tuple[Manifest, int]:
         """The manifest, and the bytes that the release put in the store."""
         for share in shares:
             for number, digest in share.digests.items():

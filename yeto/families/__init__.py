@@ -2,18 +2,23 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from yeto.errors import BadInput
-from yeto.quant.checkpoint import text_config
-from yeto.quant.grid import Scheme
+
+Scheme = Literal["w4a8", "w8a8"]
 
 VISION = r"(visual|vision_\w+|connector|\w*projector)\."
 _PROJECTION = r"(gate|up|down)_proj"
 
 
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The language model's settings, which a multimodal wrapper nests."""
+    return {**config, **(config.get("text_config") or {})}
+
+
 @dataclass(frozen=True)
-class Family:
+class FamilyLayout:
     block: str = "mlp"
     """The feed-forward block's name in a layer."""
     router: str = "gate.weight"
@@ -25,16 +30,18 @@ class Family:
     """A norm multiplies by this plus its weight. None means that the norms are unknown, so nothing may be folded."""
 
 
-_LATENT = Family(plain_attention=False)
-_QWEN3_5 = Family(plain_attention=False, norm_offset=1.0)
-_UNLISTED = Family(norm_offset=None)
+_LATENT = FamilyLayout(plain_attention=False)
+_QWEN3_5 = FamilyLayout(plain_attention=False, norm_offset=1.0)
+_UNLISTED = FamilyLayout(norm_offset=None)
 
-FAMILIES: dict[str, Family] = {
-    **dict.fromkeys(("llama", "mistral", "granite", "smollm3", "qwen2", "qwen3", "qwen3_vl"), Family()),
-    **dict.fromkeys(("qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "glm4_moe"), Family()),
+FAMILIES: dict[str, FamilyLayout] = {
+    **dict.fromkeys(("llama", "mistral", "granite", "smollm3", "qwen2", "qwen3", "qwen3_vl"), FamilyLayout()),
+    **dict.fromkeys(("qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "glm4_moe"), FamilyLayout()),
     **dict.fromkeys(("deepseek_v3", "deepseek_v32", "kimi_k2", "glm_moe_dsa", "glm5_next"), _LATENT),
     "qwen3_5_moe": _QWEN3_5,
-    "granitemoe": Family("block_sparse_moe", "router.layer.weight", ("input_linear.weight", "output_linear.weight")),
+    "granitemoe": FamilyLayout(
+        "block_sparse_moe", "router.layer.weight", ("input_linear.weight", "output_linear.weight")
+    ),
 }
 
 
@@ -53,7 +60,7 @@ def model_type(config: dict[str, Any]) -> str:
     return str(text_config(config).get("model_type")).removesuffix("_text")
 
 
-def family_of(config: dict[str, Any]) -> Family:
+def family_of(config: dict[str, Any]) -> FamilyLayout:
     """An unlisted dense model is taken to use Llama's names."""
     if model_type(config) not in FAMILIES and has_experts(config):
         raise BadInput(
@@ -73,7 +80,7 @@ def target_patterns(config: dict[str, Any], scheme: Scheme) -> list[str]:
     return experts + dense + ([r".*self_attn\.[qkvo]_proj$"] if family.plain_attention else [])
 
 
-def is_router(family: Family, name: str) -> bool:
+def is_router(family: FamilyLayout, name: str) -> bool:
     endings = (family.router, "router.weight", "gate.e_score_correction_bias")
     return name.endswith(tuple(f".{family.block}.{ending}" for ending in endings))
 

@@ -11,7 +11,7 @@ MAX_BACKOFF_S = 60.0
 
 
 @dataclass(frozen=True)
-class Seen:
+class Observations:
     """What one agent knows beyond the journal. All times are by its own clock."""
 
     node: str
@@ -65,7 +65,7 @@ def is_halted(state: RunState) -> bool:
     return state.stopping is not None or not _can_work(state)
 
 
-def decide(state: RunState, seen: Seen) -> Entry | None:
+def decide(state: RunState, seen: Observations) -> Entry | None:
     if state.end or state.agents.get(seen.node) != seen.launch:
         return None
     faults = {name: seen.faults[number] for name, number in state.incarnations.items() if number in seen.faults}
@@ -96,7 +96,7 @@ def on_agent_failure(state: RunState, fault: Fault, launch: int) -> Exclude | En
     return End(state="failed", reason=fault.what)
 
 
-def _about_nodes(state: RunState, seen: Seen) -> Entry | None:
+def _about_nodes(state: RunState, seen: Observations) -> Entry | None:
     if own := state.excluded.get(seen.node):
         if own.why == "lost" or (own.why == "card" and seen.cards_are_well):
             return Readmit(node=seen.node)
@@ -131,7 +131,7 @@ def _about_faults(state: RunState, faults: Mapping[str, Fault]) -> Entry | None:
     return None
 
 
-def _given_up(state: RunState, seen: Seen) -> Entry | None:
+def _given_up(state: RunState, seen: Observations) -> Entry | None:
     if _can_work(state) or seen.halted_s <= state.spec.job.faults.hang_s:
         return None
     causes = " ".join(each.fault.what for each in state.excluded.values())

@@ -5,7 +5,7 @@ from typing import Any
 
 from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import Island
-from yeto.exchange.census import Census
+from yeto.exchange.parameter_shapes import ParameterShapes
 from yeto.plan.memory import OFFLOADS, Estimate, TrainerModel
 
 _MOST_NODES = 4096
@@ -49,7 +49,7 @@ def least_offload(model: TrainerModel, island: Island, nodes: int) -> Fit:
 
 
 def fitted_model(
-    island: Island, census: Census, config: dict[str, Any], job: Job, formats: list[Format]
+    island: Island, census: ParameterShapes, config: dict[str, Any], job: Job, formats: list[Format]
 ) -> TrainerModel:
     """A processor has nowhere to offload to, so a micro-batch that the job leaves open is halved until it fits."""
     model, settings = TrainerModel.of(island, census, config, job, formats), job.trainer

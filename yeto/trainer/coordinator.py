@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from yeto.errors import YetoError
 from yeto.exchange.assignment import WorkerContext
-from yeto.exchange.checkpoints import Place
+from yeto.exchange.checkpoints import CheckpointPosition
 from yeto.exchange.entries import Checkpointed, Step
 from yeto.exchange.records import require
 from yeto.exchange.samples import Group
 from yeto.trainer.background import Background
-from yeto.trainer.feeder import Feeder
-from yeto.trainer.publisher import Occasion
+from yeto.trainer.publisher import ReleaseRequest
+from yeto.trainer.sample_collector import SampleCollector
 
 log = logging.getLogger(__name__)
 MAX_REPAIRS = 5
@@ -23,25 +23,27 @@ _IDLE_ORDER_S = 5
 
 
 @dataclass(frozen=True)
-class Order:
+class TrainerCommand:
     """Any of a step, a release and a checkpoint. With none, it only keeps the collective from timing out."""
 
     step: Step | None = None
     groups: tuple[Group, ...] = ()
     completes_step: bool = False
-    release: Occasion | None = None
-    place: Place | None = None
+    release: ReleaseRequest | None = None
+    place: CheckpointPosition | None = None
     """Where the run stands after its step, if a checkpoint may be taken there."""
     checkpoint: bool = False
 
 
-class Director:
-    def __init__(self, context: WorkerContext, feeder: Feeder, publisher: Background, checkpointer: Background) -> None:
+class Coordinator:
+    def __init__(
+        self, context: WorkerContext, feeder: SampleCollector, publisher: Background, checkpointer: Background
+    ) -> None:
         self.journal, self.progress, self.feeder = context.journal, context.progress, feeder
         self.publisher, self.checkpointer = publisher, checkpointer
         self.job = self.journal.state.spec.job
 
-    def orders(self, restored: Checkpointed | None) -> Iterator[Order]:
+    def orders(self, restored: Checkpointed | None) -> Iterator[TrainerCommand]:
         """Until the last step is taken, or the run is being stopped."""
         self.feeder.start(self.feeder.feed_forever)  # the samplers go on during the replay
         yield from self._replay(restored)
@@ -50,17 +52,17 @@ class Director:
             state = self.journal.state
             if state.stopping and state.entered_steps > state.saved_step and self.job.checkpoint.grace_s:
                 self.progress.update(waiting_for="its last checkpoint")
-                yield Order(
-                    release=Occasion(state.entered_steps, state.entries, archives=True, streams=False),
+                yield TrainerCommand(
+                    release=ReleaseRequest(state.entered_steps, state.entries, archives=True, streams=False),
                     place=self._place(),
                     checkpoint=True,
                 )
 
-    def _place(self) -> Place:
+    def _place(self) -> CheckpointPosition:
         state = self.journal.state
-        return Place(step=state.entered_steps, journal=state.step_entry + 1, positions=state.positions)
+        return CheckpointPosition(step=state.entered_steps, journal=state.step_entry + 1, positions=state.positions)
 
-    def _replay(self, restored: Checkpointed | None) -> Iterator[Order]:
+    def _replay(self, restored: Checkpointed | None) -> Iterator[TrainerCommand]:
         """The steps that an earlier incarnation entered, from the stored samples. Nothing is published on the way."""
         state, run = self.journal.state, self.journal.run
         entered = state.entered_steps
@@ -70,10 +72,12 @@ class Director:
             if isinstance(step := record.entry, Step):
                 self.progress.update(waiting_for=f"its replay, now at step {step.step} of {entered}")
                 groups = tuple(require(Group, run.store, run.sample_key(at.shard, at.position)) for at in step.groups)
-                yield Order(step, groups, completes_step=step.step > state.trained_steps)
-        yield Order(release=Occasion(entered, self.journal.incarnation, archives=entered == self.job.steps))
+                yield TrainerCommand(step, groups, completes_step=step.step > state.trained_steps)
+        yield TrainerCommand(
+            release=ReleaseRequest(entered, self.journal.incarnation, archives=entered == self.job.steps)
+        )
 
-    def _new_steps(self) -> Iterator[Order]:
+    def _new_steps(self) -> Iterator[TrainerCommand]:
         journal, repairs, idle_since = self.journal, 0, time.monotonic()
         while journal.state.entered_steps < self.job.steps and not journal.state.stopping:
             self.checkpointer.check()
@@ -81,26 +85,28 @@ class Director:
                 if (repairs := repairs + 1) > MAX_REPAIRS:
                     cause = next(iter(journal.state.damaged.values())).cause
                     raise YetoError(f"A sampler could not build {MAX_REPAIRS} full releases in a row: {cause}")
-                yield Order(release=Occasion(journal.state.entered_steps, journal.state.entries, full=True))
+                yield TrainerCommand(
+                    release=ReleaseRequest(journal.state.entered_steps, journal.state.entries, full=True)
+                )
             elif found := self.feeder.next_step():
                 self.progress.update(waiting_for=None)
                 repairs = 0
                 yield self._order_for(*found)
             elif time.monotonic() - idle_since > min(_IDLE_ORDER_S, self.job.faults.hang_s / 4):
-                yield Order()
+                yield TrainerCommand()
             else:
                 self.progress.update(waiting_for="samples")
                 time.sleep(0.02)
                 continue
             idle_since = time.monotonic()
 
-    def _order_for(self, step: Step, groups: list[Group]) -> Order:
+    def _order_for(self, step: Step, groups: list[Group]) -> TrainerCommand:
         job, number = self.job, step.step
         if not job.releases_after(number):
-            return Order(step, tuple(groups), True, place=self._place())
+            return TrainerCommand(step, tuple(groups), True, place=self._place())
         saves = job.has_passed(job.checkpoint.every, number)
         if saves and number < job.steps and self.checkpointer.busy_s > SLOW_CHECKPOINT_S:
             log.warning("leaving out checkpoint %d: the last is still on its way. Raise checkpoint.every.", number)
             saves = False
-        release = Occasion(number, self.journal.state.entries, archives=saves or number == job.steps)
-        return Order(step, tuple(groups), True, release, self._place(), saves)
+        release = ReleaseRequest(number, self.journal.state.entries, archives=saves or number == job.steps)
+        return TrainerCommand(step, tuple(groups), True, release, self._place(), saves)

@@ -9,10 +9,10 @@ from yeto.config.job import Format
 from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.entries import Damaged, ValidationPart
 from yeto.exchange.records import Malformed
-from yeto.exchange.releases.mirror import Copy, Mirror
-from yeto.sampler.rollout import Workshop
-from yeto.sampler.spanning import Head
-from yeto.sampler.validating import validate
+from yeto.exchange.releases.mirror import LocalRelease, Mirror
+from yeto.sampler.multi_node import Head
+from yeto.sampler.rollout import RolloutContext
+from yeto.sampler.validation import validate
 
 log = logging.getLogger(__name__)
 SLOW_SWAP_S = 5.0
@@ -25,9 +25,9 @@ def rest_after(swap_s: float) -> float:
     return swap_s * (1 / SWAP_SHARE - 1) if swap_s > SLOW_SWAP_S else 0.0
 
 
-class Follower:
+class WeightUpdater:
     def __init__(
-        self, context: WorkerContext, format: Format, mirror: Mirror, shop: Workshop, head: Head | None
+        self, context: WorkerContext, format: Format, mirror: Mirror, shop: RolloutContext, head: Head | None
     ) -> None:
         self.context, self.format, self.mirror, self.shop, self.head = context, format, mirror, shop, head
         self.journal, self.fleet = context.journal, shop.fleet
@@ -72,7 +72,7 @@ class Follower:
             else:
                 await asyncio.sleep(0.02)
 
-    async def _serve(self, copy: Copy) -> None:
+    async def _serve(self, copy: LocalRelease) -> None:
         await self.fleet.swap_to(copy)
         self._rested_at = time.monotonic() + rest_after(self.fleet.last_swap_s)
         gap = max(replica.gap or 0 for replica in self.fleet.replicas)
@@ -84,7 +84,7 @@ class Follower:
         )
         await asyncio.to_thread(self.mirror.adopt, copy)
 
-    async def _build(self, release: str) -> Copy | None:
+    async def _build(self, release: str) -> LocalRelease | None:
         copy = None
         try:
             if self.head:

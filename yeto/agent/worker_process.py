@@ -36,7 +36,7 @@ _FOLLOW_ON_DELAY_S = 5
 _TORCHRUN_EPILOGUE = re.compile(r"^[WE]\d{4} .*torch/distributed/elastic", re.MULTILINE)
 
 
-class Child:
+class WorkerProcess:
     def __init__(self, plan: WorkerPlan, argv: list[str], incarnation: int, run: Run, node: str) -> None:
         self.plan, self.incarnation, self.node = plan, incarnation, node
         self.folder = island_folder(incarnation)
@@ -145,7 +145,7 @@ class Child:
             self.process.terminate()
         return self.is_running and time.monotonic() - (self._dismissed_at or 0) < grace_s
 
-    def remove(self, others: Iterable["Child"]) -> None:
+    def remove(self, others: Iterable["WorkerProcess"]) -> None:
         """Kill all that is below the agent and is not another island's, since an orphan shows no parent."""
         spared = {pid for other in others for pid in other._pids()}
         marks = {str(other.incarnation) for other in others}

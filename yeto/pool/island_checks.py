@@ -10,8 +10,8 @@ from yeto.errors import YetoError, last_lines, some
 from yeto.hardware.health import check_link, link_commands
 from yeto.plan.commands import environment, torchrun
 from yeto.pool.checks import NodeReport
+from yeto.pool.pool_state import Survey
 from yeto.pool.remote import Remote
-from yeto.pool.survey import Survey
 
 _RENDEZVOUS_S = 10
 _ALL_REDUCE_S = 180

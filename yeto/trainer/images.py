@@ -7,16 +7,16 @@ from yeto.errors import YetoError
 from yeto.exchange.prompts import read_image
 from yeto.exchange.run import Run
 from yeto.modeling.images import ImageReader, Inputs, image_token
-from yeto.trainer.batching import Tree
-from yeto.trainer.network import Network
+from yeto.trainer.network import ShardedModel
+from yeto.trainer.packing import PackedGroup
 
 
 class Pixels:
-    def __init__(self, run: Run, model: Path, network: Network, options: dict[str, Any]) -> None:
+    def __init__(self, run: Run, model: Path, network: ShardedModel, options: dict[str, Any]) -> None:
         self._run, self._model, self._network, self._options = run, model, network, options
         self._reader: ImageReader | None = None
 
-    def of(self, tree: Tree) -> Inputs:
+    def of(self, tree: PackedGroup) -> Inputs:
         if not tree.images:
             return {}
         device, mark = self._network.device, image_token(self._network.model)

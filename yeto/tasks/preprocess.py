@@ -10,7 +10,7 @@ from yeto.config.job import Job
 from yeto.errors import BadInput, quoted, some
 from yeto.exchange.prompts import EncodedRows, ImageSpool, Row
 from yeto.tasks.dataset import RowFields, RowReader, data_files
-from yeto.tasks.lengths import Ruler, TemplateRefuses
+from yeto.tasks.lengths import TemplateRefuses, TokenCounter
 from yeto.tasks.rewards import reward_for, selection
 
 
@@ -26,7 +26,7 @@ class Data:
     first_with_images: str | None = None
 
 
-def prepare_data(job: Job, ruler: Ruler | None) -> Data:
+def prepare_data(job: Job, ruler: TokenCounter | None) -> Data:
     data = Data(held_out=EncodedRows() if job.validates else None)
     chance, count, chosen = random.Random(job.seed), job.validation.hold_out, list[tuple[float, int, RowFields]]()
     for number, row in enumerate(_usable(job, job.data, ruler, data, "")):
@@ -43,7 +43,9 @@ def prepare_data(job: Job, ruler: Ruler | None) -> Data:
     return data
 
 
-def _usable(job: Job, names: str | Sequence[str], ruler: Ruler | None, data: Data, label: str) -> Iterator[RowFields]:
+def _usable(
+    job: Job, names: str | Sequence[str], ruler: TokenCounter | None, data: Data, label: str
+) -> Iterator[RowFields]:
     reader, table, sources, any_usable = RowReader(job.prompts, data.images), selection(job), set(), False
     too_long = f"{label}longer than rollout.max_prompt_tokens, {job.rollout.max_prompt_tokens}"
     for path in (files := data_files(names)):

@@ -8,14 +8,14 @@ from yeto.exchange.journal import Journal
 from yeto.exchange.prompts import StoredRows
 from yeto.exchange.samples import Group
 from yeto.exchange.validations import Findings, add_up, write_findings
-from yeto.sampler.rollout import Rollout, Sampling, Workshop
+from yeto.sampler.rollout import Rollout, RolloutContext, Sampling
 
 log = logging.getLogger(__name__)
 _ROWS_PER_REPLICA = 64
 """At a time, so that training prompts get their turn."""
 
 
-async def validate(journal: Journal, shop: Workshop, part: ValidationPart, release: int) -> None:
+async def validate(journal: Journal, shop: RolloutContext, part: ValidationPart, release: int) -> None:
     dataset, settings = journal.state.spec.held_out, shop.job.validation
     if dataset:  # a later launch may have taken it away
         rows, room = StoredRows(journal.run, dataset), asyncio.Semaphore(_ROWS_PER_REPLICA * len(shop.fleet.replicas))

@@ -6,7 +6,7 @@ from yeto.config.job import Job
 from yeto.errors import BadInput
 from yeto.exchange.prompts import Row
 from yeto.tasks.rewards import Rewards, reward_for
-from yeto.tasks.tools import Toolbox
+from yeto.tasks.tools import ToolRunner
 from yeto.tasks.workers import CallFailed
 
 
@@ -16,7 +16,7 @@ class LacksModule(BadInput):
 
 async def try_functions(job: Job, places: Mapping[str, str], rows: Sequence[Row]) -> None:
     """Each row's own truth is scored as if it were an answer."""
-    rewards, toolbox = Rewards(job, places, quiet=True), Toolbox(job, places, quiet=True)
+    rewards, toolbox = Rewards(job, places, quiet=True), ToolRunner(job, places, quiet=True)
     try:
         for row in rows:
             what = f"The reward {reward_for(job, row.data_source)} fails on the first row of {row.data_source}"

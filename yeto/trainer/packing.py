@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from yeto.algorithms.advantages import advantages_of
 from yeto.config.job import Job
-from yeto.exchange.advantages import advantages_of
 from yeto.exchange.samples import Answer, Group
 
 
@@ -16,7 +16,7 @@ class Branch:
 
 
 @dataclass
-class Tree:
+class PackedGroup:
     prompt: list[int]
     branches: list[Branch] = field(default_factory=list)
     island: str = ""
@@ -28,27 +28,27 @@ class Tree:
         return len(self.prompt) + sum(len(branch.answer.tokens) - 1 for branch in self.branches)
 
 
-def lone_sequence(tokens: list[int], counts: bool = True) -> Tree:
+def lone_sequence(tokens: list[int], counts: bool = True) -> PackedGroup:
     """Every token after the first is scored."""
     rest = len(tokens) - 1
     scored = {"tokens": tokens[1:], "logprobs": [0.0] * rest, "mask": [int(counts)] * rest, "releases": [(0, rest)]}
     answer = Answer.model_validate({**scored, "reward": 0, "text": "", "truncated": False})
-    return Tree(tokens[:1], [Branch(answer, 0.0)])
+    return PackedGroup(tokens[:1], [Branch(answer, 0.0)])
 
 
-def plant(groups: list[Group], job: Job, budget: int) -> list[Tree]:
+def pack_groups(groups: list[Group], job: Job, budget: int) -> list[PackedGroup]:
     """A tree for each group, or several where one would pass the token budget."""
     trees = []
     for group in groups:
-        trees.append(Tree(group.prompt_tokens, [], group.island, group.images))
+        trees.append(PackedGroup(group.prompt_tokens, [], group.island, group.images))
         for answer, advantage in zip(group.answers, advantages_of(group, job), strict=True):
             if trees[-1].branches and trees[-1].tokens + len(answer.tokens) - 1 > budget:
-                trees.append(Tree(group.prompt_tokens, [], group.island, group.images))
+                trees.append(PackedGroup(group.prompt_tokens, [], group.island, group.images))
             trees[-1].branches.append(Branch(answer, advantage))
     return trees
 
 
-def deal(trees: list[Tree], ranks: int, budget: int) -> list[list[list[Tree]]]:
+def assign_micro_batches(trees: list[PackedGroup], ranks: int, budget: int) -> list[list[list[PackedGroup]]]:
     """Each rank's micro-batches: within the budget, and as even as a greedy deal gets. A budget of 0 packs nothing.
 
     Every rank must make as many passes as any other, or FSDP's collectives hang, so a short one gets filler.
@@ -57,7 +57,7 @@ def deal(trees: list[Tree], ranks: int, budget: int) -> list[list[list[Tree]]]:
     size = max(budget, 1)
     passes = -(-sum(min(tree.tokens, size) for tree in trees) // (size * ranks))
     while True:
-        bins: list[list[Tree]] = [[] for _ in range(passes * ranks)]
+        bins: list[list[PackedGroup]] = [[] for _ in range(passes * ranks)]
         loads = [0] * len(bins)
         for tree in ordered:
             lightest = loads.index(min(loads))
@@ -73,7 +73,7 @@ def deal(trees: list[Tree], ranks: int, budget: int) -> list[list[list[Tree]]]:
 class MicroBatch:
     """One row of input, and beside it a flat vector of each thing that the loss needs of the sampled tokens."""
 
-    def __init__(self, trees: list[Tree], device: torch.device) -> None:
+    def __init__(self, trees: list[PackedGroup], device: torch.device) -> None:
         self.trees = trees
         inputs: list[int] = []
         whole: list[tuple[int, int, int]] = []

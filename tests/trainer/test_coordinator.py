@@ -4,14 +4,14 @@ from types import SimpleNamespace
 from tests.support.runs import a_launch, open_run
 from yeto.exchange.entries import Step
 from yeto.exchange.journal import Journal
-from yeto.trainer import orders
+from yeto.trainer import coordinator
 from yeto.trainer.background import Background
 
 
 def test_a_slow_checkpoint_costs_the_next_one_but_never_the_last(tmp_path, monkeypatch):
     journal, checkpointer, arrived = Journal(open_run(tmp_path, "r")), Background(), threading.Event()
     journal.append(lambda _: a_launch(steps=6, checkpoint={"every": 2}))
-    director = orders.Director(SimpleNamespace(journal=journal, progress=None), None, Background(), checkpointer)
+    director = coordinator.Director(SimpleNamespace(journal=journal, progress=None), None, Background(), checkpointer)
 
     def saved():
         due = [director._order_for(Step(step=step, lr=0, groups=[], positions={}), []) for step in range(1, 7)]
@@ -20,7 +20,7 @@ def test_a_slow_checkpoint_costs_the_next_one_but_never_the_last(tmp_path, monke
 
     checkpointer.start(lambda: arrived.wait(60))
     assert saved() == [2, 4, 6]
-    monkeypatch.setattr(orders, "SLOW_CHECKPOINT_S", 0)
+    monkeypatch.setattr(coordinator, "SLOW_CHECKPOINT_S", 0)
     assert saved() == [6]
     arrived.set()
     checkpointer.wait()

@@ -1,5 +1,5 @@
 from tests.support.runs import a_launch
-from yeto.agent.policy import Seen, backoff_s, decide, on_agent_failure, on_sigterm, watched_node
+from yeto.agent.restart_policy import Observations, backoff_s, decide, on_agent_failure, on_sigterm, watched_node
 from yeto.exchange.entries import End, Exclude, Fault, Readmit, Start, Step, Stopping, Trained
 from yeto.exchange.state import RunState
 
@@ -7,7 +7,7 @@ from yeto.exchange.state import RunState
 def settled(state, node="a", **seen):
     """The state, and what the agent entered, once it has nothing more to enter."""
     entered = []
-    while entry := decide(state, Seen(node, 0, **seen)):
+    while entry := decide(state, Observations(node, 0, **seen)):
         state, entered = state.after(entry), [*entered, entry]
     return state, entered
 

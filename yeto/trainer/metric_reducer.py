@@ -8,7 +8,7 @@ from yeto.exchange.metrics import Metrics
 from yeto.trainer.sharding import Ranks
 
 
-class Tally:
+class MetricReducer:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._pairs: dict[str, torch.Tensor] = {}

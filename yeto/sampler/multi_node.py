@@ -89,7 +89,7 @@ async def follow_head(context: WorkerContext, head: str, mirror: Mirror, session
     reply, built, engine = Reply(), None, None
     while True:
         await asyncio.to_thread(context.journal.refresh)
-        context.tick()
+        context.report_progress()
         cue, before = await asyncio.to_thread(read, Cue, store, _key(context, head)) or Cue(release=""), reply
         if cue.start != reply.start:
             if engine:
@@ -108,7 +108,7 @@ async def follow_head(context: WorkerContext, head: str, mirror: Mirror, session
             try:
                 building = asyncio.ensure_future(asyncio.to_thread(mirror.build, cue.release))
                 while not (await asyncio.wait([building], timeout=0.5))[0]:
-                    context.tick()
+                    context.report_progress()
                 built, damage = building.result(), None
             except Malformed as error:
                 built, damage = None, str(error)

@@ -6,8 +6,8 @@ from typing import Any
 
 from yeto.exchange.metrics import Metrics
 from yeto.exchange.samples import Group
+from yeto.families import is_vision
 from yeto.quant.checkpoint import text_config
-from yeto.quant.families import is_vision
 
 
 def _spread(name: str, values: list[float] | list[int]) -> Metrics:

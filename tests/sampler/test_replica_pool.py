@@ -8,9 +8,9 @@ import pytest
 
 from tests.support.fleets import FakeVllm, a_bench
 from yeto.sampler.client import WrongReply
-from yeto.sampler.following import rest_after
 from yeto.sampler.process import CannotStart
 from yeto.sampler.replica import ProbeMissed
+from yeto.sampler.weight_updater import rest_after
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ _IDLE_POLL_EVERY = 20
 """A shard whose sampler owes nothing is looked at in one poll of so many."""
 
 
-class Feeder(Background):
+class SampleCollector(Background):
     def __init__(self, journal: FencedJournal, vocabulary: int, image_token: int | None = None) -> None:
         super().__init__()
         self.journal, self.vocabulary, self.image_token = journal, vocabulary, image_token

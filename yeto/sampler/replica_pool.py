@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from yeto.exchange.releases.mirror import Copy
+from yeto.exchange.releases.mirror import LocalRelease
 from yeto.sampler.client import EngineClient, EngineError, RequestRefused
+from yeto.sampler.multi_node import Head
 from yeto.sampler.replica import Replica
-from yeto.sampler.spanning import Head
 
 log = logging.getLogger(__name__)
 MAX_FAULTS_IN_A_ROW = 5
@@ -19,9 +19,9 @@ _REQUESTS_PER_REPLICA = 256
 
 
 @dataclass(eq=False)
-class _Seat:
+class ReplicaSlot:
     replica: Replica
-    serving: Copy | None = None
+    serving: LocalRelease | None = None
     """None while it takes no new request."""
     requests: int = 0
     faults: int = 0
@@ -30,14 +30,14 @@ class _Seat:
     fault: EngineError | None = None
 
 
-class Fleet:
+class ReplicaPool:
     """With `interrupts`, a swap does not wait for running answers, and their owners continue them elsewhere."""
 
     def __init__(self, replicas: list[Replica], *, interrupts: bool, head: Head | None = None) -> None:
         self.replicas, self.interrupts, self._head = replicas, interrupts, head
-        self._seats = [_Seat(replica) for replica in replicas]
+        self._seats = [ReplicaSlot(replica) for replica in replicas]
         self._changed, self._turn = asyncio.Condition(), asyncio.Lock()
-        self._target: Copy | None = None
+        self._target: LocalRelease | None = None
         self._waiting: Counter[int] = Counter()
         self._first_served: float | None = None
         self._swapping_s = self.last_swap_s = 0.0
@@ -63,12 +63,12 @@ class Fleet:
         async with self._changed:
             self._changed.notify_all()
 
-    def _open_to(self, oldest_step: int) -> list[_Seat]:
+    def _open_to(self, oldest_step: int) -> list[ReplicaSlot]:
         free = (seat for seat in self._seats if seat.requests < _REQUESTS_PER_REPLICA and not seat.fault)
         return [seat for seat in free if seat.serving and seat.serving.manifest.step >= oldest_step]
 
     @contextlib.asynccontextmanager
-    async def serving(self, oldest_step: int) -> AsyncIterator[tuple[EngineClient, Copy]]:
+    async def serving(self, oldest_step: int) -> AsyncIterator[tuple[EngineClient, LocalRelease]]:
         """The least busy replica whose release is new enough. It keeps that release until the block ends."""
         self._waiting[oldest_step] += 1
         async with self._changed:
@@ -91,7 +91,7 @@ class Fleet:
                 seat.busy.clear()
             await self._notify()
 
-    async def swap_to(self, copy: Copy) -> None:
+    async def swap_to(self, copy: LocalRelease) -> None:
         """Returns once every replica serves it, so that the copy before it can go."""
         self._target = copy
         for seat in self._seats:
@@ -103,7 +103,7 @@ class Fleet:
     async def run(self) -> None:
         await asyncio.gather(*map(self._tend, self._seats))
 
-    async def _tend(self, seat: _Seat) -> None:
+    async def _tend(self, seat: ReplicaSlot) -> None:
         while True:
             await self._next_event(seat)
             if seat.fault:
@@ -114,12 +114,12 @@ class Fleet:
                 async with self._turn:  # the others go on sampling
                     await self._swap(seat)
 
-    async def _next_event(self, seat: _Seat) -> None:
+    async def _next_event(self, seat: ReplicaSlot) -> None:
         if not seat.fault and (seat.serving is self._target):
             seat.nudged.clear()
             await self._unless_it_fails(seat, asyncio.create_task(seat.nudged.wait()))
 
-    async def _unless_it_fails(self, seat: _Seat, task: "asyncio.Task[object]") -> None:
+    async def _unless_it_fails(self, seat: ReplicaSlot, task: "asyncio.Task[object]") -> None:
         watches: list[asyncio.Task[object]] = []
         if process := seat.replica.process:
             watches.append(asyncio.create_task(process.watch(seat.replica.settings.hang_s, seat.busy)))
@@ -131,7 +131,7 @@ class Fleet:
             if (result := each.result()) and each is not task:
                 seat.fault = EngineError(str(result))
 
-    async def _drain(self, seat: _Seat) -> None:
+    async def _drain(self, seat: ReplicaSlot) -> None:
         while seat.requests and not seat.fault:
             if self.interrupts:  # again and again, since a request may have been on its way
                 with contextlib.suppress(EngineError):
@@ -140,22 +140,22 @@ class Fleet:
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._changed.wait_for(lambda: not seat.requests), 0.5)
 
-    async def _swap(self, seat: _Seat) -> None:
+    async def _swap(self, seat: ReplicaSlot) -> None:
         seat.serving = None
         await self._unless_it_fails(seat, asyncio.create_task(self._drain(seat)))
         if not seat.fault:
             self.last_swap_s = await self._load(seat)
             self._swapping_s += self.last_swap_s
 
-    async def _load(self, seat: _Seat) -> float:
+    async def _load(self, seat: ReplicaSlot) -> float:
         started, target = time.monotonic(), self._target
         assert target
-        await seat.replica.take(target)
+        await seat.replica.load_release(target)
         seat.serving = target
         await self._notify()
         return time.monotonic() - started
 
-    async def _mend(self, seat: _Seat) -> None:
+    async def _mend(self, seat: ReplicaSlot) -> None:
         seat.serving, seat.faults = None, seat.faults + 1
         if seat.faults >= MAX_FAULTS_IN_A_ROW and seat.replica.process:
             failure = await seat.replica.process.failure(

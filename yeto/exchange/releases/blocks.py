@@ -28,7 +28,7 @@ def _literal(data: bytes) -> list[Block]:
     return [Block(part, part.size, 1) for part in parts]
 
 
-class Cut:
+class BlockLayout:
     def __init__(self, layout: Layout) -> None:
         by_file = {name: _literal(content) for name, content in layout.small_files().items()}
         for file in layout.files:

@@ -13,9 +13,9 @@ from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput
 from yeto.exchange.journal import Journal
 from yeto.exchange.records import Malformed
-from yeto.exchange.releases.cutting import Cut, as_bytes
+from yeto.exchange.releases.blocks import BlockLayout, as_bytes
 from yeto.exchange.releases.manifest import Manifest, Stream, digest_of, release_name
-from yeto.exchange.releases.mirror import Copy, Mirror
+from yeto.exchange.releases.mirror import LocalRelease, Mirror
 from yeto.exchange.releases.publishing import ManifestWriter, upload_share
 from yeto.exchange.releases.retention import prune
 from yeto.exchange.run import RUNS, Run
@@ -47,7 +47,7 @@ def run_has_ended(stream: StoreAddress) -> bool:
     return bool(found and Journal(Run(open_store(stream.model_copy(update={"url": found[1]})), found[2])).refresh().end)
 
 
-class Follower:
+class Requantizer:
     """All that it remembers is the target's LATEST.json, which it writes last. So it may be killed at any point."""
 
     def __init__(self, source: Stream, target: Stream, scratch: Path, recipe: Recipe) -> None:
@@ -94,7 +94,7 @@ class Follower:
         copy = self.inputs.build(release)
         self.inputs.adopt(copy)
         layout = plan_layout(Source.open(copy.folder, self.recipe.awq), self.recipe.scheme, self.recipe.template)
-        cut = Cut(layout)
+        cut = BlockLayout(layout)
         parent = self._parent(cut)
         name = release_name(copy.manifest.step, int.from_bytes(os.urandom(4), "little"))
         full = parent is None or copy.manifest.full is not None
@@ -111,7 +111,7 @@ class Follower:
             prune(self.target, name)
         return self.converted, size
 
-    def _parent(self, cut: Cut) -> Copy | None:
+    def _parent(self, cut: BlockLayout) -> LocalRelease | None:
         """The last release's published bytes, if a delta can apply to them."""
         if not self.newest or not self.converted or self.converted.blocks != digest_of(cut.record.encode()):
             return None
@@ -121,7 +121,9 @@ class Follower:
             return None
         return self.outputs.current
 
-    def _blocks(self, cut: Cut, parent: Copy | None, digests: list[str]) -> Iterator[tuple[int, Array, Array | None]]:
+    def _blocks(
+        self, cut: BlockLayout, parent: LocalRelease | None, digests: list[str]
+    ) -> Iterator[tuple[int, Array, Array | None]]:
         numbered = enumerate(cut.blocks)
         for file in cut.record.files:
             offset = 0

@@ -14,13 +14,13 @@ from yeto import __version__
 from yeto.config.job import Trainer
 from yeto.errors import BadInput, last_lines
 from yeto.exchange.records import Malformed, Record, decode
-from yeto.quant.families import is_vision
+from yeto.families import is_vision
 
 LOGIT_CHUNK = 1024
 """Tokens whose logits the trainer holds at once."""
 
 
-class Census(Record):
+class ParameterShapes(Record):
     shapes: dict[str, tuple[int, int]]
     """Rows, by which the trainer shards a parameter, and the elements in each."""
 
@@ -44,7 +44,7 @@ def is_trained(name: str, layers: int, settings: Trainer) -> bool:
     return (layer := layer_of(name)) is not None and layer >= layers - settings.train_layers
 
 
-def take_census(config: dict[str, Any], cache: Path) -> Census | None:
+def read_parameter_shapes(config: dict[str, Any], cache: Path) -> ParameterShapes | None:
     """None without the `train` extra. Another process counts, since importing torch takes seconds and keeps memory."""
     try:
         versions = [__version__, *map(importlib.metadata.version, ("torch", "transformers"))]
@@ -53,14 +53,14 @@ def take_census(config: dict[str, Any], cache: Path) -> Census | None:
     text = json.dumps(config, sort_keys=True)
     path = cache / hashlib.sha256(f"{versions} {text}".encode()).hexdigest()
     try:
-        return decode(Census, path.read_bytes(), str(path))
+        return decode(ParameterShapes, path.read_bytes(), str(path))
     except (OSError, Malformed):
         pass
     command, env = [sys.executable, "-m", "yeto.modeling.counting"], os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     result = subprocess.run(command, input=text, capture_output=True, text=True, env=env, cwd=Path(__file__).parents[2])
     if result.returncode:
         raise BadInput(f"transformers cannot build the model from its config.json: {last_lines(result.stderr, 2)}")
-    census = decode(Census, result.stdout.splitlines()[-1].encode(), "the count of the model")
+    census = decode(ParameterShapes, result.stdout.splitlines()[-1].encode(), "the count of the model")
     try:
         cache.mkdir(parents=True, exist_ok=True)
         path.write_bytes(census.encode())

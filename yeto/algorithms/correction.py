@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import torch
 
+from yeto.algorithms.losses import LOG_RATIO_LIMIT, over_answer
 from yeto.config.algorithm import Algorithm, Statistic
-from yeto.trainer.losses import LOG_RATIO_LIMIT, over_answer
 
 
 def raw_weights(gap: torch.Tensor, owners: torch.Tensor, settings: Algorithm) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""The arithmetic of each algorithm: advantages, losses and rollout correction."""
