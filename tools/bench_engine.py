@@ -57,14 +57,16 @@ async def engine(options: argparse.Namespace, questions: list[str], scratch: Pat
     [island] = load_inventory(
         write_local_inventory(scratch, samplers=[{"engine": settings} if options.vllm else {}])
     ).samplers
-    folder, job = fetch(MODEL), {"rollout": {"max_new_tokens": options.tokens}, "release": {"probe_tolerance": 99}}
+    folder = fetch(MODEL)
+    job = {"rollout": {"max_new_tokens": options.tokens}, "release": {"probe_tolerance": 99}}
     plan = sampler_plan(
         island, island.members[0], {"s0": NodeFacts(cores=usable_cores())}, "bf16", a_job(**job), read_config(folder)
     )
     (scratch / "slow.py").write_text(SLOW_REWARD)
     async with a_bench(plan.engines[0], context=plan.context, **job) as bench, aiohttp.ClientSession() as session:
         await bench.swap(a_copy(folder, 0, [1, 2], [0]))
-        client, rewards = bench.fleet.replicas[0].client, bench.shop.rewards
+        client = bench.fleet.replicas[0].client
+        rewards = bench.shop.rewards
         prompts = [await client.tokenize(chat(question)) for question in questions]
 
         async def bare(number: int) -> int:
@@ -80,7 +82,9 @@ async def engine(options: argparse.Namespace, questions: list[str], scratch: Pat
             ) as reply:
                 return sum(len(choice["token_ids"]) for choice in (await reply.json())["choices"])
 
-        score, asked, waits = rewards.score, [0.0], []
+        score = rewards.score
+        asked = [0.0]
+        waits = []
 
         async def timed_score(*arguments: object) -> dict[str, float]:
             asked[0] = time.monotonic()

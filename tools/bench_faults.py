@@ -28,7 +28,8 @@ class Subject:
     """Its rewards are random and its learning rate small, so a step costs the same all through."""
 
     def __init__(self, scratch: Path) -> None:
-        self.name, self.store = f"faults-{os.urandom(4).hex()}", f"file://{scratch}/store"
+        self.name = f"faults-{os.urandom(4).hex()}"
+        self.store = f"file://{scratch}/store"
         self.journal = Journal(Run(FileStore(scratch / "store"), self.name))
         self.trainer_gib: dict[int, float] = {}
         (scratch / "reward.py").write_text(RANDOM_REWARD)
@@ -47,16 +48,19 @@ class Subject:
 
     def watch_until(self, deadline: float) -> None:
         while (left := deadline - time.monotonic()) > 0:
-            step, size = self.step, sum(each.memory_info().rss for each in running(self.name, "rank")) / 2**30
+            step = self.step
+            size = sum(each.memory_info().rss for each in running(self.name, "rank")) / 2**30
             self.trainer_gib[step] = max(size, self.trainer_gib.get(step, 0))
             time.sleep(min(2, left))
 
     def kill(self, victim: psutil.Process, trains: bool) -> float:
         """The seconds until a new step has ended, or until a new group has reached the store."""
-        run, started = self.journal.run, time.monotonic()
+        run = self.journal.run
+        started = time.monotonic()
         victim.kill()
         time.sleep(1)
-        entered, shards = self.journal.refresh().entered_steps, f"{run.folder}/shards"
+        entered = self.journal.refresh().entered_steps
+        shards = f"{run.folder}/shards"
         if trains:
             wait_until(lambda: self.step > entered, "a new step", 240, pause=0.5)
         else:
@@ -68,7 +72,8 @@ class Subject:
 def undisturbed(subject: Subject, seconds: float) -> float:
     """Steps a second, over whole intervals between checkpoints."""
     subject.watch_until(time.monotonic() + seconds)
-    records, every = list(subject.journal.records()), subject.journal.state.spec.job.checkpoint.every
+    records = list(subject.journal.records())
+    every = subject.journal.state.spec.job.checkpoint.every
     began = [each.time for each in records if isinstance(each.entry, Step)]
     lengths = [after - before for before, after in zip(began[every - 1 :], began[every:], strict=False)]
     lengths = lengths[: len(lengths) // every * every]
@@ -90,7 +95,10 @@ def undisturbed(subject: Subject, seconds: float) -> float:
 
 
 def disturbed(subject: Subject, seconds: float, rate: float, seed: int) -> None:
-    chance, first, started, count = random.Random(seed), subject.step, time.monotonic(), int(seconds // KILL_EVERY_S)
+    chance = random.Random(seed)
+    first = subject.step
+    started = time.monotonic()
+    count = int(seconds // KILL_EVERY_S)
     kinds = [kind for _ in range(count) for kind in chance.sample(VICTIMS, len(VICTIMS))][:count]
     for number, kind in enumerate(kinds):
         subject.watch_until(started + (number + chance.uniform(0, 0.7)) * KILL_EVERY_S)

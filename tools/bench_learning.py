@@ -35,7 +35,10 @@ def exported_rewards(scratch: Path) -> dict[str, float]:
     from yeto.modeling.devices import Device
     from yeto.modeling.serving import ServedModel
 
-    finished, device, rows, rewards = FinishedRun(scratch / "store"), Device.of("cpu"), second_task()[400:], {}
+    finished = FinishedRun(scratch / "store")
+    device = Device.of("cpu")
+    rows = second_task()[400:]
+    rewards = {}
     for format in ("w4a8", "bf16"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder := finished.export(format, scratch / format))
         chats = tokenizer.apply_chat_template(
@@ -63,12 +66,14 @@ def main() -> None:
     for arm in options.arms:
         for seed in options.seeds:
             with tempfile.TemporaryDirectory() as scratch:
-                (larger := Path(scratch, "larger.json")).write_text(json.dumps(second_task()[:400]))
+                larger = Path(scratch, "larger.json")
+                larger.write_text(json.dumps(second_task()[:400]))
                 settings = {key: larger if value is SECOND_TASK else value for key, value in ARMS[arm].items()}
                 settings |= {"seed": seed, **dict(each.split("=", 1) for each in options.set)}
                 outcome = launch(ROOT / "inventories/local.yaml", settings, "--store", f"file://{scratch}/store")
                 exported = exported_rewards(Path(scratch)) if arm == "larger" and seed == options.seeds[0] else {}
-            rewards, kl = outcome.column("reward/mean"), outcome.column("rollout_corr/kl")
+            rewards = outcome.column("reward/mean")
+            kl = outcome.column("rollout_corr/kl")
             figures = {
                 "first_reward": rewards[0],
                 "last_three": statistics.fmean(rewards[-3:]),

@@ -32,12 +32,18 @@ def _watch(model: Any) -> list[torch.Tensor]:
 @torch.no_grad()
 def routing(scratch: Path, tokens: int = 17) -> None:
     """The engine decodes token by token from the last release. The trainer's network then scores its answers whole."""
-    finished, device = FinishedRun(scratch / "runs"), one_rank()
-    job, groups, source = finished.job, finished.last_groups(), Source.open(finished.export("bf16", scratch / "bf16"))
+    finished = FinishedRun(scratch / "runs")
+    device = one_rank()
+    job = finished.job
+    groups = finished.last_groups()
+    source = Source.open(finished.export("bf16", scratch / "bf16"))
     served = ServedModel(finished.export("w4a8", scratch / "w4a8"), device, packed=True).model
-    sampled, layers, answers = _watch(served), len(routers(served)), []
+    sampled = _watch(served)
+    layers = len(routers(served))
+    answers = []
     for group in groups:
-        batch, request = Batch(served, device.place, 1), Request(group.prompt_tokens, 1, tokens, 1.0, 0, set())
+        batch = Batch(served, device.place, 1)
+        request = Request(group.prompt_tokens, 1, tokens, 1.0, 0, set())
         batch.waiting.append(request)
         sampled.clear()
         while batch.waiting or batch.running:
@@ -72,9 +78,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         text = (ROOT / "inventories/local.yaml").read_text().replace("host_memory_gib: 8", "host_memory_gib: 16")
-        (inventory := Path(scratch, "local.yaml")).write_text(
-            text.replace("job.yaml", str(ROOT / "inventories/job.yaml"))
-        )
+        inventory = Path(scratch, "local.yaml")
+        inventory.write_text(text.replace("job.yaml", str(ROOT / "inventories/job.yaml")))
         settings = {
             "model": GRANITE,
             "steps": options.steps,

@@ -52,7 +52,8 @@ def main() -> None:
         validation(pool.folder)
         direct = [pool.addresses[name] for name in NODES if name != "n3"]
         hosts = [f"Host many{n}\n  HostName {direct[n % 2][0]}\n  Port {direct[n % 2][1]}\n" for n in range(COUNT)]
-        (config := pool.folder / "many").write_text("".join(hosts) + f"Host *\nInclude {pool.ssh_config}\n")
+        config = pool.folder / "many"
+        config.write_text("".join(hosts) + f"Host *\nInclude {pool.ssh_config}\n")
         nodes: list[dict[str, object]] = [
             {"ssh": f"many{n}", "role": "sampler" if n else "trainer"} for n in range(COUNT)
         ]

@@ -60,7 +60,8 @@ def evict(folder: Path) -> None:
 
 
 def race(name: str, scratch: Path, rounds: int, caches: list[str], *shape: int, fused: bool = False) -> None:
-    source, target = scratch / "source", scratch / "target"
+    source = scratch / "source"
+    target = scratch / "target"
     size = write_model(source, *shape, fused=fused)
     commands = {"cp": ["cp", "-r", source, target], "requant": [*YETO, "quant", "requant", source, target]}
     for cache in caches:

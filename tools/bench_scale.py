@@ -23,7 +23,8 @@ from yeto.report.status import TREND_STEPS
 from yeto.store.opening import open_store
 from yeto.trainer.sample_collector import SampleCollector
 
-PROMPTS_PER_SAMPLER, STEPS = 2, 3
+PROMPTS_PER_SAMPLER = 2
+STEPS = 3
 
 
 def with_history(run: Run, samplers: int, steps: int) -> FencedJournal:
@@ -36,8 +37,10 @@ def with_history(run: Run, samplers: int, steps: int) -> FencedJournal:
             Step(step=step, lr=0, groups=[GroupPlace(prompt=0, shard="s0/0", position=0)], positions={}),
             Trained(step=step),
         ]
-    journal, pending = Journal(run), []
-    create, journal.refresh = run.store.create, lambda: journal.state
+    journal = Journal(run)
+    pending = []
+    create = run.store.create
+    journal.refresh = lambda: journal.state
     run.store.create = lambda key, data: pending.append((key, data)) or True
     for entry in entries:
         journal.append(lambda _, entry=entry: entry)
@@ -52,13 +55,18 @@ def with_history(run: Run, samplers: int, steps: int) -> FencedJournal:
 def measure(endpoint: str, samplers: int, history: int) -> None:
     address = StoreAddress(url="s3://runs", endpoint=endpoint)
     journal = with_history(Run(open_store(address), f"{samplers}-{history}"), samplers, history)
-    run, theirs, requests, positions = journal.run, open_store(address), [], Counter()
+    run = journal.run
+    theirs = open_store(address)
+    requests = []
+    positions = Counter()
     for name in ("get_with_age", "put", "_create"):
         call = getattr(run.store, name)
         setattr(run.store, name, lambda *arguments, call=call: requests.append(1) or call(*arguments))
-    feeder, seconds = SampleCollector(journal, 48), 0.0
+    feeder = SampleCollector(journal, 48)
+    seconds = 0.0
     for _ in range(STEPS):
-        started, step = time.monotonic(), journal.state.entered_steps
+        started = time.monotonic()
+        step = journal.state.entered_steps
         journal.append(lambda _, step=step: Released(format="w4a8", step=step, key="k"))
         feeder.poll()
         seconds += time.monotonic() - started
@@ -76,13 +84,15 @@ def measure(endpoint: str, samplers: int, history: int) -> None:
         feeder.poll()
         assert feeder.next_step()
         seconds += time.monotonic() - started
-    samples, count = positions.total(), len(requests)
+    samples = positions.total()
+    count = len(requests)
     for step in range(history - TREND_STEPS, history + 1):
         write_metrics(run, step, {"reward/mean": 0, "timing_s/step": 1, "timing_s/gen": 0})
     for node in journal.state.agents:
         theirs.put(run.heartbeat_key(node), Heartbeat(launch=0, counter=1).encode())
     os.sync()
-    command, status = [*YETO, "rl", "status", run.name, "--store", "s3://runs"], []
+    command = [*YETO, "rl", "status", run.name, "--store", "s3://runs"]
+    status = []
     for _ in range(5):
         if len(journal.state.agents) > ROLL_NODES:  # as the first node's agent does
             write_roll(run, journal.state)

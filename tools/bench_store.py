@@ -41,19 +41,25 @@ def _releases(stream: Stream) -> list[str]:
 
 def _xor_sizes(stream: Stream, scratch: Path) -> list[int]:
     """What other systems send: the XOR of consecutive BF16 weights, through zstd."""
-    mirror, sizes, old = Mirror(stream, scratch), [], None
+    mirror = Mirror(stream, scratch)
+    sizes = []
+    old = None
     for name in _releases(stream):
         mirror.adopt(copy := mirror.build(name))
         new = np.fromfile(copy.folder / "model.safetensors", np.uint8)
-        sizes += [] if old is None else [len(zstandard.compress((old ^ new).data, 1))]
+        if old is not None:
+            sizes.append(len(zstandard.compress((old ^ new).data, 1)))
         old = new
     return sizes
 
 
 def _codec_rates(stream: Stream, scratch: Path) -> dict[str, float]:
     """Bytes of release per second of one core, with digests, and when applying with reading and writing the files."""
-    cut, mirror = BlockLayout(Source.open(fetch(MODEL)).quantized_layout("w4a8")), Mirror(stream, scratch / "mirror")
-    encoding, applying, old = [], [], None
+    cut = BlockLayout(Source.open(fetch(MODEL)).quantized_layout("w4a8"))
+    mirror = Mirror(stream, scratch / "mirror")
+    encoding = []
+    applying = []
+    old = None
     for name in _releases(stream):
         started = time.process_time()
         copy = mirror.build(name)
@@ -87,11 +93,13 @@ def sizes(steps: int) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             settings = {"steps": steps, "optimizer.lr": lr, "optimizer.schedule": "constant", "release.also": "bf16"}
             outcome = launch(ROOT / "inventories/local.yaml", settings, "--store", f"file://{scratch}/store")
-            [run] = (store := FileStore(Path(scratch, "store"))).folders("runs")
+            store = FileStore(Path(scratch, "store"))
+            [run] = store.folders("runs")
             served, exact = (Stream(store, f"runs/{run}/policy-releases{ending}") for ending in ("-w4a8", ""))
             # `release/bytes` adds up both streams here, so each is counted from its objects.
             stored = [sum(each.size for each in store.objects(served.key(name))) for name in _releases(served)]
-            ours, xor = statistics.median(stored[1:]), statistics.median(_xor_sizes(exact, Path(scratch, "exact")))
+            ours = statistics.median(stored[1:])
+            xor = statistics.median(_xor_sizes(exact, Path(scratch, "exact")))
             codes = statistics.median(outcome.column("release/changed_codes"))
             report(
                 "release",
@@ -119,10 +127,8 @@ def transfers(rounds: int = 4) -> None:
         with (folder / "up").open("wb") as file:
             file.writelines(os.urandom(1 << 20) for _ in range(1024))
         with servers.minio(folder) as endpoint:
-            s5cmd, ours = (
-                [servers.program("s5cmd"), "--endpoint-url", endpoint, "cp"],
-                [sys.executable, "-c", TRANSFER, endpoint],
-            )
+            s5cmd = [servers.program("s5cmd"), "--endpoint-url", endpoint, "cp"]
+            ours = [sys.executable, "-c", TRANSFER, endpoint]
             commands = {
                 "yeto_up": [*ours, "upload", folder / "up"],
                 "s5cmd_up": [*s5cmd, folder / "up", "s3://runs/theirs"],

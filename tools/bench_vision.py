@@ -23,10 +23,13 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 def dependence(finished: FinishedRun) -> None:
     """One stored answer, scored with its own image, with the same again, and with another problem's."""
-    job, source, (own, other) = finished.job, Source.open(fetch(MODEL)), finished.last_groups()[:2]
+    job = finished.job
+    source = Source.open(fetch(MODEL))
+    (own, other) = finished.last_groups()[:2]
     policy = Policy(source, source.quantized_layout("w4a8"), job, Ranks(one_rank(), job.trainer))
     policy.refresh(policy.grid)
-    pixels, found = Pixels(finished.run, fetch(MODEL), policy, job.prompts.image_options), []
+    pixels = Pixels(finished.run, fetch(MODEL), policy, job.prompts.image_options)
+    found = []
     tree = max(pack_groups([own], job, 0), key=lambda each: each.tokens)
     for images in (own.images, own.images, other.images):
         logprobs = policy.scores(

@@ -21,13 +21,15 @@ def quick_start(vllm: Path, format: str, options: argparse.Namespace) -> bool:
     engine = {"executable": str(vllm), "args": options.args, "reload": options.reload}
     inventory["nodes"][1] |= {"format": format, "engine": engine, **yaml.safe_load(options.node)}
     with tempfile.TemporaryDirectory() as scratch:
-        (path := Path(scratch, "nodes.yaml")).write_text(yaml.safe_dump(inventory))
+        path = Path(scratch, "nodes.yaml")
+        path.write_text(yaml.safe_dump(inventory))
         outcome = launch(path, {"steps": options.steps, **dict(each.split("=", 1) for each in options.set)})
         logs, status = (
             subprocess.check_output([*YETO, "rl", *what, "--node-inventory", path], text=True)
             for what in (["logs"], ["status", "--json"])
         )
-    rewards, gaps = outcome.column("reward/mean"), list(map(float, re.findall(r"probe gap ([\d.]+),", logs)))
+    rewards = outcome.column("reward/mean")
+    gaps = list(map(float, re.findall(r"probe gap ([\d.]+),", logs)))
     print(
         *(line for line in logs.splitlines() if re.search(r"\breload", line) and "INFO" not in line),
         sep="\n",
@@ -59,7 +61,8 @@ def main() -> None:
     )
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
-    vllm, passed = options.vllm.absolute(), []
+    vllm = options.vllm.absolute()
+    passed = []
     for part in options.parts:
         if part == "tests":
             tests = [sys.executable, "-m", "pytest", "-q", "tests/sampler/test_real_engine.py", f"--vllm={vllm}"]

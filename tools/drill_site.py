@@ -25,8 +25,12 @@ Status = dict[str, Any]
 
 class Site:
     def __init__(self, pool: Pool, folder: Path, model: Path) -> None:
-        self.pool, self.folder, self.model, self.run = pool, folder, model, f"drill-{os.urandom(3).hex()}"
-        self.inventory, self.head = folder / "nodes.yaml", pool.inside("head")
+        self.pool = pool
+        self.folder = folder
+        self.model = model
+        self.run = f"drill-{os.urandom(3).hex()}"
+        self.inventory = folder / "nodes.yaml"
+        self.head = pool.inside("head")
 
     def start(self, nodes: list[dict[str, Any]] = PAIR, steps: int = 40, **changes: object) -> Status:
         settings = {"steps": steps, "checkpoint": {"every": 4}, "faults": {"hang_s": 20, "silence_s": 8}}

@@ -97,7 +97,8 @@ def hybrid_survivors(site: Site) -> None:
         [node | {"cards": 2} for node in WIDE[:2]] + WIDE[2:], trainer={"shard_ranks": 2}, checkpoint={"every": 10}
     )
     site.until(lambda status: status["step"] > 11)
-    (sampler := site.process("sampler", "n3")).suspend()
+    sampler = site.process("sampler", "n3")
+    sampler.suspend()
     time.sleep(6)
     step = site.ask("status")["step"]
     site.process("rank", "n2").kill()
@@ -141,7 +142,8 @@ def kill_during_release(site: Site) -> None:
 
 def critical_card(site: Site) -> None:
     """The card, its tool and its engine are stand-ins."""
-    tools, vllm = site.pool.home("n3") / "bin", site.folder / "vllm"
+    tools = site.pool.home("n3") / "bin"
+    vllm = site.folder / "vllm"
     cards.install_packages(site.folder / "vendor", torch_npu="2.10.0", vllm="0.30.0", vllm_ascend="0.30.0")
     cards.install_tool(tools, "npu-smi", {"info": cards.npu_table(1)})
     vllm.write_text(f'#!/bin/sh\nexec {sys.executable} {FAKE_VLLM} "$@"\n')
@@ -160,7 +162,8 @@ def critical_card(site: Site) -> None:
 
 def clock_jump(site: Site) -> None:
     """By ten minutes, ahead and then behind. S3 itself refuses a clock that is fifteen minutes off."""
-    shift, library = site.folder / "shift", site.folder / "clock.so"
+    shift = site.folder / "shift"
+    library = site.folder / "clock.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/support/shifted_clock.c"], check=True)
     site.start([PAIR[0] | {"env": {"LD_PRELOAD": str(library), "CLOCK_SHIFT": str(shift)}}, PAIR[1]], steps=80)
     for seconds in (600, -600):
@@ -210,14 +213,16 @@ def _passes(name: str, site: Site) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(DRILLS), default=list(DRILLS))
-    names, results = parser.parse_args().only, []
+    names = parser.parse_args().only
+    results = []
     with tempfile.TemporaryDirectory() as scratch, running_pool() as pool:
         if not pool.isolated:
             raise SystemExit(WITHOUT_NAMESPACES)
         os.environ.update(servers.KEYS | {"AWS_EC2_METADATA_DISABLED": "true", "XDG_STATE_HOME": scratch})
         model = models.save_tiny("llama", Path(scratch, "model"))
         for name in names:
-            (folder := Path(scratch, name)).mkdir()
+            folder = Path(scratch, name)
+            folder.mkdir()
             results.append(_passes(name, Site(pool, folder, model)))
     raise SystemExit(0 if all(results) else "A drill failed.")
 

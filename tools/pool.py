@@ -44,7 +44,8 @@ def namespaces_allowed() -> bool:
 
 class Pool:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.isolated = folder, namespaces_allowed()
+        self.folder = folder
+        self.isolated = namespaces_allowed()
         self.prefix = f"yeto{os.urandom(3).hex()}"
         self.ssh_config = folder / "ssh_config"
         self.addresses = {
@@ -126,7 +127,8 @@ class Pool:
         subprocess.run([servers.program("ip"), "netns", "del", namespace], check=False)
 
     def _node_command(self, name: str) -> list[str]:
-        folder, home = self.folder / name, self.home(name)
+        folder = self.folder / name
+        home = self.home(name)
         (home / "bin").mkdir(parents=True)
         seen_home = self.folder / "private" if self.isolated else home
         env = {"HOME": str(seen_home), "PATH": f"{seen_home}/bin:/usr/bin:/bin", "HF_HUB_OFFLINE": "1"}
@@ -165,7 +167,8 @@ class Pool:
         if self.isolated:
             self._build_network(stack)
         servers.write_key(self.folder / "id")
-        known, config = [], []
+        known = []
+        config = []
         for name, (host, port) in self.addresses.items():
             (self.folder / name).mkdir()
             known.append(

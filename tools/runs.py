@@ -43,10 +43,12 @@ def run_processes(marker: str) -> list[psutil.Process]:
 
 def running(marker: str, kind: str) -> list[psutil.Process]:
     """Those of one kind."""
-    command, found = COMMANDS[kind], []
+    command = COMMANDS[kind]
+    found = []
     for process in run_processes(marker):
         with contextlib.suppress(psutil.Error):
-            found += [process] if process.cmdline()[1 : 1 + len(command)] == command else []
+            if process.cmdline()[1 : 1 + len(command)] == command:
+                found.append(process)
     return found
 
 
@@ -83,23 +85,28 @@ def launch(
     name = f"bench-{os.urandom(4).hex()}"
     where = ["--node-inventory", str(inventory), *options]
     overrides = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
-    started, peak = time.monotonic(), 0
+    started = time.monotonic()
+    peak = 0
     launcher = psutil.Popen(
         [*prefix, *YETO, "rl", "launch", "--run", name, *where, *overrides], stdout=subprocess.PIPE, text=True
     )
-    reached, trainer_gib = {0: 0.0}, dict[int, float]()
+    reached = {0: 0.0}
+    trainer_gib = dict[int, float]()
 
     def note_steps() -> None:
         for line in launcher.stdout:
             print(line, end="", file=sys.stderr)
-            if found := re.match(r"step (\d+)/", line):
+            found = re.match(r"step (\d+)/", line)
+            if found:
                 reached[int(found[1])] = time.monotonic() - started
                 after_step(int(found[1]))
 
-    (reader := threading.Thread(target=note_steps)).start()
+    reader = threading.Thread(target=note_steps)
+    reader.start()
     try:
         while launcher.poll() is None:
-            processes, step = run_processes(name), max(reached) + 1
+            processes = run_processes(name)
+            step = max(reached) + 1
             peak = max(peak, _resident([launcher, *processes]))
             trainer_gib[step] = max(trainer_gib.get(step, 0), _resident(running(name, "rank")) / 2**30)
             if peak > MEMORY_LIMIT:

@@ -28,7 +28,8 @@ def program(name: str) -> str:
         "/usr/sbin",
         os.environ["PATH"],
     ]
-    if found := shutil.which(name, path=":".join(map(str, folders))):
+    found = shutil.which(name, path=":".join(map(str, folders)))
+    if found:
         return found
     raise MissingServer(f"There is no {name}. `make servers` fetches it.")
 
@@ -130,7 +131,8 @@ def sshd_command(folder: Path, host: str, port: int, authorized: Path, env: Mapp
     settings += ["StrictModes no", "UsePAM no", "PasswordAuthentication no", "KbdInteractiveAuthentication no"]
     settings += ["SetEnv " + " ".join(f'"{name}={value}"' for name, value in env.items())]
     for helper, key in (("sshd-session", "SshdSessionPath"), ("sshd-auth", "SshdAuthPath")):  # since OpenSSH 9.8 and 10
-        if (unpacked := SERVERS / "root/usr/lib/openssh" / helper).exists():
+        unpacked = SERVERS / "root/usr/lib/openssh" / helper
+        if unpacked.exists():
             settings.append(f"{key} {unpacked}")
     (folder / "sshd_config").write_text("\n".join(settings) + "\n")
     return [

@@ -13,7 +13,8 @@ from yeto.exchange.speeds import Speeds
 from yeto.exchange.state import RunState, incarnation_of, shard_name
 
 STEPS = 6
-STORM_S, CALM_S = 200, 3000
+STORM_S = 200
+CALM_S = 3000
 """Faults come in the first, and the run must finish within the second. One event takes a second."""
 
 
@@ -41,13 +42,15 @@ def _launch(chance: random.Random) -> Launch:
     }
     islands = [{**kind, **trainer, "role": "trainer", "format": None}]
     islands += [{**kind, "name": name, "cards": {name: 1}, "spares": [name] * (name == "c")} for name in "abc"]
-    specs, data = [IslandSpec.model_validate(each) for each in islands], Dataset(digest="d", rows=7)
+    specs = [IslandSpec.model_validate(each) for each in islands]
+    data = Dataset(digest="d", rows=7)
     return Launch(yeto_version="0", job=job, model_identity="m", data=data, islands=specs, formats=["w4a8"])
 
 
 class World:
     def __init__(self, seed: int) -> None:
-        self.chance, self.now = random.Random(seed), 0
+        self.chance = random.Random(seed)
+        self.now = 0
         self.state = RunState().after(_launch(self.chance))
         self.job = self.state.spec.job
         self.shards: dict[str, list[Group]] = defaultdict(list)
@@ -64,18 +67,21 @@ class World:
         return self.now not in self.down.get(node, ())
 
     def works(self, island: str) -> bool:
-        nodes, incarnation = self.state.placements.get(island), self.state.incarnations.get(island)
+        nodes = self.state.placements.get(island)
+        incarnation = self.state.incarnations.get(island)
         return bool(nodes and all(map(self.is_up, nodes))) and incarnation not in {*self.crashed, *self.frozen}
 
     def strike(self) -> None:
-        node, kind = self.chance.choice(self.state.spec.nodes), self.chance.random()
+        node = self.chance.choice(self.state.spec.nodes)
+        kind = self.chance.random()
         own = [self.state.incarnations[name] for name, nodes in self.state.placements.items() if node in nodes]
         if kind < 0.4 and self.is_up(node):
             self.down[node] = range(self.now, self.now + self.chance.randint(5, 80))
         elif kind < 0.8 or node != "a":
             self.crashed |= dict.fromkeys(own, node)
         else:  # nothing finds it, so its grants must move once another sampler has shown its pace
-            self.frozen |= set(own) if any(shard.startswith("b") for shard in self.shards) else set()
+            if any(shard.startswith("b") for shard in self.shards):
+                self.frozen |= set(own)
 
     def agent(self) -> None:
         node = self.chance.choice(self.state.spec.nodes)
@@ -89,11 +95,13 @@ class World:
         shard = self.chance.choice(
             [*self.state.positions, *(shard_name(name, self.state.incarnations.get(name, 0)) for name in "abc")]
         )
-        name, is_current = shard.partition("/")[0], incarnation_of(shard) in self.state.incarnations.values()
+        name = shard.partition("/")[0]
+        is_current = incarnation_of(shard) in self.state.incarnations.values()
         if shard not in self.state.positions or not (self.works(name) if is_current else self.chance.random() < 0.1):
             return
         done = {group.prompt for group in self.shards.get(shard, ())}
-        if mine := [each for each in self.state.open.values() if each.sampler == name and each.prompt not in done]:
+        mine = [each for each in self.state.open.values() if each.sampler == name and each.prompt not in done]
+        if mine:
             grant = self.chance.choice(mine)
             release = self.chance.randint(grant.oldest_release, self.state.released_step or 0)
             answer = Answer(
@@ -115,8 +123,10 @@ class World:
             for group in self.shards.get(shard, [])[merging.next_position(self.state, shard) :]:
                 merging.receive(self.state, shard, group)
                 speeds.heard(shard.partition("/")[0], 1.0, self.now)
-            drained |= {shard} if incarnation_of(shard) not in self.state.incarnations.values() else set()
-        if drop := merging.drops(self.state):
+            if incarnation_of(shard) not in self.state.incarnations.values():
+                drained.add(shard)
+        drop = merging.drops(self.state)
+        if drop:
             self.fates.update(list(drop.reasons))
             self.enter(drop)
         stalled = speeds.stalled(self.state, merging.delivered, self.now)
@@ -124,7 +134,8 @@ class World:
         self.step(merging)
 
     def step(self, merging: merge.Merge) -> None:
-        state, rollout = self.state, self.job.rollout
+        state = self.state
+        rollout = self.job.rollout
         require(len(state.open) <= (self.job.release.every + rollout.staleness) * rollout.prompts_per_step, "budget")
         if state.trained_steps < state.entered_steps:
             if self.job.releases_after(state.entered_steps):
@@ -167,6 +178,7 @@ def broken_schedules(seeds: range) -> dict[int, str]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--schedules", type=int, default=10_000)
-    broken = broken_schedules(range(count := parser.parse_args().schedules))
+    count = parser.parse_args().schedules
+    broken = broken_schedules(range(count))
     print(f"{len(broken)} of {count} schedules broke an invariant. {broken or ''}")
     raise SystemExit(bool(broken))

@@ -50,7 +50,11 @@ def living_descendants(pid: int) -> list[psutil.Process]:
 
 def marked(variable: str, value: str) -> list[psutil.Process]:
     """The living processes that inherited that mark, whoever their parent is now."""
-    return [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get(variable) == value]
+    return [
+        process
+        for process in psutil.process_iter(["environ"])
+        if (process.info["environ"] or {}).get(variable) == value
+    ]
 
 
 def kill_all(processes: list[psutil.Process]) -> None:

@@ -9,7 +9,8 @@ from yeto.exchange.assignment import CardWatch
 from yeto.hardware.health import card_commands, cards_from, check_link, is_faulty, link_commands
 from yeto.hardware.smi import CardToolError
 
-BAD_CHECKS, GOOD_CHECKS = 2, 3
+BAD_CHECKS = 2
+GOOD_CHECKS = 3
 """In a row, before a node is quarantined and before it comes back. One bad reading may be the tool's."""
 
 
@@ -23,7 +24,7 @@ def _output(command: list[str]) -> dict[str, Any]:
 
 def find_fault(watch: CardWatch) -> str | None:
     try:
-        cards = {each.index: each for each in cards_from(watch.family, list(map(_output, card_commands(watch.family))))}
+        cards = {card.index: card for card in cards_from(watch.family, list(map(_output, card_commands(watch.family))))}
     except CardToolError as error:
         return str(error)
     for index in watch.cards:

@@ -44,7 +44,8 @@ def placed_command(plan: WorkerPlan, state: RunState, node: str) -> list[str]:
 
 class Agent:
     def __init__(self, assignment: Assignment) -> None:
-        self.assignment, self.node = assignment, assignment.node
+        self.assignment = assignment
+        self.node = assignment.node
         self.run = assignment.open_run()
         self.journal = Journal(self.run)
         self.faults = self.journal.refresh().spec.job.faults
@@ -89,19 +90,22 @@ class Agent:
 
     def _enter_decisions(self) -> RunState | None:
         """None if this node is to leave a run that goes on."""
-        state, now = self.journal.refresh(), time.monotonic()
+        state = self.journal.refresh()
+        now = time.monotonic()
         if self.terminated.is_set() and self._is_wanted(state):
             state = self.journal.append(lambda state: on_sigterm(state, self.node))
             if not state.stopping:
                 return None
         if now - self.last_beat > _OWN_STALL_S:  # others can't be blamed for time in which we could not look
-            self.heard, self.silence, self.last_free = (None, now), {}, now
+            self.heard = (None, now)
+            self.silence = {}
+            self.last_free = now
             for child in self.children.values():
                 child.excuse()
         if not self._is_wanted(state) or not is_halted(state):
             self.last_free = now
         faults = {
-            each.incarnation: fault for each in self.children.values() if (fault := each.fault(self.faults.hang_s))
+            child.incarnation: fault for child in self.children.values() if (fault := child.fault(self.faults.hang_s))
         }
         card_fault = self.cards.fault and f"On {self.node}: {self.cards.fault}"
         seen = Observations(
@@ -119,7 +123,8 @@ class Agent:
         for plan in self.assignment.workers:
             wanted = state.incarnations[plan.island] if self.node in state.placements.get(plan.island, ()) else None
             rescues = state.spec.job.rescues and plan.island == state.spec.trainer.name
-            if (child := self.children.get(plan.island)) and child.incarnation != wanted:
+            child = self.children.get(plan.island)
+            if child and child.incarnation != wanted:
                 if rescues and child.is_leaving(state.spec.job.checkpoint.grace_s):
                     continue
                 del self.children[plan.island]
@@ -144,15 +149,18 @@ class Agent:
     def _listen(self, state: RunState) -> None:
         """Silence is measured on our own clock."""
         self.silence = {}
-        if peer := watched_node(state, self.node):
+        peer = watched_node(state, self.node)
+        if peer:
             found = read_heartbeat(self.run, peer, state.agents[peer])
-            sign, now = (peer, state.agents[peer], found and found[0].counter), time.monotonic()
+            sign = (peer, state.agents[peer], found and found[0].counter)
+            now = time.monotonic()
             if sign != self.heard[0] or now - self.last_beat > _OWN_STALL_S:
                 self.heard = sign, now
             self.silence = {peer: now - self.heard[1]}
 
     def _beat(self, exited: bool = False) -> None:
-        self.beats, self.last_beat = self.beats + 1, time.monotonic()
+        self.beats = self.beats + 1
+        self.last_beat = time.monotonic()
         for child in self.children.values():
             child.ship_log()
         if self.journal.state.agents.get(self.node) in (None, self.assignment.launch):  # or the key is a newer agent's

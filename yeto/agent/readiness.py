@@ -96,7 +96,8 @@ def answer(questions: ReadinessRequest) -> ReadinessReport:
         raise BadInput(
             f"It cannot write to checkpoint.store, {questions.checkpoints}. Make that folder, and mount it there."
         )
-    store, cache = open_store(questions.store, WORKER_PATIENCE), Path(questions.work_dir, "models")
+    store = open_store(questions.store, WORKER_PATIENCE)
+    cache = Path(questions.work_dir, "models")
     found = {name: path for name, source in questions.folders.items() if (path := _find(source, store, cache))}
     config = census = None
     if found and found.keys() == questions.folders.keys():

@@ -29,7 +29,7 @@ class Observations:
 def watched_node(state: RunState, node: str) -> str | None:
     """Each node watches the next one that is not lost, so the requests per node don't grow with the pool."""
     nodes = [
-        each for each in state.spec.nodes if each == node or not (out := state.excluded.get(each)) or out.why != "lost"
+        name for name in state.spec.nodes if name == node or not (out := state.excluded.get(name)) or out.why != "lost"
     ]
     return nodes[(nodes.index(node) + 1) % len(nodes)] if len(nodes) > 1 else None
 
@@ -97,7 +97,8 @@ def on_agent_failure(state: RunState, fault: Fault, launch: int) -> Exclude | En
 
 
 def _about_nodes(state: RunState, seen: Observations) -> Entry | None:
-    if own := state.excluded.get(seen.node):
+    own = state.excluded.get(seen.node)
+    if own:
         if own.why == "lost" or (own.why == "card" and seen.cards_are_well):
             return Readmit(node=seen.node)
     elif seen.card_fault:
@@ -111,7 +112,8 @@ def _about_nodes(state: RunState, seen: Observations) -> Entry | None:
 
 def _about_placements(state: RunState) -> Entry | None:
     for island in state.spec.islands:
-        if (nodes := placement(state, island)) != state.placements.get(island.name):
+        nodes = placement(state, island)
+        if nodes != state.placements.get(island.name):
             return Start(island=island.name, nodes=nodes)
     return None
 
@@ -134,7 +136,7 @@ def _about_faults(state: RunState, faults: Mapping[str, Fault]) -> Entry | None:
 def _given_up(state: RunState, seen: Observations) -> Entry | None:
     if _can_work(state) or seen.halted_s <= state.spec.job.faults.hang_s:
         return None
-    causes = " ".join(each.fault.what for each in state.excluded.values())
+    causes = " ".join(exclusion.fault.what for exclusion in state.excluded.values())
     return End(
         state="failed", reason=f"It cannot go on without {some(state.excluded)}. {causes} Mend that, and launch again."
     )

@@ -22,7 +22,9 @@ def _without_secrets(text: str) -> str:
 
 class WorkerLog:
     def __init__(self, path: Path, run: Run, island: str, node: str, incarnation: int) -> None:
-        self.path, self._run, self._owner = path, run, (island, node, incarnation)
+        self.path = path
+        self._run = run
+        self._owner = (island, node, incarnation)
         self._shipped = self._chunks = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -47,4 +49,5 @@ class WorkerLog:
             if not data:
                 return
             write_chunk(self._run, *self._owner, self._chunks, _without_secrets(self._decoder.decode(data)))
-            self._shipped, self._chunks = self._shipped + len(data), self._chunks + 1
+            self._shipped = self._shipped + len(data)
+            self._chunks = self._chunks + 1

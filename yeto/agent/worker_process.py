@@ -38,11 +38,14 @@ _TORCHRUN_EPILOGUE = re.compile(r"^[WE]\d{4} .*torch/distributed/elastic", re.MU
 
 class WorkerProcess:
     def __init__(self, plan: WorkerPlan, argv: list[str], incarnation: int, run: Run, node: str) -> None:
-        self.plan, self.incarnation, self.node = plan, incarnation, node
+        self.plan = plan
+        self.incarnation = incarnation
+        self.node = node
         self.folder = island_folder(incarnation)
         self.log = WorkerLog(self.folder / "worker.log", run, plan.island, node, incarnation)
         self.process: subprocess.Popen[bytes] | None = None
-        self._tick, self._ticked_at = last_tick(incarnation), time.monotonic()
+        self._tick = last_tick(incarnation)
+        self._ticked_at = time.monotonic()
         self._fault: tuple[Fault, float] | None = None
         self._dismissed_at: float | None = None
         self._never_started = "lost its agent"
@@ -70,7 +73,7 @@ class WorkerProcess:
     def _pids(self) -> list[int]:
         if not self.process or not self.is_running:
             return []
-        return [self.process.pid, *(each.pid for each in living_descendants(self.process.pid))]
+        return [self.process.pid, *(child.pid for child in living_descendants(self.process.pid))]
 
     def report(self) -> Worker:
         return Worker(incarnation=self.incarnation, pids=self._pids(), progress=ProgressFile(self.incarnation).read())
@@ -86,8 +89,10 @@ class WorkerProcess:
     def fault(self, hang_s: float) -> Fault | None:
         """A trainer's other nodes finish a moment before its first enters the end, so status 0 is no fault."""
         now = time.monotonic()
-        if (tick := last_tick(self.incarnation)) != self._tick:
-            self._tick, self._ticked_at = tick, now
+        tick = last_tick(self.incarnation)
+        if tick != self._tick:
+            self._tick = tick
+            self._ticked_at = now
         if self._fault is None:
             if not self.is_running and (not self.process or self.process.returncode):
                 self._fault = self._obituary(), now
@@ -115,9 +120,11 @@ class WorkerProcess:
         return Fault(node=self.node, what=what, kind="hang", remedy="`yeto rl logs` has the stacks of its threads.")
 
     def _obituary(self) -> Fault:
-        status, text = self.process.returncode if self.process else None, self.log.tail()
+        status = self.process.returncode if self.process else None
+        text = self.log.tail()
         how = self._never_started if status is None else f"exited with status {status}"
-        if epilogue := _TORCHRUN_EPILOGUE.search(text):
+        epilogue = _TORCHRUN_EPILOGUE.search(text)
+        if epilogue:
             first = re.search(r"Root Cause.*?rank\s*: (\d+).*?exitcode\s*: (-?\d+)", text, re.DOTALL)
             text = text[: epilogue.start()]
             if first:

@@ -18,7 +18,8 @@ def overlong_penalty(length: int, limit: int, buffer: int, factor: float) -> flo
 
 
 def advantages_of(group: Group, job: Job) -> list[float]:
-    settings, limit = job.algorithm, job.rollout.max_new_tokens
+    settings = job.algorithm
+    limit = job.rollout.max_new_tokens
     rewards = [
         answer.reward + overlong_penalty(len(answer.tokens), limit, settings.overlong_buffer, settings.overlong_penalty)
         for answer in group.answers

@@ -32,7 +32,8 @@ def clipped_policy_loss(
     dual_clip: float | None = 3.0,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The loss, where the clip acts, and where the dual clip does."""
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    plain = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
     loss = torch.maximum(plain, clipped)
     bounded = (advantages < 0) & (loss > -advantages * (dual_clip or 0)) & (dual_clip is not None)
     return torch.where(bounded, -advantages * (dual_clip or 0), loss), clipped > plain, bounded

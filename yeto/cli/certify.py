@@ -35,14 +35,15 @@ def _outcome(journal: "Journal", inventory: "Inventory") -> dict[str, Any]:
         follow(journal, say)
     finally:
         asyncio.run(clear_nodes(journal.run, end_run(journal, say, at_once=True), inventory))
-    status, audit = read_status(journal), audit_run(journal)
+    status = read_status(journal)
+    audit = audit_run(journal)
     metrics = read_metrics(journal.run, range(1, status.step + 1))
-    samplers = [each for each in status.islands if each.role == "sampler" and each.nodes]
+    samplers = [island for island in status.islands if island.role == "sampler" and island.nodes]
     checks = {
         "the trainer took every step": status.state == "finished",
-        "the weights moved": any(each["actor/grad_norm"] for each in metrics),
-        "each engine loaded, changed weights and passed the probe": all(each.release for each in samplers),
-        "nothing had to be restarted": not any(each.restarts for each in status.islands),
+        "the weights moved": any(record["actor/grad_norm"] for record in metrics),
+        "each engine loaded, changed weights and passed the probe": all(sampler.release for sampler in samplers),
+        "nothing had to be restarted": not any(island.restarts for island in status.islands),
         "a checkpoint was saved": status.checkpoint is not None,
         "the audit is clean": audit.ok,
     }
@@ -72,10 +73,8 @@ def certify(
     from yeto.store.opening import with_environment
 
     inventory = load_inventory(node_inventory)
-    address, nodes = (
-        with_environment(store_address(store, inventory)),
-        [each.model_dump(include=set(_SHARED_KEYS)) for each in inventory.nodes],
-    )
+    address = with_environment(store_address(store, inventory))
+    nodes = [node.model_dump(include=set(_SHARED_KEYS)) for node in inventory.nodes]
     report: dict[str, Any] = {
         "format_version": 1,
         "yeto": __version__,
@@ -87,11 +86,13 @@ def certify(
 
     def note(preflight: Preflight) -> None:
         say(preflight_text(preflight))
-        report["versions"] = {name: each.probe.versions for name, each in preflight.reports.items() if each.probe}
+        report["versions"] = {
+            name: node_report.probe.versions for name, node_report in preflight.reports.items() if node_report.probe
+        }
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         stack.callback(lambda: output.write_text(json_text(report) + "\n", encoding="utf-8"))
-        job = load_job(write_specimen(Path(scratch), sum(len(each.members) for each in inventory.samplers)))
+        job = load_job(write_specimen(Path(scratch), sum(len(island.members) for island in inventory.samplers)))
         try:
             inputs = read_inputs(job, inventory, cache_folder() / "censuses")
             report |= _outcome(

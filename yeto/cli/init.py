@@ -24,11 +24,8 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
         hint = f"# yaml-language-server: $schema={_SCHEMAS[path.name]}.schema.json\n" if path.name in _SCHEMAS else ""
         files[path.name] = hint + path.read_text(encoding="utf-8").replace("inventories/", "")
     for name, text in files.items():
-        if (
-            (path := folder / name).exists()
-            and not name.endswith(".schema.json")
-            and path.read_bytes() != text.encode()
-        ):
+        path = folder / name
+        if path.exists() and not name.endswith(".schema.json") and path.read_bytes() != text.encode():
             raise BadInput(f"{path}: exists, and would be lost. Name another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():

@@ -84,7 +84,8 @@ def _accompany(run: "Run", inventory: "Inventory", detach: bool, as_json: bool) 
     from yeto.pool.stopping import clear_nodes
     from yeto.report.status import read_status
 
-    journal, tell = Journal(run), say if as_json else show
+    journal = Journal(run)
+    tell = say if as_json else show
     if len({island.format for island in journal.refresh().spec.islands} - {None}) > 1:
         say(
             f"The samplers' formats differ. The trainer follows {journal.state.spec.grid or 'no'} grid, "

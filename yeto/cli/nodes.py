@@ -41,8 +41,8 @@ def check(
     inventory = load_inventory(node_inventory)
     if offline:
         islands = [
-            {"name": each.name, "role": each.role, "nodes": [m.node.name for m in each.members]}
-            for each in inventory.islands
+            {"name": island.name, "role": island.role, "nodes": [m.node.name for m in island.members]}
+            for island in inventory.islands
         ]
         if as_json:
             print_json({"ok": True, "nodes": [_described(node) for node in inventory.nodes], "islands": islands})
@@ -63,13 +63,13 @@ def check(
     nodes = [
         {
             "name": name,
-            "ok": not each.problems,
-            "problems": each.problems,
-            "warnings": each.warnings,
-            "cards": each.cards,
+            "ok": not report.problems,
+            "problems": report.problems,
+            "warnings": report.warnings,
+            "cards": report.cards,
         }
-        | {"versions": each.probe.versions if each.probe else {}}
-        for name, each in preflight.reports.items()
+        | {"versions": report.probe.versions if report.probe else {}}
+        for name, report in preflight.reports.items()
     ]
     print_json(
         {
@@ -148,12 +148,14 @@ def read_cards(
         raise smi.CardToolError(f"{file}: {error}") from None
     catalog = Catalog()
     cards = [
-        {**asdict(each), "card": known.name if (known := catalog.find(each.model or "")) else None} for each in readings
+        {**asdict(reading), "card": known.name if (known := catalog.find(reading.model or "")) else None}
+        for reading in readings
     ]
     columns = ("index", "name", "card", "memory_total_mib", "memory_used_mib", "health")
-    print_json({"cards": cards}) if as_json else show(
-        table([name.upper() for name in columns], ([card[name] for name in columns] for card in cards))
-    )
+    if as_json:
+        print_json({"cards": cards})
+    else:
+        (show(table([name.upper() for name in columns], ([card[name] for name in columns] for card in cards))))
 
 
 @app.command()
@@ -170,7 +172,8 @@ def readmit(
     from yeto.exchange.entries import Readmit
 
     journal = open_journal(run, store, node_inventory)
-    if node not in (excluded := journal.refresh().excluded):
+    excluded = journal.refresh().excluded
+    if node not in excluded:
         raise BadInput(
             f"The run {journal.run.name} has not excluded {quoted(node)}. It is without: {some(excluded) or 'no node'}."
         )

@@ -45,7 +45,7 @@ def store_address(url: str | None, inventory: "Inventory | None") -> "StoreAddre
     known = [address for address in (inventory and inventory.store, last and last.store) if address]
     if url:
         named = parse_store_url(url)
-        same_bucket = (each for each in known if each.url.split("/")[:3] == named.url.split("/")[:3])
+        same_bucket = (address for address in known if address.url.split("/")[:3] == named.url.split("/")[:3])
         same_kind = (
             inventory.store if inventory and inventory.store and inventory.store.scheme == named.scheme else None
         )

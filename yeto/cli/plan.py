@@ -28,7 +28,8 @@ def plan(
     inventory = load_inventory(node_inventory)
     settings = load_job(job or inventory.job, overrides or ())
     found = make_plan(inventory, settings, cache_folder() / "censuses")
-    found |= {"verl": verl_overrides(found, inventory, settings)} if verl else {}
+    if verl:
+        found["verl"] = verl_overrides(found, inventory, settings)
     for warning in found["warnings"]:
         say(f"warning: {warning}")
     if as_json:
@@ -44,15 +45,16 @@ def _terms(terms: dict[str, float]) -> str:
 
 
 def _text(found: dict[str, Any], model: str) -> str:
-    chosen, checkpoint = found["modes"][found["offload"]], found["checkpoint"]
+    chosen = found["modes"][found["offload"]]
+    checkpoint = found["checkpoint"]
     modes = [
         (
             name,
-            each["device_gib"] or None,
-            each["host_gib"],
-            ("yes, chosen" if each is chosen else "yes") if each["fits"] else "no",
+            mode["device_gib"] or None,
+            mode["host_gib"],
+            ("yes, chosen" if mode is chosen else "yes") if mode["fits"] else "no",
         )
-        for name, each in found["modes"].items()
+        for name, mode in found["modes"].items()
     ]
     columns = (
         "name",
@@ -73,10 +75,10 @@ def _text(found: dict[str, Any], model: str) -> str:
         *([f"GiB on a card: {_terms(chosen['device'])}"] if chosen["device"] else []),
         f"GiB on the host, for each rank: {_terms(chosen['host_per_rank'])}",
         "",
-        table(header, ([each.get(column) for column in columns] for each in found["samplers"])),
+        table(header, ([sampler.get(column) for column in columns] for sampler in found["samplers"])),
         "",
         "A release's files: "
-        + ", ".join(f"{size(each)} in {format}" for format, each in found["release_bytes"].items()),
+        + ", ".join(f"{size(byte_count)} in {format}" for format, byte_count in found["release_bytes"].items()),
         f"A checkpoint: {size(checkpoint['bytes'])}, about {duration(checkpoint['seconds'])} in the background; "
         f"{checkpoint['store_gib']:g} GiB in the store",
         f"Disk on a trainer node: {found['trainer_disk_gib']:g} GiB",

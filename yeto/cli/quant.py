@@ -173,9 +173,10 @@ def calibrate(
     done = calibration.calibrate(
         source, destination, texts, tokens=tokens, scheme=scheme.value if scheme else "w4a8", progress=say
     )
-    print_json(done) if as_json else show(
-        f"Wrote factors for {done.modules:,} modules to {destination}, from {done.tokens:,} tokens."
-    )
+    if as_json:
+        print_json(done)
+    else:
+        (show(f"Wrote factors for {done.modules:,} modules to {destination}, from {done.tokens:,} tokens."))
 
 
 @app.command()

@@ -30,7 +30,10 @@ def report(
     names: list[str | None] = [*dict.fromkeys(runs)] if runs else [None]
     journals = [open_journal(name, store, node_inventory) for name in names]
     output.write_text(render_page(journals), encoding="utf-8")
-    print_json({"path": output, "runs": [each.run.name for each in journals]}) if as_json else show(f"Wrote {output}.")
+    if as_json:
+        print_json({"path": output, "runs": [journal.run.name for journal in journals]})
+    else:
+        show(f"Wrote {output}.")
 
 
 @app.command()
@@ -53,7 +56,8 @@ def track(
     journal = open_journal(run, store, node_inventory)
     with contextlib.ExitStack() as stack:
         sinks = [stack.enter_context(trackers.tensorboard(tensorboard, journal))] if tensorboard else []
-        sinks += [stack.enter_context(trackers.weights_and_biases(wandb, journal))] if wandb else []
+        if wandb:
+            sinks.append(stack.enter_context(trackers.weights_and_biases(wandb, journal)))
         copier = trackers.Copier(journal, sinks)
         for _ in statuses(journal):
             copier.copy_news()

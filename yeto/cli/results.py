@@ -42,7 +42,10 @@ def metrics(
     journal = open_journal(run, store, node_inventory)
     if validation:
         found = read_validations(journal.run)
-        print_json(found) if as_json else show("\n".join(map(validation_text, found)) or "There is no validation yet.")
+        if as_json:
+            print_json(found)
+        else:
+            show("\n".join(map(validation_text, found)) or "There is no validation yet.")
         return
     records = read_metrics(journal.run, range(1, journal.refresh().trained_steps + 1))
     if as_json:
@@ -50,7 +53,7 @@ def metrics(
     elif pairs:
         show("\n".join(map(pairs_text, records)))
     else:
-        show(table(_COLUMNS, ([figure(each.get(name)) for name in _COLUMNS] for each in records)))
+        show(table(_COLUMNS, ([figure(record.get(name)) for name in _COLUMNS] for record in records)))
 
 
 @app.command()
@@ -71,18 +74,19 @@ def samples(
 
     if best and worst:
         raise BadInput("--best and --worst exclude each other. Give one of the two.")
-    found, row = read_samples(open_journal(run, store, node_inventory), step), None
+    found = read_samples(open_journal(run, store, node_inventory), step)
+    row = None
     if best or worst:
-        found = sorted(found, key=lambda each: (each.reward, each.advantage), reverse=bool(best))[: best or worst]
+        found = sorted(found, key=lambda sample: (sample.reward, sample.advantage), reverse=bool(best))[: best or worst]
     if as_json:
         print_json(found)
         return
-    for each in found:
-        if each.row != row:
-            show(f"\nstep {each.step}, row {(row := each.row)}, truth {each.ground_truth!r}")
-            show("\n".join(f"  {message['role']}: {_indented(message['content'])}" for message in each.prompt))
-        ending = " [truncated]" if each.truncated else ""
-        show(f"  reward {each.reward:g}, advantage {each.advantage:+.2f}: {_indented(each.answer)}{ending}")
+    for sample in found:
+        if sample.row != row:
+            show(f"\nstep {sample.step}, row {(row := sample.row)}, truth {sample.ground_truth!r}")
+            show("\n".join(f"  {message['role']}: {_indented(message['content'])}" for message in sample.prompt))
+        ending = " [truncated]" if sample.truncated else ""
+        show(f"  reward {sample.reward:g}, advantage {sample.advantage:+.2f}: {_indented(sample.answer)}{ending}")
 
 
 def _indented(text: str) -> str:
@@ -112,13 +116,13 @@ def audit(
     )
     rows = [
         (
-            time.strftime("%m-%d %H:%M:%S", time.localtime(each.time)),
-            figure(each.seconds_lost),
-            each.action,
-            each.why,
-            each.what,
+            time.strftime("%m-%d %H:%M:%S", time.localtime(recovery.time)),
+            figure(recovery.seconds_lost),
+            recovery.action,
+            recovery.why,
+            recovery.what,
         )
-        for each in found.recoveries
+        for recovery in found.recoveries
     ]
     if rows:
         show(table(("WHEN", "SECONDS LOST", "ACTION", "WHY", "WHAT"), rows))

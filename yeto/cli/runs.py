@@ -32,7 +32,8 @@ def status(
     from yeto.report.status import read_status
 
     journal = open_journal(run, store, node_inventory)
-    found, shown = read_status(journal), None
+    found = read_status(journal)
+    shown = None
     with (
         live_text(on_stderr=False)
         if watch and sys.stdout.isatty() and not as_json
@@ -57,16 +58,19 @@ def list_(store: StoreOption = None, node_inventory: MaybeInventory = None, as_j
     runs = list_runs(open_named_store(store, node_inventory))
     rows = [
         (
-            each.run,
-            each.state,
-            f"{each.step}/{each.steps}",
-            figure(each.reward),
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(each.launched)),
-            each.model,
+            summary.run,
+            summary.state,
+            f"{summary.step}/{summary.steps}",
+            figure(summary.reward),
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(summary.launched)),
+            summary.model,
         )
-        for each in runs
+        for summary in runs
     ]
-    print_json(runs) if as_json else show(table(("RUN", "STATE", "STEP", "REWARD", "LAUNCHED", "MODEL"), rows))
+    if as_json:
+        print_json(runs)
+    else:
+        show(table(("RUN", "STATE", "STEP", "REWARD", "LAUNCHED", "MODEL"), rows))
 
 
 @app.command()
@@ -87,14 +91,18 @@ def logs(
 
     journal = open_journal(run, store, node_inventory)
     if island is not None and island not in (
-        known := {*journal.refresh().starts, *(each.name for each in journal.state.spec.islands)}
+        known := {*journal.refresh().starts, *(spec.name for spec in journal.state.spec.islands)}
     ):
         raise BadInput(f"The run {journal.run.name} has no island {island!r}. {suggestion(island, sorted(known))}")
-    reader, lines = LogReader(journal.run, island), list[Line]()
+    reader = LogReader(journal.run, island)
+    lines = list[Line]()
 
     def take() -> None:
         for line in reader.new_lines():
-            lines.append(line) if as_json else show(f"[{line.island}@{line.node}] {line.text}")
+            if as_json:
+                lines.append(line)
+            else:
+                show(f"[{line.island}@{line.node}] {line.text}")
 
     if follow and not journal.refresh().end:
         for _ in statuses(journal):
@@ -125,12 +133,14 @@ def stop(
     from yeto.report.status import read_status
 
     journal = open_journal(run, store, node_inventory)
-    inventory, last = load_inventory(node_inventory) if node_inventory else None, LastLaunch.load()
+    inventory = load_inventory(node_inventory) if node_inventory else None
+    last = LastLaunch.load()
     state = end_run(journal, say, at_once=now)
     if not inventory and last and (last.run, last.store.url) == (journal.run.name, journal.run.store.url):
         with contextlib.suppress(BadInput):
             inventory = load_inventory(Path(last.inventory))
-    if doubtful := asyncio.run(clear_nodes(journal.run, state, inventory)):
+    doubtful = asyncio.run(clear_nodes(journal.run, state, inventory))
+    if doubtful:
         fix = (
             "Repeat this once they can be reached."
             if inventory
@@ -141,9 +151,10 @@ def stop(
             f"processes are gone. {fix}"
         )
     found = read_status(journal)
-    print_json(found) if as_json else show(
-        f"The run {found.run} has {found.state} at step {found.step}, and has left its nodes."
-    )
+    if as_json:
+        print_json(found)
+    else:
+        (show(f"The run {found.run} has {found.state} at step {found.step}, and has left its nodes."))
 
 
 @app.command()
@@ -167,11 +178,13 @@ def prune(
         raise BadInput("--all removes a whole run, so name it: yeto rl prune RUN --all")
     journal = open_journal(run, store, node_inventory)
     objects = removable(journal, everything=everything)
-    total = sum(each.size for each in objects)
+    total = sum(listed.size for listed in objects)
     if objects and not as_json:
-        show(table(("KEY", "SIZE"), ((each.key, size(each.size)) for each in objects)))
+        show(table(("KEY", "SIZE"), ((listed.key, size(listed.size)) for listed in objects)))
     aborted = remove(journal, objects) if yes else 0
     if as_json:
-        print_json({"removed": yes, "bytes": total, "keys": [each.key for each in objects], "aborted_uploads": aborted})
+        print_json(
+            {"removed": yes, "bytes": total, "keys": [listed.key for listed in objects], "aborted_uploads": aborted}
+        )
     else:
         say(f"{'Removed' if yes else 'With --yes, this removes'} {len(objects)} objects, {size(total)}.")

@@ -51,14 +51,17 @@ def check(
     from yeto.store.guarantees import check_guarantees
 
     results = check_guarantees(_open(url, endpoint, region, credentials_file))
-    passed = not any(each.problem for each in results)
+    passed = not any(guarantee.problem for guarantee in results)
     if as_json:
         print_json({"ok": passed, "checks": results})
     else:
         show(
             table(
                 ("CHECK", "RESULT"),
-                ((each.name, f"FAILED: {each.problem}" if each.problem else "ok") for each in results),
+                (
+                    (guarantee.name, f"FAILED: {guarantee.problem}" if guarantee.problem else "ok")
+                    for guarantee in results
+                ),
             )
         )
     raise typer.Exit(0 if passed else 1)
@@ -80,6 +83,7 @@ def bench(
     from yeto.store.bench import measure
 
     results = measure(_open(url, endpoint, region, credentials_file), mib)
-    print_json(results) if as_json else show(
-        table(("FIGURE", "VALUE"), ((name, f"{value:.1f}") for name, value in results.items()))
-    )
+    if as_json:
+        print_json(results)
+    else:
+        (show(table(("FIGURE", "VALUE"), ((name, f"{value:.1f}") for name, value in results.items()))))

@@ -16,9 +16,12 @@ _SHOWN_ISLANDS = 10
 
 def progress_text(status: "Status") -> str:
     parts = [f"step {status.step}/{status.steps}"]
-    parts += [] if status.reward is None else [f"reward {status.reward:.3f}"]
-    parts += [f"{status.seconds_per_step:.1f} s/step"] if status.seconds_per_step else []
-    parts += [f"{duration(status.seconds_left)} left"] if status.seconds_left else []
+    if status.reward is not None:
+        parts.append(f"reward {status.reward:.3f}")
+    if status.seconds_per_step:
+        parts.append(f"{status.seconds_per_step:.1f} s/step")
+    if status.seconds_left:
+        parts.append(f"{duration(status.seconds_left)} left")
     return "  ".join(parts)
 
 
@@ -38,9 +41,10 @@ def validation_text(record: dict[str, object]) -> str:
 
 
 def _trend(values: list[float]) -> str:
-    low, span = min(values), max(values) - min(values) or 1
+    low = min(values)
+    span = max(values) - min(values) or 1
     return (
-        f"reward {values[0]:.3f} {''.join(_BARS[round((each - low) / span * 7)] for each in values)} {values[-1]:.3f}"
+        f"reward {values[0]:.3f} {''.join(_BARS[round((value - low) / span * 7)] for value in values)} {values[-1]:.3f}"
     )
 
 
@@ -64,14 +68,16 @@ def _island_row(each: "IslandStatus", grid: str | None) -> tuple[object, ...]:
 def status_text(status: "Status") -> str:
     """One screen, however many islands there are. Those in trouble come first."""
     islands = sorted(
-        status.islands, key=lambda each: (each.role != "trainer", each.state == "running" and not each.problem)
+        status.islands, key=lambda island: (island.role != "trainer", island.state == "running" and not island.problem)
     )
     lines = [
         f"{status.run}: {status.state}  {progress_text(status)}" + (f"  cost {status.cost:,.2f}" if status.cost else "")
     ]
-    lines += [_trend(status.reward_trend)] if len(status.reward_trend) > 1 else []
+    if len(status.reward_trend) > 1:
+        lines.append(_trend(status.reward_trend))
     lines += map(validation_text, status.validation[:3])
-    lines += [f"waiting for {status.waiting_for}"] if status.waiting_for else []
+    if status.waiting_for:
+        lines.append(f"waiting for {status.waiting_for}")
     header = (
         "ISLAND",
         "STATE",
@@ -86,23 +92,23 @@ def status_text(status: "Status") -> str:
         "RESTARTS",
         "WAITS FOR",
     )
-    lines += ["", table(header, (_island_row(each, status.grid) for each in islands[:_SHOWN_ISLANDS]))]
-    lines += [f"and {len(islands) - _SHOWN_ISLANDS} more, which --json lists"] if len(islands) > _SHOWN_ISLANDS else []
-    notes = [status.limit, *(f"warning: {each}" for each in status.warnings), status.reason]
-    notes += (
-        [f"{status.dropped} prompts were dropped or filtered; `yeto rl logs` has the drops' reasons."]
-        if status.dropped
-        else []
-    )
-    notes += [f"{each.name}: {each.problem}" for each in islands[:_SHOWN_ISLANDS] if each.problem]
+    lines += ["", table(header, (_island_row(island, status.grid) for island in islands[:_SHOWN_ISLANDS]))]
+    if len(islands) > _SHOWN_ISLANDS:
+        lines.append(f"and {len(islands) - _SHOWN_ISLANDS} more, which --json lists")
+    notes = [status.limit, *(f"warning: {warning}" for warning in status.warnings), status.reason]
+    if status.dropped:
+        notes.append(f"{status.dropped} prompts were dropped or filtered; `yeto rl logs` has the drops' reasons.")
+    notes += [f"{island.name}: {island.problem}" for island in islands[:_SHOWN_ISLANDS] if island.problem]
     notes += [f"without {node}: {why}" for node, why in list(status.excluded.items())[:3]]
-    if (fault := status.last_fault) and fault.node not in status.excluded and not status.reason:
+    fault = status.last_fault
+    if fault and fault.node not in status.excluded and not status.reason:
         notes.append(f"last fault: {fault.what} {fault.remedy}".strip())
     return "\n".join([*lines, *([""] if any(notes) else []), *filter(None, notes)])
 
 
 def _row(report: "NodeReport") -> tuple[object, ...]:
-    node, probe = report.node, report.probe
+    node = report.node
+    probe = report.probe
     verdict = "FAILED" if report.problems else "warning" if report.warnings else "ok"
     roles = "+".join(dict.fromkeys(share.role for share in node.shares))
     if probe is None:

@@ -31,7 +31,8 @@ def statuses(journal: Journal) -> Iterator[Status]:
     last_read = last_alive = time.monotonic()
     while True:
         try:
-            status, last_read = read_status(journal), time.monotonic()
+            status = read_status(journal)
+            last_read = time.monotonic()
         except StoreError as error:
             if time.monotonic() - last_read > WORKER_PATIENCE:
                 raise
@@ -63,14 +64,16 @@ def live_text(on_stderr: bool) -> Iterator[Callable[[str], None]]:
 
 def follow(journal: Journal, tell: Callable[[str], None]) -> Status:
     """Tell a line for each step. On a terminal, another below them says what the run is doing."""
-    shown, waited, told = None, None, {str(journal.refresh().last_fault)}
+    shown = None
+    waited = None
+    told = {str(journal.refresh().last_fault)}
     with live_text(on_stderr=True) if sys.stderr.isatty() else contextlib.nullcontext() as draw:
         for status in statuses(journal):
-            for each in read_metrics(
+            for record in read_metrics(
                 journal.run, range((status.step if shown is None else shown) + 1, status.step + 1)
             ):
-                line = progress_text(replace(status, step=int(each["step"] or 0), reward=each["reward/mean"]))
-                tell(line + ("" if each["rollout_corr/kl"] is None else f"  kl {each['rollout_corr/kl']:.3f}"))
+                line = progress_text(replace(status, step=int(record["step"] or 0), reward=record["reward/mean"]))
+                tell(line + ("" if record["rollout_corr/kl"] is None else f"  kl {record['rollout_corr/kl']:.3f}"))
             shown = status.step
             news = [*map(validation_text, status.validation), *status.excluded.values()]
             if status.last_fault and not status.has_ended and str(status.last_fault) not in told:
@@ -83,5 +86,6 @@ def follow(journal: Journal, tell: Callable[[str], None]) -> Status:
             if draw:
                 draw(f"{progress_text(status)}  {doing}")
             elif status.state in ("starting", "stalled") and doing != waited:
-                say(waited := doing)
+                waited = doing
+                say(waited)
     return status

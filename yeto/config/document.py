@@ -69,7 +69,8 @@ class _Builder:
     """Builds values from the parser's events, so that a limit stops the reading at once."""
 
     def __init__(self, document: Document, events: Iterator[Any]) -> None:
-        self.document, self.events = document, events
+        self.document = document
+        self.events = events
         self.anchors: dict[str, tuple[Any, int]] = {}
         self.count = 0
 
@@ -111,7 +112,8 @@ class _Builder:
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise self.refusal(event, "a key must be plain text. Quote a value that starts with a bracket.")
-            key, line = event.value, event.start_mark.line + 1  # type: ignore[union-attr]
+            key = event.value
+            line = event.start_mark.line + 1  # type: ignore[union-attr]
             inner = (*place, plain_key(key))
             # Variables are the only names whose letter case matters.
             identity = key if place[-1:] == ("env",) else plain_key(key)

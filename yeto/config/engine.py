@@ -31,13 +31,15 @@ def _harmless(arguments: tuple[str, ...]) -> tuple[str, ...]:
     for argument in arguments:
         flag = argument.split()[0].partition("=")[0].partition(".")[0].replace("_", "-")
         begun = [known for known in _REFUSED if known.startswith(flag) and flag.startswith("--") and len(flag) > 2]
-        if refused := flag if flag in _REFUSED else next(iter(begun), None):
+        refused = flag if flag in _REFUSED else next(iter(begun), None)
+        if refused:
             raise ValueError(f"has {refused}, which {_REFUSED[refused]}")
     return arguments
 
 
 def _not_ours(variables: dict[str, str]) -> dict[str, str]:
-    if name := next((name for name in _REFUSED_VARIABLES if name in variables), None):
+    name = next((name for name in _REFUSED_VARIABLES if name in variables), None)
+    if name:
         raise ValueError(f"has {name}, which {_OWN}")
     return variables
 

@@ -100,7 +100,8 @@ def _drafts(file: InventoryFile, document: Document) -> list[_NodeDraft]:
             inherited.pop(key, None)
         inherited["env"] = defaults.env | own.env
         for key in ("store", "engine"):
-            if (mine := getattr(own, key)) and (usual := getattr(defaults, key)):
+            mine = getattr(own, key)
+            if mine and (usual := getattr(defaults, key)):
                 inherited[key] = usual.model_copy(update=mine.model_dump(exclude_unset=True))
         entry = own.model_copy(update=inherited)
         drafts.append(_NodeDraft(document, ("nodes", position), entry, faulty | (faulty_defaults - given)))
@@ -111,8 +112,10 @@ def _not_applicable(own: NodeEntry, family: str | None, role: Role | None) -> li
     """Defaults that are meant for other kinds of node."""
     keys = ["card", "hbm_gib"] if family == "cpu" else []
     keys += ["role", "format", "island"] if own.split else ["format", "island", "engine"] if role == "trainer" else []
-    keys += ["split"] if own.role else []
-    keys += ["image", "mounts", "container_args"] if own.runtime == "host" and "runtime" in own.model_fields_set else []
+    if own.role:
+        keys.append("split")
+    if own.runtime == "host" and "runtime" in own.model_fields_set:
+        keys += ["image", "mounts", "container_args"]
     return keys + (["jump"] if own.ssh == "local" else [])
 
 
@@ -187,14 +190,17 @@ def _check_repeats(drafts: list[_NodeDraft]) -> None:
     names: dict[str, _NodeDraft] = {}
     targets: dict[object, _NodeDraft] = {}
     for draft in drafts:
-        name, ssh = draft.entry.name or "", draft.entry.ssh
-        if (first := names.setdefault(name.lower(), draft)) is not draft:
+        name = draft.entry.name or ""
+        ssh = draft.entry.ssh
+        first = names.setdefault(name.lower(), draft)
+        if first is not draft:
             line = draft.document.line(first.place)
             draft.fault("name", f"the name {name!r} is repeated, first on line {line}. Give each node its own.")
         if ssh and ssh != "local":
             target = parse_target(ssh)
             machine = (target.host.lower(), target.port or 22, draft.entry.jump)
-            if (first := targets.setdefault(machine, draft)) is not draft:
+            first = targets.setdefault(machine, draft)
+            if first is not draft:
                 line = draft.document.line(first.place)
                 draft.fault("ssh", f"the target {ssh!r} is repeated, first on line {line}. List it once, with `split`.")
 
@@ -243,7 +249,7 @@ def _check_engine(draft: _NodeDraft, island: Island, engine: Engine) -> None:
 
 def _check_same_kind(draft: _NodeDraft, founder: _NodeDraft, island: Island, format: str | None) -> None:
     other = f"{founder.entry.name!r} on line {draft.document.line(founder.place)}"
-    mine, theirs = (each.entry.card or each.entry.family for each in (draft, founder))
+    mine, theirs = (node.entry.card or node.entry.family for node in (draft, founder))
     if mine and theirs and mine != theirs and not {"card", "family"} & (draft.faulty | founder.faulty):
         draft.fault(
             "card", f"the island {island.name!r} has two card types: {mine} here, {theirs} in {other}. Use one."

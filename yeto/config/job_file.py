@@ -12,7 +12,8 @@ from yeto.errors import BadInput, quoted
 
 
 def _conflicts(job: Job) -> dict[str, str]:
-    rollout, validation = job.rollout, job.validation
+    rollout = job.rollout
+    validation = job.validation
     found = {f"algorithm.{key}": message for key, message in job.algorithm.conflicts().items()}
     if rollout.prompts_per_step % job.trainer.mini_batches:
         found["trainer.mini_batches"] = f"must divide rollout.prompts_per_step, {rollout.prompts_per_step}."
@@ -30,7 +31,7 @@ def _conflicts(job: Job) -> dict[str, str]:
         found["validation.answers_per_prompt"] = "would all be alike at temperature 0. Raise validation.temperature."
     if job.epochs and "steps" in job.model_fields_set:
         found["epochs"] = "and `steps` exclude each other. Remove one, as with --set steps=null."
-    if len({each.rpartition(":")[2] for each in job.tools.functions}) < len(job.tools.functions):
+    if len({tool.rpartition(":")[2] for tool in job.tools.functions}) < len(job.tools.functions):
         found["tools.functions"] = "has two functions of one name. Rename one."
     if job.checkpoint.store and "://" in job.checkpoint.store.removeprefix("file://"):
         found["checkpoint.store"] = "must be a folder. Leave it out to use the run's own store."
@@ -50,7 +51,8 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
 
     def located(value: str, *place: str) -> str:
         typed_here = any(place[: len(key)] == key for key in document.overridden)
-        here, there = beside(Path.cwd() / "_", value), beside(path, value)
+        here = beside(Path.cwd() / "_", value)
+        there = beside(path, value)
         return str(here if typed_here and (_exists(here) or not _exists(there)) else there)
 
     def function(value: str, *place: str) -> str:
@@ -58,7 +60,7 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
         return f"{located(file, *place)}:{name}" if colon else value
 
     def files(value: str | tuple[str, ...], *place: str) -> str | tuple[str, ...]:
-        return located(value, *place) if isinstance(value, str) else tuple(located(each, *place) for each in value)
+        return located(value, *place) if isinstance(value, str) else tuple(located(name, *place) for name in value)
 
     folder = located(job.model, "model")
     is_folder = Path(folder).exists() or job.model.startswith(("/", ".", "~"))
@@ -67,14 +69,14 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
     }
     mount = job.checkpoint.store and located(job.checkpoint.store.removeprefix("file://"), "checkpoint", "store")
     held_out = job.validation.data and files(job.validation.data, "validation", "data")
-    tools = tuple(function(each, "tools", "functions") for each in job.tools.functions)
+    tools = tuple(function(tool, "tools", "functions") for tool in job.tools.functions)
     return job.model_copy(
         update={
             "model": folder if is_folder else job.model,
             "data": files(job.data, "data"),
             "reward": function(job.reward, "reward")
             if isinstance(job.reward, str)
-            else {source: function(each, "reward") for source, each in job.reward.items()},
+            else {source: function(name, "reward") for source, name in job.reward.items()},
             "release": job.release.model_copy(update=release),
             "checkpoint": job.checkpoint.model_copy(update={"store": mount}),
             "validation": job.validation.model_copy(update={"data": held_out}),

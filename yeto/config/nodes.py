@@ -43,7 +43,7 @@ class Node(NodeEntry):
         """A variable's value may be one, and so may a container's argument."""
         shown: dict[str, Any] = _masked(self.model_dump(mode="json"))
         return shown | {
-            "container_args": [re.sub(r"(?s)([A-Z_]{2,}=).*", r"\1***", each) for each in self.container_args]
+            "container_args": [re.sub(r"(?s)([A-Z_]{2,}=).*", r"\1***", argument) for argument in self.container_args]
         }
 
     def engine_of(self, share: CardShare) -> Engine:

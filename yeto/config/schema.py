@@ -71,7 +71,7 @@ def as_words(value: Any) -> Any:
         return shlex.split(value)
     if not isinstance(value, list):
         return value
-    return [word for each in value for word in (shlex.split(each) if re.match(r"-[\w-]+ ", str(each)) else [each])]
+    return [word for piece in value for word in (shlex.split(piece) if re.match(r"-[\w-]+ ", str(piece)) else [piece])]
 
 
 Text = Annotated[str, AfterValidator(_one_line)]
@@ -114,13 +114,15 @@ def _section_in(annotation: Any) -> type[Section] | None:
 def _dotted_keys(model: type[Section]) -> list[str]:
     keys = list(model.model_fields)
     for name, field in model.model_fields.items():
-        if inner := _section_in(field.annotation):
+        inner = _section_in(field.annotation)
+        if inner:
             keys += [f"{name}.{key}" for key in _dotted_keys(inner)]
     return keys
 
 
 def _unknown_key(root: type[Section], place: Place) -> str:
-    model, word = root, str(place[-1])
+    model = root
+    word = str(place[-1])
     if word in root.advice:
         return f"unknown key. {root.advice[word]}"
     for part in place[:-1]:

@@ -44,7 +44,9 @@ class Request:
 
 class Batch:
     def __init__(self, model: Any, device: torch.device, max_sequences: int) -> None:
-        self.model, self.device, self.max_sequences = model, device, max_sequences
+        self.model = model
+        self.device = device
+        self.max_sequences = max_sequences
         self.waiting: deque[Request] = deque()
         self.running: list[Choice] = []
         self.sampled = 0
@@ -54,12 +56,14 @@ class Batch:
     def advance(self) -> None:
         """Admit what fits, or else add one token to every running sequence."""
         admitted: list[Request] = []
-        rows, tokens = len(self.running), 0
+        rows = len(self.running)
+        tokens = 0
         while (
             self.waiting and tokens < _PREFILL_TOKENS and (not rows or rows + self.waiting[0].n <= self.max_sequences)
         ):
             admitted.append(self.waiting.popleft())
-            rows, tokens = rows + admitted[-1].n, tokens + len(admitted[-1].prompt)
+            rows = rows + admitted[-1].n
+            tokens = tokens + len(admitted[-1].prompt)
         if admitted:
             self._prefill(admitted)
         elif self.running:
@@ -71,12 +75,15 @@ class Batch:
 
     def _reserve(self) -> None:
         self._cache.reserve(
-            len(self.running), max(len(each.request.prompt) + len(each.tokens) for each in self.running)
+            len(self.running), max(len(choice.request.prompt) + len(choice.tokens) for choice in self.running)
         )
 
     def _prefill(self, requests: list[Request]) -> None:
         row = PackedRow([(len(request.prompt), ()) for request in requests], self.device)
-        first, rows, kept, end = len(self.running), [], [], 0
+        first = len(self.running)
+        rows = []
+        kept = []
+        end = 0
         for request in requests:
             rows.append(range(len(self.running), len(self.running) + request.n))
             self.running += request.choices

@@ -16,7 +16,9 @@ class KeyValueCache:
         """`length` is the longest running sequence's. Attention reads whole rows, as a part would first be copied."""
         length = -(-length // _LENGTH_STEP) * _LENGTH_STEP
         if rows > self._rows or length != self._length:
-            kept, self._rows, self._length = min(self._length, length), rows, length
+            kept = min(self._length, length)
+            self._rows = rows
+            self._length = length
             for pair in self._layers.values():
                 for position, old in enumerate(pair):
                     pair[position] = self._empty_like(old)
@@ -52,7 +54,8 @@ class KeyValueCache:
 
     def extending(self, positions: torch.Tensor) -> Attend:
         """Attention for one new token in each of the first rows, at `positions`."""
-        count, length = len(positions), self._length
+        count = len(positions)
+        length = self._length
         rows = torch.arange(count, device=positions.device)
         distance = (positions[:, None] - torch.arange(length, device=positions.device))[:, None, None]
         causal = distance >= 0
@@ -66,7 +69,8 @@ class KeyValueCache:
             window: int | None,
         ) -> torch.Tensor:
             keys, values = self._layers[layer]
-            keys[rows, :, positions], values[rows, :, positions] = key[:, :, 0], value[:, :, 0]
+            keys[rows, :, positions] = key[:, :, 0]
+            values[rows, :, positions] = value[:, :, 0]
             # Heads that share keys go in as several queries of one head, so the cache is never repeated.
             grouped = query.reshape(count, keys.shape[1], -1, query.shape[3])
             mask = causal if window is None else causal & (distance < window)

@@ -50,8 +50,8 @@ class ChatReader:
         urls: list[str] = []
         options = {"add_generation_prompt": body.add_generation_prompt, "tools": body.tools, "tokenize": False}
         try:
-            messages = [_in_parts(each, urls) for each in body.messages] if self._images else body.messages
-            if not self._images and not all(isinstance(each["content"], str) for each in messages):
+            messages = [_in_parts(message, urls) for message in body.messages] if self._images else body.messages
+            if not self._images and not all(isinstance(message["content"], str) for message in messages):
                 raise ValueError("this model reads only text")
             template = self._images.template if self._images else None
             text = self.tokenizer.apply_chat_template(

@@ -39,15 +39,14 @@ class PlainBatch(Batch):
         images = request.images | image_marks(self.model, tokens) if request.images else {}
         output = self.model(input_ids=tokens, use_cache=True, logits_to_keep=0 if request.score_prompt else 1, **images)
         self._score_prompt(request, output.logits[0])
-        self._past, self.running = (
-            getattr(output, self._cache_name, None) or output.past_key_values,
-            list(request.choices),
-        )
+        self._past = getattr(output, self._cache_name, None) or output.past_key_values
+        self.running = list(request.choices)
         self._past.reorder_cache(self._tensor([0] * request.n))
         self._sample(self.running, output.logits[0, -1:].repeat(request.n, 1))
 
     def _retire(self) -> None:
-        ended, self.running = self.running, [choice for choice in self.running if not choice.finish_reason]
+        ended = self.running
+        self.running = [choice for choice in self.running if not choice.finish_reason]
         if ended and not self.running:
             self._past = None
             ended[0].request.done()

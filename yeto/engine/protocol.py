@@ -77,7 +77,8 @@ class RpcBody(_Body):
 
 
 def choice_reply(index: int, choice: Choice, body: CompletionBody, tokenizer: Any) -> dict[str, Any]:
-    request, stopped = choice.request, choice.finish_reason == "stop"
+    request = choice.request
+    stopped = choice.finish_reason == "stop"
     logprobs = None
     if body.logprobs is not None:
         names = [

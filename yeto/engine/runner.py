@@ -35,7 +35,8 @@ class Runner:
     async def complete(self, request: Request) -> None:
         """As in vLLM, a request that arrives during a pause waits for its end."""
         await self._until(lambda: not self.paused)
-        loop, finished = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        finished = asyncio.Event()
         request.done = lambda: loop.call_soon_threadsafe(finished.set)
         self._in_flight += 1
         self.batch.waiting.append(request)
@@ -45,7 +46,8 @@ class Runner:
         await self._notify()
 
     async def pause(self, mode: str) -> None:
-        self.paused, self._frozen = True, mode == "keep"
+        self.paused = True
+        self._frozen = mode == "keep"
         if mode == "wait":
             await self._until(lambda: not self._in_flight)
         await self.between_tokens(self.batch.abort if mode == "abort" else lambda: None)

@@ -45,8 +45,10 @@ class Server:
         self, folder: Path, name: str, max_length: int, max_sequences: int, image_options: dict[str, Any] | None = None
     ) -> None:
         device = Device.of("cpu")
-        self.name, self.max_length = name, max_length
-        packed = is_packable(config := read_config(folder))
+        self.name = name
+        self.max_length = max_length
+        config = read_config(folder)
+        packed = is_packable(config)
         self.served = ServedModel(folder, device, packed=packed)
         self.chats = ChatReader(
             folder, device.compute_dtype, sees="vision_config" in config, image_options=image_options
@@ -85,7 +87,8 @@ class Server:
             error = failure.errors()[0]
             param = str(error["loc"][0]) if error["loc"] else None
             raise ApiError(400, f"{param or 'body'}: {error['msg']}", param) from None
-        if (model := getattr(body, "model", None)) not in (None, self.name):
+        model = getattr(body, "model", None)
+        if model not in (None, self.name):
             raise ApiError(404, f"The model `{model}` does not exist.", "model")
         return body
 
@@ -96,7 +99,8 @@ class Server:
         vocabulary = self.served.model.get_input_embeddings().num_embeddings
         if not prompt:
             raise ApiError(400, "The prompt is empty.")
-        if (token := next((token for token in prompt if not 0 <= token < vocabulary), None)) is not None:
+        token = next((token for token in prompt if not 0 <= token < vocabulary), None)
+        if token is not None:
             raise ApiError(400, f"Token id {token} is out of vocabulary")
         if body.max_tokens > self.max_length or len(prompt) >= self.max_length:
             param = "max_tokens" if body.max_tokens > self.max_length else "prompt"
@@ -150,7 +154,8 @@ class Server:
         choices = [choice for request in requests for choice in request.choices]
         if not all(math.isfinite(value) for choice in choices for value in choice.logprobs):
             raise ApiError(500, "The model's log-probs are not finite.")
-        prompts, sampled = sum(len(each.prompt) for each in requests), sum(len(each.tokens) for each in choices)
+        prompts = sum(len(request.prompt) for request in requests)
+        sampled = sum(len(choice.tokens) for choice in choices)
         return {
             "id": f"cmpl-{uuid.uuid4().hex[:16]}",
             "object": kind,
@@ -168,7 +173,8 @@ class Server:
         return {"prompt": self.tokenizer.decode((await self._body(DetokenizeBody, http)).tokens)}
 
     async def _pause(self, http: web.Request) -> object:
-        if (mode := http.query.get("mode", "abort")) not in ("abort", "wait", "keep"):
+        mode = http.query.get("mode", "abort")
+        if mode not in ("abort", "wait", "keep"):
             raise ApiError(400, "mode must be abort, wait or keep.", "mode")
         await self.runner.pause(mode)
         return {"status": "paused"}

@@ -101,11 +101,13 @@ def last_tick(incarnation: int) -> int | None:
 class ProgressFile:
     def __init__(self, incarnation: int) -> None:
         self.path = island_folder(incarnation) / "progress.json"
-        self._current, self._lock = Progress(), threading.Lock()
+        self._current = Progress()
+        self._lock = threading.Lock()
 
     def update(self, **changes: Any) -> None:
         with self._lock:
-            if (changed := self._current.model_copy(update=changes)) != self._current:
+            changed = self._current.model_copy(update=changes)
+            if changed != self._current:
                 self._current = changed
                 self.path.with_suffix(".new").write_text(changed.model_dump_json())
                 self.path.with_suffix(".new").replace(self.path)
@@ -126,11 +128,9 @@ class WorkerContext:
 
     @classmethod
     def load(cls) -> "WorkerContext":
-        assignment, island, incarnation = (
-            Assignment.load(),
-            os.environ[ISLAND_VARIABLE],
-            int(os.environ[INCARNATION_VARIABLE]),
-        )
+        assignment = Assignment.load()
+        island = os.environ[ISLAND_VARIABLE]
+        incarnation = int(os.environ[INCARNATION_VARIABLE])
         journal = FencedJournal(assignment.open_run(), island, incarnation)
         journal.refresh()
         plan = next(worker for worker in assignment.workers if worker.island == island)

@@ -64,7 +64,8 @@ def checkpoint_folder(run: Run, key: str = "") -> str:
 
 def adopt_rescued(journal: Journal) -> None:
     """Enter the newest rescued checkpoint that has every shard, unless its step's figures were never written."""
-    run, state = journal.run, journal.refresh()
+    run = journal.run
+    state = journal.refresh()
     store = checkpoint_store(run, state.spec.job)
     for key in reversed(store.folders(checkpoint_folder(run))):
         folder = checkpoint_folder(run, key)
@@ -85,14 +86,15 @@ def commit(journal: Journal, store: Store, key: str, index: Index, place: Checkp
 
 def forget_before(run: Run, job: Job, kept: list[Checkpointed]) -> None:
     """Remove every other checkpoint up to the newest, whole or not, and the samples that no replay can need."""
-    store, names = checkpoint_store(run, job), {each.key for each in kept}
+    store = checkpoint_store(run, job)
+    names = {checkpoint.key for checkpoint in kept}
     folders = [name for name in store.folders(checkpoint_folder(run)) if name not in names and name < kept[-1].key]
     with ThreadPoolExecutor(16) as pool:
         objects = itertools.chain.from_iterable(store.objects(checkpoint_folder(run, name)) for name in folders)
-        list(pool.map(store.delete, [each.key for each in objects]))
+        list(pool.map(store.delete, [listed.key for listed in objects]))
         for name in folders:
             store.abort_uploads(checkpoint_folder(run, name))
         if len(kept) >= job.checkpoint.keep:  # until then, the base model is the fallback
             for shard, position in kept[0].positions.items():
-                keys = [each.key for each in run.store.objects(f"{run.folder}/shards/{shard}")]
+                keys = [listed.key for listed in run.store.objects(f"{run.folder}/shards/{shard}")]
                 list(pool.map(run.store.delete, [key for key in keys if key < run.sample_key(shard, position)]))

@@ -25,7 +25,8 @@ def next_grants(
     not count, so it gives its budget back. `delivered` are the open prompts whose group has arrived. The grants of a
     sampler that is gone or `stalled` go to the others.
     """
-    job, released = state.spec.job, state.released_step
+    job = state.spec.job
+    released = state.released_step
     samplers = [sampler for sampler in state.samplers() if sampler not in stalled] or state.samplers()
     if released is None or not samplers:
         return None

@@ -10,7 +10,8 @@ from yeto.exchange.state import RunState
 
 INTERVAL_S = 2.0
 STALE_AFTER_S = 20.0
-ROLL_NODES, ROLL_INTERVAL_S = 32, 4.0
+ROLL_NODES = 32
+ROLL_INTERVAL_S = 4.0
 
 
 class Progress(Part):
@@ -52,7 +53,8 @@ Beats = dict[str, tuple[Heartbeat, float] | None]
 def read_heartbeat(run: Run, node: str, launch: int) -> tuple[Heartbeat, float] | None:
     """The node's heartbeat for that launch, and its age by the store's clock."""
     key = run.heartbeat_key(node)
-    if found := run.store.get_with_age(key):
+    found = run.store.get_with_age(key)
+    if found:
         heartbeat = decode(Heartbeat, found[0], key)
         if heartbeat.launch == launch:
             return heartbeat, found[1]
@@ -93,7 +95,8 @@ def recent_heartbeats(run: Run, state: RunState) -> Beats:
 
 def live_nodes(run: Run, state: RunState) -> set[str]:
     """A job may give a node up as lost before its heartbeat is stale."""
-    beats, lost = read_heartbeats(run, state), {node for node, each in state.excluded.items() if each.why == "lost"}
+    beats = read_heartbeats(run, state)
+    lost = {node for node, exclusion in state.excluded.items() if exclusion.why == "lost"}
     return {node for node, beat in beats.items() if beat and not beat[0].exited and beat[1] < STALE_AFTER_S} - lost
 
 

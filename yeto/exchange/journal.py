@@ -76,7 +76,8 @@ class FencedJournal(Journal):
 
     def __init__(self, run: Run, island: str, incarnation: int) -> None:
         super().__init__(run)
-        self.island, self.incarnation = island, incarnation
+        self.island = island
+        self.incarnation = incarnation
 
     def refresh(self) -> RunState:
         state = super().refresh()

@@ -29,7 +29,7 @@ def write_chunk(run: Run, island: str, node: str, incarnation: int, number: int,
 
 
 def chunk_keys(run: Run, island: str | None = None) -> list[str]:
-    keys = (each.key for each in run.store.objects(f"{run.folder}/logs"))
+    keys = (listed.key for listed in run.store.objects(f"{run.folder}/logs"))
     return [key for key in keys if island is None or key.split("/")[-3] == slug(island)]
 
 

@@ -34,15 +34,16 @@ class Merge:
         self._read[shard] = place.position + 1
         if group.prompt not in state.open or group.prompt in self.waiting:
             return
-        if reason := group.dropped or fault:
+        reason = group.dropped or fault
+        if reason:
             self._unusable[group.prompt] = place, reason
         else:
             self._unusable.pop(group.prompt, None)
             self.waiting[group.prompt] = Arrival(place, group)
 
     def forget_closed(self, state: RunState) -> None:
-        self.waiting = {prompt: each for prompt, each in self.waiting.items() if prompt in state.open}
-        self._unusable = {prompt: each for prompt, each in self._unusable.items() if prompt in state.open}
+        self.waiting = {prompt: arrival for prompt, arrival in self.waiting.items() if prompt in state.open}
+        self._unusable = {prompt: unusable for prompt, unusable in self._unusable.items() if prompt in state.open}
 
     def drops(self, state: RunState) -> Drop | None:
         """What can't be trained by the next step, or by any later one."""
@@ -50,7 +51,8 @@ class Merge:
         limit = state.spec.job.rollout.max_age
         reasons = {prompt: reason for prompt, (_, reason) in self._unusable.items()}
         for prompt, arrival in self.waiting.items():
-            if (age := state.entered_steps - arrival.group.oldest_release) > limit:
+            age = state.entered_steps - arrival.group.oldest_release
+            if age > limit:
                 reasons[prompt] = f"its release is {age} steps old, and rollout.max_age is {limit}"
         return Drop(reasons=reasons) if reasons else None
 

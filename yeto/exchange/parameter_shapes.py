@@ -41,7 +41,8 @@ def is_trained(name: str, layers: int, settings: Trainer) -> bool:
         return not settings.freeze_vision
     if ".indexer." in name or settings.train_layers is None:
         return ".indexer." not in name
-    return (layer := layer_of(name)) is not None and layer >= layers - settings.train_layers
+    layer = layer_of(name)
+    return layer is not None and layer >= layers - settings.train_layers
 
 
 def read_parameter_shapes(config: dict[str, Any], cache: Path) -> ParameterShapes | None:
@@ -56,7 +57,8 @@ def read_parameter_shapes(config: dict[str, Any], cache: Path) -> ParameterShape
         return decode(ParameterShapes, path.read_bytes(), str(path))
     except (OSError, Malformed):
         pass
-    command, env = [sys.executable, "-m", "yeto.modeling.counting"], os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    command = [sys.executable, "-m", "yeto.modeling.counting"]
+    env = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     result = subprocess.run(command, input=text, capture_output=True, text=True, env=env, cwd=Path(__file__).parents[2])
     if result.returncode:
         raise BadInput(f"transformers cannot build the model from its config.json: {last_lines(result.stderr, 2)}")

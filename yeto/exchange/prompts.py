@@ -51,7 +51,8 @@ class EncodedRows:
         self.chunks: list[bytes] = []
         self.count = 0
         self._pending: list[dict[str, Any]] = []
-        self._digest, self._compressor = hashlib.sha256(), zstandard.ZstdCompressor(level=1)
+        self._digest = hashlib.sha256()
+        self._compressor = zstandard.ZstdCompressor(level=1)
 
     def add(self, row: dict[str, Any]) -> None:
         self._pending.append(row)
@@ -64,7 +65,8 @@ class EncodedRows:
             self._digest.update(data)
             # A copy, since zstandard leaves its result in a buffer as large as the input.
             self.chunks.append(bytes(memoryview(self._compressor.compress(data))))
-            self.count, self._pending = self.count + len(self._pending), []
+            self.count = self.count + len(self._pending)
+            self._pending = []
 
     @functools.cached_property
     def dataset(self) -> Dataset:
@@ -107,7 +109,8 @@ class ImageSpool:
         return tempfile.TemporaryDirectory(prefix="yeto-images-")
 
     def add(self, image: bytes) -> str:
-        if (digest := hashlib.sha256(image).hexdigest()) not in self.digests:
+        digest = hashlib.sha256(image).hexdigest()
+        if digest not in self.digests:
             Path(self._folder.name, digest).write_bytes(image)
             self.digests.add(digest)
         return digest
@@ -117,7 +120,7 @@ class ImageSpool:
             run.store.put(f"{run.folder}/images/{digest}", Path(self._folder.name, digest).read_bytes())
 
         stored = (
-            {each.key.rpartition("/")[2] for each in run.store.objects(f"{run.folder}/images")}
+            {listed.key.rpartition("/")[2] for listed in run.store.objects(f"{run.folder}/images")}
             if self.digests
             else set()
         )

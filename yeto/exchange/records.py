@@ -44,10 +44,12 @@ RecordT = TypeVar("RecordT", bound=Record)
 def decode(kind: type[RecordT], data: bytes, key: str) -> RecordT:
     try:
         record = kind.model_validate_json(data)
-        version, cause = record.format_version, None
+        version = record.format_version
+        cause = None
     except ValidationError as failure:
         error = failure.errors()[0]
-        version, cause = _version_of(data), f"{'.'.join(map(str, error['loc']))[:100]}: {error['msg']}".lstrip(": ")
+        version = _version_of(data)
+        cause = f"{'.'.join(map(str, error['loc']))[:100]}: {error['msg']}".lstrip(": ")
     if version > FORMAT_VERSION:
         raise NewerFormat(
             f"{key} has format version {version}, and this yeto reads up to {FORMAT_VERSION}. Upgrade yeto."

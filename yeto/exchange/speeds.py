@@ -22,7 +22,8 @@ class Speeds:
     def heard(self, sampler: str, seconds: float | None, now: float) -> None:
         if seconds is not None:
             self._seconds.setdefault(sampler, deque(maxlen=_WINDOW)).append(seconds)
-        if (since := self._owing_since.pop(sampler, None)) is not None and sampler not in self._stalled:
+        since = self._owing_since.pop(sampler, None)
+        if since is not None and sampler not in self._stalled:
             self._waits.append(now - since)
         self._stalled.pop(sampler, None)
 

@@ -122,7 +122,7 @@ class RunState(Record):
                 cleared = {name: count for name, count in self.failures.items() if node not in self.nodes_of(name)}
                 changes = {"excluded": self.excluded | {node: entry}, "last_fault": entry.fault, "failures": cleared}
             case Readmit(node=node):
-                changes = {"excluded": {name: each for name, each in self.excluded.items() if name != node}}
+                changes = {"excluded": {name: exclusion for name, exclusion in self.excluded.items() if name != node}}
             case Grants(grants=grants):
                 changes = {
                     "open": self.open | {grant.prompt: grant for grant in grants},
@@ -141,7 +141,7 @@ class RunState(Record):
             case Checkpointed():
                 changes = {"checkpoints": [*self.checkpoints, entry][-self.spec.job.checkpoint.keep :]}
             case Validated(part=part):
-                changes = {"validations": [each for each in self.validations if each != part]}
+                changes = {"validations": [waiting for waiting in self.validations if waiting != part]}
             case Stopping(end=end):
                 changes = {"stopping": end}
             case End():
@@ -191,11 +191,14 @@ class RunState(Record):
             "positions": self.positions | step.positions,
             "entered_steps": step.step,
             "step_entry": self.entries,
-            "failures": self.failures | {name: 0 for name, each in self.incarnations.items() if each in delivering},
+            "failures": self.failures
+            | {name: 0 for name, incarnation in self.incarnations.items() if incarnation in delivering},
         }
 
     def _validations_after(self, release: Released) -> dict[str, object]:
-        job, format, step = self.spec.job, release.format, release.step
+        job = self.spec.job
+        format = release.format
+        step = release.step
         is_due = step in (0, job.steps) or job.has_passed(job.validation.every, step)
         if not job.validates or not is_due or step <= self.last_validations.get(format, -1):
             return {}

@@ -33,7 +33,8 @@ def _is_correct(answer: Answer) -> bool:
 def add_up(groups: Iterable[tuple[str, Group]]) -> dict[str, dict[str, float]]:
     sums: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for source, group in groups:
-        count, own = len(group.answers), sums[source]
+        count = len(group.answers)
+        own = sums[source]
         own["rows" if count else "dropped"] += 1
         own["reward"] += sum(answer.reward for answer in group.answers) / max(count, 1)
         for k in {count, *(2**power for power in range(count.bit_length()))} - {0}:
@@ -49,7 +50,7 @@ def write_findings(run: Run, findings: Findings) -> None:
 def read_validations(run: Run, steps: Iterable[int] | None = None) -> list[dict[str, object]]:
     """A record for each step, format and data source whose parts are all in."""
     folders = ["validations"] if steps is None else [f"validations/{step:010d}" for step in steps]
-    keys = [each.key for folder in folders for each in run.store.objects(f"{run.folder}/{folder}")]
+    keys = [listed.key for folder in folders for listed in run.store.objects(f"{run.folder}/{folder}")]
     parts: dict[tuple[int, str], list[Findings]] = defaultdict(list)
     with ThreadPoolExecutor(16) as pool:
         for findings in pool.map(lambda key: require(Findings, run.store, key), keys):
@@ -58,15 +59,16 @@ def read_validations(run: Run, steps: Iterable[int] | None = None) -> list[dict[
     for (step, format), found in parts.items():
         if len(found) < found[0].part.parts:
             continue
-        for source in sorted({source for each in found for source in each.sums}):
+        for source in sorted({source for findings in found for source in findings.sums}):
             total = Counter[str]()
             for each in found:
                 total.update(each.sums.get(source, {}))
-            rows, dropped = round(total.pop("rows", 0)), round(total.pop("dropped", 0))
+            rows = round(total.pop("rows", 0))
+            dropped = round(total.pop("dropped", 0))
             means = {name: value / rows if rows else None for name, value in total.items()}
             tags = {
                 "step": step,
-                "release": max(each.release for each in found),
+                "release": max(findings.release for findings in found),
                 "format": format,
                 "data_source": source,
             }

@@ -49,5 +49,6 @@ def container_access(family: Family, fabric: Fabric, runtime: str) -> ContainerA
     else:
         flags = ("--gpus", "all") if runtime == "docker" else ("--device", "nvidia.com/gpu=all")
     if fabric != "tcp":
-        flags, devices = (*flags, "--ulimit", "memlock=-1"), (*devices, "/dev/infiniband/*")
+        flags = (*flags, "--ulimit", "memlock=-1")
+        devices = (*devices, "/dev/infiniband/*")
     return ContainerAccess(flags, devices)

@@ -57,7 +57,8 @@ def island_environment(
 
 
 def _hccl(interface: str | None, slot: int) -> dict[str, str]:
-    host, card = 60000 + slot * _PORT_BLOCK, 16666 + slot * _PORT_BLOCK
+    host = 60000 + slot * _PORT_BLOCK
+    card = 16666 + slot * _PORT_BLOCK
     variables = {
         # The default of 120 s is shorter than the spread of ranks that load a large model.
         "HCCL_CONNECT_TIMEOUT": "1800",

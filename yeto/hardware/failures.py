@@ -25,4 +25,4 @@ def signatures() -> list[Signature]:
 
 
 def diagnose(log: str) -> Signature | None:
-    return next((each for each in signatures() if any(text in log for text in each.text)), None)
+    return next((signature for signature in signatures() if any(text in log for text in signature.text)), None)

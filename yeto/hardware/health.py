@@ -32,7 +32,8 @@ def card_commands(family: Family) -> list[list[str]]:
 
 
 def cards_from(family: Family, outputs: Sequence[dict[str, Any]]) -> list[CardReading]:
-    tool, (first, second) = CARD_TOOL[family], outputs
+    tool = CARD_TOOL[family]
+    (first, second) = outputs
     fields = [None if family == "npu" else command[1].partition("=")[2].split(",") for command in card_commands(family)]
     if first["status"] is None:
         raise CardToolError(f"{first['output']}. Check the driver, and that `family: {family}` is right.")
@@ -60,7 +61,7 @@ def link_commands(card: CardReading) -> list[list[str]]:
 
 def check_link(card: CardReading, outputs: list[dict[str, Any]]) -> tuple[str | None, str | None]:
     """A problem with an Ascend card's own port, and its TLS switch."""
-    link, health, tls = (each["output"].strip() for each in outputs)
+    link, health, tls = (output["output"].strip() for output in outputs)
     switch = re.search(r"tls switch\s*\[(\d+)", tls, re.IGNORECASE)
     problem = None
     if not re.search(r"link status\s*:\s*UP\b", link, re.IGNORECASE):

@@ -19,7 +19,8 @@ _ROUNDS = 4
 def main() -> None:
     die_with_parent()
     device = join_island(cast(Family, sys.argv[1]))
-    ranks, elements = dist.get_world_size(), 1 << (22 if device.place.type == "cpu" else 26)
+    ranks = dist.get_world_size()
+    elements = 1 << (22 if device.place.type == "cpu" else 26)
     seconds = []
     for _ in range(_ROUNDS):
         values = torch.full((elements,), dist.get_rank() + 1.0, device=device.place)

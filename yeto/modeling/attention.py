@@ -49,7 +49,8 @@ class _Tree:
     """A prompt and its branches. A branch sees the prompt and itself."""
 
     def __init__(self, prompt: int, branches: Sequence[int], device: torch.device) -> None:
-        self.prompt, self.branches = prompt, [length for length in branches if length]
+        self.prompt = prompt
+        self.branches = [length for length in branches if length]
         places = [*range(prompt), *(prompt + at for length in self.branches for at in range(length))]
         self.positions = torch.tensor(places, device=device)
 
@@ -76,7 +77,7 @@ class _Tree:
             query, key, value = states
             return [attention(query, key, value, mask, scale)]
         (query, *queries), (key, *keys), (value, *values) = (
-            each.split([self.prompt, *self.branches], dim=2) for each in states
+            state.split([self.prompt, *self.branches], dim=2) for state in states
         )
         outputs = [attention(query, key, value, mask[: self.prompt, : self.prompt], scale)]
         for length, own_query, own_key, own_value in zip(self.branches, queries, keys, values, strict=True):
@@ -107,7 +108,7 @@ class PackedRow:
         if window not in self._masks:
             self._masks[window] = [tree.mask(window) for tree in self._trees]
         # Fused kernels on cards take a mask or grouped heads, but not both.
-        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
-        states = zip(*(each.split(self.lengths, dim=2) for each in (query, key, value)), strict=True)
+        key, value = (state.repeat_interleave(query.shape[1] // state.shape[1], dim=1) for state in (key, value))
+        states = zip(*(state.split(self.lengths, dim=2) for state in (query, key, value)), strict=True)
         parts = zip(self._trees, states, self._masks[window], strict=True)
         return torch.cat([output for tree, own, mask in parts for output in tree.attend(own, mask, scale)], dim=2)

@@ -57,14 +57,19 @@ class Binding(NamedTuple):
         """Fill `target` with the tensor's elements from `start` on, and read no others."""
         flat = target.view(-1)
         for weight, offset in self.offsets():
-            first, last = max(start, offset), min(start + len(flat), offset + weight.elements)
+            first = max(start, offset)
+            last = min(start + len(flat), offset + weight.elements)
             for at in range(first, last, _CHUNK_ELEMENTS):
                 stop = min(at + _CHUNK_ELEMENTS, last)
                 flat[at - start : stop - start] = to_torch(weight.read_elements(at - offset, stop - offset))
 
     def offsets(self) -> list[tuple[Weight, int]]:
         return list(
-            zip(self.weights, itertools.accumulate((each.elements for each in self.weights), initial=0), strict=False)
+            zip(
+                self.weights,
+                itertools.accumulate((weight.elements for weight in self.weights), initial=0),
+                strict=False,
+            )
         )
 
 
@@ -73,7 +78,8 @@ def disk_names(model: Any) -> dict[str, list[list[str]]]:
     first_names: dict[int, str] = {}
     names: dict[str, list[list[str]]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if fused := _FUSED.fullmatch(name):
+        fused = _FUSED.fullmatch(name)
+        if fused:
             parts = fused[2].split("_")
             on_disk = [f"{fused[1]}.{expert}.{part}_proj.weight" for expert in range(len(tensor)) for part in parts]
         else:
@@ -89,14 +95,17 @@ def bind(
     bindings = {}
     tensors = model.state_dict(keep_vars=True)
     for name, spellings in (names or disk_names(model)).items():
-        found = [spelling for spelling in [*spellings, [name]] if all(each in weights for each in spelling)]
+        found = [spelling for spelling in [*spellings, [name]] if all(disk_name in weights for disk_name in spelling)]
         folder = next(iter(weights.values())).stored.path.parent
         if not found:
             raise BadInput(
-                f"{folder}: lacks {some(each for each in spellings[0] if each not in weights)}. Save the whole model."
+                f"{folder}: lacks {some(disk_name for disk_name in spellings[0] if disk_name not in weights)}. Save the whole model."
             )
-        own = [weights[each] for each in found[0]]
-        if sum(each.elements for each in own) != tensors[name].numel() or own[0].shape[-1:] != tensors[name].shape[-1:]:
+        own = [weights[disk_name] for disk_name in found[0]]
+        if (
+            sum(weight.elements for weight in own) != tensors[name].numel()
+            or own[0].shape[-1:] != tensors[name].shape[-1:]
+        ):
             raise BadInput(
                 f"{folder}: {own[0].name} is {list(own[0].shape)}, which does not fit the {list(tensors[name].shape)} "
                 "that config.json describes. Take both from the same model."

@@ -74,7 +74,8 @@ def _observe(folder: Path, source: Source, quantized: set[str], windows: list[to
         return watch
 
     for name, binding in bind(model, source.weights).items():
-        if (first := binding.weights[0].name) in quantized and not name.endswith(".down_proj"):
+        first = binding.weights[0].name
+        if first in quantized and not name.endswith(".down_proj"):
             hook = watch_experts(first.rsplit(".", 3)[0]) if name.endswith(".gate_up_proj") else watch_linear(first)
             owner_of(model, name).register_forward_pre_hook(hook)
     for window in windows:
@@ -91,13 +92,15 @@ def _best_factors(readers: list[tuple[Weight, _Inputs]], bits: int) -> torch.Ten
     candidates = [(size / size.log().mean().exp()) ** exponent for exponent in _EXPONENTS]
     errors = torch.zeros(len(candidates))
     for weight, inputs in readers:
-        matrix, sample = to_torch(weight.read(0, weight.rows)).float(), inputs.sample.float()
+        matrix = to_torch(weight.read(0, weight.rows)).float()
+        sample = inputs.sample.float()
         wanted = sample @ matrix.T
         for at, factors in enumerate(candidates):
             codes, scales = quantize_rows(to_numpy((matrix * factors).bfloat16()), bits)
             got = round_activations(sample / factors) @ dequantize(to_torch(codes), to_torch(scales), torch.float32).T
             errors[at] += (got - wanted).square().sum() * inputs.count / len(sample)
-    return candidates[best] if (best := int(errors.argmin())) else None
+    best = int(errors.argmin())
+    return candidates[best] if best else None
 
 
 @torch.no_grad()
@@ -111,7 +114,8 @@ def calibrate(
     progress: Callable[[str], None] = lambda _: None,
 ) -> Calibration:
     """Write a folder for `requant --awq`. It runs the whole model in memory, on the CPU."""
-    folder, target = locate(source), Path(destination)
+    folder = locate(source)
+    target = Path(destination)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise BadInput(f"{target}: is not empty. Name a new or empty folder.")
     opened = Source.open(folder)
@@ -124,7 +128,8 @@ def calibrate(
     quantized = {output.name for output in opened.quantized_layout(scheme).outputs if output.holds == "codes"}
     windows = token_windows(folder, texts, tokens)
     progress(f"Running the model on {sum(window.numel() for window in windows):,} tokens.")
-    seen, factors = _observe(folder, opened, quantized, windows), {}
+    seen = _observe(folder, opened, quantized, windows)
+    factors = {}
     for number, (layer, names) in enumerate(rules.layers.items(), 1):
         progress(f"Searching layer {number} of {len(rules.layers)}.")
         for module in (

@@ -17,7 +17,7 @@ def count(config: dict[str, Any]) -> ParameterShapes:
         model = build_empty(config, torch.bfloat16, packed=False)
     stack_expert_rows(model)
     return ParameterShapes(
-        shapes={name: (len(each), math.prod(each.shape[1:])) for name, each in model.named_parameters()}
+        shapes={name: (len(parameter), math.prod(parameter.shape[1:])) for name, parameter in model.named_parameters()}
     )
 
 

@@ -49,7 +49,8 @@ class Device:
     def measure_flops(self) -> float:
         """The rate of a large product, for a card whose maker states none."""
         size = 1024 if self.is_host else 8192
-        matrix, seconds = torch.ones(size, size, dtype=self.compute_dtype, device=self.place), []
+        matrix = torch.ones(size, size, dtype=self.compute_dtype, device=self.place)
+        seconds = []
         for _ in range(6):
             started = time.perf_counter()
             (matrix @ matrix)[0, 0].item()

@@ -24,7 +24,8 @@ def stack_expert_rows(model: Any) -> None:
     """FSDP pads the first dimension to a multiple of the ranks. Counted in rows, and not in experts, that is little."""
     for module in model.modules():
         for name in ("gate_up_proj", "down_proj"):
-            if isinstance(fused := getattr(module, name, None), torch.nn.Parameter):
+            fused = getattr(module, name, None)
+            if isinstance(fused, torch.nn.Parameter):
                 setattr(module, name, torch.nn.Parameter(fused.flatten(0, 1), fused.requires_grad))
 
 
@@ -34,7 +35,7 @@ def experts_forward(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, we
     tokens = order // chosen.shape[-1]
     counts = torch.bincount(chosen.flatten(), minlength=experts.num_experts).tolist()
     gates_ups, downs = (
-        each.view(len(counts), -1, each.shape[-1]) for each in (experts.gate_up_proj, experts.down_proj)
+        fused.view(len(counts), -1, fused.shape[-1]) for fused in (experts.gate_up_proj, experts.down_proj)
     )
     inputs = rounded(hidden)[tokens].split(counts)
     # Unbinding builds one gradient for all experts. Indexing would build a full-sized one for each.

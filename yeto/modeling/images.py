@@ -26,7 +26,8 @@ def image_marks(model: Any, tokens: torch.Tensor) -> Inputs:
 
 class ImageReader:
     def __init__(self, folder: Path, dtype: torch.dtype) -> None:
-        self.processor, self._dtype = transformers.AutoProcessor.from_pretrained(folder), dtype
+        self.processor = transformers.AutoProcessor.from_pretrained(folder)
+        self._dtype = dtype
         self.template: str | None = self.processor.chat_template
 
     def pixels(self, images: Sequence[bytes], options: dict[str, Any]) -> tuple[list[int], Inputs]:

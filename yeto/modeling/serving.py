@@ -46,7 +46,9 @@ class ServedModel:
 
     def _integer_widths(self, checkpoint: Checkpoint, bindings: dict[str, Binding]) -> dict[str, int]:
         """The bits of each weight that meets int8 activations. They choose its kernel."""
-        integer = {name: each.weights[0] for name, each in bindings.items() if each.weights[0].stored.dtype == "I8"}
+        integer = {
+            name: binding.weights[0] for name, binding in bindings.items() if binding.weights[0].stored.dtype == "I8"
+        }
         if not (integer and self._int8_activations):
             return {}
         widths = WeightBits(checkpoint)
@@ -55,7 +57,8 @@ class ServedModel:
     def _fill(self, bindings: dict[str, Binding]) -> None:
         tensors = self.model.state_dict()
         for name, binding in bindings.items():
-            if isinstance(module := owner_of(self.model, name), IntegerLinear) and name in self._widths:
+            module = owner_of(self.model, name)
+            if isinstance(module, IntegerLinear) and name in self._widths:
                 module.load(binding.weights[0])
             else:
                 binding.read_into(tensors[name])

@@ -13,7 +13,9 @@ class Activations:
 
     def __init__(self, config: dict[str, Any], job: Job, value_bytes: int = 2) -> None:
         self._bytes = value_bytes
-        self._text, rollout, settings = text_config(config), job.rollout, job.trainer
+        self._text = text_config(config)
+        rollout = job.rollout
+        settings = job.trainer
         self.length = rollout.max_prompt_tokens + rollout.max_new_tokens
         step = rollout.prompts_per_step * (
             rollout.max_prompt_tokens + rollout.answers_per_prompt * rollout.max_new_tokens
@@ -21,7 +23,8 @@ class Activations:
         packed = min(settings.micro_batch_tokens, step // settings.mini_batches) if is_packable(config) else 0
         self.tokens = max(packed, -(-self.length // settings.sequence_parallel))
         self._scored = min(self.tokens, rollout.prompts_per_step * rollout.answers_per_prompt * rollout.max_new_tokens)
-        self.hidden, self.heads = self._number("hidden_size"), self._number("num_attention_heads")
+        self.hidden = self._number("hidden_size")
+        self.heads = self._number("num_attention_heads")
         self._streams = self._number("hc_mult") or 1
 
     def _number(self, *names: str) -> int:

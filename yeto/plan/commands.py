@@ -54,7 +54,7 @@ def torchrun(island: Island, member: Member, leader: NodeFacts, *program: str, w
     if count == 1:
         argv += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     else:
-        rank = next(rank for rank, each in enumerate(island.members) if each is member)
+        rank = next(rank for rank, other in enumerate(island.members) if other is member)
         argv += [f"--node-rank={rank}", f"--master-addr={leader.address}", f"--master-port={leader.free_port}"]
     return [*argv, "-m", *program]
 

@@ -38,7 +38,8 @@ def sampler_plan(
     *,
     images: bool = False,
 ) -> WorkerPlan:
-    own, length = facts[member.node.name], context_length(job, config)
+    own = facts[member.node.name]
+    length = context_length(job, config)
     common = ["{release}", "--port", "{port}", "--served-model-name", MODEL_NAME, "--max-model-len", str(length)]
     if images and job.prompts.image_options:  # vLLM refuses them in a request
         common += ["--mm-processor-kwargs", json.dumps(job.prompts.image_options)]
@@ -46,7 +47,8 @@ def sampler_plan(
         shape = replica_shape(island, format, config)
         reload = _reload(island, shape, format, own)
         argv = [*common, *_vllm_arguments(island, shape, reload, config)]
-        argv += ["--enable-scale-out"] if images and job.tools.functions else []
+        if images and job.tools.functions:
+            argv.append("--enable-scale-out")
         engines = _vllm_replicas(island, member, facts, shape, argv, reload != "restart")
     else:
         reload = island.engine.reload or "in-place"
@@ -73,12 +75,10 @@ def _reload(island: Island, shape: ReplicaShape, format: Format, facts: NodeFact
 
 def _vllm_arguments(island: Island, shape: ReplicaShape, reload: Reload, config: dict[str, Any]) -> list[str]:
     argv = [*_ALWAYS, "--tensor-parallel-size", str(shape.tensor)]
-    argv += ["--data-parallel-size", str(shape.data)] if shape.data > 1 else []
-    argv += (
-        ["--enable-expert-parallel"]
-        if island.engine.expert_parallel and has_experts(config) and shape.cards > 1
-        else []
-    )
+    if shape.data > 1:
+        argv += ["--data-parallel-size", str(shape.data)]
+    if island.engine.expert_parallel and has_experts(config) and shape.cards > 1:
+        argv.append("--enable-expert-parallel")
     if island.family == "cpu":  # there, a seeded request whose prompt is cut in two kills the engine
         argv.append("--no-enable-chunked-prefill")
     if island.family != "cpu" or island.engine.memory_share:
@@ -94,12 +94,15 @@ def _vllm_replicas(
     arguments: list[str],
     reloads: bool,
 ) -> list[EnginePlan]:
-    engine, own, width = island.engine, facts[member.node.name], shape.cards // shape.nodes
+    engine = island.engine
+    own = facts[member.node.name]
+    width = shape.cards // shape.nodes
     program = [engine.executable] if engine.executable else ["{python}", "-m", "vllm.entrypoints.cli.main"]
     variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     if shape.nodes > 1:
-        position = next(position for position, each in enumerate(island.members) if each is member)
-        head, rank = island.members[position - position % shape.nodes], position % shape.nodes
+        position = next(position for position, other in enumerate(island.members) if other is member)
+        head = island.members[position - position % shape.nodes]
+        rank = position % shape.nodes
         local = shape.data // shape.nodes
         arguments = [*arguments, "--data-parallel-size-local", str(local)]
         arguments += [
@@ -108,7 +111,8 @@ def _vllm_replicas(
             "--data-parallel-rpc-port",
             "{rpc_port}",
         ]
-        arguments += ["--headless", "--data-parallel-start-rank", str(rank * local)] if rank else []
+        if rank:
+            arguments += ["--headless", "--data-parallel-start-rank", str(rank * local)]
         variables |= {"VLLM_HOST_IP": own.address} | ({"HCCL_IF_IP": own.address} if island.family == "npu" else {})
     else:
         variables |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}

@@ -31,7 +31,8 @@ def island_format(island: Island, config: dict[str, Any] | None) -> Format:
 
 
 def _parallelism_problem(job: Job, config: dict[str, Any], trainer: Island) -> str | None:
-    settings, text = job.trainer, text_config(config)
+    settings = job.trainer
+    text = text_config(config)
     ranks = sum(len(member.cards) for member in trainer.working)
     for key, size in (("shard_ranks", settings.shard_ranks or 1), ("sequence_parallel", settings.sequence_parallel)):
         if ranks % size:
@@ -41,7 +42,8 @@ def _parallelism_problem(job: Job, config: dict[str, Any], trainer: Island) -> s
             "trainer.sequence_parallel shares out plain attention's heads, and this model has a vision tower, or "
             "linear, sparse or soft-capped attention, which needs the whole sequence. Remove that key."
         )
-    if (heads := text.get("num_attention_heads", 0)) % settings.sequence_parallel:
+    heads = text.get("num_attention_heads", 0)
+    if heads % settings.sequence_parallel:
         return f"trainer.sequence_parallel is {settings.sequence_parallel}, which does not divide its {heads} heads."
     if (settings.train_layers or 0) > (layers := text.get("num_hidden_layers", 0)):
         return f"trainer.train_layers is {settings.train_layers}, and it has {layers} layers. Lower that."
@@ -56,9 +58,11 @@ def require_trainable(job: Job, config: dict[str, Any], inventory: Inventory) ->
     text = text_config(config)
     if text.get("is_encoder_decoder") or not all(text.get(key) for key in ("num_hidden_layers", "num_attention_heads")):
         raise BadInput(f"{job.model}: {model_type(config)} is not a decoder in Llama's layout. Use another model.")
-    if problem := _parallelism_problem(job, config, inventory.trainer):
+    problem = _parallelism_problem(job, config, inventory.trainer)
+    if problem:
         raise BadInput(f"{job.model}: {problem}")
-    context, wanted = text.get("max_position_embeddings"), job.rollout.max_prompt_tokens + job.rollout.max_new_tokens
+    context = text.get("max_position_embeddings")
+    wanted = job.rollout.max_prompt_tokens + job.rollout.max_new_tokens
     if isinstance(context, int) and job.rollout.max_new_tokens >= context:
         raise BadInput(
             f"{job.model}: has a context of {context} tokens, and the job asks for {wanted}. "

@@ -38,9 +38,13 @@ class Inputs:
 def read_inputs(job: Job, inventory: Inventory, cache: Path) -> Inputs:
     inputs = Inputs(job)
     rewards = [job.reward] if isinstance(job.reward, str) else job.reward.values()
-    for name in [*(each for each in rewards if each.lower() != "auto" or each is not job.reward), *job.tools.functions]:
+    for name in [
+        *(reward for reward in rewards if reward.lower() != "auto" or reward is not job.reward),
+        *job.tools.functions,
+    ]:
         file, _ = split_function(name, "tool" if name in job.tools.functions else "reward")
-        inputs.functions |= {name: function_files(file)} if file else {}
+        if file:
+            inputs.functions[name] = function_files(file)
     named = {"model": job.model, "template": job.release.template, "awq": job.release.awq}
     found = {key: _find_folder(inputs, inventory, key, name) for key, name in named.items() if name}
     inputs.data = prepare_data(job, _ruler(inputs, inventory, found["model"]))
@@ -63,7 +67,8 @@ def read_inputs(job: Job, inventory: Inventory, cache: Path) -> Inputs:
 
 
 def require_images_supported(inputs: Inputs) -> None:
-    if (place := inputs.data.first_with_images) and inputs.config and "vision_config" not in inputs.config:
+    place = inputs.data.first_with_images
+    if place and inputs.config and "vision_config" not in inputs.config:
         raise BadInput(f"{place}: has an image, and {inputs.job.model} reads only text. Use a vision-language model.")
 
 

@@ -64,7 +64,8 @@ class TrainerModel:
         cls, island: Island, census: ParameterShapes, config: dict[str, Any], job: Job, formats: list[Format]
     ) -> "TrainerModel":
         """Another machine's processor may lack BF16, so it is planned for FP32."""
-        on_cpu, is_here = island.family == "cpu", all(member.node.is_local for member in island.members)
+        on_cpu = island.family == "cpu"
+        is_here = all(member.node.is_local for member in island.members)
         return cls(census, config, job, formats, on_cpu, 4 if on_cpu and not (is_here and computes_in_bf16()) else 2)
 
     @property
@@ -77,8 +78,10 @@ class TrainerModel:
         return 12 * sum(rows * columns for rows, columns in map(self.census.shapes.__getitem__, self.trained))
 
     def estimate(self, ranks: int, offload: Offload) -> Estimate:
-        shards, trained = min(self.job.trainer.shard_ranks or ranks, ranks), self.trained
-        own, learning = Counter[int | None](), Counter[int | None]()
+        shards = min(self.job.trainer.shard_ranks or ranks, ranks)
+        trained = self.trained
+        own = Counter[int | None]()
+        learning = Counter[int | None]()
         for name, (rows, columns) in self.census.shapes.items():
             own[layer_of(name)] += -(-rows // shards) * columns
             learning[layer_of(name)] += -(-rows // shards) * columns * (name in trained)
@@ -91,7 +94,7 @@ class TrainerModel:
         if offload == "full":
             phases = [{name: size for name, size in phase.items() if name != "gradients"} for phase in phases]
         device |= (peak := max(phases, key=lambda phase: sum(phase.values())))
-        streams = [release_bytes(self.census, self.config, each, trained) // ranks for each in self.formats]
+        streams = [release_bytes(self.census, self.config, format, trained) // ranks for format in self.formats]
         archive = 0 if "bf16" in self.formats else release_bytes(self.census, self.config, "bf16", trained) // ranks
         host = {"process": _PROCESS, "snapshots and parents": 2 * sum(streams) + archive}
         host |= {name: device.pop(name, self.value_bytes * learning.total()) for name in _ON_HOST[offload]}
@@ -103,7 +106,8 @@ class TrainerModel:
 
     def _phases(self, shards: int, own: Counter[int | None], learning: Counter[int | None]) -> list[dict[str, int]]:
         """As the backward pass begins, as it ends, and while a release is copied out."""
-        pass_, width = Activations(self.config, self.job, self.value_bytes), self.value_bytes
+        pass_ = Activations(self.config, self.job, self.value_bytes)
+        width = self.value_bytes
         layers = [layer for layer in own if layer is not None]
         with_experts = {layer_of(name) for name in self.census.shapes if ".experts." in name}
         first = 0 if learning[None] else min((layer for layer in layers if learning[layer]), default=0)
@@ -111,13 +115,15 @@ class TrainerModel:
         recomputes = self.job.trainer.activation_checkpointing
         if not self.on_cpu if recomputes is None else recomputes:
             kept = [max(kept), pass_.layer_input * len(kept)]
-        layer, root = shards * max(own[each] for each in layers), shards * own[None]
+        layer = shards * max(own[number] for number in layers)
+        root = shards * own[None]
         reduced = 4 if self.job.trainer.reduce_dtype == "fp32" and shards > 1 else width
         sizes = {name: rows * columns for name, (rows, columns) in self.census.shapes.items()}
         # The layer in use and the next, its gradient, the last one's on its way out, and experts' being stacked.
-        gathered = width * (root + 2 * layer) + (width + reduced) * shards * max(learning[each] for each in layers)
+        gathered = width * (root + 2 * layer) + (width + reduced) * shards * max(learning[number] for number in layers)
         gathered += width * max((size for name, size in sizes.items() if ".experts." in name), default=0)
-        root_gradient, largest = width * shards * learning[None], max(sizes.values())
+        root_gradient = width * shards * learning[None]
+        largest = max(sizes.values())
         logits = pass_.logits // 6 * width if self.on_cpu else pass_.logits
         return [
             {

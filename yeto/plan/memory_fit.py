@@ -30,7 +30,8 @@ def fit(model: TrainerModel, island: Island, offload: Offload, nodes: int) -> Fi
     """On its first `nodes` nodes, and beyond those on more of its smallest."""
     counts = [len(member.cards) for member in island.working[:nodes]]
     estimate = model.estimate(sum(counts) + min(counts) * (nodes - len(counts)), offload)
-    device, rank = sum(estimate.device.values()) / 2**30, sum(estimate.host.values()) / 2**30
+    device = sum(estimate.device.values()) / 2**30
+    rank = sum(estimate.host.values()) / 2**30
     fits = all(
         rank * len(member.cards) <= member.node.host_memory_gib * _USABLE_HOST
         and device <= (member.node.hbm_gib or member.node.host_memory_gib)
@@ -52,7 +53,8 @@ def fitted_model(
     island: Island, census: ParameterShapes, config: dict[str, Any], job: Job, formats: list[Format]
 ) -> TrainerModel:
     """A processor has nowhere to offload to, so a micro-batch that the job leaves open is halved until it fits."""
-    model, settings = TrainerModel.of(island, census, config, job, formats), job.trainer
+    model = TrainerModel.of(island, census, config, job, formats)
+    settings = job.trainer
     if not model.on_cpu or "micro_batch_tokens" in settings.model_fields_set:
         return model
     for halvings in range(_MOST_HALVINGS + 1):
@@ -67,7 +69,8 @@ def nodes_needed(model: TrainerModel, island: Island) -> int | None:
     """None if no number will do, as when one gathered layer is too much for a card."""
     if not least_offload(model, island, _MOST_NODES).fits:
         return None
-    too_few, enough = 0, _MOST_NODES
+    too_few = 0
+    enough = _MOST_NODES
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
         too_few, enough = (too_few, middle) if least_offload(model, island, middle).fits else (middle, enough)
@@ -75,13 +78,15 @@ def nodes_needed(model: TrainerModel, island: Island) -> int | None:
 
 
 def shortfall(model: TrainerModel, island: Island, found: Fit) -> str:
-    node, needed = island.members[0].node, nodes_needed(model, island)
+    node = island.members[0].node
+    needed = nodes_needed(model, island)
     cards = (
         ""
         if model.on_cpu
         else f"{found.device_gib:,.1f} GiB of each card's {node.hbm_gib or node.host_memory_gib:g}, and "
     )
-    largest = max((terms := found.estimate.device or found.estimate.host), key=terms.__getitem__)
+    terms = found.estimate.device or found.estimate.host
+    largest = max(terms, key=terms.__getitem__)
     fix = (
         f"It would fit on {needed} such nodes."
         if needed

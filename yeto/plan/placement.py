@@ -27,7 +27,8 @@ def plan_islands(inventory: Inventory, config: dict[str, Any] | None, *, check_r
 
 
 def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | None, check_room: bool) -> IslandSpec:
-    format, span = island_format(island, config) if island.role == "sampler" else None, 1
+    format = island_format(island, config) if island.role == "sampler" else None
+    span = 1
     if format and island.runs_vllm:
         shape = replica_shape(island, format, config or {})
         span = shape.nodes
@@ -45,7 +46,7 @@ def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | 
         sizes=[len(island.working)] if island.role == "trainer" else [],
         tflops=card.tflops if card else None,
         price_per_hour=sum(
-            (each.node.price_per_hour or 0) * len(each.cards) / each.node.cards for each in island.members
+            (member.node.price_per_hour or 0) * len(member.cards) / member.node.cards for member in island.members
         ),
     )
 
@@ -58,13 +59,19 @@ def formats_of(islands: list[IslandSpec], job: Job) -> list[Format]:
 
 def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
     """Until the model is counted, the offload mode is provisional."""
-    job, islands, trainer = inputs.job, plan_islands(inventory, inputs.config), inventory.trainer
-    formats, offload = formats_of(islands, job), "none" if job.trainer.offload == "auto" else job.trainer.offload
+    job = inputs.job
+    islands = plan_islands(inventory, inputs.config)
+    trainer = inventory.trainer
+    formats = formats_of(islands, job)
+    offload = "none" if job.trainer.offload == "auto" else job.trainer.offload
     if inputs.census and inputs.config:
         model = fitted_model(trainer, inputs.census, inputs.config, job, formats)
-        if not (chosen := least_offload(model, trainer, len(trainer.working))).fits:
+        chosen = least_offload(model, trainer, len(trainer.working))
+        if not chosen.fits:
             raise BadInput(f"{inventory.path}: {shortfall(model, trainer, chosen)} `yeto rl plan` has the details.")
-        job, offload, counts = model.job, chosen.offload, {len(member.cards) for member in trainer.members}
+        job = model.job
+        offload = chosen.offload
+        counts = {len(member.cards) for member in trainer.members}
         if job.faults.shrink and len(counts) == 1:
             whole = (size for size in range(1, len(trainer.working) + 1) if divides_ranks(job, size * min(counts)))
             islands[0] = islands[0].model_copy(
@@ -120,7 +127,9 @@ def plan_workers(
 
 def card_watch(node: Node, launch: Launch) -> CardWatch | None:
     own = [island for island in launch.islands if node.name in island.cards]
-    linked = any(len(each.usual_nodes) > 1 if each.role == "trainer" else each.nodes_per_replica > 1 for each in own)
+    linked = any(
+        len(island.usual_nodes) > 1 if island.role == "trainer" else island.nodes_per_replica > 1 for island in own
+    )
     cards = sorted(index for share in node.shares for index in share.cards)
     return (
         None

@@ -10,7 +10,8 @@ from yeto.families import has_experts
 from yeto.plan.sizes import served_bytes
 from yeto.quant.checkpoint import text_config
 
-_ROOMY, _TIGHT = 0.5, 0.75
+_ROOMY = 0.5
+_TIGHT = 0.75
 """Shares of a card that weights may fill. The KV cache needs the rest."""
 _RESERVE_GIB = 3
 
@@ -30,14 +31,17 @@ class ReplicaShape:
 
 
 def memory_share(island: Island) -> float:
-    usual, card = 0.85 if island.family == "npu" else 0.9, island.members[0].node.hbm_gib
+    usual = 0.85 if island.family == "npu" else 0.9
+    card = island.members[0].node.hbm_gib
     return island.engine.memory_share or (round(min(usual, max(0.5, 1 - _RESERVE_GIB / card)), 2) if card else 0.5)
 
 
 def _shapes(island: Island, format: Format, config: dict[str, Any]) -> list[ReplicaShape]:
     """All that use every card, the narrowest first."""
-    counts, text = {len(member.cards) for member in island.members}, text_config(config)
-    heads, shared_heads = text.get("num_attention_heads") or 0, text.get("num_key_value_heads") or 1
+    counts = {len(member.cards) for member in island.members}
+    text = text_config(config)
+    heads = text.get("num_attention_heads") or 0
+    shared_heads = text.get("num_key_value_heads") or 1
     experts, others = served_bytes(config, format)
     widths = {(cards, 1) for cards in range(1, min(counts) + 1) if all(count % cards == 0 for count in counts)}
     if len(counts) == 1:
@@ -52,20 +56,23 @@ def _shapes(island: Island, format: Format, config: dict[str, Any]) -> list[Repl
 
 
 def replica_shape(island: Island, format: Format, config: dict[str, Any]) -> ReplicaShape:
-    engine, possible = island.engine, _shapes(island, format, config)
+    engine = island.engine
+    possible = _shapes(island, format, config)
     # Without experts to share, data parallelism is only more replicas.
     data = engine.data_parallel or (1 if engine.tensor_parallel or not has_experts(config) else None)
-    shapes = [each for each in possible if engine.tensor_parallel in (None, each.tensor) and data in (None, each.data)]
+    shapes = [
+        shape for shape in possible if engine.tensor_parallel in (None, shape.tensor) and data in (None, shape.data)
+    ]
     if not shapes:
-        usable = ", ".join(f"{each.tensor} x {each.data}" for each in possible[:12])
+        usable = ", ".join(f"{shape.tensor} x {shape.data}" for shape in possible[:12])
         raise BadInput(
             f"the island {island.name!r} cannot be divided as its `engine` says, for this model's attention heads. "
             f"tensor_parallel x data_parallel may be {usable}."
         )
     card = island.members[0].node.hbm_gib or float("inf")
-    roomy = (each for each in shapes if each.nodes == 1 and each.weights_gib <= _ROOMY * card)
-    tight = (each for each in shapes if each.weights_gib <= _TIGHT * card)
-    return next(roomy, None) or next(tight, None) or min(shapes, key=lambda each: each.weights_gib)
+    roomy = (shape for shape in shapes if shape.nodes == 1 and shape.weights_gib <= _ROOMY * card)
+    tight = (shape for shape in shapes if shape.weights_gib <= _TIGHT * card)
+    return next(roomy, None) or next(tight, None) or min(shapes, key=lambda shape: shape.weights_gib)
 
 
 def require_room(island: Island, shape: ReplicaShape, format: Format) -> None:

@@ -28,11 +28,12 @@ def _gib(size: float) -> float:
 
 
 def _sampler(island: Island, format: Format, model: TrainerModel) -> dict[str, Any]:
-    size, card = release_bytes(model.census, model.config, format), island.members[0].node.hbm_gib
+    size = release_bytes(model.census, model.config, format)
+    card = island.members[0].node.hbm_gib
     found = {"name": island.name, "format": format, "disk_gib": _gib(2 * size), "problem": None}
     if not island.runs_vllm:
         return found | {
-            "replicas": sum(len(each.cards) for each in island.members),
+            "replicas": sum(len(member.cards) for member in island.members),
             "cards_per_replica": 1,
             "weights_gib": _gib(size),
         }
@@ -44,7 +45,7 @@ def _sampler(island: Island, format: Format, model: TrainerModel) -> dict[str, A
     cache = max(0.0, card * memory_share(island) - shape.weights_gib) if card else None
     sequence = cache_bytes_per_token(model.config, shape.tensor) * context_length(model.job, model.config)
     return found | {
-        "replicas": sum(len(each.cards) for each in island.members) // shape.cards,
+        "replicas": sum(len(member.cards) for member in island.members) // shape.cards,
         "cards_per_replica": shape.cards,
         "tensor_parallel": shape.tensor,
         "data_parallel": shape.data,
@@ -55,14 +56,16 @@ def _sampler(island: Island, format: Format, model: TrainerModel) -> dict[str, A
 
 
 def _warnings(job: Job, ranks: int) -> list[str]:
-    found, prompts = [], job.rollout.prompts_per_step
+    found = []
+    prompts = job.rollout.prompts_per_step
     if prompts * job.rollout.answers_per_prompt // job.trainer.mini_batches < ranks // job.trainer.sequence_parallel:
         found.append(
             f"A mini-batch has fewer answers than the trainer's {ranks} ranks, so some idle. "
             "Raise rollout.prompts_per_step."
         )
     try:
-        if (rows := prepare_data(job, None).rows.dataset.rows) < prompts:
+        rows = prepare_data(job, None).rows.dataset.rows
+        if rows < prompts:
             found.append(f"The data has {rows} rows, fewer than the {prompts} prompts of a step.")
     except BadInput as error:
         found.append(f"The data is not ready: {error}")
@@ -72,19 +75,23 @@ def _warnings(job: Job, ranks: int) -> list[str]:
 def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
     config = read_config(model_folder(job.model))
     require_trainable(job, config, inventory)
-    islands, trainer = plan_islands(inventory, config, check_room=False), inventory.trainer
-    if not (census := read_parameter_shapes(config, cache)):
+    islands = plan_islands(inventory, config, check_room=False)
+    trainer = inventory.trainer
+    census = read_parameter_shapes(config, cache)
+    if not census:
         raise YetoError("Counting the model needs torch and transformers. Install yeto's `train` extra.")
     model = fitted_model(trainer, census, config, job, formats_of(islands, job))
-    nodes, ranks = len(trainer.working), sum(len(member.cards) for member in trainer.working)
-    chosen, modes = least_offload(model, trainer, nodes), [fit(model, trainer, mode, nodes) for mode in OFFLOADS]
+    nodes = len(trainer.working)
+    ranks = sum(len(member.cards) for member in trainer.working)
+    chosen = least_offload(model, trainer, nodes)
+    modes = [fit(model, trainer, mode, nodes) for mode in OFFLOADS]
     samplers = [
         _sampler(island, spec.format, model)
         for island, spec in zip(inventory.islands, islands, strict=True)
         if spec.format
     ]
     problems = [] if chosen.fits else [shortfall(model, trainer, chosen)]
-    problems += filter(None, (each["problem"] for each in samplers))
+    problems += filter(None, (sampler["problem"] for sampler in samplers))
     writers = max(1, nodes * min(job.trainer.shard_ranks or ranks, ranks) // ranks)
     return {
         "parameters": census.parameters,
@@ -99,14 +106,14 @@ def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
         "host_gib": chosen.host_gib,
         "nodes_needed": nodes_needed(model, trainer),
         "modes": {
-            each.offload: {
-                "fits": each.fits,
-                "device_gib": each.device_gib,
-                "host_gib": each.host_gib,
-                "device": {name: _gib(size) for name, size in each.estimate.device.items()},
-                "host_per_rank": {name: _gib(size) for name, size in each.estimate.host.items() if size},
+            mode_fit.offload: {
+                "fits": mode_fit.fits,
+                "device_gib": mode_fit.device_gib,
+                "host_gib": mode_fit.host_gib,
+                "device": {name: _gib(size) for name, size in mode_fit.estimate.device.items()},
+                "host_per_rank": {name: _gib(size) for name, size in mode_fit.estimate.host.items() if size},
             }
-            for each in modes
+            for mode_fit in modes
         },
         "samplers": samplers,
         "release_bytes": {format: release_bytes(census, config, format) for format in [*model.formats, "bf16"]},
@@ -124,7 +131,8 @@ def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
 
 def verl_overrides(plan: dict[str, Any], inventory: Inventory, job: Job) -> list[str]:
     """verl's `optimizer_offload` does not lower a step's peak, so either of our modes needs its `offload_policy`."""
-    settings, trainer = job.trainer, inventory.trainer
+    settings = job.trainer
+    trainer = inventory.trainer
     recomputes = (
         trainer.family != "cpu" if settings.activation_checkpointing is None else settings.activation_checkpointing
     )

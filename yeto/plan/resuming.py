@@ -25,12 +25,13 @@ def _settings(launch: Launch) -> dict[str, object]:
     }
     for key, value in launch.job.model_dump().items():
         is_section = isinstance(value, dict) and key != "reward"
-        flat |= {f"{key}.{inner}": each for inner, each in value.items()} if is_section else {key: value}
+        flat |= {f"{key}.{inner}": setting for inner, setting in value.items()} if is_section else {key: value}
     return flat
 
 
 def require_resumable(name: str, before: Launch, now: Launch, entered_steps: int) -> None:
-    old, new = _settings(before), _settings(now)
+    old = _settings(before)
+    new = _settings(now)
     changes = [
         f"{key} was {old[key]!r} and is now {new[key]!r}"
         for key in new
@@ -59,6 +60,6 @@ def undisturbed_nodes(before: RunState, now: Launch, alive: Set[str]) -> list[st
         for node in now.nodes
         if node in alive
         and before.spec.identities.get(node) == now.identities[node]
-        and [each for each in before.spec.islands if node in each.cards]
-        == [each for each in now.islands if node in each.cards]
+        and [island for island in before.spec.islands if node in island.cards]
+        == [island for island in now.islands if node in island.cards]
     ]

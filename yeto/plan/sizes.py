@@ -13,8 +13,11 @@ def rough_parameters(config: dict[str, Any]) -> tuple[int, int]:
     def number(*names: str) -> int:
         return next((text[name] for name in names if isinstance(text.get(name), int) and text[name]), 0)
 
-    hidden, layers, heads = number("hidden_size"), number("num_hidden_layers"), number("num_attention_heads") or 1
-    experts, width = number("num_experts", "num_local_experts", "n_routed_experts"), number("intermediate_size")
+    hidden = number("hidden_size")
+    layers = number("num_hidden_layers")
+    heads = number("num_attention_heads") or 1
+    experts = number("num_experts", "num_local_experts", "n_routed_experts")
+    width = number("intermediate_size")
     expert_width = number("moe_intermediate_size") or width
     dense_layers = number("first_k_dense_replace") if experts else layers
     if number("kv_lora_rank"):
@@ -40,7 +43,8 @@ def served_bytes(config: dict[str, Any], format: Format) -> tuple[int, int]:
 def cache_bytes_per_token(config: dict[str, Any], tensor_parallel: int) -> int:
     """On each card. Latent attention keeps one short vector, whole on every card, and linear attention none."""
     text = text_config(config)
-    heads, kinds = text["num_attention_heads"], text.get("layer_types") or ()
+    heads = text["num_attention_heads"]
+    kinds = text.get("layer_types") or ()
     layers = text["num_hidden_layers"] - sum(kind == "linear_attention" for kind in kinds)
     if text.get("kv_lora_rank"):
         return int(2 * layers * (text["kv_lora_rank"] + (text.get("qk_rope_head_dim") or 0)))

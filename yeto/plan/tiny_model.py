@@ -8,7 +8,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from yeto.quant.tensor_file import BF16, build_header
 
-_HIDDEN, _HEADS, _HEAD, _EXPERTS, _WIDTH, _LAYERS, _VOCABULARY = 256, 8, 128, 16, 256, 2, 512
+_HIDDEN = 256
+_HEADS = 8
+_HEAD = 128
+_EXPERTS = 16
+_WIDTH = 256
+_LAYERS = 2
+_VOCABULARY = 512
 _END = "<|end|>"
 _REWARD = "def score(solution_str, **_):\n    return sum(map(ord, solution_str)) % 7\n"
 
@@ -31,7 +37,8 @@ def _shapes() -> dict[str, tuple[int, ...]]:
 
 def _write_model(folder: Path) -> None:
     folder.mkdir()
-    shapes, chance = _shapes(), np.random.RandomState(0)
+    shapes = _shapes()
+    chance = np.random.RandomState(0)
     with (folder / "model.safetensors").open("wb") as file:
         file.write(build_header((name, "BF16", shape) for name, shape in shapes.items())[0])
         for shape in shapes.values():
@@ -56,7 +63,8 @@ def _write_model(folder: Path) -> None:
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokens = [_END, *letters, *(f"{letter}{letter}" for letter in letters)][:_VOCABULARY]
     tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([_END])
     tokenizer.save(str(folder / "tokenizer.json"))
     template = "{% for message in messages %}{{ message.content }}{% endfor %}="

@@ -55,7 +55,8 @@ async def silent_nodes(run: Run, agents: Mapping[str, int], seconds: float, *, e
         found = await asyncio.to_thread(read_heartbeat, run, node, agents[node])
         return found is not None and (found[0].exited or not exited)
 
-    waiting, deadline = list(agents), time.monotonic() + seconds
+    waiting = list(agents)
+    deadline = time.monotonic() + seconds
     while True:
         waiting = [
             node

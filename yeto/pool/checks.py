@@ -43,7 +43,8 @@ class NodeReport:
 
 
 def check_node(report: NodeReport, catalog: Catalog, *, may_be_busy: bool = False) -> None:
-    node, probe = report.node, report.seen
+    node = report.node
+    probe = report.seen
     if node.family != "cpu":
         try:
             report.cards = cards_from(node.family, probe.outputs)
@@ -63,7 +64,8 @@ def check_node(report: NodeReport, catalog: Catalog, *, may_be_busy: bool = Fals
 
 
 def _card_problems(report: NodeReport, catalog: Catalog, may_be_busy: bool) -> Iterator[str]:
-    node, used = report.node, report.used_cards
+    node = report.node
+    used = report.used_cards
     if len(report.cards) != node.cards:
         fix = (
             "Correct `cards`, and use `split` to take only some."
@@ -108,7 +110,8 @@ def _card_problems(report: NodeReport, catalog: Catalog, may_be_busy: bool) -> I
 def _host_problems(node: Node, probe: NodeInfo) -> Iterator[str]:
     if probe.system != "Linux":
         yield f"It runs {probe.system}, and a node must run Linux."
-    if (memory := probe.memory_bytes / 2**30) < node.host_memory_gib * MEMORY_TOLERANCE:
+    memory = probe.memory_bytes / 2**30
+    if memory < node.host_memory_gib * MEMORY_TOLERANCE:
         yield (
             f"It has {memory:.0f} GiB of host memory, and the inventory says {node.host_memory_gib:g}. "
             "Correct `host_memory_gib`."
@@ -168,7 +171,8 @@ def check_island(island: Island, reports: Mapping[str, NodeReport]) -> None:
     """Ranks of one group must run the same software."""
     seen = [report for member in island.members if (report := reports[member.node.name]).probe]
     for report in seen[1:]:
-        ours, theirs = report.seen.versions, seen[0].seen.versions
+        ours = report.seen.versions
+        theirs = seen[0].seen.versions
         for name in sorted(ours.keys() | theirs.keys()):
             if ours.get(name) != theirs.get(name):
                 report.problems.append(

@@ -34,7 +34,8 @@ def _entry(target: str, found: NodeInfo, declared: dict[str, dict[str, Any]]) ->
         names = {card.model or "unnamed" for card in cards}
         if len(names) > 1:
             raise YetoError(f"It mixes {' and '.join(sorted(names))}. Write its entry by hand, with `split`.")
-        name, memory = names.pop(), min(card.memory_total_mib or 0 for card in cards) / 1024
+        name = names.pop()
+        memory = min(card.memory_total_mib or 0 for card in cards) / 1024
         known = Catalog().find(name)
         if known is None:
             declared[name] = {"name": name, "family": family, "hbm_gib": math.ceil(memory) or 1}
@@ -43,7 +44,8 @@ def _entry(target: str, found: NodeInfo, declared: dict[str, dict[str, Any]]) ->
             "card": known.name if known else name,
             "cards": len(cards),
         }
-        entry |= {"hbm_gib": math.ceil(memory)} if memory else {}
+        if memory:
+            entry["hbm_gib"] = math.ceil(memory)
     return entry | {"host_memory_gib": max(1, round(found.memory_bytes / 2**30))}
 
 
@@ -84,10 +86,11 @@ async def discover(targets: list[str], defaults: dict[str, str], ssh_config: Pat
 
     async with open_pool(nodes, ssh_config) as remotes:
         results = await asyncio.gather(*map(look, remotes.values()))
-    if failures := [result for result in results if isinstance(result, str)]:
+    failures = [result for result in results if isinstance(result, str)]
+    if failures:
         raise YetoError("\n".join(failures))
     entries, probes = (
-        list(column) for column in zip(*(each for each in results if not isinstance(each, str)), strict=True)
+        list(column) for column in zip(*(result for result in results if not isinstance(result, str)), strict=True)
     )
     repeats = Counter(entry["name"].lower() for entry in entries)
     for at, entry in enumerate(entries):

@@ -74,16 +74,18 @@ async def _check_card_ports(survey: Survey, island: Island) -> None:
             )
         for position, card in enumerate(cards):
             problem, switch = check_link(card, outputs[3 * position : 3 * position + 3])
-            report.problems += [problem] if problem else []
+            if problem:
+                report.problems.append(problem)
             switches.setdefault(switch or "unknown", []).append((report, card.index))
 
     await survey.on_each(ask, _nodes(island))
     usual = max(switches, key=lambda switch: len(switches[switch]), default=None)
     for name in _nodes(island):
         report = survey.reports[name]
-        if odd := [
+        odd = [
             index for switch, cards in switches.items() for owner, index in cards if switch != usual and owner is report
-        ]:
+        ]
+        if odd:
             report.problems.append(
                 f"The TLS switch of card {some(odd)} is not {usual}, as on the island's other cards. "
                 "Align it with hccn_tool."
@@ -95,7 +97,8 @@ async def all_reduce(survey: Survey) -> None:
 
 
 async def _all_reduce(survey: Survey, island: Island) -> None:
-    facts, members = survey.facts, {member.node.name: member for member in island.members}
+    facts = survey.facts
+    members = {member.node.name: member for member in island.members}
 
     async def take_part(report: NodeReport, remote: Remote) -> None:
         member = members[report.node.name]
@@ -112,7 +115,8 @@ async def _all_reduce(survey: Survey, island: Island) -> None:
         if result["status"] != 0:
             own_words = re.split(r"\n[WE]\d{4} .*torch/distributed/elastic", result["output"])[0]
             raise YetoError(f"The all-reduce of {island.name} failed:\n{last_lines(own_words, 6)}")
-        if found := re.search(r'^\{"all_reduce_gb_per_s.*', result["output"], re.MULTILINE):
+        found = re.search(r'^\{"all_reduce_gb_per_s.*', result["output"], re.MULTILINE)
+        if found:
             survey.bandwidths[island.name] = json.loads(found[0])["all_reduce_gb_per_s"]
 
     await survey.on_each(take_part, members)

@@ -72,7 +72,8 @@ class Launcher:
         return spec.model_copy(update={"kept": undisturbed_nodes(before, spec, live_nodes(run, before))})
 
     def _is_going(self, before: RunState, spec: Launch) -> bool:
-        if going := bool(spec.kept) and spec.kept == spec.nodes == before.spec.nodes and not before.excluded:
+        going = bool(spec.kept) and spec.kept == spec.nodes == before.spec.nodes and not before.excluded
+        if going:
             self.say(f"The run {self.name} is going already.")
         return going
 
@@ -93,14 +94,16 @@ class Launcher:
         require_images_supported(self.inputs)
 
     async def _start(self, journal: Journal, before: RunState) -> None:
-        run, data = journal.run, self.inputs.data
+        run = journal.run
+        data = self.inputs.data
         async with open_pool(self.inventory.nodes, self.inventory.ssh_config) as remotes:
             preflight = Preflight(self.inventory, remotes, self.address, self.say)
             await self._check(preflight, run, before)
             data.images.upload(run)
             for rows in filter(None, (data.rows, data.held_out)):
                 rows.upload(run)
-            if (now := journal.refresh()).launch_number != before.launch_number:
+            now = journal.refresh()
+            if now.launch_number != before.launch_number:
                 self.say(f"Another launch of {self.name} was faster.")
                 return
             if self._is_going(now, spec := self._spec(run, now)):
@@ -121,7 +124,8 @@ class Launcher:
         self, preflight: Preflight, journal: Journal, state: RunState, *, sweep_first: bool
     ) -> None:
         new = [node for node, launch in state.agents.items() if launch == state.launch_number]
-        if kept := [node for node in state.agents if node not in new]:
+        kept = [node for node in state.agents if node not in new]
+        if kept:
             self.say(f"Leaving {some(kept)} at work.")
         try:
             await self._start_agents(preflight, journal.run, state, new, sweep_first)
@@ -136,11 +140,13 @@ class Launcher:
     async def _start_agents(
         self, preflight: Preflight, run: Run, state: RunState, nodes: list[str], sweep_first: bool
     ) -> None:
-        number, workers = state.launch_number, plan_workers(self.inventory, self.inputs, state.spec, preflight.facts)
+        number = state.launch_number
+        workers = plan_workers(self.inventory, self.inputs, state.spec, preflight.facts)
         folders = {name: launch_folder(preflight.reports[name].seen.work_dir, run, name, number) for name in nodes}
 
         async def start(report: NodeReport, remote: Remote) -> None:
-            name, access = report.node.name, preflight.access(report.node.name)
+            name = report.node.name
+            access = preflight.access(report.node.name)
             if sweep_first:
                 await sweep(remote, run)
             assignment = Assignment(

@@ -32,7 +32,8 @@ def run(
             started.append(subprocess.Popen([program, *command[1:]], env={**os.environ, **(env or {})}, **pipes))
         except OSError as error:
             started.append(error)
-    deadline, results = time.monotonic() + seconds, []
+    deadline = time.monotonic() + seconds
+    results = []
     for command, process in zip(commands, started):  # noqa: B905  (a node's Python may be too old for `strict`)
         if isinstance(process, OSError):
             results.append(

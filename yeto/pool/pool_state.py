@@ -12,7 +12,8 @@ from yeto.pool.remote import Remote
 
 class Survey:
     def __init__(self, inventory: Inventory, remotes: dict[str, Remote]) -> None:
-        self.inventory, self.remotes = inventory, remotes
+        self.inventory = inventory
+        self.remotes = remotes
         self.reports = {node.name: NodeReport(node) for node in inventory.nodes}
         self.bandwidths: dict[str, float] = {}
         """Of each island's all-reduce, in GB/s."""

@@ -38,7 +38,8 @@ def _extras(inputs: Inputs, samples: bool) -> tuple[str, ...]:
 class Preflight(Survey):
     def __init__(self, inventory: Inventory, remotes: dict[str, Remote], store: StoreAddress | None, say: Say) -> None:
         super().__init__(inventory, remotes)
-        self.store, self.say = store, say
+        self.store = store
+        self.say = say
         self.addresses = (
             {node.name: address_for(node, store, inventory.path) for node in inventory.nodes} if store else {}
         )
@@ -53,7 +54,8 @@ class Preflight(Survey):
         """Changes nothing on any node. `may_be_busy` are those on which this run itself holds cards."""
 
         async def look(report: NodeReport, remote: Remote) -> None:
-            keys = address.credentials_file if (address := self.addresses.get(report.node.name)) else None
+            address = self.addresses.get(report.node.name)
+            keys = address.credentials_file if address else None
             report.probe = await probe(
                 remote, card_commands(report.node.family), [*filter(None, [keys]), *executables(report.node)]
             )
@@ -81,7 +83,8 @@ class Preflight(Survey):
 
         async def equip(report: NodeReport, remote: Remote) -> None:
             samples = any(share.role == "sampler" for share in report.node.shares)
-            if (platform := Platform.of(report.seen, _extras(inputs, samples) if inputs else ())) not in wheels:
+            platform = Platform.of(report.seen, _extras(inputs, samples) if inputs else ())
+            if platform not in wheels:
                 wheels[platform] = asyncio.ensure_future(fetch(platform))
             bundles = [bundle for bundle in (own_code(), await wheels[platform]) if bundle]
             remote.private_folders = [await ship(bundle, report, remote) for bundle in bundles]
@@ -111,7 +114,8 @@ class Preflight(Survey):
                 await self.on_each(ask, [name for name, keys in lacking.items() if keys and self.passed])
 
     async def _ask(self, report: NodeReport, remote: Remote, witness: str, inputs: Inputs | None, trains: bool) -> None:
-        access, samples = self.access(report.node.name), any(share.role == "sampler" for share in report.node.shares)
+        access = self.access(report.node.name)
+        samples = any(share.role == "sampler" for share in report.node.shares)
         questions = ReadinessRequest(
             work_dir=report.seen.work_dir,
             store=access.address,
@@ -135,7 +139,8 @@ class Preflight(Survey):
             raise YetoError(answers.problem)
         report.folders = answers.folders
         if inputs:
-            inputs.config, inputs.census = inputs.config or answers.config, inputs.census or answers.census
+            inputs.config = inputs.config or answers.config
+            inputs.census = inputs.census or answers.census
 
     async def _send_through_store(self, inputs: Inputs, key: str, nodes: list[str]) -> None:
         source = inputs.folders[key]

@@ -39,7 +39,8 @@ def _errands() -> str:
 
 class Remote:
     def __init__(self, node: Node, dialer: "SshConnector | None") -> None:
-        self.node, self._dialer = node, dialer
+        self.node = node
+        self._dialer = dialer
         self.private_folders: list[str] = []
         """What has been deployed for the interpreter to import."""
         self.shared_folders: list[str] = []

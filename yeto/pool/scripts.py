@@ -87,11 +87,9 @@ def container_arguments(node: Node) -> list[str] | None:
 
 def container_script(node: Node, options: Sequence[str], command: Sequence[str], shared_folders: Sequence[str]) -> str:
     """Run `command` in the node's image, with its family's devices and yeto's folders at their own paths."""
-    access, runtime, image = (
-        container_access(node.family, node.fabric, node.runtime),
-        node.runtime,
-        shlex.quote(node.image or ""),
-    )
+    access = container_access(node.family, node.fabric, node.runtime)
+    runtime = node.runtime
+    image = shlex.quote(node.image or "")
     lines = [
         _FAIL,
         _work_folder(node),

@@ -50,7 +50,8 @@ class _HostKeyJudge(asyncssh.SSHClient):
     """Asked about a key that is not on record. asyncssh asks about a changed key in just the same way."""
 
     def __init__(self, settings: SshSettings, known: Any) -> None:
-        self.settings, self.known = settings, known
+        self.settings = settings
+        self.known = known
         self.changed = False
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
@@ -83,7 +84,8 @@ class SshConnector:
         async with self._resolving:
             settings = await resolve(target, self._config)
         tunnel = None
-        if hops := jump or settings.jump:
+        hops = jump or settings.jump
+        if hops:
             before, _, last = hops.rpartition(",")
             if depth >= _MAX_HOPS or (last == target and not before):
                 raise YetoError(f"The jump hosts of {target} lead in a circle. Check ProxyJump in your SSH config.")

@@ -38,7 +38,8 @@ def _config_file(named: Path | None) -> Path | None:
 async def resolve(target: str, config: Path | None) -> SshSettings:
     user, host, port = parse_target(target)
     values: dict[str, list[str]] = {}
-    if ssh := shutil.which("ssh"):
+    ssh = shutil.which("ssh")
+    if ssh:
         options = [*(["-F", str(file)] if (file := _config_file(config)) else []), *(["-l", user] if user else [])]
         process = await asyncio.create_subprocess_exec(
             *(ssh, "-G", *options, *(["-p", str(port)] if port else []), "--", host),
@@ -62,7 +63,9 @@ def _settings(values: dict[str, list[str]], alias: str, port: int, user: str) ->
         value = values.get(key, ["none"])[0]
         return None if value == "none" else value
 
-    host, port, user = one("hostname") or alias, int(one("port") or port), one("user") or user
+    host = one("hostname") or alias
+    port = int(one("port") or port)
+    user = one("user") or user
     tokens = {
         "%%": "%",
         "%h": host,
@@ -79,7 +82,7 @@ def _settings(values: dict[str, list[str]], alias: str, port: int, user: str) ->
     def existing(paths: list[str]) -> list[str]:
         return [
             path
-            for path in (os.path.expanduser(os.path.expandvars(expanded(each))) for each in paths)
+            for path in (os.path.expanduser(os.path.expandvars(expanded(written))) for written in paths)
             if os.path.exists(path)
         ]
 
@@ -88,7 +91,8 @@ def _settings(values: dict[str, list[str]], alias: str, port: int, user: str) ->
         os.environ.get(agent.removeprefix("$"), "none") if agent == "SSH_AUTH_SOCK" or agent.startswith("$") else agent
     )
     known = (one("userknownhostsfile") or ("" if values else "~/.ssh/known_hosts")).split()
-    known += ["~/.ssh/known_hosts"] if f"{pwd.getpwuid(os.getuid()).pw_dir}/.ssh/known_hosts" in known else []
+    if f"{pwd.getpwuid(os.getuid()).pw_dir}/.ssh/known_hosts" in known:
+        known.append("~/.ssh/known_hosts")
     return SshSettings(
         host=host,
         port=port,

@@ -21,7 +21,8 @@ ACKNOWLEDGE_S = 8
 def end_run(journal: Journal, say: Callable[[str], None], *, at_once: bool) -> RunState:
     """A trainer that is alive gets the job's grace time for a last checkpoint."""
     state = journal.refresh()
-    grace, trainer = state.spec.job.checkpoint.grace_s, set(state.nodes_of(state.spec.trainer.name))
+    grace = state.spec.job.checkpoint.grace_s
+    trainer = set(state.nodes_of(state.spec.trainer.name))
     if not (state.end or at_once) and state.entered_steps and trainer and trainer <= live_nodes(journal.run, state):
         say(f"Saving a last checkpoint, for {grace:g} s at most.")
         deadline = time.monotonic() + grace

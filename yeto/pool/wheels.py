@@ -23,7 +23,8 @@ NODE_REQUIREMENTS = (
     *("aiohttp>=3.9", "blake3>=1.0", "boto3>=1.37", "ml-dtypes>=0.4", "numpy>=1.24"),
     *("psutil>=5.9", "pydantic>=2.8", "pyyaml>=6", "zstandard>=0.22"),
 )
-MATH_REQUIREMENT, IMAGE_REQUIREMENT = "math-verify>=0.7", "pillow>=10.1"
+MATH_REQUIREMENT = "math-verify>=0.7"
+IMAGE_REQUIREMENT = "pillow>=10.1"
 _OLD_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
@@ -120,9 +121,8 @@ def _download(folder: Path, wanted: list[Requirement], platform: Platform) -> No
         *(f"--platform={name}" for name in platform.names()),
     ]
     command += [f"{each.name}{each.specifier}" for each in wanted]
-    command += (
-        [f"numpy<={Version(numpy).base_version}"] if numpy and any(each.name == "ml-dtypes" for each in wanted) else []
-    )
+    if numpy and any(each.name == "ml-dtypes" for each in wanted):
+        command.append(f"numpy<={Version(numpy).base_version}")
     result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     if result.returncode:
         raise YetoError(

@@ -100,7 +100,9 @@ def fold_factors(folder: Path, config: dict[str, Any], weights: dict[str, Weight
     """`weights`, reading as if the folder's factors were folded in."""
     if config.get(FOLDED_KEY):
         raise BadInput("The source holds AWQ factors already, as its config.json says. Convert it without more.")
-    mappings, rules, folded = _read_mappings(folder), SmoothingRules(config, weights), dict(weights)
+    mappings = _read_mappings(folder)
+    rules = SmoothingRules(config, weights)
+    folded = dict(weights)
     for module, factors in read_factors(folder).items():
         own = [mapping for mapping in mappings if matches(mapping.smooth, module)]
         if not own:

@@ -68,7 +68,8 @@ class Checkpoint:
         tensors: dict[str, StoredTensor] = {}
         for file in files:
             for tensor in read_header(folder / file):
-                if (other := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                other = tensors.setdefault(tensor.name, tensor)
+                if other is not tensor:
                     raise BadInput(
                         f"{folder}: {tensor.name} is in both {other.path.name} and {file}. Remove the stale file."
                     )
@@ -124,7 +125,8 @@ def _check_numbering(folder: Path, files: list[str]) -> None:
 
 def image_token(folder: Path) -> int:
     config = read_config(folder)
-    if (token := config.get("image_token_id", config.get("image_token_index"))) is None:
+    token = config.get("image_token_id", config.get("image_token_index"))
+    if token is None:
         raise BadInput(f"{folder}/config.json: has no image_token_id. Add the token that stands for an image.")
     return int(token)
 
@@ -135,5 +137,10 @@ def stop_tokens(folder: Path) -> list[int]:
     configs = [text_config(read_config(folder)), read_json_object(generation) if generation.exists() else {}]
     found = [config.get("eos_token_id") for config in configs]
     return sorted(
-        {token for each in found for token in (each if isinstance(each, list) else [each]) if isinstance(token, int)}
+        {
+            token
+            for listed in found
+            for token in (listed if isinstance(listed, list) else [listed])
+            if isinstance(token, int)
+        }
     )

@@ -38,7 +38,7 @@ class Comparison:
 
 def compare(first: str | Path, second: str | Path) -> Comparison:
     """Values of one dtype are compared by their bits. The files that tensors lie in do not count."""
-    ours, theirs = (Checkpoint.open(locate(each)).tensors for each in (first, second))
+    ours, theirs = (Checkpoint.open(locate(model)).tensors for model in (first, second))
     names = sorted(ours.keys() | theirs.keys())
     with ThreadPoolExecutor(min(usable_cores(), 16)) as pool:
         found = pool.map(lambda name: _difference(name, ours.get(name), theirs.get(name)), names)
@@ -51,7 +51,8 @@ def _difference(name: str, ours: StoredTensor | None, theirs: StoredTensor | Non
     if ours.shape != theirs.shape:
         return Difference(name, "shape", f"{list(ours.shape)} and {list(theirs.shape)}")
     same_dtype = ours.dtype == theirs.dtype
-    differing, largest = 0, 0.0
+    differing = 0
+    largest = 0.0
     for start in range(0, ours.elements, _CHUNK_ELEMENTS):
         a, b = (tensor.read(start, min(_CHUNK_ELEMENTS, ours.elements - start)) for tensor in (ours, theirs))
         with np.errstate(invalid="ignore", over="ignore"):

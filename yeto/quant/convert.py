@@ -71,7 +71,8 @@ def share(files: list[OutputFile], index: int, count: int) -> list[OutputFile]:
     for file in sorted(files, key=lambda file: -file.size):
         lightest = loads.index(min(loads))
         loads[lightest] += file.size
-        mine += [file] if lightest == index % count else []
+        if lightest == index % count:
+            mine.append(file)
     return sorted(mine, key=lambda file: file.name)
 
 
@@ -100,7 +101,8 @@ def requant(
         )
     if shard and finalize:
         raise BadInput("--finalize comes after every --shard has finished. Run it on its own.")
-    folder, origin = Path(destination).expanduser(), locate(source)
+    folder = Path(destination).expanduser()
+    origin = locate(source)
     if origin.resolve() in (folder.resolve(), *folder.resolve().parents):
         raise BadInput(f"{folder}: is the source, or inside it. Name a folder elsewhere.")
     try:
@@ -108,7 +110,8 @@ def requant(
         layout = plan_layout(opened, scheme, locate(template) if template else None)
         target = Destination(folder, layout, fingerprint(layout, divide))
         target.check()
-        if (warning := engine_warning(layout.config, layout.format)) and warn:
+        warning = engine_warning(layout.config, layout.format)
+        if warning and warn:
             warn(warning)
         mine = [] if finalize else share(layout.files, *(shard or (0, 1)))
         todo = [file for file in mine if target.fault(file, resuming=True)]
@@ -152,7 +155,8 @@ def _write(
     target: Destination, files: list[OutputFile], divide: Divide, progress: Progress | None, shared: bool
 ) -> None:
     target.begin(files)
-    done, total = 0, sum(file.size for file in files)
+    done = 0
+    total = sum(file.size for file in files)
 
     def advance(amount: int) -> None:
         nonlocal done

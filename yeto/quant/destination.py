@@ -66,7 +66,9 @@ def _read_note(path: Path) -> dict[str, Any]:
 
 class Destination:
     def __init__(self, folder: Path, layout: Layout, conversion: str) -> None:
-        self.folder, self.layout, self.conversion = folder, layout, conversion
+        self.folder = folder
+        self.layout = layout
+        self.conversion = conversion
 
     def _write_note(self, name: str, **content: Any) -> None:
         scratch = self.folder / f"{name}.{os.urandom(4).hex()}{_PARTIAL}"
@@ -95,7 +97,8 @@ class Destination:
     def begin(self, files: list[OutputFile]) -> None:
         existing = next(folder for folder in (self.folder, *self.folder.absolute().parents) if folder.exists())
         reusable = sum(path.stat().st_blocks * 512 for file in files if (path := self.partial(file)).exists())
-        needed, free = sum(file.size for file in files) - reusable, shutil.disk_usage(existing).free
+        needed = sum(file.size for file in files) - reusable
+        free = shutil.disk_usage(existing).free
         if needed > free:
             raise BadInput(
                 f"{self.folder}: too little disk: the result needs {needed:,} bytes, and {free:,} are free. "

@@ -6,7 +6,8 @@ from blake3 import blake3
 
 
 def content_digest(path: Path) -> str:
-    digest, buffer = blake3(max_threads=blake3.AUTO), memoryview(bytearray(4 << 20))
+    digest = blake3(max_threads=blake3.AUTO)
+    buffer = memoryview(bytearray(4 << 20))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
             digest.update(buffer[:count])

@@ -55,7 +55,8 @@ def _code(quotient: Any, high: Any) -> Any:
 @_compiled
 def _quantize(values: Any, codes: Any, scales: Any, half: Any, zero_scale: Any, in_bf16: bool) -> bool:
     rows, columns = values.shape
-    high, largest = np.int32(half), np.uint16(0)
+    high = np.int32(half)
+    largest = np.uint16(0)
     for column in range(columns if rows else 0):
         largest = _larger(largest, values[0, column])
     for row in range(rows):
@@ -66,8 +67,11 @@ def _quantize(values: Any, codes: Any, scales: Any, half: Any, zero_scale: Any, 
             scale = zero_scale
         scales[row] = np.float32(scale).view(np.uint32) >> 16
         # Each loop also scans the next row, so that the wait for memory overlaps the arithmetic.
-        source, following, target = values[row], values[min(row + 1, rows - 1)], codes[row]
-        reciprocal, largest = np.float32(1) / scale, np.uint16(0)
+        source = values[row]
+        following = values[min(row + 1, rows - 1)]
+        target = codes[row]
+        reciprocal = np.float32(1) / scale
+        largest = np.uint16(0)
         if not 1e-30 < scale < 1e30:  # the reciprocal would overflow, or lose bits
             for column in range(columns):
                 exact = _widen(source[column]) / scale

@@ -37,10 +37,13 @@ class Smoothing:
 
 class SmoothingRules:
     def __init__(self, config: dict[str, Any], weights: dict[str, Weight]) -> None:
-        self.config, self.weights, self.family = config, weights, family_of(config)
+        self.config = config
+        self.weights = weights
+        self.family = family_of(config)
         self.layers: dict[str, list[str]] = {}
         for name in weights:
-            if found := _LAYER.fullmatch(name):
+            found = _LAYER.fullmatch(name)
+            if found:
                 self.layers.setdefault(found[1], []).append(found[2])
 
     def at(self, module: str) -> Smoothing:
@@ -51,7 +54,8 @@ class SmoothingRules:
             raise NotFoldable(f"the layers of model_type {model_type(self.config)!r} are not known to yeto")
         if not found or is_vision(module):
             raise NotFoldable("it is not in a decoder layer")
-        layer, part = found[1], found[2]
+        layer = found[1]
+        part = found[2]
         readers = [layer + name for name in self._readers(layer, part)]
         width = self.weights[f"{module}.weight"].shape[0]
         if not readers or any(name not in self.weights or self.weights[name].columns != width for name in readers):

@@ -26,13 +26,16 @@ def template_layout(source: Source, folder: Path) -> Layout:
             f"{folder}: is a template of another model: {cause}. Name a quantized copy of the source's base."
         )
 
-    theirs, ours = ({**text_config(each), "model_type": model_type(each)} for each in (template.config, source.config))
+    theirs, ours = (
+        {**text_config(config), "model_type": model_type(config)} for config in (template.config, source.config)
+    )
     for key in ("model_type", *_SAME_IN_BOTH):
         if key in theirs and key in ours and theirs[key] != ours[key]:
             raise another_model(f"its {key} is {theirs[key]!r}, and the source's is {ours[key]!r}")
     # A template may keep experts fused as the source does, where nothing is folded into them.
     available = source.weights if source.config.get(FOLDED_KEY) else stored_weights(source.checkpoint) | source.weights
-    outputs, carried = [], []
+    outputs = []
+    carried = []
     for name, tensor in template.tensors.items():
         owner, holds = _role(template, tensor)
         weight = available.get(owner)
@@ -57,12 +60,15 @@ def template_layout(source: Source, folder: Path) -> Layout:
     unused = [
         name for name, weight in source.weights.items() if not {name, weight.stored.name} & template.tensors.keys()
     ]
-    if unused := [name for name in unused if not (name == "lm_head.weight" and ours.get("tie_word_embeddings"))]:
+    unused = [name for name in unused if not (name == "lm_head.weight" and ours.get("tie_word_embeddings"))]
+    if unused:
         raise another_model(f"it lacks {some(unused)}")
-    if stale := _in_trained_layers(carried, source):
+    stale = _in_trained_layers(carried, source)
+    if stale:
         raise another_model(f"the source lacks {some(stale)}, in layers that it does have")
     config = {key: value for key, value in template.config.items() if key != FOLDED_KEY}
-    config |= {FOLDED_KEY: True} if source.config.get(FOLDED_KEY) else {}
+    if source.config.get(FOLDED_KEY):
+        config[FOLDED_KEY] = True
     return Layout.of(outputs, config, template.companions() | source.checkpoint.companions(), sorted(carried))
 
 

@@ -67,7 +67,8 @@ def write_at(descriptor: int, data: Array | bytes, offset: int) -> None:
     rest = memoryview(data) if isinstance(data, bytes) else np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
     while rest:
         written = os.pwrite(descriptor, rest, offset)
-        rest, offset = rest[written:], offset + written
+        rest = rest[written:]
+        offset = offset + written
 
 
 def read_header(path: Path) -> list[StoredTensor]:
@@ -108,7 +109,9 @@ def read_header(path: Path) -> list[StoredTensor]:
 
 
 def _entry(path: Path, data_start: int, name: str, entry: Any) -> StoredTensor:
-    dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+    dtype = entry["dtype"]
+    shape = tuple(entry["shape"])
+    (begin, end) = entry["data_offsets"]
     if dtype not in DTYPES:
         raise BadInput(f"{path}: {name} has the dtype {quoted(dtype)}, which yeto cannot read. Convert it to BF16.")
     if len(shape) > 8 or not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
@@ -134,6 +137,7 @@ def all_finite(values: Array) -> bool:
     """By the bits, which is many times faster than isfinite on 16-bit floats."""
     if not values.size or values.dtype not in [DTYPES[name] for name in FLOATS]:
         return True
-    signed, unsigned = f"i{values.itemsize}", f"u{values.itemsize}"
+    signed = f"i{values.itemsize}"
+    unsigned = f"u{values.itemsize}"
     infinity, minus_infinity = np.array([np.inf, -np.inf], values.dtype).view(unsigned).tolist()
     return bool(int(values.view(signed).max()) < infinity and int(values.view(unsigned).max()) < minus_infinity)

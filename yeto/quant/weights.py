@@ -74,7 +74,8 @@ class Weight:
         values = self.stored.read(start * width, (stop - start) * width, scratch).reshape(stop - start, width)
         if self.scales is None or start == stop:
             return values
-        height, (block_rows, block_columns) = self.stored.shape[-2], self.scale_block
+        height = self.stored.shape[-2]
+        (block_rows, block_columns) = self.scale_block
         rows = np.arange(start, stop)
         bands = rows // height * -(-height // block_rows) + rows % height // block_rows
         across = -(-width // block_columns)
@@ -118,7 +119,8 @@ def _folded(values: Array, fold: Fold, start: int, dtype: np.dtype[Any]) -> Arra
 
 def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
     """Each tensor under its own name and shape. One in FP8, or in integers with scales, reads as BF16."""
-    weights, consumed = {}, set()
+    weights = {}
+    consumed = set()
     for name, tensor in checkpoint.tensors.items():
         weight = Weight(name, tensor.shape, tensor.dtype, tensor)
         is_fp8 = tensor.dtype.startswith("F8")
@@ -167,9 +169,9 @@ def model_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
             weights[name] = weight
             continue
         prefix = block + found
-        if not all(prefix + each in stored for each in pair):
+        if not all(prefix + fused_name in stored for fused_name in pair):
             raise BadInput(f"{checkpoint.folder}: {prefix} has only one of {' and '.join(pair)}. Save the model again.")
-        transposed = _is_transposed(checkpoint, *(stored[prefix + each] for each in pair))
+        transposed = _is_transposed(checkpoint, *(stored[prefix + fused_name] for fused_name in pair))
         experts, out, into = (weight.shape[0], *weight.shape[:0:-1]) if transposed else weight.shape
         projections = ("gate_proj", "up_proj") if part == pair[0] else ("down_proj",)
         rows = out // len(projections)

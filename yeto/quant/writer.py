@@ -44,7 +44,8 @@ def pieces(output: Output, elements: int) -> Iterator[Piece]:
 
 def render(piece: Piece, divide: Divide, scratch: Array | None = None) -> tuple[Array, Array | None]:
     """The piece's bytes, and for codes their scales too. `scratch` is a byte buffer that they may lie in."""
-    output, weight = piece.output, piece.output.weight
+    output = piece.output
+    weight = piece.output.weight
     try:
         if output.holds == "values":
             with np.errstate(over="ignore"):
@@ -72,7 +73,9 @@ def usable_cores() -> int:
 
 class FileWriter:
     def __init__(self, file: OutputFile, divide: Divide, advance: Callable[[int], None]) -> None:
-        self.file, self.divide, self.advance = file, divide, advance
+        self.file = file
+        self.divide = divide
+        self.advance = advance
         self.placed = {output.name: (output, offset) for output, offset in file.outputs}
         self.lock = threading.Lock()
         self.cancelled = False

@@ -11,7 +11,7 @@ HIGH_KL = 0.1
 
 
 def _mean(records: list[Metrics], name: str) -> float | None:
-    values = [value for each in records if (value := each.get(name)) is not None]
+    values = [value for record in records if (value := record.get(name)) is not None]
     return statistics.fmean(values) if values else None
 
 
@@ -19,25 +19,32 @@ def warnings_of(recent: list[Metrics]) -> list[str]:
     """The last few steps, against the first few of `recent`."""
     if len(recent) < _WINDOW:
         return []
-    found, before, now = [], recent[:_WINDOW], recent[-_WINDOW:]
-    kl, earlier_kl = _mean(now, "rollout_corr/kl") or 0, _mean(before, "rollout_corr/kl") or 0
+    found = []
+    before = recent[:_WINDOW]
+    now = recent[-_WINDOW:]
+    kl = _mean(now, "rollout_corr/kl") or 0
+    earlier_kl = _mean(before, "rollout_corr/kl") or 0
     if kl > HIGH_KL:
         trend = f"has risen from {earlier_kl:.3f} to" if kl > 1.5 * earlier_kl else "is"
         found.append(f"The KL from sampler to trainer {trend} {kl:.3f}. Lower optimizer.lr or rollout.staleness.")
-    entropy, earlier = _mean(now, "actor/entropy"), _mean(before, "actor/entropy")
+    entropy = _mean(now, "actor/entropy")
+    earlier = _mean(before, "actor/entropy")
     if entropy is not None and earlier and entropy < earlier / 4:
         found.append(
             f"The entropy has collapsed from {earlier:.2f} to {entropy:.2f}. Lower optimizer.lr, "
             "or set algorithm.entropy_bonus."
         )
-    if (alike := _mean(now, "reward/alike_groups") or 0) > 0.9:
+    alike = _mean(now, "reward/alike_groups") or 0
+    if alike > 0.9:
         found.append(
             f"In {alike:.0%} of the groups all answers score alike, which teaches nothing. Check the reward, "
             "or the data's difficulty."
         )
-    if (truncated := _mean(now, "response_length/clip_ratio") or 0) > 0.5:
+    truncated = _mean(now, "response_length/clip_ratio") or 0
+    if truncated > 0.5:
         found.append(f"{truncated:.0%} of the answers are truncated. Raise rollout.max_new_tokens.")
-    if skipped := sum(each.get("actor/skipped") or 0 for each in now):
+    skipped = sum(record.get("actor/skipped") or 0 for record in now)
+    if skipped:
         found.append(f"{skipped} recent updates were skipped, as their gradient was not finite. Lower optimizer.lr.")
     return found
 
@@ -63,7 +70,7 @@ def limit_sentence(state: RunState, recent: list[Metrics], swap_share: float) ->
     if max(trainer_idle, sampler_idle) <= _IDLE:
         return "Sampling and training are in balance. To go faster, add nodes to both."
     training = len(state.nodes_of(state.spec.trainer.name))
-    sampling = sum(len(state.nodes_of(each.name)) for each in state.spec.islands if each.role == "sampler")
+    sampling = sum(len(state.nodes_of(island.name)) for island in state.spec.islands if island.role == "sampler")
     work = training * (1 - trainer_idle), sampling * (1 - sampler_idle)
     moves = abs(
         training - min(max(round((training + sampling) * work[0] / (sum(work) or 1)), 1), training + sampling - 1)

@@ -37,11 +37,13 @@ class Audit:
     def found(self, kind: str, problem: str) -> None:
         setattr(self, kind, getattr(self, kind) + 1)
         self.ok = False
-        self.problems += [problem] if len(self.problems) < 50 else []
+        if len(self.problems) < 50:
+            self.problems.append(problem)
 
 
 def audit_run(journal: Journal) -> Audit:
-    run, audit = journal.run, Audit()
+    run = journal.run
+    audit = Audit()
     listed = run.store.objects(f"{run.folder}/journal")
     records = []
     try:
@@ -50,7 +52,9 @@ def audit_run(journal: Journal) -> Audit:
     except Malformed as damage:
         audit.found("lost", str(damage))
         return audit
-    entries, state, limits = [record.entry for record in records], RunState(), {}
+    entries = [record.entry for record in records]
+    state = RunState()
+    limits = {}
     for entry in entries:
         state = state.after(entry)
         limits[state.entered_steps + 1] = state.spec.job.rollout.max_age
@@ -73,7 +77,9 @@ def audit_run(journal: Journal) -> Audit:
 def _check_prompts(audit: Audit, entries: list[Entry], state: RunState) -> None:
     trained = [place.prompt for entry in entries if isinstance(entry, Step) for place in entry.groups]
     dropped = [prompt for entry in entries if isinstance(entry, Drop) for prompt in entry.reasons]
-    audit.trained, audit.dropped, audit.open = len(trained), len(dropped), len(state.open)
+    audit.trained = len(trained)
+    audit.dropped = len(dropped)
+    audit.open = len(state.open)
     fates = Counter([*trained, *dropped, *state.open])
     for prompt in sorted({*range(state.next_prompt), *fates}):
         if fates[prompt] != 1:
@@ -91,10 +97,11 @@ def _check_samples(
     audit: Audit, journal: Journal, entries: list[Entry], state: RunState, limits: dict[int, int]
 ) -> None:
     """Those before the oldest kept checkpoint may be gone."""
-    run, digests = journal.run, {entry.digest for entry in entries if isinstance(entry, Released)}
+    run = journal.run
+    digests = {entry.digest for entry in entries if isinstance(entry, Released)}
     covered = _covered_step(state)
     places = [
-        (each.step, at) for each in entries if isinstance(each, Step) and each.step > covered for at in each.groups
+        (entry.step, at) for entry in entries if isinstance(entry, Step) and entry.step > covered for at in entry.groups
     ]
 
     def check(step: int, place: GroupPlace) -> tuple[str, str] | None:
@@ -111,7 +118,7 @@ def _check_samples(
         return ("too_old", f"{key} was {age} steps old in step {step}.") if age > limits.get(step, age) else None
 
     with ThreadPoolExecutor(16) as pool:
-        for problem in filter(None, pool.map(lambda each: check(*each), places)):
+        for problem in filter(None, pool.map(lambda located: check(*located), places)):
             audit.found(*problem)
 
 

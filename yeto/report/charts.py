@@ -66,9 +66,12 @@ def _line(name: str, colour: str, points: list[tuple[Any, Any]], **style: str) -
 
 def _timeline(run: History, colour: str) -> list[Figure]:
     """A bar for each incarnation, and a cross at each fault."""
-    bars, crosses, since = [], [], dict[str, float]()
+    bars = []
+    crosses = []
+    since = dict[str, float]()
     for record in run.records:
-        entry, minute = record.entry, (record.time - run.records[0].time) / 60
+        entry = record.entry
+        minute = (record.time - run.records[0].time) / 60
         over = (
             [entry.island]
             if isinstance(entry, Start)
@@ -82,7 +85,7 @@ def _timeline(run: History, colour: str) -> list[Figure]:
         if isinstance(entry, Start | Exclude) and entry.fault:
             crosses.append((entry.island if isinstance(entry, Start) else entry.node, minute, entry.fault.what))
     bars += [(island, start, minute) for island, start in since.items()]
-    labels = [[_text(f"{run.name}: {each[0]}") for each in own] for own in (bars, crosses)]
+    labels = [[_text(f"{run.name}: {event[0]}") for event in own] for own in (bars, crosses)]
     spans = {"base": [start for _, start, _ in bars], "x": [end - start for _, start, end in bars]}
     marks = {"x": [minute for _, minute, _ in crosses], "hovertext": [_text(what) for _, _, what in crosses]}
     return [
@@ -110,7 +113,7 @@ def figures(runs: list[History]) -> list[Figure]:
         _figure(
             title,
             [
-                _line(run.name, colour, [(each["step"], each.get(name)) for each in run.metrics])
+                _line(run.name, colour, [(record["step"], record.get(name)) for record in run.metrics])
                 for run, colour in coloured
             ],
         )
@@ -119,8 +122,10 @@ def figures(runs: list[History]) -> list[Figure]:
     held_out = []
     for run, colour in coloured:
         curves = defaultdict(list)
-        for each in run.validations:
-            curves[f"{run.name}, {each['data_source']}, {each['format']}"].append((each["release"], each.get("reward")))
+        for record in run.validations:
+            curves[f"{run.name}, {record['data_source']}, {record['format']}"].append(
+                (record["release"], record.get("reward"))
+            )
         held_out += [
             _line(name, colour, points, dash=("solid", "dash", "dot")[at % 3])
             for at, (name, points) in enumerate(curves.items())

@@ -42,7 +42,8 @@ def _kept(stream: Stream, newest: str) -> dict[int, str]:
 
 
 def export_release(journal: Journal, destination: Path, format: Any, step: int | None) -> Export:
-    run, state = journal.run, journal.refresh()
+    run = journal.run
+    state = journal.refresh()
     if format not in STREAMS:
         raise BadInput(f"There is no format {format!r}. {suggestion(format, STREAMS)}")
     source = format if format in state.releases else "bf16"
@@ -53,9 +54,11 @@ def export_release(journal: Journal, destination: Path, format: Any, step: int |
         )
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise BadInput(f"{destination}: is not empty. Name a new or empty folder.")
-    stream, release = Stream(run.store, run.stream(source)), state.releases[source].key
+    stream = Stream(run.store, run.stream(source))
+    release = state.releases[source].key
     if step is not None:
-        if step not in (kept := _kept(stream, release)):
+        kept = _kept(stream, release)
+        if step not in kept:
             raise BadInput(
                 f"The store has no release of step {step} in {source}, only of {some(kept, 8)}. Name one of those."
             )
@@ -67,7 +70,8 @@ def export_release(journal: Journal, destination: Path, format: Any, step: int |
             copy.folder.replace(destination)
         else:
             requant(copy.folder, destination, scheme=format)
-    step, folded = copy.manifest.step, state.spec.job.release.awq is not None
+    step = copy.manifest.step
+    folded = state.spec.job.release.awq is not None
     return Export(
         format, step, copy.digest, folded, state.spec.grid, state.trained_steps, read_validations(run, [step])
     )

@@ -25,10 +25,12 @@ class RunSummary:
 
 def _summary(run: Run) -> RunSummary | None:
     journal = Journal(run)
-    if not (state := journal.refresh()).launch:
+    state = journal.refresh()
+    if not state.launch:
         return None
     silent = [] if state.end else silent_nodes(journal, read_heartbeats(run, state))
-    step, job = state.trained_steps, state.spec.job
+    step = state.trained_steps
+    job = state.spec.job
     reward = read_metrics(run, range(step, step + 1))[0]["reward/mean"] if step else None
     return RunSummary(
         run.name, overall_state(state, silent), step, job.steps, reward, job.model, next(journal.records()).time
@@ -39,4 +41,4 @@ def list_runs(store: Store) -> list[RunSummary]:
     """The newest first."""
     with ThreadPoolExecutor(8) as pool:
         found = pool.map(_summary, (Run(store, name) for name in store.folders(RUNS)))
-        return sorted(filter(None, found), key=lambda each: -each.launched)
+        return sorted(filter(None, found), key=lambda summary: -summary.launched)

@@ -16,7 +16,8 @@ class Line:
 
 class LogReader:
     def __init__(self, run: Run, island: str | None) -> None:
-        self.run, self.island = run, island
+        self.run = run
+        self.island = island
         self._seen: set[str] = set()
 
     def new_lines(self) -> list[Line]:

@@ -32,7 +32,8 @@ def recoveries(records: list[JournalRecord]) -> list[Recovery]:
         pending.clear()
 
     for record in records:
-        if isinstance(entry := record.entry, Start | Exclude) and entry.fault:
+        entry = record.entry
+        if isinstance(entry, Start | Exclude) and entry.fault:
             pending.append((record.time, entry))
         elif isinstance(entry, Step):
             close(record.time)

@@ -30,11 +30,14 @@ class Sample:
 
 def _find_step(journal: Journal, number: int) -> Step:
     """Steps are entered in order, so the journal can be halved."""
-    low, high = 0, journal.state.step_entry + 1
+    low = 0
+    high = journal.state.step_entry + 1
     while True:
         middle = (low + high) // 2
         at, step = next(
-            (at, each.entry) for at, each in enumerate(journal.records(middle), middle) if isinstance(each.entry, Step)
+            (at, record.entry)
+            for at, record in enumerate(journal.records(middle), middle)
+            if isinstance(record.entry, Step)
         )
         if step.step == number:
             return step
@@ -42,7 +45,8 @@ def _find_step(journal: Journal, number: int) -> Step:
 
 
 def read_samples(journal: Journal, number: int | None) -> list[Sample]:
-    run, state = journal.run, journal.refresh()
+    run = journal.run
+    state = journal.refresh()
     number = state.entered_steps if number is None else number
     if not 1 <= number <= state.entered_steps:
         raise BadInput(f"The run {run.name} has no step {number}: it has taken {state.entered_steps}.")

@@ -99,16 +99,17 @@ def overall_state(state: RunState, silent: list[str]) -> str:
 
 
 def read_status(journal: Journal) -> Status:
-    run, state = journal.run, journal.refresh()
+    run = journal.run
+    state = journal.refresh()
     beats = recent_heartbeats(run, state)
-    silent, step, steps = silent_nodes(journal, beats), state.trained_steps, state.spec.job.steps
+    silent = silent_nodes(journal, beats)
+    step = state.trained_steps
+    steps = state.spec.job.steps
     recent = read_metrics(run, range(max(1, step - TREND_STEPS + 1), step + 1))
-    islands, overall = (
-        [_island(state, each, beats, silent, recent[-_PACE_STEPS:]) for each in state.spec.islands],
-        overall_state(state, silent),
-    )
-    pace = statistics.median(each["timing_s/step"] or 0 for each in recent[-_PACE_STEPS:]) if recent else None
-    last_validations = set(state.last_validations.values()) | {each.step for each in state.validations}
+    islands = [_island(state, island, beats, silent, recent[-_PACE_STEPS:]) for island in state.spec.islands]
+    overall = overall_state(state, silent)
+    pace = statistics.median(record["timing_s/step"] or 0 for record in recent[-_PACE_STEPS:]) if recent else None
+    last_validations = set(state.last_validations.values()) | {part.step for part in state.validations}
     validated = read_validations(run, None if state.validations else last_validations) if last_validations else []
     return Status(
         run=run.name,
@@ -119,8 +120,8 @@ def read_status(journal: Journal) -> Status:
         waiting_for=None if state.end else _waiting_for(state, islands, silent if overall == "stalled" else []),
         reason=(state.end.reason or None) if state.end else None,
         reward=recent[-1]["reward/mean"] if recent else None,
-        reward_trend=[each["reward/mean"] or 0 for each in recent],
-        validation=[each for each in validated if each["step"] == validated[-1]["step"]],
+        reward_trend=[record["reward/mean"] or 0 for record in recent],
+        validation=[record for record in validated if record["step"] == validated[-1]["step"]],
         seconds_per_step=pace,
         seconds_left=pace * (steps - step) if pace and overall == "running" else None,
         cost=cost_so_far(run, state, beats) or None,
@@ -128,10 +129,10 @@ def read_status(journal: Journal) -> Status:
         unmerged=sum(island.unmerged for island in islands),
         grid=state.spec.grid,
         checkpoint=state.checkpoints[-1].step if state.checkpoints else None,
-        limit=limit_sentence(state, recent[-_PACE_STEPS:], max(each.swap_share or 0 for each in islands)),
+        limit=limit_sentence(state, recent[-_PACE_STEPS:], max(island.swap_share or 0 for island in islands)),
         warnings=warnings_of(recent),
         last_fault=state.last_fault,
-        excluded={node: each.fault.what for node, each in state.excluded.items()},
+        excluded={node: exclusion.fault.what for node, exclusion in state.excluded.items()},
         islands=islands,
     )
 
@@ -144,13 +145,14 @@ def _waiting_for(state: RunState, islands: list[IslandStatus], silent: list[str]
 
 
 def _most(accounts: list[Progress], name: str) -> float | None:
-    return max((value for each in accounts if (value := getattr(each, name)) is not None), default=None)
+    return max((value for progress in accounts if (value := getattr(progress, name)) is not None), default=None)
 
 
 def _island(
     state: RunState, island: IslandSpec, beats: Beats, silent: list[str], recent: list[Metrics]
 ) -> IslandStatus:
-    nodes, trains = state.nodes_of(island.name), island.role == "trainer"
+    nodes = state.nodes_of(island.name)
+    trains = island.role == "trainer"
     workers = {
         node: worker
         for node in nodes
@@ -163,7 +165,8 @@ def _island(
     ]  # only a trainer's first gives one
     oldest = min(accounts, key=lambda each: each.release or 0, default=None)
     ready = len(workers) == len(nodes) and all(each.ready for each in accounts)
-    is_silent, samplers = any(node in silent for node in nodes), set(island.samplers(nodes))
+    is_silent = any(node in silent for node in nodes)
+    samplers = set(island.samplers(nodes))
     resting = "spare" if not island.usual_nodes and not island.cards.keys() & state.excluded else "down"
     unread = (
         each.progress.groups - state.positions.get(shard_name(island.sampler_name(node), each.incarnation), 0)

@@ -43,25 +43,27 @@ def weights_and_biases(project: str, journal: Journal) -> Iterator[Sink]:
 
 class Copier:
     def __init__(self, journal: Journal, sinks: list[Sink]) -> None:
-        self._journal, self._sinks = journal, sinks
+        self._journal = journal
+        self._sinks = sinks
         self.steps = 0
         self._validations: set[str] = set()
 
     def copy_news(self) -> None:
-        run, state = self._journal.run, self._journal.refresh()
+        run = self._journal.run
+        state = self._journal.refresh()
         records = read_metrics(run, range(self.steps + 1, state.trained_steps + 1))
         news: list[tuple[int, dict[str, Any]]] = [
-            (step, {k: v for k, v in each.items() if v is not None and k != "step"})
-            for step, each in enumerate(records, self.steps + 1)
+            (step, {k: v for k, v in record.items() if v is not None and k != "step"})
+            for step, record in enumerate(records, self.steps + 1)
         ]
-        for each in read_validations(run) if state.spec.held_out and (news or state.end) else ():
-            if str(each) not in self._validations:
-                self._validations.add(str(each))
-                scores = {k: v for k, v in each.items() if k.startswith(("reward", "pass@")) and v is not None}
+        for record in read_validations(run) if state.spec.held_out and (news or state.end) else ():
+            if str(record) not in self._validations:
+                self._validations.add(str(record))
+                scores = {k: v for k, v in record.items() if k.startswith(("reward", "pass@")) and v is not None}
                 news.append(
                     (
-                        int(str(each["step"])),
-                        {f"val/{each['data_source']}/{each['format']}/{k}": v for k, v in scores.items()},
+                        int(str(record["step"])),
+                        {f"val/{record['data_source']}/{record['format']}/{k}": v for k, v in scores.items()},
                     )
                 )
         for sink in self._sinks:

@@ -13,7 +13,8 @@ import aiohttp
 from yeto.errors import YetoError
 
 MODEL_NAME = "policy"
-_RENDER, _GENERATE = "/v1/chat/completions/render", "/inference/v1/generate"
+_RENDER = "/v1/chat/completions/render"
+_GENERATE = "/inference/v1/generate"
 _NEEDS_SCALE_OUT = "Tools on rows with images need vLLM 0.32 or later. Upgrade it, or remove the tools."
 _TOKEN_COUNTS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\S* (\S+)$", re.MULTILINE)
 
@@ -41,8 +42,9 @@ class Completion:
 def _completion(choice: Any) -> Completion:
     if choice["finish_reason"] == "abort" and not choice["token_ids"]:
         return Completion([], [], "", "abort")
-    text, scored = (choice["message"]["content"] or "") if "message" in choice else choice["text"], choice["logprobs"]
-    logprobs = [each["logprob"] for each in scored["content"]] if "content" in scored else scored["token_logprobs"]
+    text = (choice["message"]["content"] or "") if "message" in choice else choice["text"]
+    scored = choice["logprobs"]
+    logprobs = [entry["logprob"] for entry in scored["content"]] if "content" in scored else scored["token_logprobs"]
     return Completion(list(choice["token_ids"]), list(map(float, logprobs)), str(text), choice["finish_reason"])
 
 
@@ -60,10 +62,14 @@ def read_completions(reply: Any, prompt: list[int] | None, n: int) -> list[Compl
         raise WrongReply(
             "The engine's reply lacks token ids or log-probs. It must support `return_token_ids`."
         ) from None
-    if len(completions) != n or not same_prompt or any(len(each.tokens) != len(each.logprobs) for each in completions):
+    if (
+        len(completions) != n
+        or not same_prompt
+        or any(len(completion.tokens) != len(completion.logprobs) for completion in completions)
+    ):
         raise WrongReply(f"The engine's reply is not {n} answers to the prompt sent, with a log-prob for each token.")
     # vLLM writes minus infinity as -9999, and no token that was drawn can have that.
-    if not all(-9999 < value <= 1e-3 for each in completions for value in each.logprobs):
+    if not all(-9999 < value <= 1e-3 for completion in completions for value in completion.logprobs):
         raise EngineError("The engine gave a sampled token an impossible log-prob.")
     return completions
 
@@ -72,7 +78,7 @@ def read_scores(reply: Any, tokens: list[int]) -> list[float]:
     """The log-prob of each token after the first."""
     try:
         scored = reply["choices"][0]["prompt_logprobs"][1:]
-        scores = [float(each[str(token)]["logprob"]) for token, each in zip(tokens[1:], scored, strict=True)]
+        scores = [float(entry[str(token)]["logprob"]) for token, entry in zip(tokens[1:], scored, strict=True)]
     except (LookupError, TypeError, ValueError):
         raise WrongReply(
             "The engine's reply lacks the prompt's log-probs. It must support `prompt_logprobs`."
@@ -96,7 +102,8 @@ def _sampling(**how: Any) -> dict[str, Any]:
 
 class EngineClient:
     def __init__(self, session: aiohttp.ClientSession, port: int) -> None:
-        self._session, self._url = session, f"http://127.0.0.1:{port}"
+        self._session = session
+        self._url = f"http://127.0.0.1:{port}"
 
     async def _post(self, path: str, body: dict[str, Any] | None = None) -> Any:
         try:
@@ -147,7 +154,7 @@ class EngineClient:
         """The offset and the length of each image in the prompt's tokens."""
         reply = await self._post(_RENDER, {"model": MODEL_NAME, "max_tokens": 1, "mm_payload": "none", **chat})
         try:
-            return [(each["offset"], each["length"]) for each in reply["features"]["mm_placeholders"]["image"]]
+            return [(span["offset"], span["length"]) for span in reply["features"]["mm_placeholders"]["image"]]
         except (KeyError, TypeError):
             raise WrongReply(f"The engine does not say where a prompt's images are. {_NEEDS_SCALE_OUT}") from None
 

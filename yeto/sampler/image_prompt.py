@@ -14,12 +14,15 @@ def _data_url(image: bytes) -> str:
 
 
 def _with_images(messages: Messages, urls: Sequence[str]) -> Messages:
-    remaining, shown = iter(urls), []
+    remaining = iter(urls)
+    shown = []
     for message in messages:
         parts: list[dict[str, Any]] = []
         for position, text in enumerate(message["content"].split(IMAGE_MARK)):
-            parts += [{"type": "image_url", "image_url": {"url": next(remaining)}}] if position else []
-            parts += [{"type": "text", "text": text}] if text else []
+            if position:
+                parts.append({"type": "image_url", "image_url": {"url": next(remaining)}})
+            if text:
+                parts.append({"type": "text", "text": text})
         shown.append({**message, "content": parts})
     return shown
 

@@ -40,7 +40,9 @@ def _key(context: WorkerContext, node: str) -> str:
 
 class Head:
     def __init__(self, context: WorkerContext, peers: list[str]) -> None:
-        self._context, self._peers, self._store = context, peers, context.journal.run.store
+        self._context = context
+        self._peers = peers
+        self._store = context.journal.run.store
         self._cue = Cue(release="")
 
     async def _tell(self, **changes: object) -> None:
@@ -74,7 +76,8 @@ class Head:
                     return f"On {peer}: {reply.failure}"
 
     async def unless_a_peer_fails(self, starting: Coroutine[Any, Any, None]) -> None:
-        own, peers = asyncio.create_task(starting), asyncio.create_task(self.peer_failure())
+        own = asyncio.create_task(starting)
+        peers = asyncio.create_task(self.peer_failure())
         done, [*pending] = await asyncio.wait([own, peers], return_when=asyncio.FIRST_COMPLETED)
         for task in pending:
             task.cancel()
@@ -85,12 +88,16 @@ class Head:
 
 async def follow_head(context: WorkerContext, head: str, mirror: Mirror, session: aiohttp.ClientSession) -> None:
     """The whole work of a replica's other nodes."""
-    store, [plan] = context.journal.run.store, context.plan.engines
-    reply, built, engine = Reply(), None, None
+    store = context.journal.run.store
+    [plan] = context.plan.engines
+    reply = Reply()
+    built = None
+    engine = None
     while True:
         await asyncio.to_thread(context.journal.refresh)
         context.report_progress()
-        cue, before = await asyncio.to_thread(read, Cue, store, _key(context, head)) or Cue(release=""), reply
+        cue = await asyncio.to_thread(read, Cue, store, _key(context, head)) or Cue(release="")
+        before = reply
         if cue.start != reply.start:
             if engine:
                 await engine.stop()
@@ -98,7 +105,8 @@ async def follow_head(context: WorkerContext, head: str, mirror: Mirror, session
                 await asyncio.to_thread(mirror.adopt, built)
                 built = None
             assert mirror.current and mirror.current.release == cue.serve, "the head waits until it is built"
-            point(link := mirror.folder / "engine", mirror.current.folder)
+            link = mirror.folder / "engine"
+            point(link, mirror.current.folder)
             engine = EngineProcess(plan, link, session, cue.attempt, cue.rpc_port)
             reply = reply.model_copy(update={"start": cue.start, "failure": None})
             context.progress.update(ready=True, release=mirror.current.manifest.step, digest=mirror.current.digest)
@@ -109,13 +117,16 @@ async def follow_head(context: WorkerContext, head: str, mirror: Mirror, session
                 building = asyncio.ensure_future(asyncio.to_thread(mirror.build, cue.release))
                 while not (await asyncio.wait([building], timeout=0.5))[0]:
                     context.report_progress()
-                built, damage = building.result(), None
+                built = building.result()
+                damage = None
             except Malformed as error:
-                built, damage = None, str(error)
+                built = None
+                damage = str(error)
             reply = reply.model_copy(update={"release": cue.release, "damage": damage})
         elif engine and engine.status is not None:
             failure = await engine.failure(f"exited with status {engine.status}")
-            reply, engine = reply.model_copy(update={"failure": str(failure)}), None
+            reply = reply.model_copy(update={"failure": str(failure)})
+            engine = None
         if reply != before:
             await asyncio.to_thread(store.put, _key(context, context.assignment.node), reply.encode())
         await asyncio.sleep(max(0.25, store.poll_seconds))

@@ -36,7 +36,8 @@ _IDLE_CORES = 0.05
 class CannotStart(YetoError):
     def __init__(self, message: str, signature: Signature | None = None) -> None:
         super().__init__(message)
-        self.signature, self.is_final = signature, signature is None or signature.kind == "config"
+        self.signature = signature
+        self.is_final = signature is None or signature.kind == "config"
 
 
 def _free_port() -> int:
@@ -74,7 +75,8 @@ class EngineProcess:
     def __init__(
         self, plan: EnginePlan, folder: Path, session: aiohttp.ClientSession, attempt: int = 0, rpc_port: int = 0
     ) -> None:
-        port, self._mark = _free_port(), os.urandom(8).hex()
+        port = _free_port()
+        self._mark = os.urandom(8).hex()
         argv = plan.filled(release=folder, port=port, rpc_port=rpc_port or port_block(plan, attempt))
         log.info("starting the engine on port %d", port)
         try:
@@ -113,7 +115,8 @@ class EngineProcess:
         return []
 
     def _work_done(self) -> tuple[float, int]:
-        seconds, read = 0.0, 0
+        seconds = 0.0
+        read = 0
         for process in self._tree():
             with contextlib.suppress(psutil.Error, AttributeError):  # not every kernel counts I/O
                 seconds += sum(process.cpu_times()[:2])
@@ -125,9 +128,11 @@ class EngineProcess:
         started = active = time.monotonic()
         before = self._work_done()
         while not await self.client.is_healthy():
-            now, work = time.monotonic(), self._work_done()
+            now = time.monotonic()
+            work = self._work_done()
             if abs(work[0] - before[0]) > _IDLE_CORES * hang_s or work[1] != before[1]:
-                active, before = now, work
+                active = now
+                before = work
             if self.status is not None:
                 raise await self.failure(f"exited with status {self.status} while it started")
             if now - max(active, self._last_output) > hang_s:
@@ -161,7 +166,8 @@ class EngineProcess:
 
     async def watch(self, hang_s: float, is_needed: "asyncio.Event") -> EngineError:
         """Returns once it has died, or has processed no token for `hang_s` while it was needed."""
-        progressed, count = time.monotonic(), None
+        progressed = time.monotonic()
+        count = None
         while True:
             for _ in range(10):
                 if self.status is not None:
@@ -169,6 +175,7 @@ class EngineProcess:
                 await asyncio.sleep(min(0.5, hang_s / 40))
             latest = await self.client.tokens_processed() if is_needed.is_set() else None
             if not is_needed.is_set() or latest not in (None, count):
-                progressed, count = time.monotonic(), latest
+                progressed = time.monotonic()
+                count = latest
             elif time.monotonic() - progressed > hang_s:
                 return EngineError(f"The engine processed no token for {hang_s:g} s.")

@@ -12,7 +12,8 @@ _EXCHANGE: Messages = [{"role": "user", "content": "a"}, {"role": "assistant", "
 
 class Prompter:
     def __init__(self, job: Job, toolbox: ToolRunner) -> None:
-        self.options, self.toolbox = job.prompts.template_options, toolbox
+        self.options = job.prompts.template_options
+        self.toolbox = toolbox
         self._schemas: list[dict[str, Any]] = []
         self._template_knows_tools: bool | None = None
 
@@ -48,7 +49,8 @@ class Prompter:
         turn = results if self._template_knows_tools else [{"role": "user", "content": as_responses(outputs)}]
         before = await engine.tokenize(_EXCHANGE, self.options, add_generation_prompt=False)
         whole = await engine.tokenize([*_EXCHANGE, *turn], self.options)
-        ends, count = [at for at, token in enumerate(whole) if token == last_token], before.count(last_token)
+        ends = [at for at, token in enumerate(whole) if token == last_token]
+        count = before.count(last_token)
         if 0 < count <= len(ends):
             return whole[ends[count - 1] + 1 :]
         return whole[

@@ -39,8 +39,12 @@ class Replica:
     def __init__(
         self, plan: EnginePlan, settings: Settings, session: aiohttp.ClientSession, link: Path, head: Head | None = None
     ) -> None:
-        self.plan, self.settings, self.reload = plan, settings, settings.reload
-        self._session, self._link, self._head = session, link, head
+        self.plan = plan
+        self.settings = settings
+        self.reload = settings.reload
+        self._session = session
+        self._link = link
+        self._head = head
         self.process: EngineProcess | None = None
         self.restarts = 0
         """Those that a fault called for."""
@@ -84,7 +88,8 @@ class Replica:
             log.info("reloaded and cold engines differ by %.4f a token, so releases go by: %s", gap, self.reload)
 
     async def _probe(self, copy: LocalRelease) -> list[float]:
-        probe, step = copy.manifest.probe, copy.manifest.step
+        probe = copy.manifest.probe
+        step = copy.manifest.step
         if probe is None:
             raise ProbeMissed(
                 f"Release {step} has no probe: the trainer's log-probs are not finite. Lower optimizer.lr."

@@ -34,9 +34,12 @@ class ReplicaPool:
     """With `interrupts`, a swap does not wait for running answers, and their owners continue them elsewhere."""
 
     def __init__(self, replicas: list[Replica], *, interrupts: bool, head: Head | None = None) -> None:
-        self.replicas, self.interrupts, self._head = replicas, interrupts, head
+        self.replicas = replicas
+        self.interrupts = interrupts
+        self._head = head
         self._seats = [ReplicaSlot(replica) for replica in replicas]
-        self._changed, self._turn = asyncio.Condition(), asyncio.Lock()
+        self._changed = asyncio.Condition()
+        self._turn = asyncio.Lock()
         self._target: LocalRelease | None = None
         self._waiting: Counter[int] = Counter()
         self._first_served: float | None = None
@@ -121,14 +124,17 @@ class ReplicaPool:
 
     async def _unless_it_fails(self, seat: ReplicaSlot, task: "asyncio.Task[object]") -> None:
         watches: list[asyncio.Task[object]] = []
-        if process := seat.replica.process:
+        process = seat.replica.process
+        if process:
             watches.append(asyncio.create_task(process.watch(seat.replica.settings.hang_s, seat.busy)))
-            watches += [asyncio.create_task(self._head.peer_failure())] if self._head else []
+            if self._head:
+                watches.append(asyncio.create_task(self._head.peer_failure()))
         done, pending = await asyncio.wait([task, *watches], return_when=asyncio.FIRST_COMPLETED)
-        for each in pending:
-            each.cancel()
-        for each in done:
-            if (result := each.result()) and each is not task:
+        for unfinished in pending:
+            unfinished.cancel()
+        for finished in done:
+            result = finished.result()
+            if result and finished is not task:
                 seat.fault = EngineError(str(result))
 
     async def _drain(self, seat: ReplicaSlot) -> None:
@@ -148,7 +154,8 @@ class ReplicaPool:
             self._swapping_s += self.last_swap_s
 
     async def _load(self, seat: ReplicaSlot) -> float:
-        started, target = time.monotonic(), self._target
+        started = time.monotonic()
+        target = self._target
         assert target
         await seat.replica.load_release(target)
         seat.serving = target
@@ -156,7 +163,8 @@ class ReplicaPool:
         return time.monotonic() - started
 
     async def _mend(self, seat: ReplicaSlot) -> None:
-        seat.serving, seat.faults = None, seat.faults + 1
+        seat.serving = None
+        seat.faults = seat.faults + 1
         if seat.faults >= MAX_FAULTS_IN_A_ROW and seat.replica.process:
             failure = await seat.replica.process.failure(
                 f"failed {seat.faults} times in a row. {seat.fault}".rstrip(".")

@@ -70,7 +70,8 @@ class PartialAnswer:
         self.logprobs += logprobs or [0.0] * len(tokens)
         self.mask += [int(logprobs is not None)] * len(tokens)
         earlier = self.releases.pop()[1] if self.releases and self.releases[-1][0] == step else 0
-        self.releases += [(step, earlier + len(tokens))] if earlier + len(tokens) else []
+        if earlier + len(tokens):
+            self.releases.append((step, earlier + len(tokens)))
 
 
 @dataclass
@@ -99,7 +100,8 @@ class Rollout:
             await self._sample(drafts)
             self._require_short_prompt()
             answers = await asyncio.gather(*map(self._finish, drafts), return_exceptions=True)
-            if failures := [each for each in answers if isinstance(each, BaseException)]:
+            failures = [each for each in answers if isinstance(each, BaseException)]
+            if failures:
                 raise min(failures, key=lambda each: isinstance(each, _Dropped))
         except _Dropped as reason:
             return Group(prompt=self.number, row=row_number, dropped=f"row {row_number + 1}: {reason}")
@@ -124,7 +126,8 @@ class Rollout:
         raise _Dropped(f"the engine failed on it {SENDS} times: {last}")
 
     def _require_short_prompt(self) -> None:
-        length, limit = len(self._prompt), self.shop.job.rollout.max_prompt_tokens
+        length = len(self._prompt)
+        limit = self.shop.job.rollout.max_prompt_tokens
         if length > limit:
             raise _Dropped(f"its {length} tokens exceed rollout.max_prompt_tokens, {limit}")
         if length >= self.shop.context:
@@ -135,7 +138,8 @@ class Rollout:
 
     async def _sample(self, drafts: list[PartialAnswer]) -> None:
         """For drafts that are alike so far. No two answers of a run, and no two requests of one, share a seed."""
-        job, first = self.shop.job, drafts[0]
+        job = self.shop.job
+        first = drafts[0]
         seed = (first.requests << 52) + (job.seed << 32) + self.number * self.sampling.answers + first.index
         how: dict[str, Any] = {"n": len(drafts), "max_tokens": self._room(first), "seed": seed % 2**62}
         how |= {"temperature": self.sampling.temperature, "top_p": self.sampling.top_p}
@@ -143,15 +147,18 @@ class Rollout:
         starts_afresh = self._pictured and not job.tools.functions
 
         async def request(engine: EngineClient, release: LocalRelease) -> None:
-            how["stop_tokens"], self._digest = _stop_tokens(release.folder), release.digest
+            how["stop_tokens"] = _stop_tokens(release.folder)
+            self._digest = release.digest
             if not self._pictured:
                 pieces = await engine.complete(self._prompt + first.tokens, **how)
             elif first.tokens:
                 pieces = await self._pictured.go_on(engine, first.tokens, _image_token(release.folder), **how)
             else:
-                pieces, self._prompt = await self._pictured.begin(engine, **how), self._pictured.tokens
+                pieces = await self._pictured.begin(engine, **how)
+                self._prompt = self._pictured.tokens
             for draft, piece in zip(drafts, pieces, strict=True):
-                draft.requests, draft.finish_reason = draft.requests + 1, piece.finish_reason
+                draft.requests = draft.requests + 1
+                draft.finish_reason = piece.finish_reason
                 if piece.tokens and not (starts_afresh and piece.finish_reason == "abort"):
                     draft.extend(piece.tokens, piece.logprobs, release.manifest.step)
                     draft.turn.append(piece)
@@ -170,7 +177,8 @@ class Rollout:
             idle = idle + 1 if len(draft.tokens) == before else 0
         if draft.finish_reason not in ("stop", "length") or not draft.turn:
             raise _Dropped(f"the engine ended an answer with {draft.finish_reason!r}")
-        pieces, draft.turn = draft.turn, []
+        pieces = draft.turn
+        draft.turn = []
         if len(pieces) == 1:
             return pieces[0].text
         tokens = [token for piece in pieces for token in piece.tokens]  # each text may hold half of a character
@@ -191,7 +199,8 @@ class Rollout:
         return as_responses(outputs)
 
     async def _finish(self, draft: PartialAnswer) -> Answer:
-        tools, texts = self.shop.job.tools, [await self._end_turn(draft)]
+        tools = self.shop.job.tools
+        texts = [await self._end_turn(draft)]
         for _ in range(tools.max_turns if tools.functions else 0):
             calls = find_calls(texts[-1]) if draft.finish_reason == "stop" else []
             if not calls or (results := await self._use_tools(draft, calls)) is None:

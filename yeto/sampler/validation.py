@@ -16,9 +16,11 @@ _ROWS_PER_REPLICA = 64
 
 
 async def validate(journal: Journal, shop: RolloutContext, part: ValidationPart, release: int) -> None:
-    dataset, settings = journal.state.spec.held_out, shop.job.validation
+    dataset = journal.state.spec.held_out
+    settings = shop.job.validation
     if dataset:  # a later launch may have taken it away
-        rows, room = StoredRows(journal.run, dataset), asyncio.Semaphore(_ROWS_PER_REPLICA * len(shop.fleet.replicas))
+        rows = StoredRows(journal.run, dataset)
+        room = asyncio.Semaphore(_ROWS_PER_REPLICA * len(shop.fleet.replicas))
         sampling = Sampling(settings.answers_per_prompt, settings.temperature, settings.top_p)
 
         async def answer(number: int) -> tuple[str, Group]:

@@ -29,8 +29,13 @@ class WeightUpdater:
     def __init__(
         self, context: WorkerContext, format: Format, mirror: Mirror, shop: RolloutContext, head: Head | None
     ) -> None:
-        self.context, self.format, self.mirror, self.shop, self.head = context, format, mirror, shop, head
-        self.journal, self.fleet = context.journal, shop.fleet
+        self.context = context
+        self.format = format
+        self.mirror = mirror
+        self.shop = shop
+        self.head = head
+        self.journal = context.journal
+        self.fleet = shop.fleet
         self._name = self.journal.state.spec.island(context.plan.island).sampler_name(context.assignment.node)
         self._rested_at = 0.0
         self.is_validating = False
@@ -53,21 +58,22 @@ class WeightUpdater:
         """A validation has its release to itself, however many newer ones there are."""
         tried: deque[str] = deque(maxlen=64)
         while True:
-            part, held, newest = (
-                self._next_validation(),
-                self.mirror.current,
-                self.journal.state.releases.get(self.format),
-            )
+            part = self._next_validation()
+            held = self.mirror.current
+            newest = self.journal.state.releases.get(self.format)
             if part and held and held.manifest.step >= part.step:
                 self.is_validating = True
                 await validate(self.journal, self.shop, part, held.manifest.step)
                 self.is_validating = False
                 continue
             wanted = [part.key] if part else []
-            wanted += [newest.key] if newest and (part or self._is_due()) else []
-            if release := next((key for key in wanted if key not in tried), None):
+            if newest and (part or self._is_due()):
+                wanted.append(newest.key)
+            release = next((key for key in wanted if key not in tried), None)
+            if release:
                 tried.append(release)
-                if copy := await self._build(release):
+                copy = await self._build(release)
+                if copy:
                     await self._serve(copy)
             else:
                 await asyncio.sleep(0.02)

@@ -31,13 +31,17 @@ _RECENT_GROUPS = 256
 
 class Sampler:
     def __init__(self, context: WorkerContext, mirror: Mirror, session: aiohttp.ClientSession) -> None:
-        self.context, self.journal = context, context.journal
-        spec, node = self.journal.state.spec, context.assignment.node
-        self.job, self.island = spec.job, spec.island(context.plan.island)
+        self.context = context
+        self.journal = context.journal
+        spec = self.journal.state.spec
+        node = context.assignment.node
+        self.job = spec.job
+        self.island = spec.island(context.plan.island)
         assert self.island.format is not None
         self.name = self.island.sampler_name(node)
         self.rows = StoredRows(self.journal.run, spec.data)
-        head = Head(context, peers) if (peers := self.island.replica_nodes(node)[1:]) else None
+        peers = self.island.replica_nodes(node)[1:]
+        head = Head(context, peers) if peers else None
         settings = Settings(context.plan.reload, self.job.release.tolerance(self.island.format), self.job.faults.hang_s)
         replicas = [
             Replica(plan, settings, session, mirror.folder / f"engine-{number}", head)
@@ -88,11 +92,10 @@ class Sampler:
         if not self.in_flight:
             self.busy_since = time.monotonic()
         self.in_flight += 1
-        row, settings = await asyncio.to_thread(self.rows.__getitem__, grant.row), self.job.rollout
-        sampling, oldest = (
-            Sampling(settings.answers_per_prompt, settings.temperature),
-            self.follower.wanted_step(grant.oldest_release),
-        )
+        row = await asyncio.to_thread(self.rows.__getitem__, grant.row)
+        settings = self.job.rollout
+        sampling = Sampling(settings.answers_per_prompt, settings.temperature)
+        oldest = self.follower.wanted_step(grant.oldest_release)
         group = await Rollout(self.shop, row, sampling, grant.prompt, oldest).group(grant.row)
         if group.dropped:
             log.warning("dropping %s", group.dropped)
@@ -102,7 +105,8 @@ class Sampler:
     async def _append(self, group: Group) -> None:
         """One at a time, since the trainer stops reading at a gap."""
         async with self.appending:
-            before, self.busy_since = self.busy_since, time.monotonic()
+            before = self.busy_since
+            self.busy_since = time.monotonic()
             key = self.journal.run.sample_key(shard_name(self.name, self.journal.incarnation), self.position)
             signed = group.model_copy(update={"seconds": self.busy_since - before, "island": self.island.name})
             await asyncio.to_thread(self.journal.run.store.put, key, signed.encode())
@@ -120,7 +124,8 @@ def engine_session() -> aiohttp.ClientSession:
 
 
 async def sample(context: WorkerContext) -> None:
-    run, island = context.journal.run, context.journal.state.spec.island(context.plan.island)
+    run = context.journal.run
+    island = context.journal.state.spec.island(context.plan.island)
     assert island.format is not None
     mirror = Mirror(
         Stream(run.store, run.stream(island.format)), island_folder(context.journal.incarnation) / "releases"

@@ -79,15 +79,15 @@ class BucketStore(Store):
             request["ContinuationToken"] = page["NextContinuationToken"]
 
     def objects(self, folder: str) -> list[Listed]:
-        found = (each for page in self._pages(folder) for each in page.get("Contents", ()))
+        found = (entry for page in self._pages(folder) for entry in page.get("Contents", ()))
         # A web console makes an empty object for each folder that is created in it.
         return sorted(
             Listed(e["Key"].removeprefix(self._prefix), e["Size"]) for e in found if not e["Key"].endswith("/")
         )
 
     def folders(self, folder: str) -> list[str]:
-        found = (each for page in self._pages(folder, Delimiter="/") for each in page.get("CommonPrefixes", ()))
-        return sorted(each["Prefix"].removeprefix(self._folder(folder)).rstrip("/") for each in found)
+        found = (entry for page in self._pages(folder, Delimiter="/") for entry in page.get("CommonPrefixes", ()))
+        return sorted(entry["Prefix"].removeprefix(self._folder(folder)).rstrip("/") for entry in found)
 
     def upload(self, key: str, source: Path) -> None:
         transfer.upload(self._client, self._target(key), source, self._parts)
@@ -98,13 +98,13 @@ class BucketStore(Store):
     def abort_uploads(self, folder: str) -> int:
         def unfinished(s3: Any, **scope: str) -> list[Any]:
             pages = s3.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket, **scope)
-            return [each for page in pages for each in page.get("Uploads", ()) if each["Key"].startswith(prefix)]
+            return [upload for page in pages for upload in page.get("Uploads", ()) if upload["Key"].startswith(prefix)]
 
         prefix = self._folder(folder)
         # MinIO finds nothing by a folder's prefix.
         found = self._client.call(folder, lambda s3: unfinished(s3, Prefix=prefix) or unfinished(s3))
-        for each in found:
-            self._abort(each["Key"], each["UploadId"])
+        for upload in found:
+            self._abort(upload["Key"], upload["UploadId"])
         return len(found)
 
     def _abort(self, key: str, upload: str) -> None:

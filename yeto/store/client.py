@@ -57,7 +57,9 @@ class BrokenTransfer(Exception):
 
 class BucketClient:
     def __init__(self, address: StoreAddress, kind: str, patience: float, connections: int) -> None:
-        self.address, self.kind, self.patience = address, kind, patience
+        self.address = address
+        self.kind = kind
+        self.patience = patience
         self._config = Config(
             signature_version="s3v4",
             # Signing a body costs as much as sending it, and TLS already protects it.

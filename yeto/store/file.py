@@ -91,8 +91,8 @@ class FileStore(Store):
 
     def folders(self, folder: str) -> list[str]:
         with self._reporting("read", folder) as path:
-            inside = [each for each in path.iterdir() if each.is_dir()] if path.is_dir() else []
-            return sorted(each.name for each in inside if any(names for _, _, names in os.walk(each)))
+            inside = [child for child in path.iterdir() if child.is_dir()] if path.is_dir() else []
+            return sorted(child.name for child in inside if any(names for _, _, names in os.walk(child)))
 
     def upload(self, key: str, source: Path) -> None:
         with self._staged(key) as (scratch, path):

@@ -25,8 +25,8 @@ class Guarantee:
 def scratch_folder(store: Store) -> Iterator[str]:
     folder = f"checks/{uuid.uuid4().hex}"
     yield folder
-    for each in store.objects(folder):
-        store.delete(each.key)
+    for listed in store.objects(folder):
+        store.delete(listed.key)
 
 
 def _read_after_write(store: Store, folder: str) -> None:
@@ -76,7 +76,8 @@ def _large_files(store: Store, folder: str) -> None:
 
 
 def _clock(store: Store, folder: str) -> None:
-    if abs(offset := store.clock_offset()) > MAX_CLOCK_SKEW_S:
+    offset = store.clock_offset()
+    if abs(offset) > MAX_CLOCK_SKEW_S:
         raise StoreError(f"This machine's clock is {offset:+.0f} s from the store's. Set it.")
 
 

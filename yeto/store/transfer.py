@@ -48,7 +48,10 @@ class _Window:
     """Part of a file, as a request's body. pread lets every part share one descriptor."""
 
     def __init__(self, descriptor: int, start: int, length: int) -> None:
-        self.descriptor, self.start, self.length, self.position = descriptor, start, length, 0
+        self.descriptor = descriptor
+        self.start = start
+        self.length = length
+        self.position = 0
 
     def read(self, size: int = -1) -> bytes:
         # The HTTP client asks for small blocks, and sends whatever it is given.
@@ -83,7 +86,8 @@ def upload(client: BucketClient, target: dict[str, str], source: Path, parts: Pa
         ticket = {**target, "UploadId": started["UploadId"]}
 
         def send(offset: int) -> dict[str, Any]:
-            number, length = offset // step + 1, min(step, size - offset)
+            number = offset // step + 1
+            length = min(step, size - offset)
             reply = client.call(
                 key, lambda s3: s3.upload_part(**ticket, PartNumber=number, Body=_Window(file.fileno(), offset, length))
             )
@@ -114,12 +118,16 @@ class Download:
     """One object's way to disk. A note beside the partial file lists its whole parts, so a later call resumes."""
 
     def __init__(self, client: BucketClient, target: dict[str, str], destination: Path, parts: Parts) -> None:
-        self.client, self.target, self.destination, self.parts = client, target, destination, parts
+        self.client = client
+        self.target = target
+        self.destination = destination
+        self.parts = parts
         self.partial = destination.with_name(destination.name + ".partial")
         self.note = destination.with_name(destination.name + ".parts")
         self.lock = threading.Lock()
         self.done: set[int] = set()
-        self.size, self.etag = 0, ""
+        self.size = 0
+        self.etag = ""
 
     def run(self) -> bool:
         for _ in range(3):
@@ -138,7 +146,8 @@ class Download:
     def _fetch(self) -> None:
         # A plain GET tells the size and serves as the first part. OSS ignores a range that passes the end.
         first = self.client.call(self.target["Key"], lambda s3: s3.get_object(**self.target))
-        self.size, self.etag = first["ContentLength"], first["ETag"]
+        self.size = first["ContentLength"]
+        self.etag = first["ETag"]
         self.done = self._resumable()
         descriptor = os.open(self.partial, os.O_WRONLY | os.O_CREAT | (0 if self.done else os.O_TRUNC), 0o666)
         try:
@@ -163,11 +172,13 @@ class Download:
         return set()
 
     def _part(self, descriptor: int, start: int, body: Any) -> None:
-        position, end = start, min(start + self.parts.size, self.size)
+        position = start
+        end = min(start + self.parts.size, self.size)
 
         def receive(s3: Any) -> None:
             nonlocal position, body
-            stream, body = body, None
+            stream = body
+            body = None
             if stream is None:
                 reply = s3.get_object(**self.target, IfMatch=self.etag, Range=f"bytes={position}-{end - 1}")
                 stream = reply["Body"]
@@ -180,7 +191,8 @@ class Download:
                     raise BrokenTransfer("a reply ended early")
                 while chunk:
                     written = os.pwrite(descriptor, chunk, position)
-                    position, chunk = position + written, chunk[written:]
+                    position = position + written
+                    chunk = chunk[written:]
 
         self.client.call(self.target["Key"], receive)
         if self.size > self.parts.size:

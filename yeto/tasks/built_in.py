@@ -43,9 +43,11 @@ def gsm8k_flexible(
 
 
 def last_boxed(text: str) -> str | None:
-    if (start := text.rfind("\\boxed{")) < 0:
+    start = text.rfind("\\boxed{")
+    if start < 0:
         return None
-    depth, inside = 1, text[start + len("\\boxed{") :]
+    depth = 1
+    inside = text[start + len("\\boxed{") :]
     for brace in re.finditer(r"\\.|[{}]", inside):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if not depth:
@@ -59,24 +61,23 @@ def boxed_math(
     """1 if math-verify finds the last `\\boxed{}` equal to the truth."""
     from math_verify import parse, verify
 
-    answer, truth = last_boxed(solution_str), last_boxed(str(ground_truth)) or str(ground_truth).strip("$ ")
-    return float(answer is not None and verify(*(parse(f"\\boxed{{{each}}}") for each in (truth, answer))))
+    answer = last_boxed(solution_str)
+    truth = last_boxed(str(ground_truth)) or str(ground_truth).strip("$ ")
+    return float(answer is not None and verify(*(parse(f"\\boxed{{{expression}}}") for expression in (truth, answer))))
 
 
 def geometry3k(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any] | None = None
 ) -> dict[str, float]:
     """verl's mix. The format is a closed `<think>` at the very start, and a box after it."""
-    accuracy, (thought, closed, rest) = (
-        boxed_math(data_source, solution_str, ground_truth),
-        solution_str.partition("</think>"),
-    )
+    accuracy = boxed_math(data_source, solution_str, ground_truth)
+    (thought, closed, rest) = solution_str.partition("</think>")
     format = float(thought.startswith("<think>") and bool(closed) and last_boxed(rest) is not None)
     return {"score": 0.9 * accuracy + 0.1 * format, "acc": accuracy, "format": format}
 
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
-    **{each.__name__: each for each in (exact_number, gsm8k, gsm8k_flexible, boxed_math, geometry3k)},
+    **{reward.__name__: reward for reward in (exact_number, gsm8k, gsm8k_flexible, boxed_math, geometry3k)},
     "gsm8k_strict": gsm8k,
 }
 NEED_MATH_VERIFY = {"boxed_math", "geometry3k"}

@@ -29,13 +29,15 @@ def data_files(names: str | Sequence[str]) -> list[Path]:
 
 class RowReader:
     def __init__(self, settings: Prompts, spool: ImageSpool) -> None:
-        self._system, self._spool = settings.system, spool
+        self._system = settings.system
+        self._spool = spool
         self._names: dict[str, str] = {ours: theirs.lower() for ours, theirs in settings.columns.items()}
         self._prompt_columns = (self._names["prompt"],) if "prompt" in self._names else PROMPT_COLUMNS
 
     def read(self, path: Path) -> Iterator[tuple[str, RowFields]]:
         """Each row with its place. One without a `data_source` gets the file's name, without its ending."""
-        found, source = False, path.stem
+        found = False
+        source = path.stem
         for place, record in read_records(path, self._prompt_columns):
             try:
                 yield place, self._row(record, source, path)
@@ -69,8 +71,9 @@ class RowReader:
         row = {"messages": messages, "ground_truth": _as_json(truth), "data_source": _as_json(source)}
         if "extra_info" in cells:
             row["extra_info"] = _as_json(_mapping(cells, "extra_info"))
-        if images := cells.get(names.get("images", "images")):
-            row["images"] = [self._spool.add(each) for each in read_images(images, path.parent)]
+        images = cells.get(names.get("images", "images"))
+        if images:
+            row["images"] = [self._spool.add(image) for image in read_images(images, path.parent)]
             _place_images(messages, len(row["images"]))
         return row
 

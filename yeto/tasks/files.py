@@ -132,10 +132,8 @@ def _parquet(path: Path) -> Records:
     import pyarrow.parquet
 
     try:
-        batches, name = (
-            pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False).iter_batches(1024),
-            str(path),
-        )
+        batches = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False).iter_batches(1024)
+        name = str(path)
         for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
             yield f"{name}: row {number}", record
     except pyarrow.ArrowException as error:

@@ -33,7 +33,8 @@ def function_files(file: Path) -> dict[str, bytes]:
             raise BadInput(f"{path}: is larger than the limit of {MAX_FILE_BYTES >> 20} MiB for a Python file.")
         found[name] = path.read_bytes()
         for module in _imported(path, found[name]):
-            package, single = file.parent / module, file.parent / f"{module}.py"
+            package = file.parent / module
+            single = file.parent / f"{module}.py"
             queue += [single] if single.is_file() else sorted(package.rglob("*.py")) if package.is_dir() else []
     return found
 
@@ -42,7 +43,8 @@ def _imported(path: Path, source: bytes) -> set[str]:
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        line, cause = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
+        line = getattr(error, "lineno", None) or 1
+        cause = getattr(error, "msg", error)
         raise BadInput(f"{path}:{line}: is not valid Python: {cause}. Mend the file.") from None
     names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
     names += [

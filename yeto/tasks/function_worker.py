@@ -65,7 +65,8 @@ def _number(value: Any) -> float | None:
 def score(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, float]:
     result = _awaited(function(**arguments))
     found = result if isinstance(result, dict) else {"score": result}
-    if (total := _number(found.get("score"))) is None:
+    total = _number(found.get("score"))
+    if total is None:
         raise TypeError(f"it returned {repr(result)[:80]}, and must return a finite number, or a dict with `score`")
     numbers = [(str(key)[:64], number) for key, value in found.items() if (number := _number(value)) is not None]
     return dict(numbers[:_MAX_EXTRAS]) | {"score": total}
@@ -76,7 +77,8 @@ def describe(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[st
     from pydantic import TypeAdapter
 
     parameters = inspect.signature(function).parameters
-    if untyped := [name for name, each in parameters.items() if each.annotation is each.empty]:
+    untyped = [name for name, each in parameters.items() if each.annotation is each.empty]
+    if untyped:
         raise TypeError(f"the parameter {untyped[0]!r} has no type. Annotate it")
     schema = TypeAdapter(cast(Any, function)).json_schema()
     properties = {name: {k: v for k, v in each.items() if k != "title"} for name, each in schema["properties"].items()}
@@ -91,7 +93,7 @@ def use(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
         result = _awaited(validate_call(function)(**arguments))
     except ValidationError as failure:
         raise TypeError(
-            "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in failure.errors())
+            "; ".join(f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in failure.errors())
         ) from None
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
@@ -112,7 +114,8 @@ def _failure(error: BaseException, name: str) -> dict[str, Any]:
 def main() -> None:
     die_with_parent()
     # The function's own prints go to the log, and it can't read our requests.
-    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    requests = os.fdopen(os.dup(0))
+    replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     actions: dict[str, Callable[..., Any]] = {"score": score, "describe": describe, "use": use}

@@ -44,7 +44,7 @@ def read_images(cell: Any, folder: Path) -> list[bytes]:
     if len(cells) > MAX_IMAGES:
         raise BadRow(f"has {len(cells)} images, and the limit is {MAX_IMAGES}.")
     found = []
-    for number, data in enumerate((_bytes_of(each, folder) for each in cells), 1):
+    for number, data in enumerate((_bytes_of(entry, folder) for entry in cells), 1):
         too_large = BadRow(
             f"image {number} passes the limit of {MAX_IMAGE_MIB} MiB or {MAX_MEGAPIXELS} megapixels. Shrink it."
         )
@@ -58,7 +58,8 @@ def read_images(cell: Any, folder: Path) -> list[bytes]:
         except (OSError, ValueError, SyntaxError):
             raise BadRow(f"image {number} is no readable image. Save it as PNG or JPEG.") from None
         if image.mode != "RGB" or image.format not in ("PNG", "JPEG") or image.getexif() or image.has_transparency_data:
-            upright, buffer = ImageOps.exif_transpose(image).convert("RGBA"), io.BytesIO()
+            upright = ImageOps.exif_transpose(image).convert("RGBA")
+            buffer = io.BytesIO()
             Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB").save(buffer, "PNG")
             data = buffer.getvalue()
         found.append(data)

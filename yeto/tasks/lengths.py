@@ -22,7 +22,7 @@ def chat_template(folder: Path) -> str | None:
     for name in ("tokenizer_config.json", "chat_template.json"):
         found = read_json_object(folder / name).get("chat_template") if (folder / name).exists() else None
         if isinstance(found, list):
-            found = next((each.get("template") for each in found if each.get("name") == "default"), None)
+            found = next((named.get("template") for named in found if named.get("name") == "default"), None)
         if found:
             return str(found)
     return None
@@ -57,16 +57,17 @@ class TokenCounter:
             {k: v for k, v in read_json_object(settings).items() if k.endswith("_token")} if settings.exists() else {}
         )
         self._variables = {
-            name: each.get("content") if isinstance(each, dict) else each for name, each in named.items()
+            name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()
         }
         self._variables |= {"add_generation_prompt": True, **options}
-        self._limit, self._in_parts = limit, in_parts
+        self._limit = limit
+        self._in_parts = in_parts
         self._frames: dict[tuple[str, ...], int] = {}
 
     def count(self, messages: list[dict[str, str]]) -> int:
         """0 where the template needs something that only transformers has."""
         shown = (
-            [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
+            [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
             if self._in_parts
             else messages
         )
@@ -78,10 +79,8 @@ class TokenCounter:
 
     def is_too_long(self, messages: list[dict[str, str]]) -> bool:
         """No token is shorter than a byte, so most prompts need no tokenizing."""
-        roles, size = (
-            tuple([each["role"] for each in messages]),
-            sum([len(each["content"].encode()) for each in messages]),
-        )
+        roles = tuple([message["role"] for message in messages])
+        size = sum([len(message["content"].encode()) for message in messages])
         if roles not in self._frames:
             self._frames[roles] = self.count([{"role": role, "content": "a"} for role in roles]) + _SLACK
         return size + self._frames[roles] > self._limit and self.count(messages) > self._limit

@@ -28,7 +28,9 @@ class Data:
 
 def prepare_data(job: Job, ruler: TokenCounter | None) -> Data:
     data = Data(held_out=EncodedRows() if job.validates else None)
-    chance, count, chosen = random.Random(job.seed), job.validation.hold_out, list[tuple[float, int, RowFields]]()
+    chance = random.Random(job.seed)
+    count = job.validation.hold_out
+    chosen = list[tuple[float, int, RowFields]]()
     for number, row in enumerate(_usable(job, job.data, ruler, data, "")):
         if len(chosen) < count:
             heapq.heappush(chosen, (chance.random(), number, row))
@@ -38,7 +40,7 @@ def prepare_data(job: Job, ruler: TokenCounter | None) -> Data:
         raise BadInput(f"{some(data_files(job.data))}: validation.hold_out takes all {len(chosen):,} rows. Lower it.")
     if data.held_out:
         own = _usable(job, job.validation.data, ruler, data, "held out, and ") if job.validation.data else ()
-        for row in own or (row for _, _, row in sorted(chosen, key=lambda each: each[1])):
+        for row in own or (row for _, _, row in sorted(chosen, key=lambda entry: entry[1])):
             data.held_out.add(row)
     return data
 
@@ -46,11 +48,15 @@ def prepare_data(job: Job, ruler: TokenCounter | None) -> Data:
 def _usable(
     job: Job, names: str | Sequence[str], ruler: TokenCounter | None, data: Data, label: str
 ) -> Iterator[RowFields]:
-    reader, table, sources, any_usable = RowReader(job.prompts, data.images), selection(job), set(), False
+    reader = RowReader(job.prompts, data.images)
+    table = selection(job)
+    sources = set()
+    any_usable = False
     too_long = f"{label}longer than rollout.max_prompt_tokens, {job.rollout.max_prompt_tokens}"
     for path in (files := data_files(names)):
         for place, row in reader.read(path):
-            if (source := row["data_source"]) not in sources:
+            source = row["data_source"]
+            if source not in sources:
                 if table and source not in table:
                     raise BadInput(
                         f"{place}: the data_source {quoted(source)} selects no reward; {some(table, 8)} do. "

@@ -21,14 +21,17 @@ def selection(job: Job) -> Mapping[str, str] | None:
 
 
 def reward_for(job: Job, source: str) -> str:
-    return table[source] if (table := selection(job)) else str(job.reward)
+    table = selection(job)
+    return table[source] if table else str(job.reward)
 
 
 class Rewards:
     """`places` gives a function's name on this node, where that differs from the job's."""
 
     def __init__(self, job: Job, places: Mapping[str, str], *, quiet: bool = False) -> None:
-        self._job, self._places, settings = job, places, job.rollout
+        self._job = job
+        self._places = places
+        settings = job.rollout
         self.pool = WorkerPool(
             settings.reward_timeout_s, "rollout.reward_timeout_s", settings.reward_workers, quiet=quiet
         )
@@ -42,7 +45,8 @@ class Rewards:
             scores: dict[str, float] = await self.pool.call("score", self._places.get(name, name), arguments)
         except CallFailed as failure:
             self._recent.append(failure)
-            if (count := sum(map(bool, self._recent))) > _WINDOW // 2:
+            count = sum(map(bool, self._recent))
+            if count > _WINDOW // 2:
                 raise YetoError(
                     f"The reward failed in {count} of its last {len(self._recent)} calls. The last time:\n"
                     f"{failure.traceback}{failure.error}"

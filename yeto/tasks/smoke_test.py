@@ -16,18 +16,21 @@ class LacksModule(BadInput):
 
 async def try_functions(job: Job, places: Mapping[str, str], rows: Sequence[Row]) -> None:
     """Each row's own truth is scored as if it were an answer."""
-    rewards, toolbox = Rewards(job, places, quiet=True), ToolRunner(job, places, quiet=True)
+    rewards = Rewards(job, places, quiet=True)
+    toolbox = ToolRunner(job, places, quiet=True)
     try:
         for row in rows:
             what = f"The reward {reward_for(job, row.data_source)} fails on the first row of {row.data_source}"
             hint = "It is called by keyword, with data_source, solution_str, ground_truth and extra_info."
             scores = await rewards.score(row, str(row.ground_truth))
-            if (metric := job.algorithm.filter_metric) and metric not in scores:
+            metric = job.algorithm.filter_metric
+            if metric and metric not in scores:
                 raise BadInput(
                     f"The reward returns no {metric!r}, only {', '.join(scores)}. Correct algorithm.filter_metric."
                 )
         for name in job.tools.functions:
-            what, hint = f"The tool {name} cannot be loaded", "A tool is a function with a type for each parameter."
+            what = f"The tool {name} cannot be loaded"
+            hint = "A tool is a function with a type for each parameter."
             await toolbox.schema(name)
     except CallFailed as failure:
         raise (LacksModule if failure.lacks_module else BadInput)(f"{what}: {failure}\n{hint}") from None

@@ -9,7 +9,8 @@ from typing import Any
 from yeto.config.job import Job
 from yeto.tasks.workers import CallFailed, WorkerPool
 
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_OPEN = "<tool_call>"
+_CLOSE = "</tool_call>"
 
 
 def find_calls(text: str) -> list[str]:
@@ -37,9 +38,10 @@ def shortened(text: str, limit: int) -> str:
 
 class ToolRunner:
     def __init__(self, job: Job, places: Mapping[str, str], *, quiet: bool = False) -> None:
-        self.settings, self._places = job.tools, places
+        self.settings = job.tools
+        self._places = places
         self.pool = WorkerPool(job.tools.timeout_s, "tools.timeout_s", job.rollout.reward_workers, quiet=quiet)
-        self._by_name = {each.rpartition(":")[2]: each for each in job.tools.functions}
+        self._by_name = {function.rpartition(":")[2]: function for function in job.tools.functions}
 
     async def schema(self, function: str) -> dict[str, Any]:
         described = await self.pool.call("describe", self._places.get(function, function), {})
@@ -54,7 +56,8 @@ class ToolRunner:
     async def _answer(self, text: str) -> str:
         try:
             call = json.loads(text)
-            name, arguments = call["name"], call.get("arguments", {})
+            name = call["name"]
+            arguments = call.get("arguments", {})
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         except (ValueError, RecursionError, KeyError, TypeError):
             name = arguments = None

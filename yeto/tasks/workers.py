@@ -19,14 +19,19 @@ _Worker = asyncio.subprocess.Process
 class CallFailed(YetoError):
     def __init__(self, error: str, place: str = "", traceback: str = "", lacks_module: bool = False) -> None:
         super().__init__(place + error)
-        self.error, self.traceback, self.lacks_module = error, traceback, lacks_module
+        self.error = error
+        self.traceback = traceback
+        self.lacks_module = lacks_module
 
 
 class WorkerPool:
     """With `quiet`, the workers' output is discarded. `setting` is the job key of the time limit."""
 
     def __init__(self, timeout: float, setting: str, workers: int = 1, *, quiet: bool = False) -> None:
-        self.timeout, self._setting, self._most, self._quiet = timeout, setting, workers, quiet
+        self.timeout = timeout
+        self._setting = setting
+        self._most = workers
+        self._quiet = quiet
         self._idle: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
         self._taking = asyncio.Lock()
         self._count = 0
@@ -34,7 +39,8 @@ class WorkerPool:
     async def _take(self) -> _Worker:
         async with self._taking:
             while self._count:
-                if worker := await self._idle_worker():
+                worker = await self._idle_worker()
+                if worker:
                     return worker
                 if self._count < self._most:
                     break
@@ -54,7 +60,8 @@ class WorkerPool:
         return None if getting.cancel() else getting.result()
 
     async def call(self, action: str, function: str, arguments: dict[str, Any]) -> Any:
-        worker, line = await self._take(), b""
+        worker = await self._take()
+        line = b""
         assert worker.stdin and worker.stdout
         try:
             worker.stdin.write(json.dumps([action, function, arguments]).encode() + b"\n")

@@ -54,7 +54,7 @@ class Exits:
 def _node_is_whole() -> bool:
     """torchrun also sends SIGTERM when another rank has died."""
     with contextlib.suppress(psutil.Error):
-        ranks = [each for each in psutil.Process(os.getppid()).children() if each.status() != psutil.STATUS_ZOMBIE]
+        ranks = [child for child in psutil.Process(os.getppid()).children() if child.status() != psutil.STATUS_ZOMBIE]
         return len(ranks) >= int(os.environ["LOCAL_WORLD_SIZE"])
     return False
 

@@ -13,7 +13,8 @@ class Background:
 
     def start(self, task: Callable[[], None]) -> None:
         self.wait()
-        self._started, self._running = time.monotonic(), self._thread.submit(task)
+        self._started = time.monotonic()
+        self._running = self._thread.submit(task)
 
     def check(self) -> None:
         """Raise what the last task failed with."""

@@ -50,8 +50,11 @@ class Checkpointer(Background):
 
     def __init__(self, context: WorkerContext, policy: Policy) -> None:
         super().__init__()
-        self.journal, self.policy, self.ranks = context.journal, policy, policy.ranks
-        self.report_progress, self.job = context.report_progress, self.journal.state.spec.job
+        self.journal = context.journal
+        self.policy = policy
+        self.ranks = policy.ranks
+        self.report_progress = context.report_progress
+        self.job = self.journal.state.spec.job
         self.store = checkpoints.checkpoint_store(self.journal.run, self.job)
         self.scratch = island_folder(self.journal.incarnation) / f"checkpoint-{self.ranks.rank}"
         self._written = threading.Event()
@@ -78,7 +81,8 @@ class Checkpointer(Background):
     def rescue(self) -> None:
         """Under hybrid sharding, a rank that has lost a peer saves its shard, unless another copy's does."""
         with self._rescuing:
-            place, self._settled = self._settled, None
+            place = self._settled
+            self._settled = None
             if not place or not self.job.rescues or self.ranks.copies == 1:
                 return
             step = place.step
@@ -94,7 +98,9 @@ class Checkpointer(Background):
                 log.info("rank %d rescued its shard of step %d", self.ranks.rank, step)
 
     def _save(self, key: str, updates: int, place: CheckpointPosition) -> None:
-        folder, rank, step = checkpoint_folder(self.journal.run, key), self.ranks.rank, place.step
+        folder = checkpoint_folder(self.journal.run, key)
+        rank = self.ranks.rank
+        step = place.step
         try:
             written = self._write(self._staging(folder)) if rank < self.ranks.shards else []
         finally:
@@ -128,10 +134,12 @@ class Checkpointer(Background):
 
     def _write(self, folder: Path) -> Written:
         folder.mkdir(parents=True, exist_ok=True)
-        state, written = list(self.policy.state()), []
+        state = list(self.policy.state())
+        written = []
         ends = itertools.accumulate(tensor.nbytes for _, _, tensor in state)
         for number, batch in itertools.groupby(zip(ends, state, strict=True), lambda each: each[0] // _FILE_BYTES):
-            own, path = [each for _, each in batch], folder / f"rank-{self.ranks.rank:05d}-{number:05d}.safetensors"
+            own = [each for _, each in batch]
+            path = folder / f"rank-{self.ranks.rank:05d}-{number:05d}.safetensors"
             save_file({name: tensor.detach().to(HOST) for name, _, tensor in own}, path)
             self.report_progress()
             written.append((path, {name: (shard.rows.start, len(shard.rows)) for name, shard, _ in own}))
@@ -158,11 +166,15 @@ class Checkpointer(Background):
         if candidates:
             self.policy.set_updates(0)
             for name, shard, tensor in self.policy.state():
-                tensor.copy_(shard.read(tensor.device)) if name == shard.name else tensor.zero_()
+                if name == shard.name:
+                    tensor.copy_(shard.read(tensor.device))
+                else:
+                    tensor.zero_()
         return None
 
     def _load(self, folder: str) -> None:
-        index, reads = require(Index, self.store, f"{folder}/{INDEX}"), defaultdict(list)
+        index = require(Index, self.store, f"{folder}/{INDEX}")
+        reads = defaultdict(list)
         holders: dict[str, list[int]] = defaultdict(list)
         for number, file in enumerate(index.files):
             for name in file.chunks:
@@ -190,7 +202,8 @@ class Checkpointer(Background):
             path = self.store.root / key
         else:
             self.scratch.mkdir(parents=True, exist_ok=True)
-            (path := self.scratch / "fetched").unlink(missing_ok=True)
+            path = self.scratch / "fetched"
+            path.unlink(missing_ok=True)
             self.store.download(key, path)
         if not path.exists() or content_digest(path) != file.digest:
             raise Malformed(key, "is missing, or does not match its digest.")

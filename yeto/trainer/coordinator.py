@@ -39,8 +39,11 @@ class Coordinator:
     def __init__(
         self, context: WorkerContext, feeder: SampleCollector, publisher: Background, checkpointer: Background
     ) -> None:
-        self.journal, self.progress, self.feeder = context.journal, context.progress, feeder
-        self.publisher, self.checkpointer = publisher, checkpointer
+        self.journal = context.journal
+        self.progress = context.progress
+        self.feeder = feeder
+        self.publisher = publisher
+        self.checkpointer = checkpointer
         self.job = self.journal.state.spec.job
 
     def orders(self, restored: Checkpointed | None) -> Iterator[TrainerCommand]:
@@ -64,12 +67,14 @@ class Coordinator:
 
     def _replay(self, restored: Checkpointed | None) -> Iterator[TrainerCommand]:
         """The steps that an earlier incarnation entered, from the stored samples. Nothing is published on the way."""
-        state, run = self.journal.state, self.journal.run
+        state = self.journal.state
+        run = self.journal.run
         entered = state.entered_steps
         for record in self.journal.history(range(restored.journal if restored else 0, state.step_entry + 1)):
             if self.journal.state.stopping:
                 return
-            if isinstance(step := record.entry, Step):
+            step = record.entry
+            if isinstance(step, Step):
                 self.progress.update(waiting_for=f"its replay, now at step {step.step} of {entered}")
                 groups = tuple(require(Group, run.store, run.sample_key(at.shard, at.position)) for at in step.groups)
                 yield TrainerCommand(step, groups, completes_step=step.step > state.trained_steps)
@@ -78,11 +83,14 @@ class Coordinator:
         )
 
     def _new_steps(self) -> Iterator[TrainerCommand]:
-        journal, repairs, idle_since = self.journal, 0, time.monotonic()
+        journal = self.journal
+        repairs = 0
+        idle_since = time.monotonic()
         while journal.state.entered_steps < self.job.steps and not journal.state.stopping:
             self.checkpointer.check()
             if self.publisher.is_idle and journal.state.needs_full_release:
-                if (repairs := repairs + 1) > MAX_REPAIRS:
+                repairs = repairs + 1
+                if repairs > MAX_REPAIRS:
                     cause = next(iter(journal.state.damaged.values())).cause
                     raise YetoError(f"A sampler could not build {MAX_REPAIRS} full releases in a row: {cause}")
                 yield TrainerCommand(
@@ -101,7 +109,8 @@ class Coordinator:
             idle_since = time.monotonic()
 
     def _order_for(self, step: Step, groups: list[Group]) -> TrainerCommand:
-        job, number = self.job, step.step
+        job = self.job
+        number = step.step
         if not job.releases_after(number):
             return TrainerCommand(step, tuple(groups), True, place=self._place())
         saves = job.has_passed(job.checkpoint.every, number)

@@ -13,16 +13,20 @@ from yeto.trainer.packing import PackedGroup
 
 class Pixels:
     def __init__(self, run: Run, model: Path, network: ShardedModel, options: dict[str, Any]) -> None:
-        self._run, self._model, self._network, self._options = run, model, network, options
+        self._run = run
+        self._model = model
+        self._network = network
+        self._options = options
         self._reader: ImageReader | None = None
 
     def of(self, tree: PackedGroup) -> Inputs:
         if not tree.images:
             return {}
-        device, mark = self._network.device, image_token(self._network.model)
+        device = self._network.device
+        mark = image_token(self._network.model)
         self._reader = self._reader or ImageReader(self._model, device.compute_dtype)
         tokens, inputs = self._reader.pixels([read_image(self._run, digest) for digest in tree.images], self._options)
-        ours, theirs = (sum(token == mark for token in each) for each in (tokens, tree.prompt))
+        ours, theirs = (sum(token == mark for token in sequence) for sequence in (tokens, tree.prompt))
         if ours != theirs:
             raise YetoError(
                 f"The sampler made {theirs} tokens of a row's images, and the trainer makes {ours}. "

@@ -40,9 +40,11 @@ ValueT = TypeVar("ValueT")
 
 class Trainer:
     def __init__(self, context: WorkerContext) -> None:
-        self.context, self.journal = context, context.journal
+        self.context = context
+        self.journal = context.journal
         spec = self.journal.state.spec
-        island, self.job = spec.island(context.plan.island), spec.trainer_job
+        island = spec.island(context.plan.island)
+        self.job = spec.trainer_job
         self.ranks = Ranks(join_island(island.family), self.job.trainer)
         self.peak_flops = (island.tflops or 0) * 1e12 or self.ranks.device.measure_flops()
         folders = {name: Path(folder) for name, folder in context.assignment.folders.items()}
@@ -98,7 +100,8 @@ class Trainer:
 
         def finish() -> tuple[int, Metrics]:
             assert order.step
-            before, self.last_step_ended = self.last_step_ended, time.monotonic()
+            before = self.last_step_ended
+            self.last_step_ended = time.monotonic()
             state = self.journal.state
             sampling = sum(group.seconds for group in order.groups) / max(1, len(state.samplers()))
             return order.step.step, metrics | pace(

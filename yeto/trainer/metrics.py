@@ -27,7 +27,9 @@ def describe(groups: list[Group], step: int) -> Metrics:
     return {
         **{f"reward_extra/{name}": statistics.fmean(values) for name, values in extras.items()},
         **_spread("reward", [answer.reward for answer in answers]),
-        "reward/alike_groups": statistics.fmean(len({each.reward for each in group.answers}) == 1 for group in groups),
+        "reward/alike_groups": statistics.fmean(
+            len({answer.reward for answer in group.answers}) == 1 for group in groups
+        ),
         **_spread("response_length", [len(answer.tokens) for answer in answers]),
         "response_length/clip_ratio": statistics.fmean(answer.truncated for answer in answers),
         **_spread("prompt_length", [len(group.prompt_tokens) for group in groups]),
@@ -46,9 +48,13 @@ class FlopCounter:
             (text[key] for key in ("num_experts", "num_local_experts", "n_routed_experts") if text.get(key)), 1
         )
         used = text.get("num_experts_per_tok", 1) / experts
-        matrices = [(name, each) for name, each in model.named_parameters(remove_duplicate=False) if each.dim() > 1]
+        matrices = [
+            (name, parameter)
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+            if parameter.dim() > 1
+        ]
         self._active = sum(
-            each.numel() * (used if ".experts." in name else 1) for name, each in matrices if not is_vision(name)
+            matrix.numel() * (used if ".experts." in name else 1) for name, matrix in matrices if not is_vision(name)
         )
         heads = text["num_attention_heads"]
         self._attention = (text.get("head_dim") or text["hidden_size"] // heads) * heads * text["num_hidden_layers"]

@@ -66,9 +66,12 @@ class Rounded:
 
 class ShardedModel:
     def __init__(self, source: Source, job: Job, ranks: Ranks, *, frozen: bool = False) -> None:
-        self.ranks, self.device, self.packed = ranks, ranks.device, is_packable(source.config)
+        self.ranks = ranks
+        self.device = ranks.device
+        self.packed = is_packable(source.config)
         self.model = build_empty(source.config, self.device.compute_dtype, packed=self.packed)
-        bindings, layers = bind(self.model, source.weights), text_config(source.config)["num_hidden_layers"]
+        bindings = bind(self.model, source.weights)
+        layers = text_config(source.config)["num_hidden_layers"]
         shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         stack_expert_rows(self.model)
         for name, parameter in self.model.named_parameters():
@@ -85,8 +88,15 @@ class ShardedModel:
         )
         shard_by_layer(self._scorer, self.model, ranks, job.trainer)
         self.shards = [
-            Shard(name, each, shapes[name], ranks.own_rows(len(each)), bindings[name], owner_of(self.model, name))
-            for name, each in self.model.named_parameters()
+            Shard(
+                name,
+                parameter,
+                shapes[name],
+                ranks.own_rows(len(parameter)),
+                bindings[name],
+                owner_of(self.model, name),
+            )
+            for name, parameter in self.model.named_parameters()
         ]
         for name, buffer in self.model.named_buffers():
             if name in bindings:
@@ -97,7 +107,9 @@ class ShardedModel:
         widths = {name: output.bits for output in outputs for name in (output.weight.name, output.weight.stored.name)}
         firsts = {shard.name: shard.binding.weights[0] for shard in self.shards}
         return {
-            name: bits for name, each in firsts.items() if (bits := widths.get(each.name, widths.get(each.stored.name)))
+            name: bits
+            for name, weight in firsts.items()
+            if (bits := widths.get(weight.name, widths.get(weight.stored.name)))
         }
 
     @torch.no_grad()

@@ -84,7 +84,8 @@ class MicroBatch:
             inputs += tree.prompt
             end_of_prompt = len(inputs) - 1
             for branch in tree.branches:
-                answer, owner = branch.answer, len(self.islands)
+                answer = branch.answer
+                owner = len(self.islands)
                 for at in [at for at, sampled in enumerate(answer.mask) if sampled] or [0]:
                     whole.append((len(inputs) + at - 1 if at else end_of_prompt, answer.tokens[at], owner))
                     real.append((answer.logprobs[at], answer.mask[at], branch.advantage))
@@ -96,4 +97,4 @@ class MicroBatch:
 
     @property
     def shapes(self) -> list[tuple[int, list[int]]]:
-        return [(len(tree.prompt), [len(each.answer.tokens) - 1 for each in tree.branches]) for tree in self.trees]
+        return [(len(tree.prompt), [len(branch.answer.tokens) - 1 for branch in tree.branches]) for tree in self.trees]

@@ -21,7 +21,8 @@ from yeto.trainer.sharding import Ranks
 class Policy(ShardedModel):
     def __init__(self, source: Source, grid: Layout | None, job: Job, ranks: Ranks) -> None:
         super().__init__(source, job, ranks)
-        self.settings, self.grid = job.optimizer, self.grid_of(grid)
+        self.settings = job.optimizer
+        self.grid = self.grid_of(grid)
         self.trained = [shard for shard in self.shards if shard.parameter.requires_grad]
         self.updates = 0
         self.before_update: Callable[[], object] = lambda: None
@@ -61,7 +62,8 @@ class Policy(ShardedModel):
         """Add this micro-batch's gradient to the masters', in FP32."""
         (loss * self.ranks.world).backward()  # FSDP averages over the ranks, and we want the sum
         for shard, master in zip(self.trained, self._masters, strict=True):
-            if isinstance(gradient := shard.parameter.grad, DTensor) and master.grad is not None:
+            gradient = shard.parameter.grad
+            if isinstance(gradient, DTensor) and master.grad is not None:
                 master.grad += gradient.to_local().to(master.device)
                 shard.parameter.grad = None
 

@@ -37,7 +37,10 @@ class ReleaseRequest:
 
 class _StreamPublisher:
     def __init__(self, context: WorkerContext, format: Format, layout: Layout, policy: Policy) -> None:
-        self.context, self.journal, self.format, self.policy = context, context.journal, format, policy
+        self.context = context
+        self.journal = context.journal
+        self.format = format
+        self.policy = policy
         self.is_archive = format not in self.journal.state.spec.formats
         self.grid = policy.grid_of(layout)
         self.stream = Stream(self.journal.run.store, self.journal.run.stream(format))
@@ -58,7 +61,10 @@ class _StreamPublisher:
 
     def publish(self, occasion: ReleaseRequest, snapshot: Snapshot, probe: Probe | None) -> tuple[int, int]:
         """On the first rank, the bytes published and the codes changed."""
-        step, parent, job, ranks = occasion.step, self.parent, self.journal.state.spec.job, self.policy.ranks
+        step = occasion.step
+        parent = self.parent
+        job = self.journal.state.spec.job
+        ranks = self.policy.ranks
         name = release_name(step, occasion.attempt)
         full = occasion.full or parent is None or step % (job.release.full_every * job.release.every) == 0
         blocks = map(self._with_tick, self.snapshotter.blocks(snapshot, parent, with_constant=full))
@@ -88,30 +94,32 @@ class _StreamPublisher:
 class Publisher(Background):
     def __init__(self, context: WorkerContext, layouts: dict[Format, Layout], policy: Policy, probe: list[int]) -> None:
         super().__init__()
-        self.journal, self.policy, self.probe = context.journal, policy, probe
+        self.journal = context.journal
+        self.policy = policy
+        self.probe = probe
         self.streams = [_StreamPublisher(context, format, layout, policy) for format, layout in layouts.items()]
 
     def refresh(self, occasion: ReleaseRequest | None, finish: Callable[[], tuple[int, Metrics]] | None = None) -> None:
         """Bring the network up to date with the masters, and release the same values. `finish` completes a step."""
         self.wait()
         due = [
-            each for each in self.streams if occasion and (occasion.archives if each.is_archive else occasion.streams)
+            stream
+            for stream in self.streams
+            if occasion and (occasion.archives if stream.is_archive else occasion.streams)
         ]
-        order = sorted(due, key=lambda each: each.grid == self.policy.grid)
-        taken = {each: each.take(self.probe) for each in order}
+        order = sorted(due, key=lambda stream: stream.grid == self.policy.grid)
+        taken = {stream: stream.take(self.probe) for stream in order}
         if not order or order[-1].grid != self.policy.grid:
             self.policy.refresh(self.policy.grid)
         finished = finish() if finish else None
 
         def publish() -> None:
             started = time.monotonic()
-            results = [each.publish(occasion, *taken.pop(each)) for each in due if occasion] or [(0, 0)]
+            results = [stream.publish(occasion, *taken.pop(stream)) for stream in due if occasion] or [(0, 0)]
             if finished and not self.policy.ranks.rank:
                 step, metrics = finished
-                metrics["release/bytes"], metrics["release/changed_codes"] = (
-                    sum(size for size, _ in results),
-                    results[0][1],
-                )
+                metrics["release/bytes"] = sum(size for size, _ in results)
+                metrics["release/changed_codes"] = results[0][1]
                 write_metrics(self.journal.run, step, metrics | {"timing_s/publish": time.monotonic() - started})
                 self.journal.append(lambda _: Trained(step=step))
 

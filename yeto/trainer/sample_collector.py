@@ -30,8 +30,12 @@ _IDLE_POLL_EVERY = 20
 class SampleCollector(Background):
     def __init__(self, journal: FencedJournal, vocabulary: int, image_token: int | None = None) -> None:
         super().__init__()
-        self.journal, self.vocabulary, self.image_token = journal, vocabulary, image_token
-        self._merge, self._speeds, self._lock = Merge(), Speeds(), threading.Lock()
+        self.journal = journal
+        self.vocabulary = vocabulary
+        self.image_token = image_token
+        self._merge = Merge()
+        self._speeds = Speeds()
+        self._lock = threading.Lock()
         self._drained: set[str] = set()
         self._drops_in_a_row: list[str] = []
         self._readers = ThreadPoolExecutor(16)
@@ -48,16 +52,18 @@ class SampleCollector(Background):
         with self._lock:
             delivered = self._merge.delivered
         owing = {grant.sampler for grant in state.open.values() if grant.prompt not in delivered}
-        everyone, self._polls = self._polls % _IDLE_POLL_EVERY == 0, self._polls + 1
+        everyone = self._polls % _IDLE_POLL_EVERY == 0
+        self._polls = self._polls + 1
         shards = [
-            each
-            for each in state.positions
-            if each not in self._drained and (everyone or each.rpartition("/")[0] in owing)
+            shard
+            for shard in state.positions
+            if shard not in self._drained and (everyone or shard.rpartition("/")[0] in owing)
         ]
         arrived = sum(self._readers.map(self._read_shard, shards))
         with self._lock:
             self._enter_drops()
-            delivered, speeds = self._merge.delivered, self._speeds.groups_per_second
+            delivered = self._merge.delivered
+            speeds = self._speeds.groups_per_second
             stalled = self._speeds.stalled(self.journal.state, delivered, time.monotonic())
             self.journal.append(lambda state: next_grants(state, delivered, speeds, stalled))
         return arrived
@@ -77,7 +83,8 @@ class SampleCollector(Background):
 
     def _read_shard(self, shard: str) -> int:
         """Asks for the one key that comes next, so a poll costs the same at any step."""
-        run, count = self.journal.run, 0
+        run = self.journal.run
+        count = 0
         superseded = incarnation_of(shard) not in self.journal.state.incarnations.values()
         while True:
             key = run.sample_key(shard, self._merge.next_position(self.journal.state, shard))
@@ -86,7 +93,8 @@ class SampleCollector(Background):
             except Malformed as refusal:
                 raise YetoError(f"The sample {refusal} Delete that key, and launch the run again.") from None
             if group is None:
-                self._drained |= {shard} if superseded else set()
+                if superseded:
+                    self._drained.add(shard)
                 return count
             count += 1
             fault = group.dropped or self._fault(group, key) or self._filtered(group)
@@ -108,7 +116,8 @@ class SampleCollector(Background):
         """Before the overlong penalty, which would keep a group of wrong answers alive."""
         settings = self.journal.state.spec.job.algorithm
         scores = {
-            each.extras.get(settings.filter_metric) if settings.filter_metric else each.reward for each in group.answers
+            answer.extras.get(settings.filter_metric) if settings.filter_metric else answer.reward
+            for answer in group.answers
         }
         if None in scores:
             raise YetoError(f"The reward returns no {settings.filter_metric!r}. Correct algorithm.filter_metric.")
@@ -116,7 +125,8 @@ class SampleCollector(Background):
 
     def _enter_drops(self) -> None:
         """A run whose every prompt is dropped would otherwise turn for ever."""
-        if not (drop := self._merge.drops(self.journal.state)):
+        drop = self._merge.drops(self.journal.state)
+        if not drop:
             return
         self.journal.append(lambda _: drop)
         self._merge.forget_closed(self.journal.state)

@@ -32,7 +32,8 @@ class _Scores(torch.autograd.Function):
             scores[0, band] = logprobs.gather(1, targets[band, None])[:, 0]
             scores[1, band] = -logprobs.exp().mul_(logprobs).sum(-1)
         ctx.save_for_backward(logits, targets, scores)
-        ctx.scale, ctx.of_entropy = scale, of_entropy
+        ctx.scale = scale
+        ctx.of_entropy = of_entropy
         return scores
 
     @staticmethod
@@ -41,7 +42,8 @@ class _Scores(torch.autograd.Function):
         by_logprob, by_entropy = (gradients[0] * ctx.scale)[:, :, None]
         result = torch.empty_like(logits)
         for band in _Scores._bands(logits):
-            scaled, pull = logits[band].float() * ctx.scale, by_logprob[band]
+            scaled = logits[band].float() * ctx.scale
+            pull = by_logprob[band]
             if ctx.of_entropy:
                 pull = pull + by_entropy[band] * (scaled.log_softmax(-1) + scores[1, band, None])
             result[band] = scaled.softmax(-1).mul_(-pull).scatter_add_(1, targets[band, None], by_logprob[band])
@@ -53,7 +55,10 @@ class Scorer(torch.nn.Module):
 
     def __init__(self, model: Any, *, packed: bool, sequence_group: Any, entropy_gradient: bool) -> None:
         super().__init__()
-        self.model, self.packed, self._group, self._entropy_gradient = model, packed, sequence_group, entropy_gradient
+        self.model = model
+        self.packed = packed
+        self._group = sequence_group
+        self._entropy_gradient = entropy_gradient
         text = model.config.get_text_config()
         self._scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
         self._cap = getattr(text, "final_logit_softcapping", None)
@@ -71,7 +76,8 @@ class Scorer(torch.nn.Module):
         extra = -batch.inputs.shape[1] % self._group.size()
         row = PackedRow(batch.shapes + [(extra, [])] * bool(extra), batch.inputs.device)
         sliced = SlicedRow(row, self._group)
-        own, inputs = sliced.own, pad(batch.inputs, (0, extra))
+        own = sliced.own
+        inputs = pad(batch.inputs, (0, extra))
         hidden = self._hidden(input_ids=inputs[:, own], position_ids=row.positions[:, own], attend=sliced)
         mine = (batch.predictors >= own.start) & (batch.predictors < own.stop)
         return sliced.joined(
@@ -84,8 +90,12 @@ class Scorer(torch.nn.Module):
 
     def _every_vision_weight(self) -> torch.Tensor | int:
         """Zero. A rank without an image must still reduce the same gradients as the others."""
-        trained = (each for name, each in self.model.named_parameters() if each.requires_grad and is_vision(name))
-        return sum(each.flatten()[0] * 0 for each in trained)
+        trained = (
+            parameter
+            for name, parameter in self.model.named_parameters()
+            if parameter.requires_grad and is_vision(name)
+        )
+        return sum(parameter.flatten()[0] * 0 for parameter in trained)
 
     def _head(self, hidden: torch.Tensor, targets: torch.Tensor, temperature: float) -> torch.Tensor:
         head = self.model.get_output_embeddings()
@@ -99,4 +109,6 @@ class Scorer(torch.nn.Module):
 
         # The last chunk's gradient comes first, so only its logits are worth keeping.
         *others, last = zip(hidden.split(LOGIT_CHUNK), targets.split(LOGIT_CHUNK), strict=True)
-        return torch.cat([*(checkpoint(chunk, *each, use_reentrant=False) for each in others), chunk(*last)], dim=1)
+        return torch.cat(
+            [*(checkpoint(chunk, *arguments, use_reentrant=False) for arguments in others), chunk(*last)], dim=1
+        )

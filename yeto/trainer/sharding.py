@@ -16,9 +16,13 @@ class Ranks:
     """Neighbouring ranks share a copy of the model, and nearer ones a micro-batch."""
 
     def __init__(self, device: Device, settings: Trainer) -> None:
-        self.device, self.world, self.rank = device, dist.get_world_size(), dist.get_rank()
-        self.shards, self.sequence = min(settings.shard_ranks or self.world, self.world), settings.sequence_parallel
-        kind, self.copies = device.place.type, self.world // self.shards
+        self.device = device
+        self.world = dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.shards = min(settings.shard_ranks or self.world, self.world)
+        self.sequence = settings.sequence_parallel
+        kind = device.place.type
+        self.copies = self.world // self.shards
         if self.copies > 1:
             self.mesh = init_device_mesh(kind, (self.copies, self.shards), mesh_dim_names=("copy", "shard"))
         else:
@@ -55,7 +59,8 @@ def decoder_layers(model: Any) -> list[torch.nn.Module]:
 
 def shard_by_layer(root: torch.nn.Module, model: Any, ranks: Ranks, settings: Trainer) -> None:
     """Along the first dimension: a row's scale needs the whole row. Then the shards get memory, and no values yet."""
-    offload, widens = settings.offload == "full", settings.reduce_dtype == "fp32" and ranks.world > 1
+    offload = settings.offload == "full"
+    widens = settings.reduce_dtype == "fp32" and ranks.world > 1
     # Rotary tables keep the dtype that the model gave them.
     precision = MixedPrecisionPolicy(reduce_dtype=torch.float32 if widens else None, cast_forward_inputs=False)
     placement = CPUOffloadPolicy(pin_memory=not ranks.device.is_host) if offload else OffloadPolicy()

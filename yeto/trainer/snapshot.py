@@ -20,7 +20,8 @@ class Snapshotter:
     """For one stream."""
 
     def __init__(self, policy: Policy, cut: BlockLayout) -> None:
-        self.cut, self._ranks = cut, policy.ranks
+        self.cut = cut
+        self._ranks = policy.ranks
         self._mine = {number for number, owner in enumerate(cut.owners(self._ranks.world)) if owner == self._ranks.rank}
         places: dict[str, tuple[Shard, int]] = {}
         for shard in policy.trained:
@@ -53,7 +54,8 @@ class Snapshotter:
         gathered: dict[tuple[str, int], torch.Tensor] = {}
         blocks = {}
         for number, (output, start, stop), offset in self._pieces[id(shard)]:
-            if (form := (output.holds, output.bits)) not in gathered:
+            form = (output.holds, output.bits)
+            if form not in gathered:
                 own = (
                     rounded.values
                     if output.holds == "values"

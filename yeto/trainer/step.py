@@ -47,8 +47,10 @@ class StepRunner:
 
     def run(self, groups: list[Group], lr: float) -> tuple[Metrics, list[float]]:
         """The figures, and each optimizer step's gradient norm. The network is left one refresh behind."""
-        settings, count = self.job.algorithm, self.job.trainer.mini_batches
-        tally, norms = MetricReducer(self.policy.ranks), list[float]()
+        settings = self.job.algorithm
+        count = self.job.trainer.mini_batches
+        tally = MetricReducer(self.policy.ranks)
+        norms = list[float]()
         self._islands = sorted({group.island for group in groups})
         parts = [groups[part * len(groups) // count : (part + 1) * len(groups) // count] for part in range(count)]
         plans = [self._passes(part) for part in parts]
@@ -61,20 +63,26 @@ class StepRunner:
             norms.append(self.policy.step(lr))
         metrics = tally.means()
         for name in ("actor/pg_loss", "actor/kl_loss"):
-            metrics |= {name: value / count} if (value := metrics.get(name)) else {}
+            value = metrics.get(name)
+            if value:
+                metrics[name] = value / count
         return metrics, norms
 
     def _passes(self, groups: list[Group]) -> list[Pass]:
-        settings, ranks = self.job.algorithm, self.policy.ranks
+        settings = self.job.algorithm
+        ranks = self.policy.ranks
         every_token_learns = settings.entropy_bonus or settings.kl_weight
         learning = [group for group in groups if every_token_learns or any(advantages_of(group, self.job))]
-        measured, chosen = list[Group](), {id(group) for group in learning}
-        tokens, islands = sum(map(_sampled, learning)), {group.island for group in learning}
+        measured = list[Group]()
+        chosen = {id(group) for group in learning}
+        tokens = sum(map(_sampled, learning))
+        islands = {group.island for group in learning}
         needs_all = settings.rejection or settings.normalize_importance
         for group in (group for group in groups if id(group) not in chosen):
             if needs_all or tokens < MEASURED_TOKENS or group.island not in islands:
                 measured.append(group)
-                tokens, islands = tokens + _sampled(group), islands | {group.island}
+                tokens = tokens + _sampled(group)
+                islands = islands | {group.island}
         budget = self.job.trainer.micro_batch_tokens * ranks.sequence if self.policy.packed else 0
         return [
             Pass(MicroBatch(trees, ranks.device.place), learns)
@@ -105,7 +113,8 @@ class StepRunner:
                 each.weights = each.weights / (weight / count)
 
     def _correct(self, own: Pass, scores: torch.Tensor, tally: MetricReducer) -> None:
-        batch, settings = own.batch, self.job.algorithm
+        batch = own.batch
+        settings = self.job.algorithm
         own.old, entropy = scores.detach()
         gap = (own.old - batch.sampler_logprobs) * batch.mask
         raw = correction.raw_weights(gap, batch.owners, settings)
@@ -130,8 +139,10 @@ class StepRunner:
             tally.mean(island_kl(island), -gap, batch.mask * from_there)
 
     def _accumulate(self, groups: list[Group], passes: list[Pass], tally: MetricReducer) -> None:
-        settings, ranks = self.job.algorithm, self.policy.ranks
-        tokens, answers = float(sum(map(_sampled, groups))), sum(len(group.answers) for group in groups)
+        settings = self.job.algorithm
+        ranks = self.policy.ranks
+        tokens = float(sum(map(_sampled, groups)))
+        answers = sum(len(group.answers) for group in groups)
         if settings.rejection:
             tokens = ranks.total(torch.stack([each.mask.sum() for each in passes]).sum()).item() / ranks.sequence
         tally.sum("actor/pg_loss", torch.zeros(()))
@@ -158,12 +169,16 @@ class StepRunner:
         shares: torch.Tensor,
         tally: MetricReducer,
     ) -> torch.Tensor:
-        settings, batch, (logprobs, entropy) = self.job.algorithm, own.batch, scores
+        settings = self.job.algorithm
+        batch = own.batch
+        (logprobs, entropy) = scores
         assert own.old is not None
         if settings.name == "gspo":
-            ratio, dual_clip = losses.sequence_ratio(logprobs, own.old, own.mask, batch.owners), None
+            ratio = losses.sequence_ratio(logprobs, own.old, own.mask, batch.owners)
+            dual_clip = None
         else:
-            ratio, dual_clip = losses.token_ratio(logprobs, own.old), settings.dual_clip
+            ratio = losses.token_ratio(logprobs, own.old)
+            dual_clip = settings.dual_clip
         by_token, clipped, bounded = losses.clipped_policy_loss(
             ratio, batch.advantages, settings.clip_low, settings.clip_high, dual_clip
         )

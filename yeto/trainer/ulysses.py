@@ -13,7 +13,8 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, parts: torch.Tensor, group: Any) -> torch.Tensor:
-        ctx.group, received = group, torch.empty(parts.shape, dtype=parts.dtype, device=parts.device)
+        ctx.group = group
+        received = torch.empty(parts.shape, dtype=parts.dtype, device=parts.device)
         dist.all_to_all_single(received, parts.contiguous(), group=group)
         return received
 
@@ -31,7 +32,9 @@ class SlicedRow:
     """`row` must be as long as a multiple of the group's size."""
 
     def __init__(self, row: PackedRow, group: Any) -> None:
-        self._row, self._group, self._size = row, group, dist.get_world_size(group)
+        self._row = row
+        self._group = group
+        self._size = dist.get_world_size(group)
         length = row.positions.shape[1] // self._size
         self.own = slice(dist.get_rank(group) * length, (dist.get_rank(group) + 1) * length)
 
@@ -51,7 +54,7 @@ class SlicedRow:
         window: int | None,
     ) -> torch.Tensor:
         heads = query.shape[1]
-        query, key, value = (self._all_tokens(each, heads) for each in (query, key, value))
+        query, key, value = (self._all_tokens(states, heads) for states in (query, key, value))
         output = self._row(layer, query, key, value, scale, window)[0].unflatten(1, (self._size, -1)).transpose(0, 1)
         return _exchange(output, self._group).flatten(0, 1)[None]
 

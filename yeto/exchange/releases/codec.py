@@ -73,7 +73,8 @@ def encode_whole(block: Array, width: int) -> tuple[Encoding, bytes]:
 
 def encode_delta(old: Array, new: Array, width: int) -> tuple[int, Encoding, bytes]:
     """The number of values that changed, and their encoding, which is empty if none did."""
-    before, after = old.view(f"<u{width}"), new.view(f"<u{width}")
+    before = old.view(f"<u{width}")
+    after = new.view(f"<u{width}")
     changed = np.flatnonzero(before != after)
     if not changed.size:
         return 0, Encoding.DELTA, b""
@@ -101,7 +102,8 @@ def decode(encoding: int, payload: bytes, size: int, width: int, base: Array | N
         return signed.view(np.uint8)
     if encoding != Encoding.DELTA or base is None:
         raise BadBlock("has an unknown encoding, or is a delta with nothing to apply it to")
-    count, values = int.from_bytes(payload[:4], "little"), base.view(f"<u{width}")
+    count = int.from_bytes(payload[:4], "little")
+    values = base.view(f"<u{width}")
     if not 0 < count <= values.size:
         raise BadBlock(f"expands past its stated size: it changes {count} of {values.size} values")
     planes = _expand(payload[4:], count * (_POSITION_BYTES + width))

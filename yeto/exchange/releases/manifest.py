@@ -108,7 +108,8 @@ class Stream:
     """A release is named by its folder within the stream."""
 
     def __init__(self, store: Store, folder: str) -> None:
-        self.store, self.folder = store, folder
+        self.store = store
+        self.folder = folder
 
     def key(self, *parts: str) -> str:
         return "/".join(filter(None, (self.folder, *parts)))

@@ -85,7 +85,8 @@ class Mirror:
     """Holds one release, and a spare while the next is built. The folder is its own to clear."""
 
     def __init__(self, stream: Stream, folder: Path) -> None:
-        self.stream, self.folder = stream, folder
+        self.stream = stream
+        self.folder = folder
         self.current: LocalRelease | None = None
         self._built: LocalRelease | None = None
         self._spare_blocks: str | None = None
@@ -112,7 +113,8 @@ class Mirror:
 
     def verify(self) -> None:
         """Raises if the newest copy is no longer what was built. It reads every byte."""
-        if copy := self._built:
+        copy = self._built
+        if copy:
             for file, listed in zip(self.stream.blocks(copy.manifest.blocks).files, copy.manifest.files, strict=True):
                 if _digest_on_disk(file, copy.folder / file.name) != listed.digest:
                     raise CopyDamaged(f"{copy.folder / file.name} has changed since it was built. Check the disk.")
@@ -143,7 +145,8 @@ class Mirror:
         copy.folder.rename(self.folder / "spare")
 
     def _fetch(self, release: str, pack: Entry) -> list[_Piece]:
-        key, path = self.stream.key(release, pack.name), self.folder / "packs" / digest_of(pack.digest.encode())
+        key = self.stream.key(release, pack.name)
+        path = self.folder / "packs" / digest_of(pack.digest.encode())
         if pack.size > MAX_PACK_BYTES:
             raise Malformed(key, f"is listed at {pack.size} bytes, more than any pack has.")
         data = path.read_bytes() if path.exists() else b""  # kept from a build that broke off
@@ -158,7 +161,7 @@ class Mirror:
         """One pass over the files, however many deltas the route has."""
         pieces: dict[int, list[_Piece]] = defaultdict(list)
         with ThreadPoolExecutor(TRANSFERS) as pool:
-            for fetched in pool.map(lambda each: self._fetch(*each), route.packs):
+            for fetched in pool.map(lambda pack: self._fetch(*pack), route.packs):
                 for piece in fetched:
                     earlier = pieces[piece.frame.block] if piece.frame.encoding == Encoding.DELTA else []
                     pieces[piece.frame.block] = [*earlier, piece]
@@ -172,7 +175,8 @@ class Mirror:
         def write(file: FileBlocks, listed: Entry, first: int) -> str:
             base = self.current.folder / file.name if route.from_copy and self.current else None
             own = [pieces.get(first + at, []) for at in range(len(file.blocks))]
-            if (digest := _write_file(file, own, base, spare / file.name)) != listed.digest:
+            digest = _write_file(file, own, base, spare / file.name)
+            if digest != listed.digest:
                 raise Malformed(
                     self.stream.key(release, file.name), "does not match its publisher's digest once built."
                 )
@@ -184,7 +188,8 @@ class Mirror:
 
 def _write_file(file: FileBlocks, pieces: list[list[_Piece]], base: Path | None, path: Path) -> str:
     path.parent.mkdir(parents=True, exist_ok=True)
-    digests, offset = [], 0
+    digests = []
+    offset = 0
     scratch = np.empty(max((size for size, _ in file.blocks), default=0), np.uint8)
     with contextlib.ExitStack() as stack:
         target = stack.enter_context(path.open("r+b" if path.exists() else "wb"))

@@ -27,7 +27,10 @@ class PackWriter:
     """Uploads while the next blocks are encoded, and holds a bounded number of packs."""
 
     def __init__(self, stream: Stream, release: str, prefix: str, pool: ThreadPoolExecutor) -> None:
-        self.stream, self.release, self.prefix, self.pool = stream, release, prefix, pool
+        self.stream = stream
+        self.release = release
+        self.prefix = prefix
+        self.pool = pool
         self.entries: list[Entry] = []
         self.uploads: list[Future[None]] = []
         self.pending = bytearray()
@@ -38,7 +41,8 @@ class PackWriter:
             self._send()
 
     def _send(self) -> None:
-        data, self.pending = _START.pack(_MAGIC, FORMAT_VERSION) + self.pending, bytearray()
+        data = _START.pack(_MAGIC, FORMAT_VERSION) + self.pending
+        self.pending = bytearray()
         entry = Entry(name=f"{self.prefix}-{len(self.entries):06d}.pack", size=len(data), digest=digest_of(data))
         self.entries.append(entry)
         if len(self.uploads) >= TRANSFERS:

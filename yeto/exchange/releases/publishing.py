@@ -34,11 +34,13 @@ def upload_share(
     full: bool,
 ) -> RankUpload:
     """`blocks` yields each block's number, its bytes, and its bytes in the parent."""
-    digests, changed_codes = {}, 0
+    digests = {}
+    changed_codes = 0
     with ThreadPoolExecutor(TRANSFERS) as pool:
         deltas, wholes = (PackWriter(stream, release, f"{kind}-{rank:05d}", pool) for kind in ("delta", "full"))
         for number, new, old in blocks:
-            width, changed = cut.blocks[number].width, 0
+            width = cut.blocks[number].width
+            changed = 0
             if delta:
                 assert old is not None
                 changed, encoding, payload = encode_delta(old, new, width)
@@ -76,7 +78,8 @@ class ManifestWriter:
     """Keeps every block's digest from one release to the next."""
 
     def __init__(self, stream: Stream, cut: BlockLayout) -> None:
-        self.stream, self.cut = stream, cut
+        self.stream = stream
+        self.cut = cut
         self.digests = [""] * len(cut.blocks)
         encoded = cut.record.encode()
         self.blocks = digest_of(encoded)

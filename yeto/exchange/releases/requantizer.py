@@ -51,9 +51,13 @@ class Requantizer:
     """All that it remembers is the target's LATEST.json, which it writes last. So it may be killed at any point."""
 
     def __init__(self, source: Stream, target: Stream, scratch: Path, recipe: Recipe) -> None:
-        self.source, self.target, self.recipe = source, target, recipe
-        self.inputs, self.outputs = Mirror(source, scratch / "source"), Mirror(target, scratch / "target")
-        self.newest = latest.release if (latest := target.latest()) else None
+        self.source = source
+        self.target = target
+        self.recipe = recipe
+        self.inputs = Mirror(source, scratch / "source")
+        self.outputs = Mirror(target, scratch / "target")
+        latest = target.latest()
+        self.newest = latest.release if latest else None
         self.converted = target.manifest(self.newest) if self.newest else None
         if self.converted and self.converted.source is None:
             raise BadInput(f"{target.store.url} is written by a trainer. Name another stream to write.")
@@ -70,7 +74,8 @@ class Requantizer:
 
     def pending(self) -> list[str]:
         """The source's releases after the last one converted, oldest first. Pruned ones are passed over."""
-        release = latest.release if (latest := self.source.latest()) else None
+        latest = self.source.latest()
+        release = latest.release if latest else None
         done = self.converted.source if self.converted else None
         chain: list[str] = []
         while release and release != done and release not in chain:

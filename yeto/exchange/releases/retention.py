@@ -10,21 +10,22 @@ KEPT_FULL_RELEASES = 2
 def obsolete(stream: Stream, newest: str, kept: int = KEPT_FULL_RELEASES) -> list[Listed]:
     """Every object of the releases before the oldest kept full one. `newest` is the last release entered."""
     by_release: dict[str, list[Listed]] = {}
-    for each in stream.store.objects(stream.folder):
-        release, _, name = each.key.removeprefix(stream.key("") + "/" if stream.folder else "").partition("/")
+    for listed in stream.store.objects(stream.folder):
+        release, _, name = listed.key.removeprefix(stream.key("") + "/" if stream.folder else "").partition("/")
         if name and release[0].isdigit():
-            by_release.setdefault(release, []).append(each)
+            by_release.setdefault(release, []).append(listed)
     # Only the chain counts: a superseded trainer may have left a full release that nobody entered.
-    release, fulls = newest, 0
+    release = newest
+    fulls = 0
     while release in by_release:
         manifest = stream.manifest(release)
         fulls += manifest.full is not None
         if fulls == kept:
-            return [each for name, objects in by_release.items() if name < release for each in objects]
+            return [listed for name, objects in by_release.items() if name < release for listed in objects]
         release = manifest.previous or ""
     return []
 
 
 def prune(stream: Stream, newest: str) -> None:
-    for each in obsolete(stream, newest):
-        stream.store.delete(each.key)
+    for listed in obsolete(stream, newest):
+        stream.store.delete(listed.key)

@@ -21,7 +21,8 @@ def read_ascend_table(lines: list[str]) -> list[CardReading]:
         has_physical_ids |= "phy-id" in text
         if len(row) < 3:
             continue
-        label, middle = " ".join(row[:-2]).strip(), row[-2]
+        label = " ".join(row[:-2]).strip()
+        middle = row[-2]
         if not _BUS_ID.fullmatch(middle) and (first := _FIRST_ROW.fullmatch(label)):
             cards.append(CardReading(len(cards), first[2].strip(), health=middle, npu_id=int(first[1])))
         elif cards:
@@ -49,7 +50,9 @@ def read_ascend_map(lines: list[str]) -> list[CardReading]:
             row = dict(zip(columns, line.split(None, len(columns) - 1), strict=False))
             number = {key: int(value) for key, value in row.items() if re.fullmatch(r"[0-9]{1,9}", value)}
             if "logic id" in number:
-                npu, chip, physical = number.get("npu id"), number.get("chip id"), number.get("phy-id")
+                npu = number.get("npu id")
+                chip = number.get("chip id")
+                physical = number.get("phy-id")
                 cards.append(
                     CardReading(number["logic id"], row.get("name"), npu_id=npu, chip_id=chip, phy_id=physical)
                 )
