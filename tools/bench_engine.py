@@ -65,8 +65,8 @@ async def engine(options: argparse.Namespace, questions: list[str], scratch: Pat
     (scratch / "slow.py").write_text(SLOW_REWARD)
     async with a_bench(plan.engines[0], context=plan.context, **job) as bench, aiohttp.ClientSession() as session:
         await bench.swap(a_copy(folder, 0, [1, 2], [0]))
-        client = bench.fleet.replicas[0].client
-        rewards = bench.shop.rewards
+        client = bench.replica_pool.replicas[0].client
+        rewards = bench.rollout_context.rewards
         prompts = [await client.tokenize(chat(question)) for question in questions]
 
         async def bare(number: int) -> int:

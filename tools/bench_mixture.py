@@ -14,9 +14,9 @@ from yeto.engine.batch import Batch, Request
 from yeto.modeling.experts import routers
 from yeto.modeling.serving import ServedModel
 from yeto.quant.source import Source
-from yeto.trainer.network import ShardedModel
+from yeto.trainer.backends.fsdp2.model import ShardedModel
 from yeto.trainer.packing import MicroBatch, lone_sequence
-from yeto.trainer.sharding import Ranks
+from yeto.trainer.ranks import Ranks
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

@@ -8,7 +8,7 @@ from tools.pool import NODES, running_pool
 from tools.runs import YETO, report, timed
 from tools.servers import KEYS
 from yeto.config.inventory import load_inventory
-from yeto.pool.probing import probe_arguments
+from yeto.pool.probing import inspection_arguments
 from yeto.pool.remote import Remote
 from yeto.pool.scripts import RUN_STDIN
 
@@ -60,7 +60,7 @@ def main() -> None:
         bare = pool.write_inventory(pool.folder / "bare.yaml", nodes, ssh_config=str(config), store=None)
         full = pool.write_inventory(pool.folder / "full.yaml", nodes, ssh_config=str(config))
         (pool.folder / "probe").write_bytes(
-            Remote(load_inventory(bare).nodes[0], None).errand_input("probe", probe_arguments([]))
+            Remote(load_inventory(bare).nodes[0], None).call_input("inspect", inspection_arguments([]))
         )
         remote_command = f"{RUN_STDIN[0]} {RUN_STDIN[1]} '{RUN_STDIN[2]}'"
         plain = median_seconds(

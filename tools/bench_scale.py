@@ -1,4 +1,4 @@
-"""The real feeder and `status` against MinIO, with many synthetic samplers and a long history."""
+"""The real collector and `status` against MinIO, with many synthetic samplers and a long history."""
 
 import os
 import statistics
@@ -62,13 +62,13 @@ def measure(endpoint: str, samplers: int, history: int) -> None:
     for name in ("get_with_age", "put", "_create"):
         call = getattr(run.store, name)
         setattr(run.store, name, lambda *arguments, call=call: requests.append(1) or call(*arguments))
-    feeder = SampleCollector(journal, 48)
+    collector = SampleCollector(journal, 48)
     seconds = 0.0
     for _ in range(STEPS):
         started = time.monotonic()
         step = journal.state.entered_steps
         journal.append(lambda _, step=step: Released(format="w4a8", step=step, key="k"))
-        feeder.poll()
+        collector.poll()
         seconds += time.monotonic() - started
         for grant in journal.state.open.values():
             shard = shard_name(grant.sampler, journal.state.incarnations[grant.sampler])
@@ -81,8 +81,8 @@ def measure(endpoint: str, samplers: int, history: int) -> None:
             theirs.put(run.sample_key(shard, positions[shard]), group.encode())
             positions[shard] += 1
         started = time.monotonic()
-        feeder.poll()
-        assert feeder.next_step()
+        collector.poll()
+        assert collector.next_step()
         seconds += time.monotonic() - started
     samples = positions.total()
     count = len(requests)

@@ -13,10 +13,10 @@ from tools.finished_runs import FinishedRun, one_rank
 from tools.runs import ROOT, launch, report
 from yeto.quant.hub import fetch
 from yeto.quant.source import Source
+from yeto.trainer.backends.fsdp2.policy import Policy
 from yeto.trainer.images import Pixels
 from yeto.trainer.packing import MicroBatch, PackedGroup, pack_groups
-from yeto.trainer.policy import Policy
-from yeto.trainer.sharding import Ranks
+from yeto.trainer.ranks import Ranks
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -8,7 +8,7 @@ import sys
 
 from tools.runs import ROOT
 
-SPECIMEN = "import pathlib, yeto.plan.tiny_model as specimen; specimen.write_specimen(pathlib.Path(), 1)"
+SPECIMEN = "import pathlib, yeto.plan.tiny_model as specimen; specimen.write_tiny_job(pathlib.Path(), 1)"
 
 
 def test_the_base_install_has_no_torch_and_prepares_a_launch_and_converts(tmp_path):

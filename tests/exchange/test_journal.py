@@ -120,10 +120,10 @@ def test_a_run_whose_every_prompt_is_dropped_fails_with_the_cause(run):
     for entry in (Start(island="trainer", nodes=["t"]), Start(island="a", nodes=["a"]), Start(island="b", nodes=[])):
         journal.append(lambda _, entry=entry: entry)
     journal.append(lambda _: Released(format="w4a8", step=0, key="k"))
-    feeder = SampleCollector(FencedJournal(run, "trainer", 1), 48)
+    collector = SampleCollector(FencedJournal(run, "trainer", 1), 48)
     with pytest.raises(YetoError, match="64 prompts were all dropped, most often because it is too long"):
         for _ in range(9):
-            feeder.poll()
+            collector.poll()
             for prompt in journal.refresh().open:
                 group = Group(prompt=prompt, dropped=f"row {prompt}: it is too long")
                 run.store.put(run.sample_key(shard_name("a", 2), prompt), group.encode())

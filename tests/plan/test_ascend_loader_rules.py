@@ -6,12 +6,12 @@ import re
 import torch
 
 from tests.support.models import tensors_of
-from yeto.plan.tiny_model import write_specimen
+from yeto.plan.tiny_model import write_tiny_job
 from yeto.quant.api import requant
 
 
 def test_a_w4a8_release_meets_the_loaders_rules(tmp_path):
-    write_specimen(tmp_path, 1)
+    write_tiny_job(tmp_path, 1)
     requant(tmp_path / "model", tmp_path / "release")
     settings = json.loads((tmp_path / "release/config.json").read_text())["quantization_config"]
     [group], tensors = settings["config_groups"].values(), tensors_of(tmp_path / "release")

@@ -58,7 +58,9 @@ def test_288_experts_on_256_ranks_are_not_padded_to_512(shared):
     need_family("glm5_next")
     config = read_config(shared / "data/model-configs/zai-org--GLM-5.3-Flash")
     model = TrainerModel(count(config), config, a_job(), ["w4a8"], False)
-    assert model.estimate(256, "none").device["weights"] == pytest.approx(2 * model.census.parameters / 256, rel=0.02)
+    assert model.estimate(256, "none").device["weights"] == pytest.approx(
+        2 * model.parameter_shapes.parameters / 256, rel=0.02
+    )
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ async def test_tool_tokens_are_masked_and_a_slow_tool_holds_up_only_its_episode(
 
 
 async def test_a_bad_call_becomes_text_for_the_model(functions, tmp_path):
-    toolbox = ToolRunner(a_job(tools={"functions": functions, "max_output_characters": 120, "max_calls": 9}), {})
+    tool_runner = ToolRunner(a_job(tools={"functions": functions, "max_output_characters": 120, "max_calls": 9}), {})
     calls = {
         "{broken": "must be JSON",
         "[]": "must be JSON",
@@ -76,16 +76,18 @@ async def test_a_bad_call_becomes_text_for_the_model(functions, tmp_path):
         '{"name": "repeat", "arguments": {"text": "<|im_end|>"}}': "< |im_end|>",
         "one too many": "at most 9 calls",
     }
-    outputs = await toolbox.answer(list(calls))
+    outputs = await tool_runner.answer(list(calls))
     assert [
         (want, got) for want, got in zip(calls.values(), outputs, strict=True) if want not in got or len(got) > 120
     ] == []
-    toolbox.pool.timeout = 0.2
+    tool_runner.pool.timeout = 0.2
     assert (
         "took longer than tools.timeout_s"
-        in (await toolbox.answer([json.dumps({"name": "wait_for", "arguments": {"path": str(tmp_path / "never")}})]))[0]
+        in (
+            await tool_runner.answer([json.dumps({"name": "wait_for", "arguments": {"path": str(tmp_path / "never")}})])
+        )[0]
     )
-    await toolbox.pool.close()
+    await tool_runner.pool.close()
 
 
 @pytest.mark.parametrize("knows_tools", [False, True])
@@ -100,7 +102,7 @@ def test_a_tool_turn_is_what_the_real_template_would_write(smol, knows_tools):
 
     async def scenario():
         await (prompter := Prompter(job, ToolRunner(job, {}))).prepare()
-        await prompter.toolbox.pool.close()
+        await prompter.tool_runner.pool.close()
         prompt = await prompter.prompt(Engine(), [{"role": "user", "content": "1+1"}])
         return map(tokenizer.decode, (prompt, await prompter.tool_turn(Engine(), ["2"], tokenizer.eos_token_id)))
 

@@ -78,19 +78,20 @@ async def test_answers_follow_each_reload_and_wrong_weights_fail_the_probe(plan_
                 )
             ]
             print(
-                f"release {step}: probe gap {bench.fleet.replicas[0].gap:.3f}, sampled gap {statistics.fmean(gaps):.3f}"
+                f"release {step}: probe gap {bench.replica_pool.replicas[0].gap:.3f}, "
+                f"sampled gap {statistics.fmean(gaps):.3f}"
             )
             assert statistics.fmean(gaps) < 0.08
-        assert bench.fleet.replicas[0].restarts == 0
+        assert bench.replica_pool.replicas[0].restarts == 0
 
         newer, running = release(other, 3), [bench.group(prompt, number=number, answers=8) for number in range(8)]
-        before = await bench.fleet.replicas[0].client.tokens_processed()
-        while await bench.fleet.replicas[0].client.tokens_processed() == before:
+        before = await bench.replica_pool.replicas[0].client.tokens_processed()
+        while await bench.replica_pool.replicas[0].client.tokens_processed() == before:
             await asyncio.sleep(0.005)
         await bench.swap(newer)
         answers = [answer for group in await asyncio.gather(*running) for answer in group.answers]
         assert (
-            bench.fleet.replicas[0].restarts == 0
+            bench.replica_pool.replicas[0].restarts == 0
             and len(answers) == 64
             and any(len(answer.releases) == 2 for answer in answers)
         )
@@ -104,9 +105,9 @@ async def test_answers_follow_each_reload_and_wrong_weights_fail_the_probe(plan_
         }
         for name, fault in faults.items():
             broken = release(changed(moved, tmp_path / name, fault), 4, trainers=moved)
-            await bench.fleet.replicas[0].client.reload(base)
+            await bench.replica_pool.replicas[0].client.reload(base)
             with pytest.raises(EngineError) as caught:
-                await bench.fleet.replicas[0]._reload(broken)
+                await bench.replica_pool.replicas[0]._reload(broken)
             print(f"{name}: {str(caught.value)[:200]}")
         with pytest.raises((ProbeMissed, CannotStart)):
             await bench.swap(broken)
@@ -130,7 +131,7 @@ async def test_an_episode_with_images_goes_on_from_its_own_tokens(request, plan_
         await bench.swap(release(model, 0))
         group = await bench.group("Is <image> darker than <image>?", images=[each.getvalue() for each in files])
         assert not group.dropped and [answer.tool_turns for answer in group.answers] == [2, 2]
-        assert '"name": "calculate"' in await bench.fleet.replicas[0].client.detokenize(group.prompt_tokens)
+        assert '"name": "calculate"' in await bench.replica_pool.replicas[0].client.detokenize(group.prompt_tokens)
     own, swapped = (
         torch.cat([logprob_gaps(model, shown, group.prompt_tokens, answer) for answer in group.answers]).mean()
         for shown in (images, images[::-1])

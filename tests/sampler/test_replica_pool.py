@@ -27,7 +27,7 @@ def logprobs_of(group):
 
 
 def engine_of(bench):
-    return psutil.Process(bench.fleet.replicas[0].process._process.pid)
+    return psutil.Process(bench.replica_pool.replicas[0].process._process.pid)
 
 
 async def test_bf16_reloads_in_place_and_clears_the_prefix_cache(fake):
@@ -45,7 +45,7 @@ async def test_after_a_bad_reload_only_a_restarted_engine_serves(fake, fault):
         fake.order(reload=fault)
         waiting = bench.group(oldest=1)
         await bench.swap(fake.release(1))
-        assert logprobs_of(await waiting) == {-3} and bench.fleet.replicas[0].restarts == 1
+        assert logprobs_of(await waiting) == {-3} and bench.replica_pool.replicas[0].restarts == 1
 
 
 @pytest.mark.parametrize("on_disk", [{"a": 1}, {"a": 1, "renamed": 0}], ids=["missing", "renamed"])
@@ -79,8 +79,10 @@ async def test_replicas_restart_one_at_a_time_while_the_other_samples(fake):
         swapping, served = asyncio.ensure_future(bench.swap(fake.release(1))), []
         while not swapping.done():
             served += logprobs_of(await bench.group())
-            assert any(seat.serving for seat in bench.fleet._seats)
-        assert served == sorted(served, reverse=True) and set(served) == {-2, -3} and 0 < bench.fleet.swap_share < 1
+            assert any(slot.serving for slot in bench.replica_pool._slots)
+        assert (
+            served == sorted(served, reverse=True) and set(served) == {-2, -3} and 0 < bench.replica_pool.swap_share < 1
+        )
     assert not fake.events("rpc")
 
 
@@ -124,7 +126,7 @@ async def test_a_dead_or_frozen_engine_is_replaced_and_its_requests_are_sent_aga
             await asyncio.sleep(0.01)
         engine_of(bench).send_signal(how)
         assert [len(group.answers) for group in await asyncio.gather(*groups)] == [2, 2, 2]
-        assert bench.fleet.replicas[0].restarts == 1
+        assert bench.replica_pool.replicas[0].restarts == 1
 
 
 async def test_a_slow_start_is_no_hang_and_a_taken_port_is_tried_again(fake):

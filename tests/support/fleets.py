@@ -53,11 +53,11 @@ class FakeVllm:
 
 
 class Bench:
-    def __init__(self, shop, running):
-        self.shop, self.fleet, self.running = shop, shop.fleet, running
+    def __init__(self, rollout_context, running):
+        self.rollout_context, self.replica_pool, self.running = rollout_context, rollout_context.replica_pool, running
 
     async def guarded(self, work):
-        """Raises what the fleet fails with."""
+        """Raises what the pool fails with."""
         task = asyncio.ensure_future(work)
         await asyncio.wait([task, self.running], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
@@ -66,14 +66,14 @@ class Bench:
         return task.result()
 
     def swap(self, copy):
-        return self.guarded(self.fleet.swap_to(copy))
+        return self.guarded(self.replica_pool.swap_to(copy))
 
     def group(self, prompt="3+4", number=0, answers=2, oldest=0, images=()):
         IMAGES.update(stored := {hashlib.sha256(each).hexdigest(): each for each in images})
         messages = [{"role": "user", "content": prompt}]
         row = Row(messages=messages, ground_truth=7, data_source="sums", images=list(stored))
         return asyncio.ensure_future(
-            self.guarded(Rollout(self.shop, row, Sampling(answers, 1.0), number, oldest).group(0))
+            self.guarded(Rollout(self.rollout_context, row, Sampling(answers, 1.0), number, oldest).group(0))
         )
 
 
@@ -83,16 +83,18 @@ async def a_bench(plan, reload="in-place", replicas=1, hang_s=60, context=512, *
     async with engine_session() as session:
         settings, links = Settings(reload, job.release.tolerance("bf16"), hang_s), tempfile.TemporaryDirectory()
         own = [Replica(plan, settings, session, Path(links.name, str(number))) for number in range(replicas)]
-        fleet = ReplicaPool(own, interrupts=job.rollout.partial)
-        shop = RolloutContext(job, context, fleet, Rewards(job, {}), Prompter(job, ToolRunner(job, {})), IMAGES.get)
-        running = asyncio.create_task(fleet.run())
+        replica_pool = ReplicaPool(own, interrupts=job.rollout.partial)
+        rollout_context = RolloutContext(
+            job, context, replica_pool, Rewards(job, {}), Prompter(job, ToolRunner(job, {})), IMAGES.get
+        )
+        running = asyncio.create_task(replica_pool.run())
         try:
-            await shop.prompter.prepare()
-            yield Bench(shop, running)
+            await rollout_context.prompter.prepare()
+            yield Bench(rollout_context, running)
         finally:
             running.cancel()
             for replica in own:
                 await replica.stop(grace=0)
             links.cleanup()
-            await shop.rewards.pool.close()
-            await shop.prompter.toolbox.pool.close()
+            await rollout_context.rewards.pool.close()
+            await rollout_context.prompter.tool_runner.pool.close()

@@ -43,10 +43,10 @@ def write_history(folder, model, name="r", text="an answer", sampler="a", **sett
     for entry in (launch.model_copy(update={"data": rows.dataset}), *starts):
         Journal(run).append(lambda _, entry=entry: entry)
     journal, cut = FencedJournal(run, "trainer", 1), BlockLayout(Source.open(model).quantized_layout("w4a8"))
-    feeder, shard = SampleCollector(journal, 48), shard_name(launch.islands[1].sampler_name(sampler), 2)
+    collector, shard = SampleCollector(journal, 48), shard_name(launch.islands[1].sampler_name(sampler), 2)
     for step in range(6):
         digest = _publish(journal, cut, step)
-        feeder.poll()
+        collector.poll()
         for prompt in journal.state.open:
             answers = [
                 an_answer(reward=reward, release=step).model_copy(update={"text": text}) for reward in (0, step + 1)
@@ -55,8 +55,8 @@ def write_history(folder, model, name="r", text="an answer", sampler="a", **sett
                 run.sample_key(shard, prompt),
                 Group(prompt=prompt, prompt_tokens=[1], answers=answers, release_digest=digest).encode(),
             )
-        feeder.poll()
-        _, groups = feeder.next_step()
+        collector.poll()
+        _, groups = collector.next_step()
         write_metrics(
             run,
             step + 1,

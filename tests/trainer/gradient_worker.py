@@ -14,17 +14,18 @@ from yeto.exchange.samples import Group
 from yeto.modeling.devices import join_island
 from yeto.processes import run_worker
 from yeto.quant.source import Source
-from yeto.trainer import scoring, step
-from yeto.trainer.network import ShardedModel
-from yeto.trainer.policy import Policy
-from yeto.trainer.sharding import Ranks
+from yeto.trainer import step, step_plan
+from yeto.trainer.backends.fsdp2 import scoring
+from yeto.trainer.backends.fsdp2.model import ShardedModel
+from yeto.trainer.backends.fsdp2.policy import Policy
+from yeto.trainer.ranks import Ranks
 
 folder = Path(sys.argv[1])
 # The first rank alone lacks BF16, and the others must follow it.
 os.environ["YETO_CPU_BF16"] = os.environ["RANK"]
 device = join_island("cpu")
 assert device.compute_dtype == torch.float32
-scoring.LOGIT_CHUNK, step.MEASURED_TOKENS = 5, 0
+scoring.LOGIT_CHUNK, step_plan.MEASURED_TOKENS = 5, 0
 
 
 def take(case):
@@ -41,8 +42,8 @@ def take(case):
 
     policy.before_update = keep_gradient
     images = {name: torch.tensor(value) for name, value in case.get("images", {}).items()}
-    stepper = step.Stepper(policy, reference, job, lambda tree: images if tree.images else {})
-    metrics, norms = stepper.run([Group.model_validate(group) for group in case["groups"]], job.optimizer.lr)
+    step_runner = step.StepRunner(policy, reference, job, lambda tree: images if tree.images else {})
+    metrics, norms = step_runner.run([Group.model_validate(group) for group in case["groups"]], job.optimizer.lr)
     found |= {name: torch.tensor(value) for name, value in metrics.items() if value is not None}
     policy.before_update = lambda: None
     return policy, found | {"norm": torch.tensor(norms[-1])}
@@ -52,14 +53,14 @@ def drifts(policy):
     first, last = policy.trained[0].master, policy.trained[-1].master
     for _ in range(100):  # until Adam has forgotten the step
         first.grad.fill_(1)
-        policy.step(0)
+        policy.optimizer_step(0)
     start = first.clone()
     for _ in range(200):
         first.grad.fill_(1)
-        policy.step(1e-6)
+        policy.optimizer_step(1e-6)
     middle = first.clone()
     last.grad.fill_(float("nan") if dist.get_rank() == dist.get_world_size() - 1 else 1)
-    policy.step(1.0)
+    policy.optimizer_step(1.0)
     return {"drift": (start - middle).mean(), "drift after NaN": (middle - first).abs().max()}
 
 

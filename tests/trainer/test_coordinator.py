@@ -11,10 +11,10 @@ from yeto.trainer.background import Background
 def test_a_slow_checkpoint_costs_the_next_one_but_never_the_last(tmp_path, monkeypatch):
     journal, checkpointer, arrived = Journal(open_run(tmp_path, "r")), Background(), threading.Event()
     journal.append(lambda _: a_launch(steps=6, checkpoint={"every": 2}))
-    director = coordinator.Director(SimpleNamespace(journal=journal, progress=None), None, Background(), checkpointer)
+    decider = coordinator.Director(SimpleNamespace(journal=journal, progress=None), None, Background(), checkpointer)
 
     def saved():
-        due = [director._order_for(Step(step=step, lr=0, groups=[], positions={}), []) for step in range(1, 7)]
+        due = [decider._command_for(Step(step=step, lr=0, groups=[], positions={}), []) for step in range(1, 7)]
         assert all(each.release.archives == each.checkpoint for each in due)
         return [each.step.step for each in due if each.checkpoint]
 

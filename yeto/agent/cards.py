@@ -32,8 +32,10 @@ def find_fault(watch: CardWatch) -> str | None:
             return f"Card {index} is gone."
         if is_faulty(cards[index]):
             return f"Card {index} is unhealthy: {cards[index].health}."
-        if watch.links and (problem := check_link(cards[index], list(map(_output, link_commands(cards[index]))))[0]):
-            return problem
+        if watch.links:
+            problem, _ = check_link(cards[index], [_output(command) for command in link_commands(cards[index])])
+            if problem:
+                return problem
     return None
 
 

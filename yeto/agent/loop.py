@@ -38,8 +38,11 @@ def placed_command(plan: WorkerPlan, state: RunState, node: str) -> list[str]:
     nodes = state.placements[plan.island]
     address, port = state.spec.addresses.get(nodes[0], ("", 0))
     flags = {"--nnodes": len(nodes), "--node-rank": nodes.index(node), "--master-addr": address, "--master-port": port}
-    argv = plan.filled(incarnation=state.incarnations[plan.island])
-    return [f"{flag}={flags[flag]}" if (flag := word.partition("=")[0]) in flags else word for word in argv]
+    argv = []
+    for word in plan.filled(incarnation=state.incarnations[plan.island]):
+        flag = word.partition("=")[0]
+        argv.append(f"{flag}={flags[flag]}" if flag in flags else word)
+    return argv
 
 
 class Agent:
@@ -63,7 +66,7 @@ class Agent:
         signal.signal(signal.SIGTERM, lambda *_: self.terminated.set())
         threading.Thread(target=self._keep_roll, daemon=True).start()
         try:
-            while (state := self._enter_decisions()) and self._is_wanted(state):
+            while (state := self._append_decisions()) and self._is_wanted(state):
                 self._match_children(state)
                 if not self.beats or time.monotonic() - self.last_beat > heartbeats.INTERVAL_S:
                     self._listen(state)
@@ -88,7 +91,7 @@ class Agent:
     def _is_wanted(self, state: RunState) -> bool:
         return state.end is None and state.agents.get(self.node) == self.assignment.launch
 
-    def _enter_decisions(self) -> RunState | None:
+    def _append_decisions(self) -> RunState | None:
         """None if this node is to leave a run that goes on."""
         state = self.journal.refresh()
         now = time.monotonic()
@@ -104,9 +107,11 @@ class Agent:
                 child.excuse()
         if not self._is_wanted(state) or not is_halted(state):
             self.last_free = now
-        faults = {
-            child.incarnation: fault for child in self.children.values() if (fault := child.fault(self.faults.hang_s))
-        }
+        faults = {}
+        for child in self.children.values():
+            fault = child.fault(self.faults.hang_s)
+            if fault:
+                faults[child.incarnation] = fault
         card_fault = self.cards.fault and f"On {self.node}: {self.cards.fault}"
         seen = Observations(
             self.node,
@@ -139,24 +144,27 @@ class Agent:
                     )
 
     def _rendezvous_is_taken(self, state: RunState) -> bool:
-        """By the first node's old torchrun, whose ranks are still saving."""
+        """Whether the first node's old torchrun still holds the port, because its ranks are still saving."""
         island = state.spec.trainer.name
         first = state.placements[island][0]
-        found = first != self.node and read_heartbeat(self.run, first, state.agents[first])
-        worker = found and found[0].workers.get(island)
+        if first == self.node:
+            return False
+        beat = read_heartbeat(self.run, first, state.agents[first])
+        worker = beat[0].workers.get(island) if beat else None
         return bool(worker and worker.pids and worker.incarnation != state.incarnations[island])
 
     def _listen(self, state: RunState) -> None:
-        """Silence is measured on our own clock."""
+        """Measure how long the watched node has been silent, on our own clock."""
         self.silence = {}
         peer = watched_node(state, self.node)
-        if peer:
-            found = read_heartbeat(self.run, peer, state.agents[peer])
-            sign = (peer, state.agents[peer], found and found[0].counter)
-            now = time.monotonic()
-            if sign != self.heard[0] or now - self.last_beat > _OWN_STALL_S:
-                self.heard = sign, now
-            self.silence = {peer: now - self.heard[1]}
+        if not peer:
+            return
+        beat = read_heartbeat(self.run, peer, state.agents[peer])
+        sign_of_life = (peer, state.agents[peer], beat[0].counter if beat else None)
+        now = time.monotonic()
+        if sign_of_life != self.heard[0] or now - self.last_beat > _OWN_STALL_S:
+            self.heard = (sign_of_life, now)
+        self.silence = {peer: now - self.heard[1]}
 
     def _beat(self, exited: bool = False) -> None:
         self.beats = self.beats + 1

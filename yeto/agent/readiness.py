@@ -31,6 +31,8 @@ class ReadinessRequest(Part):
     witness: str = ""
     """A key that the launcher has just written."""
     trial: tuple[Job, dict[str, str], list[Row]] | None = None
+    trains: bool = True
+    """Whether the model is one to train, and not one that a sampler serves as it is."""
     count_model: bool = False
     checkpoints: str | None = None
     folders: dict[str, FolderSource] = Field(default_factory=dict)
@@ -43,17 +45,15 @@ class ReadinessReport(Part):
     """Those that the node has, with their paths."""
     config: dict[str, Any] | None = None
     """The model's."""
-    census: ParameterShapes | None = None
+    parameter_shapes: ParameterShapes | None = None
 
 
 def _check_store(address: StoreAddress, witness: str) -> None:
     store = open_store(address, COMMAND_PATIENCE)
     if store.get(witness) is None:
-        fix = (
-            "Mount it at the same path on every node, or use s3:// or oss://."
-            if address.scheme == "file"
-            else "Check its endpoint."
-        )
+        fix = "Check its endpoint."
+        if address.scheme == "file":
+            fix = "Mount it at the same path on every node, or use s3:// or oss://."
         raise BadInput(f"It does not share the store {store.url}: what the launcher wrote there is not visible. {fix}")
     store.put(f"{witness}-{os.urandom(8).hex()}", b"")
 
@@ -86,31 +86,38 @@ def _find(source: FolderSource, store: Store, cache: Path) -> Path | None:
     return folder
 
 
-def answer(questions: ReadinessRequest) -> ReadinessReport:
-    if questions.store is None:
+def answer(request: ReadinessRequest) -> ReadinessReport:
+    if request.store is None:
         return ReadinessReport()
-    _check_store(questions.store, questions.witness)
-    if questions.trial:
-        asyncio.run(try_functions(*questions.trial))
-    if questions.checkpoints and not os.access(questions.checkpoints, os.W_OK | os.X_OK):
+    _check_store(request.store, request.witness)
+    if request.trial:
+        asyncio.run(try_functions(*request.trial))
+    if request.checkpoints and not os.access(request.checkpoints, os.W_OK | os.X_OK):
         raise BadInput(
-            f"It cannot write to checkpoint.store, {questions.checkpoints}. Make that folder, and mount it there."
+            f"It cannot write to checkpoint.store, {request.checkpoints}. Make that folder, and mount it there."
         )
-    store = open_store(questions.store, WORKER_PATIENCE)
-    cache = Path(questions.work_dir, "models")
-    found = {name: path for name, source in questions.folders.items() if (path := _find(source, store, cache))}
-    config = census = None
-    if found and found.keys() == questions.folders.keys():
-        source = Source.open(found["model"], found.get("awq"))
-        release_layouts(source, questions.formats, found.get("template"))
-        config = source.config
-        census = read_parameter_shapes(config, Path(questions.work_dir, "censuses")) if questions.count_model else None
-    return ReadinessReport(folders={name: str(path) for name, path in found.items()}, config=config, census=census)
+
+    store = open_store(request.store, WORKER_PATIENCE)
+    folders = {}
+    for name, folder_source in request.folders.items():
+        path = _find(folder_source, store, Path(request.work_dir, "models"))
+        if path:
+            folders[name] = path
+    paths = {name: str(path) for name, path in folders.items()}
+    if not folders or folders.keys() != request.folders.keys() or not request.trains:
+        return ReadinessReport(folders=paths)
+
+    source = Source.open(folders["model"], folders.get("awq"))
+    release_layouts(source, request.formats, folders.get("template"))  # it refuses what the trainer would
+    parameter_shapes = None
+    if request.count_model:
+        parameter_shapes = read_parameter_shapes(source.config, Path(request.work_dir, "censuses"))
+    return ReadinessReport(folders=paths, config=source.config, parameter_shapes=parameter_shapes)
 
 
 if __name__ == "__main__":
     try:
-        answers = answer(ReadinessRequest.model_validate_json(sys.stdin.read()))
+        report = answer(ReadinessRequest.model_validate_json(sys.stdin.read()))
     except (YetoError, OSError) as error:
-        answers = ReadinessReport(problem=str(error))
-    print("\n" + answers.model_dump_json())
+        report = ReadinessReport(problem=str(error))
+    print("\n" + report.model_dump_json())

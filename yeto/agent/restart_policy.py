@@ -1,4 +1,4 @@
-"""What an agent enters in the journal. Every agent runs the same pure rules, so none has to lead."""
+"""What an agent appends to the journal. Every agent runs the same pure rules, so none has to lead."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -28,10 +28,11 @@ class Observations:
 
 def watched_node(state: RunState, node: str) -> str | None:
     """Each node watches the next one that is not lost, so the requests per node don't grow with the pool."""
-    nodes = [
-        name for name in state.spec.nodes if name == node or not (out := state.excluded.get(name)) or out.why != "lost"
-    ]
-    return nodes[(nodes.index(node) + 1) % len(nodes)] if len(nodes) > 1 else None
+    lost = {name for name, exclusion in state.excluded.items() if exclusion.why == "lost"}
+    nodes = [name for name in state.spec.nodes if name == node or name not in lost]
+    if len(nodes) < 2:
+        return None
+    return nodes[(nodes.index(node) + 1) % len(nodes)]
 
 
 def backoff_s(failures: int) -> float:
@@ -39,20 +40,21 @@ def backoff_s(failures: int) -> float:
 
 
 def placement(state: RunState, island: IslandSpec, without: str | None = None) -> list[str]:
-    """The nodes that the island should run on. None of them, if it can't or need not run."""
+    """The nodes that the island should run on. The list is empty if it cannot run, or need not."""
     out = {*state.excluded, without}
     usable = [node for node in [*island.usual_nodes, *island.spares] if node not in out]
     if island.role == "trainer":
         current = state.placements.get(island.name)
         if current and out.isdisjoint(current):
             return current  # growing again is not worth a restart
-        return usable[: max((size for size in island.sizes if size <= len(usable)), default=0)]
+        node_count = max((size for size in island.sizes if size <= len(usable)), default=0)
+        return usable[:node_count]
     if island.spares:
-        samplers = [each for each in state.spec.islands if each.role == "sampler"]
-        missing = sum(node in out for each in samplers for node in each.usual_nodes)
-        return [
-            node for node in usable if node in [n for each in samplers for n in each.spares if n not in out][:missing]
-        ]
+        samplers = [other for other in state.spec.islands if other.role == "sampler"]
+        lost_nodes = [node for sampler in samplers for node in sampler.usual_nodes if node in out]
+        free_spares = [node for sampler in samplers for node in sampler.spares if node not in out]
+        needed_spares = free_spares[: len(lost_nodes)]
+        return [node for node in usable if node in needed_spares]
     return [node for node in usable if out.isdisjoint(island.replica_nodes(node))]
 
 
@@ -97,9 +99,9 @@ def on_agent_failure(state: RunState, fault: Fault, launch: int) -> Exclude | En
 
 
 def _about_nodes(state: RunState, seen: Observations) -> Entry | None:
-    own = state.excluded.get(seen.node)
-    if own:
-        if own.why == "lost" or (own.why == "card" and seen.cards_are_well):
+    exclusion = state.excluded.get(seen.node)
+    if exclusion:
+        if exclusion.why == "lost" or (exclusion.why == "card" and seen.cards_are_well):
             return Readmit(node=seen.node)
     elif seen.card_fault:
         return Exclude(node=seen.node, why="card", fault=Fault(node=seen.node, what=seen.card_fault, kind="card"))
@@ -138,5 +140,5 @@ def _given_up(state: RunState, seen: Observations) -> Entry | None:
         return None
     causes = " ".join(exclusion.fault.what for exclusion in state.excluded.values())
     return End(
-        state="failed", reason=f"It cannot go on without {some(state.excluded)}. {causes} Mend that, and launch again."
+        state="failed", reason=f"It cannot go on without {some(state.excluded)}. {causes} Fix that, and launch again."
     )

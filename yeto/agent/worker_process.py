@@ -25,13 +25,13 @@ from yeto.exchange.assignment import (
 from yeto.exchange.entries import Fault
 from yeto.exchange.heartbeats import Worker
 from yeto.exchange.run import Run
-from yeto.hardware.failures import diagnose
+from yeto.hardware.failures import diagnose, diagnose_exit
 from yeto.processes import FINAL_WORD, RETRY_WORD, STACK_SIGNAL, kill_all, living_descendants
 
 START_PATIENCE_S = 3600
 """Before its first sign of life, a worker may be reading hundreds of gigabytes."""
 _FOLLOW_ON_DELAY_S = 5
-"""A peer's timeout waits so long, for the agent that saw the real cause to enter it."""
+"""A peer's timeout waits so long, for the agent that saw the real cause to append it."""
 # What torchrun adds after a worker's own last words.
 _TORCHRUN_EPILOGUE = re.compile(r"^[WE]\d{4} .*torch/distributed/elastic", re.MULTILINE)
 
@@ -51,13 +51,13 @@ class WorkerProcess:
         self._never_started = "lost its agent"
         if self.folder.exists():  # an agent before this one started it, and the supervisor has swept it
             return
-        own = {ISLAND_VARIABLE: plan.island, INCARNATION_VARIABLE: str(incarnation), "PYTHONUNBUFFERED": "1"}
+        marks = {ISLAND_VARIABLE: plan.island, INCARNATION_VARIABLE: str(incarnation), "PYTHONUNBUFFERED": "1"}
         try:
             self.folder.mkdir()
             with self.log.path.open("ab") as log:
                 self.process = subprocess.Popen(
                     argv,
-                    env=os.environ | plan.env | own,
+                    env=os.environ | plan.env | marks,
                     cwd=self.folder,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -87,7 +87,7 @@ class WorkerProcess:
         self._ticked_at = time.monotonic()
 
     def fault(self, hang_s: float) -> Fault | None:
-        """A trainer's other nodes finish a moment before its first enters the end, so status 0 is no fault."""
+        """A trainer's other nodes finish a moment before its first appends the end, so status 0 is no fault."""
         now = time.monotonic()
         tick = last_tick(self.incarnation)
         if tick != self._tick:
@@ -95,7 +95,7 @@ class WorkerProcess:
             self._ticked_at = now
         if self._fault is None:
             if not self.is_running and (not self.process or self.process.returncode):
-                self._fault = self._obituary(), now
+                self._fault = self._exit_fault(), now
             elif self.is_running and now - self._ticked_at > (hang_s if tick else max(hang_s, START_PATIENCE_S)):
                 self._fault = self._hang(now - self._ticked_at), now
         if self._fault and (self._fault[0].kind != "follow-on" or now - self._fault[1] > _FOLLOW_ON_DELAY_S):
@@ -119,28 +119,38 @@ class WorkerProcess:
         what += f", and its {', '.join(stopped)} is stopped." if stopped else "."
         return Fault(node=self.node, what=what, kind="hang", remedy="`yeto rl logs` has the stacks of its threads.")
 
-    def _obituary(self) -> Fault:
+    def _exit_fault(self) -> Fault:
+        """Describe how the worker ended, from its exit status and its log."""
         status = self.process.returncode if self.process else None
         text = self.log.tail()
         how = self._never_started if status is None else f"exited with status {status}"
         epilogue = _TORCHRUN_EPILOGUE.search(text)
         if epilogue:
-            first = re.search(r"Root Cause.*?rank\s*: (\d+).*?exitcode\s*: (-?\d+)", text, re.DOTALL)
+            first_failure = re.search(r"Root Cause.*?rank\s*: (\d+).*?exitcode\s*: (-?\d+)", text, re.DOTALL)
             text = text[: epilogue.start()]
-            if first:
-                status = int(first[2])
-                how = f"lost rank {first[1]}, which exited with status {status}"
+            if first_failure:
+                status = int(first_failure[2])
+                how = f"lost rank {first_failure[1]}, which exited with status {status}"
         if status and status < 0:
             how = how.replace(f"exited with status {status}", f"was killed by {signal.Signals(-status).name}")
-        recent = last_lines(text, 80) if status not in (None, -signal.SIGKILL) else ""
-        is_full = shutil.disk_usage(self.folder.parent).free < 1 << 20  # and so the log could not say it
-        signature = diagnose(os.strerror(errno.ENOSPC) if is_full else recent)
-        # The last such line decides, since an engine's own last words come before its sampler's.
-        is_final = re.findall(rf"^\S+ ({FINAL_WORD}|{RETRY_WORD}): ", recent, re.MULTILINE)[-1:] == [FINAL_WORD]
+
+        recent = "" if status in (None, -signal.SIGKILL) else last_lines(text, 80)
+        disk_is_full = shutil.disk_usage(self.folder.parent).free < 1 << 20  # then the log could not say it
+        signature = diagnose(os.strerror(errno.ENOSPC)) if disk_is_full else diagnose_exit(recent, status)
+        kind = signature.kind if signature else "crash"
+        # A worker's own verdict stands above a signature in the lines that it quotes. The last verdict is the worker's,
+        # since an engine's comes before its sampler's.
+        verdicts = re.findall(rf"^\S+ ({FINAL_WORD}: |{RETRY_WORD}: |crashed:)", recent, re.MULTILINE)
+        verdict = verdicts[-1] if verdicts and status == 1 else ""
+        if verdict.startswith(FINAL_WORD):
+            kind = "config"
+        elif verdict.startswith(RETRY_WORD) and kind == "config":
+            signature = None
+            kind = "crash"
         return Fault(
             node=self.node,
             what=f"The worker of {self.plan.island} on {self.node} {how}.",
-            kind="config" if is_final else signature.kind if signature else "crash",
+            kind=kind,
             remedy=str(signature) if signature and str(signature) not in recent else "",
             log=last_lines(text),
         )
@@ -163,10 +173,10 @@ class WorkerProcess:
             return False
 
         deadline = time.monotonic() + 30
-        while time.monotonic() < deadline and (found := list(filter(is_ours, living_descendants(os.getpid())))):
-            kill_all(found)
+        while time.monotonic() < deadline and (leftovers := list(filter(is_ours, living_descendants(os.getpid())))):
+            kill_all(leftovers)
             if self.process:
                 self.process.poll()
-            psutil.wait_procs(found, timeout=0.2)
+            psutil.wait_procs(leftovers, timeout=0.2)
         self.ship_log()
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,27 +1,67 @@
-"""How much better each answer is than its group, by verl's arithmetic."""
+"""How much better each answer is than the others of its group, by verl's arithmetic. It needs no torch."""
 
 import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 from yeto.config.job import Job
+from yeto.exchange.entries import Step
 from yeto.exchange.samples import Group
 
 
+class AdvantageFn(Protocol):
+    def __call__(self, group: Group) -> list[float]:
+        """One advantage for each answer."""
+
+
 def group_advantages(rewards: list[float], normalize: bool = True) -> list[float]:
-    """For one prompt's answers. A lone answer keeps its reward."""
-    # statistics' mean is exact, so equal rewards give exactly 0, and no rounding error to divide by 1e-6.
-    mean, deviation = (statistics.mean(rewards), statistics.stdev(rewards)) if len(rewards) > 1 else (0, 1)
-    return [(reward - mean) / (deviation + 1e-6 if normalize else 1) for reward in rewards]
+    """Centre one prompt's rewards on their mean. A lone answer keeps its reward."""
+    mean = 0.0
+    deviation = 1.0
+    if len(rewards) > 1:
+        # statistics' mean is exact, so equal rewards give exactly 0, and no rounding error to divide by 1e-6.
+        mean = statistics.mean(rewards)
+        deviation = statistics.stdev(rewards)
+    scale = deviation + 1e-6 if normalize else 1
+    return [(reward - mean) / scale for reward in rewards]
 
 
 def overlong_penalty(length: int, limit: int, buffer: int, factor: float) -> float:
-    return min(0.0, -(length - (limit - buffer)) / buffer * factor) if buffer else 0.0
+    """DAPO's penalty, which falls linearly from 0 to `-factor` over the last `buffer` tokens before the limit."""
+    if not buffer:
+        return 0.0
+    excess = length - (limit - buffer)
+    return min(0.0, -excess / buffer * factor)
+
+
+@dataclass(frozen=True)
+class GroupRelativeAdvantage:
+    """GRPO's advantage, after the overlong penalty."""
+
+    job: Job
+
+    def __call__(self, group: Group) -> list[float]:
+        settings = self.job.algorithm
+        limit = self.job.rollout.max_new_tokens
+        rewards = []
+        for answer in group.answers:
+            penalty = overlong_penalty(len(answer.tokens), limit, settings.overlong_buffer, settings.overlong_penalty)
+            rewards.append(answer.reward + penalty)
+        return group_advantages(rewards, settings.normalize_advantages)
+
+
+def advantage_function(job: Job) -> AdvantageFn:
+    return GroupRelativeAdvantage(job)
 
 
 def advantages_of(group: Group, job: Job) -> list[float]:
-    settings = job.algorithm
-    limit = job.rollout.max_new_tokens
-    rewards = [
-        answer.reward + overlong_penalty(len(answer.tokens), limit, settings.overlong_buffer, settings.overlong_penalty)
-        for answer in group.answers
-    ]
-    return group_advantages(rewards, settings.normalize_advantages)
+    return advantage_function(job)(group)
+
+
+def step_advantages(step: Step, groups: Sequence[Group], job: Job) -> list[list[float]]:
+    """The advantages that the journal keeps for these groups. They are computed for a step that was stored without."""
+    if not step.advantages:
+        return [advantages_of(group, job) for group in groups]
+    by_prompt = dict(zip((place.prompt for place in step.groups), step.advantages, strict=True))
+    return [by_prompt[group.prompt] for group in groups]

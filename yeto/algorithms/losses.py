@@ -1,15 +1,52 @@
-"""The losses, by verl's arithmetic. Tensors in and out, with a value for each token. `owners` names its answer."""
+"""The losses, by verl's arithmetic. Each tensor has a value for each token. `answer_ids` says whose it is."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import torch
 
-from yeto.config.algorithm import Aggregation, KlEstimator
+from yeto.config.algorithm import Aggregation, Algorithm, KlEstimator
 
 LOG_RATIO_LIMIT = 20.0
 
 
-def over_answer(values: torch.Tensor, owners: torch.Tensor, reduce: str = "sum") -> torch.Tensor:
+@dataclass(frozen=True)
+class LossInputs:
+    """Flat vectors, with a value for each sampled token of a micro-batch."""
+
+    log_probs: torch.Tensor
+    """The policy's. The gradient flows through these and `entropy`."""
+    old_log_probs: torch.Tensor
+    """The policy's as the step began."""
+    sampler_log_probs: torch.Tensor
+    ref_log_probs: torch.Tensor | None
+    entropy: torch.Tensor
+    advantages: torch.Tensor
+    mask: torch.Tensor
+    answer_ids: torch.Tensor
+
+
+class LossOutput(NamedTuple):
+    loss: torch.Tensor
+    metrics: dict[str, torch.Tensor]
+    """Values for each token, whose means over the step are reported under these names."""
+
+
+class LossFn(Protocol):
+    def __call__(self, inputs: LossInputs) -> LossOutput:
+        """The loss of each token. The trainer masks, weighs and aggregates it."""
+
+
+class ClippedLoss(NamedTuple):
+    loss: torch.Tensor
+    clipped: torch.Tensor
+    dual_clipped: torch.Tensor
+
+
+def over_answer(values: torch.Tensor, answer_ids: torch.Tensor, reduce: str = "sum") -> torch.Tensor:
     """For each token, the `sum`, `mean` or `amax` over its answer."""
-    return torch.zeros_like(values).scatter_reduce(0, owners, values, reduce, include_self=False)[owners]
+    by_answer = torch.zeros_like(values).scatter_reduce(0, answer_ids, values, reduce, include_self=False)
+    return by_answer[answer_ids]
 
 
 def token_ratio(logprobs: torch.Tensor, old_logprobs: torch.Tensor) -> torch.Tensor:
@@ -17,11 +54,12 @@ def token_ratio(logprobs: torch.Tensor, old_logprobs: torch.Tensor) -> torch.Ten
 
 
 def sequence_ratio(
-    logprobs: torch.Tensor, old_logprobs: torch.Tensor, mask: torch.Tensor, owners: torch.Tensor
+    logprobs: torch.Tensor, old_logprobs: torch.Tensor, mask: torch.Tensor, answer_ids: torch.Tensor
 ) -> torch.Tensor:
-    """GSPO's: the answer's geometric mean in value, with each token's own gradient."""
-    mean = over_answer((logprobs.detach() - old_logprobs) * mask, owners) / over_answer(mask, owners).clamp(min=1)
-    return (logprobs - logprobs.detach() + mean).clamp(max=10).exp()
+    """GSPO's ratio. Its value is the geometric mean over the answer, and its gradient the token's own."""
+    log_ratio = (logprobs.detach() - old_logprobs) * mask
+    mean_log_ratio = over_answer(log_ratio, answer_ids) / over_answer(mask, answer_ids).clamp(min=1)
+    return (logprobs - logprobs.detach() + mean_log_ratio).clamp(max=10).exp()
 
 
 def clipped_policy_loss(
@@ -30,28 +68,78 @@ def clipped_policy_loss(
     clip_low: float = 0.2,
     clip_high: float = 0.2,
     dual_clip: float | None = 3.0,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The loss, where the clip acts, and where the dual clip does."""
-    plain = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
-    loss = torch.maximum(plain, clipped)
-    bounded = (advantages < 0) & (loss > -advantages * (dual_clip or 0)) & (dual_clip is not None)
-    return torch.where(bounded, -advantages * (dual_clip or 0), loss), clipped > plain, bounded
+) -> ClippedLoss:
+    """PPO's loss, and the tokens on which each clip acts."""
+    unclipped_loss = -advantages * ratio
+    clipped_loss = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    loss = torch.maximum(unclipped_loss, clipped_loss)
+    dual_clipped = torch.zeros_like(loss, dtype=torch.bool)
+    if dual_clip is not None:
+        loss_cap = -advantages * dual_clip
+        dual_clipped = (advantages < 0) & (loss > loss_cap)
+        loss = torch.where(dual_clipped, loss_cap, loss)
+    return ClippedLoss(loss=loss, clipped=clipped_loss > unclipped_loss, dual_clipped=dual_clipped)
+
+
+def _with_clip_metrics(result: ClippedLoss) -> LossOutput:
+    return LossOutput(
+        result.loss, {"actor/pg_clipfrac": result.clipped, "actor/pg_clipfrac_lower": result.dual_clipped}
+    )
+
+
+@dataclass(frozen=True)
+class TokenRatioLoss:
+    """The loss of GRPO, Dr. GRPO and DAPO."""
+
+    settings: Algorithm
+
+    def __call__(self, inputs: LossInputs) -> LossOutput:
+        settings = self.settings
+        ratio = token_ratio(inputs.log_probs, inputs.old_log_probs)
+        result = clipped_policy_loss(
+            ratio, inputs.advantages, settings.clip_low, settings.clip_high, settings.dual_clip
+        )
+        return _with_clip_metrics(result)
+
+
+@dataclass(frozen=True)
+class SequenceRatioLoss:
+    """The loss of GSPO."""
+
+    settings: Algorithm
+
+    def __call__(self, inputs: LossInputs) -> LossOutput:
+        settings = self.settings
+        ratio = sequence_ratio(inputs.log_probs, inputs.old_log_probs, inputs.mask, inputs.answer_ids)
+        result = clipped_policy_loss(ratio, inputs.advantages, settings.clip_low, settings.clip_high, dual_clip=None)
+        return _with_clip_metrics(result)
+
+
+def loss_function(settings: Algorithm) -> LossFn:
+    return SequenceRatioLoss(settings) if settings.name == "gspo" else TokenRatioLoss(settings)
 
 
 def low_variance_kl(logprobs: torch.Tensor, other_logprobs: torch.Tensor) -> torch.Tensor:
     """The k3 estimate of KL(policy, other), for tokens that the policy sampled."""
-    gap = (other_logprobs - logprobs).clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
-    return (gap.exp() - gap - 1).clamp(-10, 10)
+    log_ratio = (other_logprobs - logprobs).clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+    return (log_ratio.exp() - log_ratio - 1).clamp(-10, 10)
 
 
 def kl_estimate(logprobs: torch.Tensor, reference: torch.Tensor, estimator: KlEstimator) -> torch.Tensor:
-    gap = logprobs - reference
-    squared = gap.square() / 2
-    by_name = {"kl": gap, "k1": gap, "abs": gap.abs(), "mse": squared, "k2": squared}
-    name = estimator.removesuffix("+")
-    value = by_name[name] if name in by_name else low_variance_kl(logprobs, reference)
-    return squared - squared.detach() + value.detach() if estimator.endswith("+") else value
+    log_ratio = logprobs - reference
+    k2 = log_ratio.square() / 2
+    match estimator.removesuffix("+"):
+        case "kl" | "k1":
+            estimate = log_ratio
+        case "abs":
+            estimate = log_ratio.abs()
+        case "mse" | "k2":
+            estimate = k2
+        case _:
+            estimate = low_variance_kl(logprobs, reference)
+    if estimator.endswith("+"):  # the estimate's value, with the unbiased gradient of k2
+        return k2 - k2.detach() + estimate.detach()
+    return estimate
 
 
 def token_share(

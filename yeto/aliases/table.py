@@ -13,6 +13,7 @@ MODULES: dict[str, str] = {
     "yeto.plan.specimen": "yeto.plan.tiny_model",
     "yeto.pool.errands": "yeto.pool.node_calls",
     "yeto.pool.islands": "yeto.pool.island_checks",
+    "yeto.pool.ssh": "yeto.pool.transports.asyncssh",
     "yeto.pool.survey": "yeto.pool.pool_state",
     "yeto.quant.families": "yeto.families",
     "yeto.sampler.fleet": "yeto.sampler.replica_pool",
@@ -27,15 +28,26 @@ MODULES: dict[str, str] = {
     "yeto.trainer.feeder": "yeto.trainer.sample_collector",
     "yeto.trainer.figures": "yeto.trainer.metrics",
     "yeto.trainer.losses": "yeto.algorithms.losses",
+    "yeto.trainer.network": "yeto.trainer.backends.fsdp2.model",
     "yeto.trainer.orders": "yeto.trainer.coordinator",
     "yeto.trainer.pixels": "yeto.trainer.images",
+    "yeto.trainer.policy": "yeto.trainer.backends.fsdp2.policy",
+    "yeto.trainer.scoring": "yeto.trainer.backends.fsdp2.scoring",
+    "yeto.trainer.sharding": "yeto.trainer.backends.fsdp2.sharding",
+    "yeto.trainer.snapshot": "yeto.trainer.backends.fsdp2.snapshot",
     "yeto.trainer.tally": "yeto.trainer.metric_reducer",
+    "yeto.trainer.ulysses": "yeto.trainer.backends.fsdp2.ulysses",
 }
 
 NAMES: dict[str, dict[str, str]] = {
     "yeto.agent.readiness": {"Questions": "ReadinessRequest", "Answers": "ReadinessReport"},
     "yeto.agent.restart_policy": {"Seen": "Observations"},
     "yeto.agent.worker_process": {"Child": "WorkerProcess"},
+    "yeto.cli.options": {
+        "store_address": "yeto.api.locating:store_address",
+        "open_journal": "yeto.api.locating:open_journal",
+        "open_named_store": "yeto.api.locating:open_named_store",
+    },
     "yeto.config.inventory_file": {"Share": "CardShare"},
     "yeto.exchange.checkpoints": {"Place": "CheckpointPosition", "Piece": "CheckpointFile"},
     "yeto.exchange.parameter_shapes": {"Census": "ParameterShapes", "take_census": "read_parameter_shapes"},
@@ -45,43 +57,82 @@ NAMES: dict[str, dict[str, str]] = {
     "yeto.exchange.releases.requantizer": {"Follower": "Requantizer"},
     "yeto.families": {"Family": "FamilyLayout"},
     "yeto.plan.replicas": {"Shape": "ReplicaShape"},
-    "yeto.pool.probing": {"Probe": "NodeInfo"},
-    "yeto.pool.ssh": {"Dialer": "SshConnector"},
+    "yeto.plan.tiny_model": {"write_specimen": "write_tiny_job"},
+    "yeto.pool.node_calls": {"probe": "inspect"},
+    "yeto.pool.pool_state": {"Survey": "PoolState"},
+    "yeto.pool.probing": {"Probe": "NodeInfo", "probe": "inspect_node", "probe_arguments": "inspection_arguments"},
+    "yeto.pool.transports.asyncssh": {"Dialer": "SshConnector"},
     "yeto.report.listing": {"Listed": "RunSummary"},
+    "yeto.sampler.image_prompt": {"PicturedPrompt": "ImagePrompt"},
     "yeto.sampler.replica_pool": {"Fleet": "ReplicaPool"},
     "yeto.sampler.rollout": {"Workshop": "RolloutContext"},
     "yeto.sampler.weight_updater": {"Follower": "WeightUpdater"},
     "yeto.tasks.lengths": {"Ruler": "TokenCounter"},
     "yeto.tasks.tools": {"Toolbox": "ToolRunner"},
+    "yeto.trainer.backends.fsdp2.model": {"Network": "ShardedModel"},
     "yeto.trainer.coordinator": {"Director": "Coordinator", "Order": "TrainerCommand"},
     "yeto.trainer.metric_reducer": {"Tally": "MetricReducer"},
-    "yeto.trainer.network": {"Network": "ShardedModel"},
     "yeto.trainer.packing": {"Tree": "PackedGroup", "plant": "pack_groups", "deal": "assign_micro_batches"},
     "yeto.trainer.publisher": {"Occasion": "ReleaseRequest"},
     "yeto.trainer.sample_collector": {"Feeder": "SampleCollector"},
-    "yeto.trainer.step": {"Stepper": "StepRunner"},
+    "yeto.trainer.step": {"Stepper": "StepRunner", "MEASURED_TOKENS": "yeto.trainer.step_plan:MEASURED_TOKENS"},
 }
 """By today's module. A name that has moved to another module is given as `module:name`."""
 
 MEMBERS: dict[str, dict[str, str]] = {
+    "yeto.agent.readiness:ReadinessReport": {"census": "parameter_shapes"},
     "yeto.exchange.assignment:WorkerContext": {"tick": "report_progress"},
+    "yeto.exchange.releases.publishing:ManifestWriter": {"cut": "block_layout"},
+    "yeto.plan.inputs:Inputs": {"census": "parameter_shapes"},
+    "yeto.plan.memory:TrainerModel": {"census": "parameter_shapes"},
+    "yeto.pool.checks:NodeReport": {"probe": "info"},
+    "yeto.pool.remote:Remote": {"errand_input": "call_input", "errand": "call"},
+    "yeto.sampler.prompting:Prompter": {"toolbox": "tool_runner"},
     "yeto.sampler.replica:Replica": {"take": "load_release"},
+    "yeto.sampler.rollout:Rollout": {"shop": "rollout_context"},
+    "yeto.sampler.rollout:RolloutContext": {"fleet": "replica_pool"},
+    "yeto.sampler.weight_updater:WeightUpdater": {"fleet": "replica_pool", "shop": "rollout_context"},
+    "yeto.sampler.worker:Sampler": {"fleet": "replica_pool", "shop": "rollout_context", "follower": "weight_updater"},
+    "yeto.trainer.backends.fsdp2.policy:Policy": {"step": "optimizer_step"},
+    "yeto.trainer.backends.fsdp2.snapshot:Snapshotter": {"cut": "block_layout"},
+    "yeto.trainer.coordinator:Coordinator": {"feeder": "collector", "orders": "commands"},
+    "yeto.trainer.loop:Trainer": {"stepper": "step_runner"},
+    "yeto.trainer.packing:MicroBatch": {"owners": "answer_ids"},
+    "yeto.trainer.sample_collector:SampleCollector": {"feed_forever": "collect_forever"},
     "yeto.trainer.step:StepRunner": {"take": "run", "tick": "report_progress"},
 }
 """Methods and attributes, by today's class."""
 
 ARGUMENTS: dict[str, dict[str, str]] = {
+    "yeto.agent.readiness:answer": {"questions": "request"},
+    "yeto.algorithms.correction:kept": {"gap": "log_ratio", "owners": "answer_ids"},
+    "yeto.algorithms.correction:raw_weights": {"gap": "log_ratio", "owners": "answer_ids"},
+    "yeto.algorithms.losses:over_answer": {"owners": "answer_ids"},
+    "yeto.algorithms.losses:sequence_ratio": {"owners": "answer_ids"},
+    "yeto.cli.views:preflight_text": {"survey": "pool"},
+    "yeto.exchange.releases.publishing:ManifestWriter": {"cut": "block_layout"},
+    "yeto.exchange.releases.publishing:upload_share": {"cut": "block_layout"},
+    "yeto.plan.inputs:Inputs": {"census": "parameter_shapes"},
+    "yeto.plan.memory:TrainerModel": {"census": "parameter_shapes"},
+    "yeto.plan.memory:TrainerModel.of": {"census": "parameter_shapes"},
+    "yeto.plan.memory:release_bytes": {"census": "parameter_shapes"},
+    "yeto.plan.memory_fit:fitted_model": {"census": "parameter_shapes"},
+    "yeto.pool.access:node_access": {"probe": "info"},
+    "yeto.pool.bundles:Bundle.ship": {"probe": "info"},
+    "yeto.pool.checks:NodeReport": {"probe": "info"},
+    "yeto.pool.island_checks:all_reduce": {"survey": "pool"},
+    "yeto.pool.island_checks:check_links": {"survey": "pool"},
+    "yeto.pool.remote:Remote": {"dialer": "transport"},
+    "yeto.pool.wheels:Platform.of": {"probe": "info"},
+    "yeto.sampler.prompting:Prompter": {"toolbox": "tool_runner"},
+    "yeto.sampler.rollout:Rollout": {"shop": "rollout_context"},
+    "yeto.sampler.rollout:RolloutContext": {"fleet": "replica_pool"},
+    "yeto.sampler.validation:validate": {"shop": "rollout_context"},
+    "yeto.sampler.weight_updater:WeightUpdater": {"shop": "rollout_context"},
+    "yeto.tasks.preprocess:prepare_data": {"ruler": "token_counter"},
+    "yeto.trainer.backends.fsdp2.snapshot:Snapshotter": {"cut": "block_layout"},
+    "yeto.trainer.coordinator:Coordinator": {"feeder": "collector"},
+    "yeto.trainer.publisher:Publisher.refresh": {"occasion": "request"},
     "yeto.trainer.step:StepRunner": {"tick": "report_progress"},
 }
 """Keyword arguments, by today's function, method or class."""
-
-# While the packages are being rewritten, each has its entries in a file of its own beside this one.
-import importlib, pkgutil, os  # noqa
-
-for _part in pkgutil.iter_modules([os.path.dirname(__file__)]):
-    if _part.name.startswith("part_"):
-        _module = importlib.import_module(f"yeto.aliases.{_part.name}")
-        MODULES.update(_module.MODULES)
-        for _table, _entries in ((NAMES, _module.NAMES), (MEMBERS, _module.MEMBERS), (ARGUMENTS, _module.ARGUMENTS)):
-            for _key, _renames in _entries.items():
-                _table.setdefault(_key, {}).update(_renames)

@@ -1,1 +1,1 @@
-"""The command line: the only code that prints or exits."""
+"""The command line: a thin layer over `yeto.api` that reads flags and prints results."""

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from yeto import __version__
-from yeto.cli.options import InventoryOption, StoreOption, store_address
-from yeto.cli.output import JsonOption, json_text, print_json, say, show
+from yeto.api.calling import json_text
+from yeto.cli.options import InventoryOption, StoreOption
+from yeto.cli.output import JsonOption, print_json, say, show
 from yeto.cli.views import preflight_text
 from yeto.errors import YetoError
 
@@ -48,8 +49,8 @@ def _outcome(journal: "Journal", inventory: "Inventory") -> dict[str, Any]:
         "the audit is clean": audit.ok,
     }
     lines = [f"[{line.island}@{line.node}] {line.text}" for line in LogReader(journal.run, None).new_lines()]
-    found = {"checks": checks, "error": status.reason, "islands": status.islands, "metrics": metrics}
-    return found | {"ok": all(checks.values()), "log": lines[-_LOG_LINES:]}
+    outcome = {"checks": checks, "error": status.reason, "islands": status.islands, "metrics": metrics}
+    return outcome | {"ok": all(checks.values()), "log": lines[-_LOG_LINES:]}
 
 
 def certify(
@@ -58,15 +59,16 @@ def certify(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("yeto-certificate.json"),
     as_json: JsonOption = False,
 ) -> None:
-    """Take a tiny mixture of experts through the whole loop on your cards, and write a report without secrets.
+    """Take a tiny MoE model through the whole loop on your cards, and write a report without secrets.
 
     Example: yeto nodes certify --node-inventory nodes.yaml
     """
+    from yeto.api.locating import store_address
     from yeto.config.inventory import load_inventory
     from yeto.config.job_file import load_job
     from yeto.exchange.journal import Journal
     from yeto.plan.inputs import read_inputs
-    from yeto.plan.tiny_model import write_specimen
+    from yeto.plan.tiny_model import write_tiny_job
     from yeto.pool.home import cache_folder
     from yeto.pool.launching import Launcher, new_run_name
     from yeto.pool.preflight import Preflight
@@ -87,12 +89,12 @@ def certify(
     def note(preflight: Preflight) -> None:
         say(preflight_text(preflight))
         report["versions"] = {
-            name: node_report.probe.versions for name, node_report in preflight.reports.items() if node_report.probe
+            name: node_report.info.versions for name, node_report in preflight.reports.items() if node_report.info
         }
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         stack.callback(lambda: output.write_text(json_text(report) + "\n", encoding="utf-8"))
-        job = load_job(write_specimen(Path(scratch), sum(len(island.members) for island in inventory.samplers)))
+        job = load_job(write_tiny_job(Path(scratch), sum(len(island.members) for island in inventory.samplers)))
         try:
             inputs = read_inputs(job, inventory, cache_folder() / "censuses")
             report |= _outcome(

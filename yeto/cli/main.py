@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from yeto import __version__
-from yeto.cli import certify, init, launch, nodes, plan, quant, reports, results, runs, store
+from yeto.cli import certify, eval, init, launch, nodes, plan, quant, reports, results, runs, store
 from yeto.cli.output import print_json, say
 from yeto.errors import YetoError
 
@@ -24,6 +24,7 @@ app = typer.Typer(
 rl = typer.Typer(help="Launch, watch and stop runs.", no_args_is_help=True)
 rl.command()(launch.launch)
 rl.command()(plan.plan)
+rl.command("eval")(eval.evaluate)
 rl.add_typer(runs.app)
 rl.add_typer(results.app)
 rl.add_typer(reports.app)

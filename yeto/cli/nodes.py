@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from yeto.cli.options import InventoryOption, MaybeInventory, StoreOption, open_journal, store_address
+from yeto.cli.options import InventoryOption, MaybeInventory, StoreOption
 from yeto.cli.output import JsonOption, print_json, say, show, table
 from yeto.cli.views import preflight_text
 from yeto.errors import BadInput, quoted, some
@@ -34,10 +34,11 @@ def check(
 
     Example: yeto nodes check --node-inventory nodes.yaml --deep
     """
+    from yeto.api.locating import store_address
     from yeto.config.inventory import load_inventory
 
     if offline and deep:
-        raise BadInput("--deep uses the nodes, and --offline dials none. Give one of the two.")
+        raise BadInput("--deep uses the nodes, and --offline connects to none. Give one of the two.")
     inventory = load_inventory(node_inventory)
     if offline:
         islands = [
@@ -68,7 +69,7 @@ def check(
             "warnings": report.warnings,
             "cards": report.cards,
         }
-        | {"versions": report.probe.versions if report.probe else {}}
+        | {"versions": report.info.versions if report.info else {}}
         for name, report in preflight.reports.items()
     ]
     print_json(
@@ -147,10 +148,10 @@ def read_cards(
     except smi.CardToolError as error:
         raise smi.CardToolError(f"{file}: {error}") from None
     catalog = Catalog()
-    cards = [
-        {**asdict(reading), "card": known.name if (known := catalog.find(reading.model or "")) else None}
-        for reading in readings
-    ]
+    cards = []
+    for reading in readings:
+        known = catalog.find(reading.model or "")
+        cards.append({**asdict(reading), "card": known.name if known else None})
     columns = ("index", "name", "card", "memory_total_mib", "memory_used_mib", "health")
     if as_json:
         print_json({"cards": cards})
@@ -169,6 +170,7 @@ def readmit(
 
     Example: yeto nodes readmit npu-3
     """
+    from yeto.api.locating import open_journal
     from yeto.exchange.entries import Readmit
 
     journal = open_journal(run, store, node_inventory)

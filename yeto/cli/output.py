@@ -1,8 +1,6 @@
 """Results go to stdout, and everything else to stderr. Users' text is never taken for markup or terminal codes."""
 
 import contextlib
-import dataclasses
-import json
 import re
 import sys
 import time
@@ -11,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from yeto.api.calling import json_text
 from yeto.config.secrets import without_password
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else on stdout.")]
@@ -31,15 +30,6 @@ def say(text: str) -> None:
 
 def show(text: str) -> None:
     print(printable(text), flush=True)
-
-
-def json_text(value: Any) -> str:
-    def plain(inner: Any) -> Any:
-        if dataclasses.is_dataclass(inner) and not isinstance(inner, type):
-            return dataclasses.asdict(inner)
-        return inner.model_dump() if hasattr(inner, "model_dump") else str(inner)
-
-    return without_password(json.dumps(value, indent=2, default=plain))
 
 
 def print_json(value: Any) -> None:

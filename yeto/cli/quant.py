@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-from yeto.cli.options import store_address
 from yeto.cli.output import JsonOption, byte_progress, print_json, say, show, size, table
 from yeto.errors import BadInput, quoted, some
 
@@ -84,11 +83,12 @@ def requant(
     if not finalize:
         rate = size(done.bytes_written / done.seconds)
         show(f"Wrote {len(done.files_written)} files, {size(done.bytes_written)}, in {done.seconds:.1f} s ({rate}/s).")
-    show(
-        f"{destination} is complete: {done.scheme}, {done.tensors:,} tensors, {done.quantized:,} linears quantized."
-        if done.complete
-        else "Once every share is in one folder, complete it with --finalize."
-    )
+    if done.complete:
+        show(
+            f"{destination} is complete: {done.scheme}, {done.tensors:,} tensors, {done.quantized:,} linears quantized."
+        )
+    else:
+        show("Once every share is in one folder, complete it with --finalize.")
 
 
 @app.command()
@@ -141,13 +141,13 @@ def evaluate(
     texts = read_texts(text)
     from yeto.modeling import evaluation
 
-    found = evaluation.evaluate(source, quantized, texts, tokens=tokens, int8_activations=not weights_only)
+    result = evaluation.evaluate(source, quantized, texts, tokens=tokens, int8_activations=not weights_only)
     if as_json:
-        print_json(found)
+        print_json(result)
     else:
         show(
-            f"KL {found.kl:.4f}, perplexity {found.source_perplexity:.3f} -> {found.perplexity:.3f}, on "
-            f"{found.tokens:,} tokens."
+            f"KL {result.kl:.4f}, perplexity {result.source_perplexity:.3f} -> {result.perplexity:.3f}, on "
+            f"{result.tokens:,} tokens."
         )
 
 
@@ -201,6 +201,7 @@ def follow(
     import tempfile
     import threading
 
+    from yeto.api.locating import store_address
     from yeto.exchange.releases.requantizer import Recipe, Requantizer, open_stream, run_has_ended
     from yeto.quant.hub import locate
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from yeto.cli.options import MaybeInventory, RunArgument, StoreOption, open_journal
+from yeto.cli.options import MaybeInventory, RunArgument, StoreOption
 from yeto.cli.output import JsonOption, print_json, show
 from yeto.errors import BadInput
 
@@ -25,6 +25,7 @@ def report(
 
     Example: yeto rl report first second -o compared.html
     """
+    from yeto.api.locating import open_journal
     from yeto.report.page import render_page
 
     names: list[str | None] = [*dict.fromkeys(runs)] if runs else [None]
@@ -48,6 +49,7 @@ def track(
 
     Example: yeto rl track --tensorboard logs/
     """
+    from yeto.api.locating import open_journal
     from yeto.cli.watch import statuses
     from yeto.report import trackers
 

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from yeto.cli.options import MaybeInventory, RunArgument, StoreOption, open_journal
+from yeto import api
+from yeto.cli.options import MaybeInventory, RunArgument, StoreOption
 from yeto.cli.output import JsonOption, figure, print_json, show, table
 from yeto.cli.views import pairs_text, validation_text
 from yeto.errors import BadInput, YetoError
@@ -28,28 +29,19 @@ def metrics(
     run: RunArgument = None,
     store: StoreOption = None,
     node_inventory: MaybeInventory = None,
-    validation: Annotated[bool, typer.Option("--validation", help="The held-out rows' figures instead.")] = False,
-    pairs: Annotated[bool, typer.Option("--verl", help="Every figure, as verl's key:value pairs.")] = False,
+    validation: Annotated[bool, typer.Option("--validation", help="The held-out rows' scores instead.")] = False,
+    pairs: Annotated[bool, typer.Option("--verl", help="Every metric, as verl's key:value pairs.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show each completed step's figures. --json has all of them.
+    """Show each completed step's metrics. --json has all of them.
 
     Example: yeto rl metrics --json
     """
-    from yeto.exchange.metrics import read_metrics
-    from yeto.exchange.validations import read_validations
-
-    journal = open_journal(run, store, node_inventory)
-    if validation:
-        found = read_validations(journal.run)
-        if as_json:
-            print_json(found)
-        else:
-            show("\n".join(map(validation_text, found)) or "There is no validation yet.")
-        return
-    records = read_metrics(journal.run, range(1, journal.refresh().trained_steps + 1))
+    records = api.metrics(run, store=store, node_inventory=node_inventory, validation=validation)
     if as_json:
         print_json(records)
+    elif validation:
+        show("\n".join(map(validation_text, records)) or "There is no validation yet.")
     elif pairs:
         show("\n".join(map(pairs_text, records)))
     else:
@@ -70,20 +62,24 @@ def samples(
 
     Example: yeto rl samples --step 20 --worst 5
     """
+    from yeto.api.locating import open_journal
     from yeto.report.samples import read_samples
 
     if best and worst:
         raise BadInput("--best and --worst exclude each other. Give one of the two.")
-    found = read_samples(open_journal(run, store, node_inventory), step)
+    answers = read_samples(open_journal(run, store, node_inventory), step)
     row = None
     if best or worst:
-        found = sorted(found, key=lambda sample: (sample.reward, sample.advantage), reverse=bool(best))[: best or worst]
+        answers = sorted(answers, key=lambda sample: (sample.reward, sample.advantage), reverse=bool(best))[
+            : best or worst
+        ]
     if as_json:
-        print_json(found)
+        print_json(answers)
         return
-    for sample in found:
+    for sample in answers:
         if sample.row != row:
-            show(f"\nstep {sample.step}, row {(row := sample.row)}, truth {sample.ground_truth!r}")
+            row = sample.row
+            show(f"\nstep {sample.step}, row {row}, truth {sample.ground_truth!r}")
             show("\n".join(f"  {message['role']}: {_indented(message['content'])}" for message in sample.prompt))
         ending = " [truncated]" if sample.truncated else ""
         show(f"  reward {sample.reward:g}, advantage {sample.advantage:+.2f}: {_indented(sample.answer)}{ending}")
@@ -104,15 +100,16 @@ def audit(
 
     Example: yeto rl audit my-run
     """
+    from yeto.api.locating import open_journal
     from yeto.report.audit import audit_run
 
-    found = audit_run(open_journal(run, store, node_inventory))
+    result = audit_run(open_journal(run, store, node_inventory))
     if as_json:
-        print_json(found)
-        raise typer.Exit(0 if found.ok else 1)
+        print_json(result)
+        raise typer.Exit(0 if result.ok else 1)
     show(
-        f"{found.trained} prompts trained, {found.dropped} dropped, {found.open} open, {found.lost} lost, "
-        f"{found.repeated} repeated; {found.bad_releases} bad releases."
+        f"{result.trained} prompts trained, {result.dropped} dropped, {result.open} open, {result.lost} lost, "
+        f"{result.repeated} repeated; {result.bad_releases} bad releases."
     )
     rows = [
         (
@@ -122,12 +119,12 @@ def audit(
             recovery.why,
             recovery.what,
         )
-        for recovery in found.recoveries
+        for recovery in result.recoveries
     ]
     if rows:
         show(table(("WHEN", "SECONDS LOST", "ACTION", "WHY", "WHAT"), rows))
-    if not found.ok:
-        raise YetoError("\n".join(["The audit failed.", *found.problems]))
+    if not result.ok:
+        raise YetoError("\n".join(["The audit failed.", *result.problems]))
 
 
 @app.command()
@@ -144,16 +141,15 @@ def export(
 
     Example: yeto rl export my-run trained/
     """
-    from yeto.report.export import export_release
-
-    done = export_release(open_journal(run, store, node_inventory), destination, format.lower(), step)
+    exported = api.export(run, destination, format=format, step=step, store=store, node_inventory=node_inventory)
     if as_json:
-        print_json(done)
+        print_json(exported)
         return
-    show(f"Wrote step {done.step} to {destination} in {done.format}{', with AWQ factors folded in' * done.awq_folded}.")
-    if done.step < done.trained_steps and step is None:
-        show(f"The run is at step {done.trained_steps}. BF16 is kept at each checkpoint, at a stop and at the end.")
-    if done.grid and done.grid != done.format:
-        show(f"The trainer learned on the {done.grid} grid, so these weights may score differently.")
-    for record in done.validation:
+    folded = ", with AWQ factors folded in" if exported["awq_folded"] else ""
+    show(f"Wrote step {exported['step']} to {destination} in {exported['format']}{folded}.")
+    if exported["step"] < exported["trained_steps"] and step is None:
+        show(f"The run is at step {exported['trained_steps']}. BF16 is kept at checkpoints, at a stop and at the end.")
+    if exported["grid"] not in (None, exported["format"]):
+        show(f"The trainer learned with {exported['grid']} weights, so these may score differently.")
+    for record in exported["validation"]:
         show(validation_text(record))

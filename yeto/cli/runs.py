@@ -1,17 +1,17 @@
 """`yeto rl status`, `list`, `logs`, `stop` and `prune`."""
 
-import contextlib
 import sys
 import time
-from pathlib import Path
+from collections import deque
 from typing import Annotated
 
 import typer
 
-from yeto.cli.options import MaybeInventory, RunArgument, StoreOption, open_journal, open_named_store
+from yeto import api
+from yeto.cli.options import MaybeInventory, RunArgument, StoreOption
 from yeto.cli.output import JsonOption, figure, print_json, say, show, size, table
 from yeto.cli.views import status_text
-from yeto.errors import BadInput, YetoError, some, suggestion
+from yeto.errors import BadInput, suggestion
 
 app = typer.Typer()
 
@@ -28,23 +28,24 @@ def status(
 
     Example: yeto rl status --watch
     """
+    from yeto.api.locating import open_journal
     from yeto.cli.watch import live_text, statuses
     from yeto.report.status import read_status
 
     journal = open_journal(run, store, node_inventory)
-    found = read_status(journal)
-    shown = None
-    with (
-        live_text(on_stderr=False)
-        if watch and sys.stdout.isatty() and not as_json
-        else contextlib.nullcontext() as draw
-    ):
-        for found in statuses(journal) if watch else [found]:  # noqa: B020
-            if not as_json and (draw or (found.state, found.step) != shown):
-                (draw or show)(status_text(found))
-                shown = found.state, found.step
+    updates = statuses(journal) if watch else [read_status(journal)]
     if as_json:
-        print_json(found)
+        print_json(deque(updates, maxlen=1).pop())
+    elif watch and sys.stdout.isatty():
+        with live_text(on_stderr=False) as draw:
+            for update in updates:
+                draw(status_text(update))
+    else:
+        shown = None
+        for update in updates:
+            if (update.state, update.step) != shown:
+                show(status_text(update))
+                shown = (update.state, update.step)
 
 
 @app.command("list")
@@ -53,6 +54,7 @@ def list_(store: StoreOption = None, node_inventory: MaybeInventory = None, as_j
 
     Example: yeto rl list --store s3://rl-runs
     """
+    from yeto.api.locating import open_named_store
     from yeto.report.listing import list_runs
 
     runs = list_runs(open_named_store(store, node_inventory))
@@ -86,29 +88,30 @@ def logs(
 
     Example: yeto rl logs --island trainer --follow
     """
+    from yeto.api.locating import open_journal
     from yeto.cli.watch import statuses
     from yeto.report.logs import Line, LogReader
 
     journal = open_journal(run, store, node_inventory)
-    if island is not None and island not in (
-        known := {*journal.refresh().starts, *(spec.name for spec in journal.state.spec.islands)}
-    ):
-        raise BadInput(f"The run {journal.run.name} has no island {island!r}. {suggestion(island, sorted(known))}")
+    state = journal.refresh()
+    known_islands = sorted({*state.starts, *(spec.name for spec in state.spec.islands)})
+    if island is not None and island not in known_islands:
+        raise BadInput(f"The run {journal.run.name} has no island {island!r}. {suggestion(island, known_islands)}")
     reader = LogReader(journal.run, island)
-    lines = list[Line]()
+    lines: list[Line] = []
 
-    def take() -> None:
+    def read_new_lines() -> None:
         for line in reader.new_lines():
             if as_json:
                 lines.append(line)
             else:
                 show(f"[{line.island}@{line.node}] {line.text}")
 
-    if follow and not journal.refresh().end:
+    if follow and not state.end:
         for _ in statuses(journal):
-            take()
+            read_new_lines()
         time.sleep(4)  # the agents ship their last lines after the end
-    take()
+    read_new_lines()
     if as_json:
         print_json(lines)
 
@@ -125,36 +128,11 @@ def stop(
 
     Example: yeto rl stop my-run
     """
-    import asyncio
-
-    from yeto.config.inventory import load_inventory
-    from yeto.pool.home import LastLaunch
-    from yeto.pool.stopping import clear_nodes, end_run
-    from yeto.report.status import read_status
-
-    journal = open_journal(run, store, node_inventory)
-    inventory = load_inventory(node_inventory) if node_inventory else None
-    last = LastLaunch.load()
-    state = end_run(journal, say, at_once=now)
-    if not inventory and last and (last.run, last.store.url) == (journal.run.name, journal.run.store.url):
-        with contextlib.suppress(BadInput):
-            inventory = load_inventory(Path(last.inventory))
-    doubtful = asyncio.run(clear_nodes(journal.run, state, inventory))
-    if doubtful:
-        fix = (
-            "Repeat this once they can be reached."
-            if inventory
-            else "Repeat this with --node-inventory, to clear them over SSH."
-        )
-        raise YetoError(
-            f"The run {journal.run.name} has ended, but {some(doubtful)} did not confirm that its "
-            f"processes are gone. {fix}"
-        )
-    found = read_status(journal)
+    status = api.stop(run, store=store, node_inventory=node_inventory, now=now, progress=say)
     if as_json:
-        print_json(found)
+        print_json(status)
     else:
-        (show(f"The run {found.run} has {found.state} at step {found.step}, and has left its nodes."))
+        show(f"The run {status['run']} has {status['state']} at step {status['step']}, and has left its nodes.")
 
 
 @app.command()
@@ -172,6 +150,7 @@ def prune(
 
     Example: yeto rl prune my-run --all --yes
     """
+    from yeto.api.locating import open_journal
     from yeto.report.pruning import removable, remove
 
     if everything and run is None:

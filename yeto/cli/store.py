@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from yeto.cli.options import store_address
 from yeto.cli.output import JsonOption, print_json, show, table
 from yeto.errors import BadInput, quoted
 
@@ -23,6 +22,7 @@ CredentialsFile = Annotated[str | None, typer.Option(metavar="FILE", help="An ow
 def _open(url: str, endpoint: str | None, region: str | None, credentials_file: str | None) -> "Store":
     from pydantic import ValidationError
 
+    from yeto.api.locating import store_address
     from yeto.config.store_address import StoreAccess
     from yeto.store.opening import open_store
 

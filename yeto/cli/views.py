@@ -7,7 +7,7 @@ from yeto.cli.output import duration, figure, size, table
 if TYPE_CHECKING:
     from yeto.exchange.metrics import Metrics
     from yeto.pool.checks import NodeReport
-    from yeto.pool.pool_state import Survey
+    from yeto.pool.pool_state import PoolState
     from yeto.report.status import IslandStatus, Status
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -108,40 +108,40 @@ def status_text(status: "Status") -> str:
 
 def _row(report: "NodeReport") -> tuple[object, ...]:
     node = report.node
-    probe = report.probe
-    verdict = "FAILED" if report.problems else "warning" if report.warnings else "ok"
+    info = report.info
+    verdict = "warning" if report.warnings else "ok"
+    if report.problems:
+        verdict = "FAILED"
     roles = "+".join(dict.fromkeys(share.role for share in node.shares))
-    if probe is None:
+    if info is None:
         return node.name, roles, node.family, None, None, None, None, verdict
-    cards = (
-        f"{len(report.cards)} x {report.cards[0].model}"
-        if report.cards
-        else f"{probe.cores} cores"
-        if node.family == "cpu"
-        else None
-    )
-    software = ", ".join(f"{name} {version}" for name, version in probe.versions.items())
+    cards = None
+    if report.cards:
+        cards = f"{len(report.cards)} x {report.cards[0].model}"
+    elif node.family == "cpu":
+        cards = f"{info.cores} cores"
+    software = ", ".join(f"{name} {version}" for name, version in info.versions.items())
     return (
         node.name,
         roles,
         node.family,
         cards,
-        f"{probe.memory_bytes / 2**30:.0f} GiB",
-        size(probe.free_bytes),
+        f"{info.memory_bytes / 2**30:.0f} GiB",
+        size(info.free_bytes),
         software,
         verdict,
     )
 
 
-def preflight_text(survey: "Survey") -> str:
+def preflight_text(pool: "PoolState") -> str:
     lines = [
         table(
             ("NODE", "ROLE", "FAMILY", "CARDS", "MEMORY", "FREE DISK", "SOFTWARE", "RESULT"),
-            map(_row, survey.reports.values()),
+            map(_row, pool.reports.values()),
         )
     ]
-    lines += [f"warning: {name}: {warning}" for name, report in survey.reports.items() for warning in report.warnings]
-    for island, rate in survey.bandwidths.items():
+    lines += [f"warning: {name}: {warning}" for name, report in pool.reports.items() for warning in report.warnings]
+    for island, rate in pool.bandwidths.items():
         lines.append(
             f"{island}: the all-reduce is right"
             + (f", at {rate:.2f} GB/s of bus bandwidth" if rate else ", on its one rank")

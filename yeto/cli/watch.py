@@ -3,19 +3,16 @@
 import contextlib
 import shlex
 import sys
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from yeto.api.watching import poll_status
 from yeto.cli.output import printable, say
 from yeto.cli.views import progress_text, validation_text
-from yeto.errors import YetoError
 from yeto.exchange.journal import Journal
 from yeto.exchange.metrics import read_metrics
 from yeto.exchange.run import Run
-from yeto.report.status import Status, read_status
-from yeto.store.base import StoreError
-from yeto.store.opening import WORKER_PATIENCE
+from yeto.report.status import Status
 
 
 def how_to_go_on(run: Run) -> str:
@@ -27,28 +24,7 @@ def how_to_go_on(run: Run) -> str:
 
 
 def statuses(journal: Journal) -> Iterator[Status]:
-    """One a second, up to the one that ends the run. It outlasts a short outage of the store, as the run does."""
-    last_read = last_alive = time.monotonic()
-    while True:
-        try:
-            status = read_status(journal)
-            last_read = time.monotonic()
-        except StoreError as error:
-            if time.monotonic() - last_read > WORKER_PATIENCE:
-                raise
-            say(f"warning: {error}")
-        else:
-            yield status
-            if status.has_ended:
-                return
-            last_alive = last_alive if status.state == "stalled" else last_read
-            faults = journal.state.spec.job.faults
-            if last_read - last_alive > 2 * faults.silence_s + (faults.hang_s if status.excluded else 0):
-                raise YetoError(
-                    f"The run has stalled, waiting for {status.waiting_for}. "
-                    "Launch it again under its name to resume it."
-                )
-        time.sleep(1)
+    return poll_status(journal, say)
 
 
 @contextlib.contextmanager

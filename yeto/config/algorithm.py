@@ -32,7 +32,7 @@ class Algorithm(Section):
     clip_low: float = Field(default=0.2, gt=0, le=1)
     """The ratio to the proximal policy is clipped at 1 minus this."""
     clip_high: float = Field(default=0.2, gt=0)
-    """And at 1 plus this."""
+    """The ratio is also clipped at 1 plus this."""
     dual_clip: float = Field(default=3.0, gt=1)
     """The most that the ratio counts where the advantage is negative. GSPO has none."""
     entropy_bonus: float = Field(default=0, ge=0)
@@ -42,7 +42,7 @@ class Algorithm(Section):
     kl_estimator: Annotated[KlEstimator, AnyCase] = "low_var_kl"
     """`low_var_kl`, `kl`, `abs` or `mse`, or `k3`, `k1` and `k2`. A `+` takes the gradient from `k2`."""
     importance: Annotated[Literal["token", "sequence", "none"], AnyCase] = "token"
-    """Weights for the gap between sampler and trainer: `token`, `sequence` or `none`."""
+    """Importance weights, which correct for the gap between sampler and trainer: `token`, `sequence` or `none`."""
     importance_cap: float = Field(default=2.0, gt=0)
     """The cap on each weight, the trainer's probability over the sampler's."""
     importance_floor: float | None = Field(default=None, gt=0)
@@ -58,31 +58,35 @@ class Algorithm(Section):
     overlong_buffer: int = Field(default=0, ge=0)
     """Over this many tokens before `rollout.max_new_tokens`, an answer's reward falls linearly."""
     overlong_penalty: float = Field(default=1.0, ge=0)
-    """By how much it has fallen at the limit."""
+    """How far the reward has fallen when an answer reaches the limit."""
 
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        own = plain_keys(value)
-        name = str(own.get("name", "grpo")).strip().lower().replace(".", "_").replace("-", "_")
-        return _PRESETS.get(name, {}) | own | ({"name": name} if name in _PRESETS else {})
+        written = plain_keys(value)
+        name = str(written.get("name", "grpo")).strip().lower().replace(".", "_").replace("-", "_")
+        if name not in _PRESETS:
+            return written
+        return _PRESETS[name] | written | {"name": name}
 
     def conflicts(self) -> dict[str, str]:
         """By key: what would otherwise be accepted and ignored."""
-        found = {}
+        conflicts = {}
         if self.name == "gspo" and self.aggregation != "seq-mean-token-mean":
-            found["aggregation"] = "gspo always uses seq-mean-token-mean. Remove it."
+            conflicts["aggregation"] = "gspo always uses seq-mean-token-mean. Remove it."
         if self.importance == "none" and (self.normalize_importance or self.importance_floor):
-            found["importance"] = "`none` leaves no weights to normalize or to floor. Remove those keys."
+            conflicts["importance"] = "`none` leaves no weights to normalize or to floor. Remove those keys."
         if self.importance_floor and self.importance_floor >= self.importance_cap:
-            found["importance_floor"] = f"must be below importance_cap, {self.importance_cap:g}."
+            conflicts["importance_floor"] = f"must be below importance_cap, {self.importance_cap:g}."
         if self.filter_metric and not self.filter_groups:
-            found["filter_metric"] = "would not be used. Set filter_groups to true."
+            conflicts["filter_metric"] = "would not be used. Set filter_groups to true."
         for statistic, bounds in self.rejection.items():
             if statistic.endswith("k1") and (bounds[0] >= bounds[1] if len(bounds) == 2 else bounds[0] <= 1):
-                found["rejection"] = f"{statistic} would reject everything. Give [LOWER, UPPER], or one bound above 1."
+                conflicts["rejection"] = (
+                    f"{statistic} would reject everything. Give [LOWER, UPPER], or one bound above 1."
+                )
             elif not statistic.endswith("k1") and len(bounds) == 2:
-                found["rejection"] = f"{statistic} has only an upper bound. Give one number."
-        return found
+                conflicts["rejection"] = f"{statistic} has only an upper bound. Give one number."
+        return conflicts

@@ -17,6 +17,8 @@ from yeto.errors import BadInput, quoted
 MAX_MIB = 2
 MAX_DEPTH = 16
 MAX_VALUES = 100_000
+USERS_OWN_KEYS = ("env", "reward", "template_options", "image_options")
+"""Below these, keys are the user's names and not yeto's, so their spelling matters."""
 _MAX_FAULTS_SHOWN = 50
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -106,7 +108,7 @@ class _Builder:
         return value
 
     def mapping(self, place: Place) -> dict[str, Any]:
-        own: dict[str, Any] = {}
+        written: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         first_lines: dict[str, int] = {}
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
@@ -115,20 +117,20 @@ class _Builder:
             key = event.value
             line = event.start_mark.line + 1  # type: ignore[union-attr]
             inner = (*place, plain_key(key))
-            # Variables are the only names whose letter case matters.
-            identity = key if place[-1:] == ("env",) else plain_key(key)
+            identity = key if set(place) & set(USERS_OWN_KEYS) else plain_key(key)
             if identity in first_lines and key != "<<":
                 self.document.fault(inner, f"repeated key, first on line {first_lines[identity]}. Keep one.", line)
             first_lines[identity] = self.document.lines[inner] = line
             value = self.value(next(self.events), inner)
             if key != "<<":
-                own[key] = value
+                written[key] = value
                 continue
-            for source in value if isinstance(value, list) else [value]:
+            sources = value if isinstance(value, list) else [value]
+            for source in sources:
                 if not isinstance(source, dict):
                     raise self.refusal(event, "`<<` takes an alias of a mapping.")
                 merged = source | merged
-        return merged | own
+        return merged | written
 
 
 def parse_yaml(text: str, source: str) -> Document:
@@ -158,6 +160,6 @@ def parse_yaml(text: str, source: str) -> Document:
 def load_mapping(path: Path) -> Document:
     document = parse_yaml(read_text(path, MAX_MIB), str(path))
     if not isinstance(document.root, dict):
-        found = "is empty" if document.root is None else f"holds {quoted(document.root)}"
-        raise BadInput(f"{path}:1: {found}. It needs `key: value` lines.")
+        content = "is empty" if document.root is None else f"holds {quoted(document.root)}"
+        raise BadInput(f"{path}:1: {content}. It needs `key: value` lines.")
     return document

@@ -50,11 +50,11 @@ class Engine(Section):
     tensor_parallel: int | None = Field(default=None, ge=1)
     """Cards of one node that share each layer. The default is the fewest that the weights fill to a half at most."""
     data_parallel: int | None = Field(default=None, ge=1)
-    """Such groups in one replica, which share the experts. The default is 1, or more where the model needs nodes."""
+    """Tensor-parallel groups in one replica. The default is 1, or more if the experts need several nodes."""
     expert_parallel: bool = True
     """Give each card of a replica whole experts."""
     memory_share: float | None = Field(default=None, gt=0, le=1)
-    """Of each card, for vLLM. The default leaves 15% on Ascend, 10% elsewhere, and at least 3 GiB."""
+    """The share of each card's memory for vLLM. The default leaves 15% on Ascend, 10% elsewhere, and 3 GiB at least."""
     reload: Annotated[Literal["restart", "auto"], AnyCase] | None = None
     """`restart`, or `auto`, which tries reloading in place. By default vLLM restarts for a quantized release only."""
     args: Annotated[tuple[Text, ...], BeforeValidator(as_words), AfterValidator(_harmless)] = ()

@@ -1,5 +1,6 @@
 """Reads an inventory, and finds all of its faults at once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,7 @@ class _NodeDraft:
         self.entry = self.entry.model_copy(update=values)
 
 
-def load_inventory(path: Path) -> Inventory:
+def load_inventory(path: Path, *, needed_roles: Sequence[Role] = ("trainer", "sampler")) -> Inventory:
     document = load_mapping(path)
     file, faulty = validate(InventoryFile, document.root, document)
     assert file is not None  # no key is required
@@ -63,7 +64,8 @@ def load_inventory(path: Path) -> Inventory:
     unsure = "nodes" in faulty or len(drafts) < len(file.nodes) or any({"role", "split"} & d.faulty for d in drafts)
     for island in islands:
         island.members.sort(key=lambda member: member.node.spare)
-    for role in ("trainer", "sampler"):
+        _check_spares(island, drafts)
+    for role in needed_roles:
         if not unsure and not any(island.role == role and island.working for island in islands):
             document.fault(
                 ("nodes",), f"there is no {role}. Give at least one node `role: {role}`, and not as a spare."
@@ -91,32 +93,40 @@ def _drafts(file: InventoryFile, document: Document) -> list[_NodeDraft]:
     assert defaults is not None
     drafts = []
     for position, written in enumerate(file.nodes):
-        own, faulty = validate(NodeEntry, written, document, ("nodes", position))
-        if own is None:
+        node_entry, faulty = validate(NodeEntry, written, document, ("nodes", position))
+        if node_entry is None:
             continue
         given = set(plain_keys(written))
         inherited = {key: getattr(defaults, key) for key in defaults.model_fields_set - given}
-        for key in _not_applicable(own, own.family or defaults.family, own.role or defaults.role):
+        for key in _not_applicable(node_entry, node_entry.family or defaults.family, node_entry.role or defaults.role):
             inherited.pop(key, None)
-        inherited["env"] = defaults.env | own.env
+        inherited["env"] = defaults.env | node_entry.env
         for key in ("store", "engine"):
-            mine = getattr(own, key)
-            if mine and (usual := getattr(defaults, key)):
-                inherited[key] = usual.model_copy(update=mine.model_dump(exclude_unset=True))
-        entry = own.model_copy(update=inherited)
+            node_settings = getattr(node_entry, key)
+            default_settings = getattr(defaults, key)
+            if node_settings and default_settings:
+                inherited[key] = default_settings.model_copy(update=node_settings.model_dump(exclude_unset=True))
+        entry = node_entry.model_copy(update=inherited)
         drafts.append(_NodeDraft(document, ("nodes", position), entry, faulty | (faulty_defaults - given)))
     return drafts
 
 
-def _not_applicable(own: NodeEntry, family: str | None, role: Role | None) -> list[str]:
+def _not_applicable(entry: NodeEntry, family: str | None, role: Role | None) -> list[str]:
     """Defaults that are meant for other kinds of node."""
-    keys = ["card", "hbm_gib"] if family == "cpu" else []
-    keys += ["role", "format", "island"] if own.split else ["format", "island", "engine"] if role == "trainer" else []
-    if own.role:
+    keys = []
+    if family == "cpu":
+        keys += ["card", "hbm_gib"]
+    if entry.split:
+        keys += ["role", "format", "island"]
+    elif role == "trainer":
+        keys += ["format", "island", "engine"]
+    if entry.role:
         keys.append("split")
-    if own.runtime == "host" and "runtime" in own.model_fields_set:
+    if entry.runtime == "host" and "runtime" in entry.model_fields_set:
         keys += ["image", "mounts", "container_args"]
-    return keys + (["jump"] if own.ssh == "local" else [])
+    if entry.ssh == "local":
+        keys.append("jump")
+    return keys
 
 
 def _check_keys(draft: _NodeDraft) -> None:
@@ -235,15 +245,35 @@ def _islands(drafts: list[_NodeDraft]) -> list[Island]:
     return list(islands.values())
 
 
+def _check_spares(island: Island, drafts: list[_NodeDraft]) -> None:
+    """A spare with fewer cards would leave the trainer with less memory than was planned."""
+    if island.role != "trainer" or not island.working:
+        return
+    largest = max(island.working, key=lambda member: len(member.cards))
+    small_spares = {
+        member.node.name: len(member.cards)
+        for member in island.members
+        if member.node.spare and len(member.cards) < len(largest.cards)
+    }
+    for draft in drafts:
+        if draft.entry.name in small_spares and "cards" not in draft.faulty:
+            draft.fault(
+                "cards",
+                f"the spare {draft.entry.name!r} has {small_spares[draft.entry.name]}, and may have to replace "
+                f"{largest.node.name!r}, which trains on {len(largest.cards)}. Use a spare with at least as many.",
+            )
+
+
 def _check_engine(draft: _NodeDraft, island: Island, engine: Engine) -> None:
     if "engine" in draft.faulty:
         return
+    vllm_keys = sorted(engine.model_fields_set - {"reload", "env"})
     if engine.model_dump() != island.engine.model_dump():
         draft.fault("engine", f"the nodes of the island {island.name!r} differ in `engine`. Give them the same.")
-    elif not island.runs_vllm and (unused := sorted(engine.model_fields_set - {"reload", "env"})):
+    elif vllm_keys and not island.runs_vllm:
         draft.fault(
             "engine",
-            f"`{unused[0]}` is for vLLM, and cpu runs the built-in engine. Remove it, or name an `executable`.",
+            f"`{vllm_keys[0]}` is for vLLM, and cpu runs the built-in engine. Remove it, or name an `executable`.",
         )
 
 

@@ -71,7 +71,7 @@ class NodeEntry(Section):
     engine: Engine | None = None
     """A sampler's [engine settings](samplers.md#settings)."""
     spare: bool = False
-    """It works only in place of a lost node of its role."""
+    """A spare works only in place of a lost node of its role. A spare trainer needs at least that node's cards."""
     jump: Annotated[Text, AfterValidator(_hops)] | None = None
     """Jump hosts, separated by commas."""
     fabric: Annotated[Fabric, AnyCase] = "tcp"

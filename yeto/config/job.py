@@ -68,7 +68,7 @@ class Rollout(Section):
     max_new_tokens: int = Field(default=256, ge=1)
     """The longest answer, with what its tools return."""
     temperature: float = Field(default=1.0, ge=0.01, le=100)
-    """Of sampling, and of the trainer's log-probs too."""
+    """The sampling temperature. The trainer computes its log-probs at the same one."""
     staleness: float = Field(default=1.0, ge=0, le=64)
     """How many steps' worth of prompts the samplers may run ahead. 0 makes them take turns with the trainer."""
     max_age: int = Field(default=4, ge=0)
@@ -78,7 +78,7 @@ class Rollout(Section):
     reward_timeout_s: float = Field(default=60, gt=0)
     """The time limit of one call of the reward."""
     reward_workers: int = Field(default=32, ge=1, le=1024)
-    """The most processes that a sampler node starts for rewards, and again for tools."""
+    """The most processes that a sampler node starts for the rewards of one folder, and as many for its tools."""
 
 
 class Prompts(Section):
@@ -91,7 +91,7 @@ class Prompts(Section):
     image_options: dict[str, Annotated[Any, BeforeValidator(typed)]] = Field(default_factory=dict)
     """Settings for the model's image processor, such as `{do_image_splitting: false}`."""
     shuffle: bool = True
-    """In each epoch, by `seed`."""
+    """Shuffle the rows in each epoch, by `seed`."""
 
 
 class Tools(Section):
@@ -111,20 +111,20 @@ class Validation(Section):
     data: Files | None = None
     """Held-out rows, given as `data` is."""
     hold_out: int = Field(default=0, ge=0)
-    """Or this many rows of `data`, chosen by `seed`, which are then never trained on."""
+    """Hold out this many rows of `data` instead. They are chosen by `seed`, and never trained on."""
     every: int = Field(default=10, ge=1)
     """Steps between validations. There is one before the first step, and one after the last."""
     answers_per_prompt: int = Field(default=1, ge=1, le=1024)
     """The largest k of pass@k."""
     temperature: float = Field(default=0, ge=0, le=100)
-    """0 is greedy."""
+    """The temperature of validation answers. 0 is greedy."""
     top_p: float = Field(default=1, gt=0, le=1)
-    """No importance weight depends on these answers, so they may be truncated."""
+    """Nucleus sampling for validation answers. It is allowed here, since nothing is trained on them."""
 
 
 class Trainer(Section):
     match_grid: bool = True
-    """Compute the forward pass on the release's integer grid, with a straight-through gradient."""
+    """Quantization-aware training: the forward pass uses the quantized weights that the samplers serve."""
     mini_batches: int = Field(default=1, ge=1)
     """Optimizer steps that a step's prompts are divided into."""
     micro_batch_tokens: int = Field(default=2048, ge=1)
@@ -132,7 +132,7 @@ class Trainer(Section):
     offload: Annotated[Literal["auto"] | Offload, AnyCase, written_as("auto, none, optimizer or full")] = "auto"
     """What lives on the host: `none`, `optimizer` or `full`. `auto` takes the least that fits."""
     reduce_dtype: Annotated[Literal["fp32", "bf16"], AnyCase] = "fp32"
-    """In which the ranks add up their gradients. `bf16` halves that traffic and its buffer."""
+    """The precision in which the ranks add up their gradients. `bf16` halves that traffic and its buffer."""
     activation_checkpointing: bool | None = None
     """Compute each layer again in the backward pass. The default is on for cards, and off on `cpu`."""
     shard_ranks: int | None = Field(default=None, ge=1)
@@ -167,7 +167,7 @@ class Checkpoint(Section):
     every: int = Field(default=50, ge=1)
     """Steps between checkpoints. A restarted trainer replays the steps since the last."""
     keep: int = Field(default=2, ge=1, le=1000)
-    """How many are kept. Samples from before the oldest are removed."""
+    """How many checkpoints are kept. Samples from before the oldest are removed."""
     store: Text | None = None
     """A folder that every trainer node has mounted, in place of the run's store."""
     grace_s: float = Field(default=120, ge=0)
@@ -176,7 +176,7 @@ class Checkpoint(Section):
 
 class Faults(Section):
     max_restarts: int = Field(default=3, ge=0, le=1000)
-    """Of one island, with no progress between them. The next fault fails the run."""
+    """Restarts of one island without progress. The next fault quarantines the node, or fails a run that needs it."""
     hang_s: float = Field(default=600, ge=1)
     """An engine or a trainer that has work and shows no progress for so long is restarted."""
     silence_s: float = Field(default=60, ge=5)
@@ -198,7 +198,7 @@ class Job(Section):
     reward: Annotated[
         Text | Annotated[dict[str, Text], Field(min_length=1)], written_as("a name, or names by data_source")
     ]
-    """A built-in reward's name, or `file.py:function`, or a mapping from `data_source` to those."""
+    """A built-in reward, `file.py:function` or `package.module:function`, or a mapping from `data_source` to those."""
     steps: int = Field(default=100, ge=1, le=10_000_000)
     """Steps in the run. The data is repeated as often as they need."""
     seed: int = Field(default=0, ge=0, lt=2**31)
@@ -230,4 +230,5 @@ class Job(Section):
 
     def has_passed(self, interval: int, step: int) -> bool:
         """Whether a multiple of `interval` lies between the release before `step` and `step`."""
-        return step // interval > (step - 1) // self.release.every * self.release.every // interval
+        previous_release = (step - 1) // self.release.every * self.release.every
+        return step // interval > previous_release // interval

@@ -5,102 +5,158 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from yeto.config.document import Document, load_mapping, parse_yaml, plain_key
+from yeto.config.algorithm import Algorithm
+from yeto.config.document import USERS_OWN_KEYS, Document, load_mapping, parse_yaml, plain_key
 from yeto.config.job import Job
 from yeto.config.schema import beside, plain_keys, validate
 from yeto.errors import BadInput, quoted
+from yeto.user_code import is_module_name
 
 
 def _conflicts(job: Job) -> dict[str, str]:
     rollout = job.rollout
     validation = job.validation
-    found = {f"algorithm.{key}": message for key, message in job.algorithm.conflicts().items()}
+    conflicts = {f"algorithm.{key}": message for key, message in job.algorithm.conflicts().items()}
     if rollout.prompts_per_step % job.trainer.mini_batches:
-        found["trainer.mini_batches"] = f"must divide rollout.prompts_per_step, {rollout.prompts_per_step}."
+        conflicts["trainer.mini_batches"] = f"must divide rollout.prompts_per_step, {rollout.prompts_per_step}."
     if job.release.every - 1 > rollout.max_age:
-        found["release.every"] = (
+        conflicts["release.every"] = (
             f"would make samples older than rollout.max_age. Raise that to {job.release.every - 1}."
         )
     if job.algorithm.overlong_buffer > rollout.max_new_tokens:
-        found["algorithm.overlong_buffer"] = f"must be at most rollout.max_new_tokens, {rollout.max_new_tokens}."
+        conflicts["algorithm.overlong_buffer"] = f"must be at most rollout.max_new_tokens, {rollout.max_new_tokens}."
     if validation.model_fields_set and not validation.data and not validation.hold_out:
-        found["validation"] = "has no rows. Give validation.data or validation.hold_out."
+        conflicts["validation"] = "has no rows. Give validation.data or validation.hold_out."
     if validation.data and validation.hold_out:
-        found["validation.hold_out"] = "and validation.data exclude each other. Remove one."
+        conflicts["validation.hold_out"] = "and validation.data exclude each other. Remove one."
     if not validation.temperature and validation.answers_per_prompt > 1:
-        found["validation.answers_per_prompt"] = "would all be alike at temperature 0. Raise validation.temperature."
+        conflicts["validation.answers_per_prompt"] = (
+            "would all be alike at temperature 0. Raise validation.temperature."
+        )
     if job.epochs and "steps" in job.model_fields_set:
-        found["epochs"] = "and `steps` exclude each other. Remove one, as with --set steps=null."
+        conflicts["epochs"] = "and `steps` exclude each other. Remove one, as with --set steps=null."
     if len({tool.rpartition(":")[2] for tool in job.tools.functions}) < len(job.tools.functions):
-        found["tools.functions"] = "has two functions of one name. Rename one."
+        conflicts["tools.functions"] = "has two functions of one name. Rename one."
     if job.checkpoint.store and "://" in job.checkpoint.store.removeprefix("file://"):
-        found["checkpoint.store"] = "must be a folder. Leave it out to use the run's own store."
-    return found
+        conflicts["checkpoint.store"] = "must be a folder. Leave it out to use the run's own store."
+    return conflicts
+
+
+def job_warnings(job: Job) -> list[str]:
+    """Settings that are valid, and will not do what their user expects."""
+    algorithm = job.algorithm
+    has_own_clip = (algorithm.clip_low, algorithm.clip_high) != (Algorithm().clip_low, Algorithm().clip_high)
+    if has_own_clip and job.trainer.mini_batches == 1:
+        return [
+            f"The clip of {algorithm.name} never acts, because with trainer.mini_batches 1 the ratio is always 1. "
+            "Raise trainer.mini_batches."
+        ]
+    return []
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
-    """The job with `KEY=VALUE` overrides applied and its paths absolute. An override's path starts from here."""
+    """Read a job, apply `KEY=VALUE` overrides, and make its paths absolute."""
     document = load_mapping(path)
     for override in overrides:
         _apply(document, override)
     job, faulty = validate(Job, document.root, document)
-    for key, message in _conflicts(job).items() if job and not faulty else ():
-        document.fault(tuple(key.split(".")), message)
+    if job and not faulty:
+        for key, message in _conflicts(job).items():
+            document.fault(tuple(key.split(".")), message)
     document.refuse_if_faulty()
     assert job is not None
-
-    def located(value: str, *place: str) -> str:
-        typed_here = any(place[: len(key)] == key for key in document.overridden)
-        here = beside(Path.cwd() / "_", value)
-        there = beside(path, value)
-        return str(here if typed_here and (_exists(here) or not _exists(there)) else there)
-
-    def function(value: str, *place: str) -> str:
-        file, colon, name = value.rpartition(":")
-        return f"{located(file, *place)}:{name}" if colon else value
-
-    def files(value: str | tuple[str, ...], *place: str) -> str | tuple[str, ...]:
-        return located(value, *place) if isinstance(value, str) else tuple(located(name, *place) for name in value)
-
-    folder = located(job.model, "model")
-    is_folder = Path(folder).exists() or job.model.startswith(("/", ".", "~"))
-    release = {
-        key: located(value, "release", key) for key in ("template", "awq") if (value := getattr(job.release, key))
-    }
-    mount = job.checkpoint.store and located(job.checkpoint.store.removeprefix("file://"), "checkpoint", "store")
-    held_out = job.validation.data and files(job.validation.data, "validation", "data")
-    tools = tuple(function(tool, "tools", "functions") for tool in job.tools.functions)
-    return job.model_copy(
-        update={
-            "model": folder if is_folder else job.model,
-            "data": files(job.data, "data"),
-            "reward": function(job.reward, "reward")
-            if isinstance(job.reward, str)
-            else {source: function(name, "reward") for source, name in job.reward.items()},
-            "release": job.release.model_copy(update=release),
-            "checkpoint": job.checkpoint.model_copy(update={"store": mount}),
-            "validation": job.validation.model_copy(update={"data": held_out}),
-            "tools": job.tools.model_copy(update={"functions": tools}),
-        }
-    )
+    return _with_absolute_paths(job, _Paths(path, document))
 
 
 def _exists(path: Path) -> bool:
     return path.exists() or bool(glob.glob(str(path)))
 
 
+class _Paths:
+    """A path in the job file starts from that file, and one in an override from the current folder."""
+
+    def __init__(self, job_file: Path, document: Document) -> None:
+        self._job_file = job_file
+        self._overridden = document.overridden
+
+    def absolute(self, value: str, *place: str) -> str:
+        from_job_file = beside(self._job_file, value)
+        if not any(place[: len(key)] == key for key in self._overridden):
+            return str(from_job_file)
+        from_here = beside(Path.cwd() / "_", value)
+        return str(from_here if _exists(from_here) or not _exists(from_job_file) else from_job_file)
+
+    def files(self, value: str | tuple[str, ...], *place: str) -> str | tuple[str, ...]:
+        if isinstance(value, str):
+            return self.absolute(value, *place)
+        return tuple(self.absolute(name, *place) for name in value)
+
+    def function(self, value: str, *place: str) -> str:
+        file, colon, name = value.rpartition(":")
+        if not colon:
+            return value
+        located = self.absolute(file, *place)
+        if is_module_name(file) and not Path(located).is_file():
+            return value
+        return f"{located}:{name}"
+
+
+def _with_absolute_paths(job: Job, paths: _Paths) -> Job:
+    changes: dict[str, Any] = {"data": paths.files(job.data, "data")}
+
+    model_folder = paths.absolute(job.model, "model")
+    if Path(model_folder).exists() or job.model.startswith(("/", ".", "~")):
+        changes["model"] = model_folder
+
+    if isinstance(job.reward, str):
+        changes["reward"] = paths.function(job.reward, "reward")
+    else:
+        changes["reward"] = {
+            source: paths.function(name, "reward", plain_key(source)) for source, name in job.reward.items()
+        }
+    tools = tuple(paths.function(tool, "tools", "functions") for tool in job.tools.functions)
+    changes["tools"] = job.tools.model_copy(update={"functions": tools})
+
+    folders = {"template": job.release.template, "awq": job.release.awq}
+    located = {key: paths.absolute(folder, "release", key) for key, folder in folders.items() if folder}
+    changes["release"] = job.release.model_copy(update=located)
+    if job.checkpoint.store:
+        mount = paths.absolute(job.checkpoint.store.removeprefix("file://"), "checkpoint", "store")
+        changes["checkpoint"] = job.checkpoint.model_copy(update={"store": mount})
+    if job.validation.data:
+        held_out = paths.files(job.validation.data, "validation", "data")
+        changes["validation"] = job.validation.model_copy(update={"data": held_out})
+    return job.model_copy(update=changes)
+
+
+def _key_path(dotted: str) -> list[str]:
+    """Split an override's key. yeto's own keys may be in any case, and the user's stay as they are."""
+    first, _, source = dotted.partition(".")
+    if plain_key(first) == "reward" and source:
+        return ["reward", source]  # a data source may hold dots
+    keys: list[str] = []
+    for part in dotted.split("."):
+        keys.append(part if set(keys) & set(USERS_OWN_KEYS) else plain_key(part))
+    return keys
+
+
 def _apply(document: Document, override: str) -> None:
     dotted, equals, text = override.partition("=")
-    place = tuple(plain_key(part) for part in dotted.split("."))
-    if not equals or not all(place):
+    keys = _key_path(dotted)
+    if not equals or not all(keys):
         raise BadInput(f"--set {quoted(override)}: write KEY=VALUE, such as optimizer.lr=1e-6.")
-    section: dict[str, Any] = plain_keys(document.root)
-    document.root = section
-    for part in place[:-1]:
-        inner = section.get(part)
-        section[part] = plain_keys(inner) if isinstance(inner, dict) else {}
-        section = section[part]
+
+    document.root = plain_keys(document.root)
+    section: dict[str, Any] = document.root
+    for depth, key in enumerate(keys[:-1], 1):
+        inner = section.get(key)
+        if not isinstance(inner, dict):
+            inner = {}
+        is_users_own = set(keys[:depth]) & set(USERS_OWN_KEYS)
+        section[key] = dict(inner) if is_users_own else plain_keys(inner)
+        section = section[key]
+
     # Anything else stays as typed, since a path may hold `#` or `: `.
     is_yaml = text.startswith(("[", "{", '"', "'")) or text == "null"
-    section[place[-1]] = parse_yaml(text, f"--set {dotted}").root if is_yaml else text
-    document.overridden.add(place)
+    section[keys[-1]] = parse_yaml(text, f"--set {dotted}").root if is_yaml else text
+    document.overridden.add(tuple(map(plain_key, keys)))

@@ -17,9 +17,8 @@ def slug(name: str) -> str:
     """A name as it stands in keys and paths. Any text is a valid name, and different names get different slugs."""
     if re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name):
         return name
-    return (
-        f"{re.sub(r'[^A-Za-z0-9]+', '-', name).strip('-')[:40] or 'x'}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-    )
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40] or "x"
+    return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
 def _masked(value: Any) -> Any:

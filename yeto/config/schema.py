@@ -66,12 +66,18 @@ def typed(value: Any) -> Any:
 
 
 def as_words(value: Any) -> Any:
-    """A command line, or a list of its pieces, as a shell would split it. A word that is no flag stays whole."""
+    """A command line, or a list of its pieces, as a shell would split it. A piece that is no flag stays whole."""
     if isinstance(value, str):
         return shlex.split(value)
     if not isinstance(value, list):
         return value
-    return [word for piece in value for word in (shlex.split(piece) if re.match(r"-[\w-]+ ", str(piece)) else [piece])]
+    words = []
+    for piece in value:
+        if re.match(r"-[\w-]+ ", str(piece)):
+            words.extend(shlex.split(piece))
+        else:
+            words.append(piece)
+    return words
 
 
 Text = Annotated[str, AfterValidator(_one_line)]
@@ -90,7 +96,12 @@ def plain_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+        defer_build=True,
+        use_attribute_docstrings=True,
     )
     advice: ClassVar[dict[str, str]] = {}
     """For keys that people bring from elsewhere, at any depth."""
@@ -105,10 +116,13 @@ SectionT = TypeVar("SectionT", bound=Section)
 
 
 def _section_in(annotation: Any) -> type[Section] | None:
-    inner = [found for part in get_args(annotation) if (found := _section_in(part))]
-    if inner or get_args(annotation):
-        return inner[0] if inner else None
-    return annotation if isinstance(annotation, type) and issubclass(annotation, Section) else None
+    """The section that a key holds, be it optional or in a list."""
+    parts = get_args(annotation)
+    if parts:
+        return next(filter(None, map(_section_in, parts)), None)
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return None
 
 
 def _dotted_keys(model: type[Section]) -> list[str]:

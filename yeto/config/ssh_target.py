@@ -20,10 +20,10 @@ def parse_target(text: str) -> Target:
     user, at, host = text.rpartition("@")
     if host.count(":") > 1 and _is_ipv6(host):
         text = f"{user}{at}[{host}]"
-    found = _TARGET.fullmatch(text)
-    if not found or not 0 < int(found["port"] or 22) < 65536:
+    match = _TARGET.fullmatch(text)
+    if not match or not 0 < int(match["port"] or 22) < 65536:
         raise ValueError("must be [USER@]HOST[:PORT], an alias from your SSH config, or `local`")
-    return Target(found["user"], found["ipv6"] or found["host"], int(found["port"]) if found["port"] else None)
+    return Target(match["user"], match["ipv6"] or match["host"], int(match["port"]) if match["port"] else None)
 
 
 def _is_ipv6(text: str) -> bool:

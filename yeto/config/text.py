@@ -1,20 +1,14 @@
 """Text files as people save them."""
 
-import codecs
+import json
 from pathlib import Path
 
 from yeto.errors import BadInput
 
 
 def encoding_of(start: bytes) -> str:
-    """The encoding of a file that begins with `start`."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in start[:2]:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
+    """The encoding of a file that begins with `start`: UTF-8, 16 or 32, with or without a byte-order mark."""
+    return json.detect_encoding(start)
 
 
 def read_text(path: Path, limit_mib: int, *, lenient: bool = False) -> str:

@@ -93,14 +93,16 @@ class Batch:
         logits = self.model(
             input_ids=self._tensor([[token for request in requests for token in request.prompt]]),
             position_ids=row.positions,
-            logits_to_keep=self._tensor([position for own in kept for position in own]),
+            logits_to_keep=self._tensor([position for request_part in kept for position in request_part]),
             use_cache=False,
             attend=self._cache.filling(row, rows),
         ).logits[0]
         last = []
-        for request, own in zip(requests, logits.split([len(own) for own in kept]), strict=True):
-            last.append(own[-1:].expand(request.n, -1))
-            self._score_prompt(request, own)
+        for request, request_part in zip(
+            requests, logits.split([len(request_part) for request_part in kept]), strict=True
+        ):
+            last.append(request_part[-1:].expand(request.n, -1))
+            self._score_prompt(request, request_part)
         self._sample(self.running[first:], torch.cat(last))
 
     def _score_prompt(self, request: Request, logits: torch.Tensor) -> None:

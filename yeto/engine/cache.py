@@ -46,8 +46,8 @@ class KeyValueCache:
             if layer not in self._layers:
                 self._layers[layer] = [self._empty_like(key), self._empty_like(value)]
             for cached, new in zip(self._layers[layer], (key, value), strict=True):
-                for own, prompt in zip(rows, new.split(row.lengths, dim=2), strict=True):
-                    cached[own.start : own.stop, :, : prompt.shape[2]] = prompt
+                for answer_rows, prompt in zip(rows, new.split(row.lengths, dim=2), strict=True):
+                    cached[answer_rows.start : answer_rows.stop, :, : prompt.shape[2]] = prompt
             return row(layer, query, key, value, scale, window)
 
         return attend

@@ -10,6 +10,7 @@ import transformers
 
 from yeto.engine.protocol import ApiError, TokenizeBody
 from yeto.modeling.images import ImageReader, Inputs
+from yeto.tasks.messages import for_template
 
 
 @dataclass
@@ -50,7 +51,9 @@ class ChatReader:
         urls: list[str] = []
         options = {"add_generation_prompt": body.add_generation_prompt, "tools": body.tools, "tokenize": False}
         try:
-            messages = [_in_parts(message, urls) for message in body.messages] if self._images else body.messages
+            messages = [for_template(message) for message in body.messages]
+            if self._images:
+                messages = [_in_parts(message, urls) for message in messages]
             if not self._images and not all(isinstance(message["content"], str) for message in messages):
                 raise ValueError("this model reads only text")
             template = self._images.template if self._images else None
@@ -72,13 +75,16 @@ class ChatReader:
             raise ApiError(400, f"The prompt has places for {tokens.count(mark)} images, not for {len(urls)}.")
         try:
             images = list(map(_decoded, urls))
-            each = [self._images.pixels([image], self._image_options) for image in images]
-            inputs = self._images.pixels(images, self._image_options)[1] if len(images) > 1 else each[0][1]
+            processed = [self._images.pixels([image], self._image_options) for image in images]
+            inputs = self._images.pixels(images, self._image_options)[1] if len(images) > 1 else processed[0][1]
         except Exception as error:  # a processor may raise anything
             raise ApiError(400, f"The images cannot be read: {error}") from None
         prompt = Prompt([], inputs)
         for token in tokens:
-            expanded = each[len(prompt.spans)][0] if token == mark else [token]
-            prompt.spans += [{"offset": len(prompt.tokens), "length": len(expanded)}] * (token == mark)
-            prompt.tokens += expanded
+            if token != mark:
+                prompt.tokens.append(token)
+                continue
+            image_tokens, _ = processed[len(prompt.spans)]
+            prompt.spans.append({"offset": len(prompt.tokens), "length": len(image_tokens)})
+            prompt.tokens += image_tokens
         return prompt

@@ -55,7 +55,8 @@ class Server:
         )
         self.tokenizer = self.chats.tokenizer
         self.stop_tokens = {*stop_tokens(folder), self.tokenizer.eos_token_id} - {None}
-        self.runner = Runner((Batch if packed else PlainBatch)(self.served.model, device.place, max_sequences))
+        batch_class = Batch if packed else PlainBatch
+        self.runner = Runner(batch_class(self.served.model, device.place, max_sequences))
 
     def application(self) -> web.Application:
         routes: dict[tuple[str, str], Route] = {
@@ -117,9 +118,8 @@ class Server:
     async def _completions(self, http: web.Request) -> object:
         body = await self._body(CompletionBody, http)
         given: Any = self.tokenizer.encode(body.prompt) if isinstance(body.prompt, str) else body.prompt
-        requests = [
-            self._request(prompt, body) for prompt in (given if given and isinstance(given[0], list) else [given])
-        ]
+        prompts = given if given and isinstance(given[0], list) else [given]
+        requests = [self._request(prompt, body) for prompt in prompts]
         return await self._reply(
             requests, "text_completion", lambda at, choice: choice_reply(at, choice, body, self.tokenizer)
         )
@@ -185,7 +185,8 @@ class Server:
 
     async def _rpc(self, http: web.Request) -> object:
         body = await self._body(RpcBody, http)
-        if body.method != "reload_weights" or not isinstance(path := body.arguments.get("weights_path"), str):
+        path = body.arguments.get("weights_path")
+        if body.method != "reload_weights" or not isinstance(path, str):
             raise ApiError(500, "The only method is reload_weights, with weights_path.")
         try:
             await self.runner.between_tokens(lambda: self.served.reload(Path(path)))

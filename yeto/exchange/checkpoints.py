@@ -39,12 +39,12 @@ class CheckpointPosition(Part):
 
     step: int
     journal: int
-    """No later step is entered before this entry."""
+    """No later step is appended before this entry."""
     positions: dict[str, int]
 
 
 class Rescued(Index):
-    """One shard, from a rank that outlived its peer. It can enter nothing any more, so its successor does."""
+    """One shard, from a rank that outlived its peer. It can append nothing any more, so its successor does."""
 
     shards: int
     place: CheckpointPosition
@@ -63,7 +63,7 @@ def checkpoint_folder(run: Run, key: str = "") -> str:
 
 
 def adopt_rescued(journal: Journal) -> None:
-    """Enter the newest rescued checkpoint that has every shard, unless its step's figures were never written."""
+    """Append the newest rescued checkpoint that has every shard, unless its step's metrics were never written."""
     run = journal.run
     state = journal.refresh()
     store = checkpoint_store(run, state.spec.job)

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError, model_validator
 
 from yeto.config.inventory_file import Role
 from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import slug
-from yeto.exchange.records import Part, Record
+from yeto.exchange import migrations
+from yeto.exchange.records import NewerFormat, Part, Record
 from yeto.hardware.catalog import Family
 
 FILTERED = "its answers all scored alike, and algorithm.filter_groups is on"
@@ -79,6 +80,33 @@ class Launch(Part):
     """The nodes as normalised, without their variables, which may be secrets."""
     versions: dict[str, dict[str, str]] = Field(default_factory=dict)
     """Of each node's software."""
+    job_version: int = migrations.JOB_VERSION
+    """Says which keys the job has. A stored launch without it has version 1."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate_job(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or not isinstance(fields.get("job"), dict):
+            return fields
+        version = fields.get("job_version", 1)
+        if not isinstance(version, int) or version < 1:
+            raise ValueError("job_version must be a whole number from 1 on")
+        writer = f"was written by yeto {fields.get('yeto_version')}"
+        if version > migrations.JOB_VERSION:
+            raise NewerFormat(
+                f"{writer}. Its job has version {version}, and this yeto reads up to {migrations.JOB_VERSION}. "
+                "Upgrade yeto."
+            )
+        job = migrations.migrate_job(fields["job"], version)
+        try:
+            Job.model_validate(job)
+        except ValidationError as failure:
+            if all(error["type"] == "extra_forbidden" for error in failure.errors()):
+                key = ".".join(map(str, failure.errors()[0]["loc"]))
+                raise NewerFormat(
+                    f"{writer}. Its job has the key {key}, which this yeto lacks. Upgrade yeto."
+                ) from None
+        return fields | {"job": job, "job_version": migrations.JOB_VERSION}
 
     @property
     def trainer(self) -> IslandSpec:
@@ -163,7 +191,7 @@ class GroupPlace(Part):
 
 
 class Step(Part):
-    """Entered before the step runs, so that it can be replayed."""
+    """Appended before the step runs, so that the step can be replayed."""
 
     kind: Literal["step"] = "step"
     step: int
@@ -171,6 +199,8 @@ class Step(Part):
     groups: list[GroupPlace]
     positions: dict[str, int]
     """For each shard, the first position that is neither trained nor dropped."""
+    advantages: list[list[float]] = Field(default_factory=list)
+    """Of each group's answers. They are computed once, so the step, its replay and the reports all have the same."""
 
 
 class Drop(Part):

@@ -26,8 +26,8 @@ class FolderSource(Part):
 
 
 def _files(folder: Path) -> dict[str, Path]:
-    found = {file for pattern in _NEEDED for file in folder.glob(pattern) if file.is_file()}
-    return {str(file.relative_to(folder)): file for file in sorted(found)}
+    files = {file for pattern in _NEEDED for file in folder.glob(pattern) if file.is_file()}
+    return {str(file.relative_to(folder)): file for file in sorted(files)}
 
 
 def fingerprint(folder: Path) -> str:

@@ -53,20 +53,19 @@ Beats = dict[str, tuple[Heartbeat, float] | None]
 def read_heartbeat(run: Run, node: str, launch: int) -> tuple[Heartbeat, float] | None:
     """The node's heartbeat for that launch, and its age by the store's clock."""
     key = run.heartbeat_key(node)
-    found = run.store.get_with_age(key)
-    if found:
-        heartbeat = decode(Heartbeat, found[0], key)
-        if heartbeat.launch == launch:
-            return heartbeat, found[1]
-    return None
+    stored = run.store.get_with_age(key)
+    if not stored:
+        return None
+    data, age = stored
+    heartbeat = decode(Heartbeat, data, key)
+    return (heartbeat, age) if heartbeat.launch == launch else None
 
 
 def read_heartbeats(run: Run, state: RunState) -> Beats:
     run.store.calibrate_ages()
     with ThreadPoolExecutor(32) as pool:
-        return dict(
-            zip(state.agents, pool.map(lambda agent: read_heartbeat(run, *agent), state.agents.items()), strict=True)
-        )
+        beats = pool.map(lambda node: read_heartbeat(run, node, state.agents[node]), state.agents)
+        return dict(zip(state.agents, beats, strict=True))
 
 
 class _Roll(Record):
@@ -81,16 +80,24 @@ def write_roll(run: Run, state: RunState) -> None:
     run.store.put(f"{run.folder}/roll.json", roll.encode())
 
 
+def _read_fresh_roll(run: Run, state: RunState) -> Beats | None:
+    run.store.calibrate_ages()
+    key = f"{run.folder}/roll.json"
+    stored = run.store.get_with_age(key)
+    if not stored or stored[1] >= 2 * ROLL_INTERVAL_S:
+        return None
+    data, roll_age = stored
+    roll = decode(_Roll, data, key)
+    if roll.launch != state.launch_number:
+        return None
+    return {node: (beat[0], beat[1] + roll_age) if beat else None for node, beat in roll.beats.items()}
+
+
 def recent_heartbeats(run: Run, state: RunState) -> Beats:
-    """From the roll, if there is a fresh one."""
-    if len(state.agents) > ROLL_NODES and not state.end:
-        run.store.calibrate_ages()
-        found = run.store.get_with_age(key := f"{run.folder}/roll.json")
-        if found and found[1] < 2 * ROLL_INTERVAL_S:
-            roll = decode(_Roll, found[0], key)
-            if roll.launch == state.launch_number:
-                return {node: beat and (beat[0], beat[1] + found[1]) for node, beat in roll.beats.items()}
-    return read_heartbeats(run, state)
+    """Every node's heartbeat, from the roll if there is a fresh one."""
+    has_roll = len(state.agents) > ROLL_NODES and not state.end
+    from_roll = _read_fresh_roll(run, state) if has_roll else None
+    return from_roll or read_heartbeats(run, state)
 
 
 def live_nodes(run: Run, state: RunState) -> set[str]:

@@ -50,7 +50,7 @@ class Journal:
                 yield from pool.map(lambda key: require(JournalRecord, self.run.store, key), keys)
 
     def append(self, decide: Callable[[RunState], Entry | None]) -> RunState:
-        """Enter what `decide` makes of the newest state, if anything. It is asked again whenever a rival is faster."""
+        """Append what `decide` makes of the newest state, if anything. It is asked again whenever a rival is faster."""
         with self._lock:
             while entry := decide(state := self.refresh()):
                 record = JournalRecord(nonce=uuid.uuid4().hex, time=time.time(), entry=entry)
@@ -72,7 +72,7 @@ class Journal:
 
 
 class FencedJournal(Journal):
-    """For a worker. Once it is superseded, it can enter nothing."""
+    """For a worker. Once it is superseded, it can append nothing."""
 
     def __init__(self, run: Run, island: str, incarnation: int) -> None:
         super().__init__(run)

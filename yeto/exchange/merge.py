@@ -57,7 +57,7 @@ class Merge:
         return Drop(reasons=reasons) if reasons else None
 
     def step(self, state: RunState, lr: float) -> Step | None:
-        """The next step, once enough groups wait and every drop is entered."""
+        """The next step, once enough groups wait and every drop is in the journal."""
         wanted = state.spec.job.rollout.prompts_per_step
         if self.drops(state) or len(self.waiting) < wanted:
             return None

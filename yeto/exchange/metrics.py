@@ -1,4 +1,4 @@
-"""One record of figures for each completed step."""
+"""One record of metrics for each completed step."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor

@@ -31,16 +31,17 @@ class ParameterShapes(Record):
 
 def layer_of(name: str) -> int | None:
     """The decoder layer that holds a parameter."""
-    found = re.search(r"\.layers\.(\d+)\.", name)
-    return int(found[1]) if found and not is_vision(name) else None
+    match = re.search(r"\.layers\.(\d+)\.", name)
+    return int(match[1]) if match and not is_vision(name) else None
 
 
 def is_trained(name: str, layers: int, settings: Trainer) -> bool:
-    """Sparse attention's indexer only picks tokens, and gets no gradient."""
     if is_vision(name):
         return not settings.freeze_vision
-    if ".indexer." in name or settings.train_layers is None:
-        return ".indexer." not in name
+    if ".indexer." in name:  # sparse attention's indexer only picks tokens, and gets no gradient
+        return False
+    if settings.train_layers is None:
+        return True
     layer = layer_of(name)
     return layer is not None and layer >= layers - settings.train_layers
 
@@ -62,10 +63,10 @@ def read_parameter_shapes(config: dict[str, Any], cache: Path) -> ParameterShape
     result = subprocess.run(command, input=text, capture_output=True, text=True, env=env, cwd=Path(__file__).parents[2])
     if result.returncode:
         raise BadInput(f"transformers cannot build the model from its config.json: {last_lines(result.stderr, 2)}")
-    census = decode(ParameterShapes, result.stdout.splitlines()[-1].encode(), "the count of the model")
+    parameter_shapes = decode(ParameterShapes, result.stdout.splitlines()[-1].encode(), "the count of the model")
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(census.encode())
+        path.write_bytes(parameter_shapes.encode())
     except OSError:
         pass  # it only saves time
-    return census
+    return parameter_shapes

@@ -23,7 +23,8 @@ _MAX_CHUNK_BYTES = 2 << 30
 
 
 class Row(Part):
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
+    """Each has `role` and `content`, and may have `tool_calls`, or a tool's `tool_call_id` and `name`."""
     ground_truth: Any
     data_source: str
     extra_info: dict[str, Any] = Field(default_factory=dict)
@@ -82,6 +83,16 @@ class EncodedRows:
                 list(pool.map(run.store.put, keys[:-1], self.chunks))
             run.store.put(keys[-1], self.chunks[-1])
 
+    def without_tool_calls(self) -> "EncodedRows":
+        """The rows as the first release of yeto stored them, with only `role` and `content` in a message."""
+        self._flush()
+        stripped = EncodedRows()
+        for chunk in self.chunks:
+            for row in pydantic_core.from_json(zstandard.decompress(chunk))["rows"]:
+                messages = [{"role": message["role"], "content": message["content"]} for message in row["messages"]]
+                stripped.add(row | {"messages": messages})
+        return stripped
+
 
 def _chunk_key(run: Run, dataset: Dataset, number: int) -> str:
     return f"{run.folder}/data/{dataset.digest}/{number:010d}"
@@ -90,7 +101,8 @@ def _chunk_key(run: Run, dataset: Dataset, number: int) -> str:
 class StoredRows:
     def __init__(self, run: Run, dataset: Dataset) -> None:
         def chunk(number: int) -> list[Row]:
-            return _rows_in(run.store.get(key := _chunk_key(run, dataset, number)), key)
+            key = _chunk_key(run, dataset, number)
+            return _rows_in(run.store.get(key), key)
 
         self._chunk = functools.lru_cache(256)(chunk)
 
@@ -119,17 +131,16 @@ class ImageSpool:
         def send(digest: str) -> None:
             run.store.put(f"{run.folder}/images/{digest}", Path(self._folder.name, digest).read_bytes())
 
-        stored = (
-            {listed.key.rpartition("/")[2] for listed in run.store.objects(f"{run.folder}/images")}
-            if self.digests
-            else set()
-        )
+        if not self.digests:
+            return
+        stored = {listed.key.rpartition("/")[2] for listed in run.store.objects(f"{run.folder}/images")}
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(send, self.digests - stored))
 
 
 def read_image(run: Run, digest: str) -> bytes:
-    image = run.store.get(key := f"{run.folder}/images/{digest}")
+    key = f"{run.folder}/images/{digest}"
+    image = run.store.get(key)
     if image is None or hashlib.sha256(image).hexdigest() != digest:
         raise Malformed(key, "is missing, or does not match its digest.")
     return image

@@ -8,6 +8,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from yeto.errors import YetoError
+from yeto.exchange.migrations import migrate_record
 from yeto.store.base import Store
 
 FORMAT_VERSION = 1
@@ -26,7 +27,7 @@ class NewerFormat(YetoError):
 
 
 class Part(BaseModel):
-    """Unknown fields are ignored, so a later version can add some without raising the format's."""
+    """Unknown fields are ignored, so adding one needs no new format version. A stored job has a version of its own."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True)
 
@@ -42,20 +43,29 @@ RecordT = TypeVar("RecordT", bound=Record)
 
 
 def decode(kind: type[RecordT], data: bytes, key: str) -> RecordT:
+    """Read a record of today's format or an earlier one."""
+    record = None
+    cause = "it has no format version"
     try:
         record = kind.model_validate_json(data)
-        version = record.format_version
-        cause = None
+        version = record.format_version if "format_version" in record.model_fields_set else 0
     except ValidationError as failure:
         error = failure.errors()[0]
+        place = ".".join(map(str, error["loc"]))[:100]
+        cause = f"{place}: {error['msg']}" if place else error["msg"]
         version = _version_of(data)
-        cause = f"{'.'.join(map(str, error['loc']))[:100]}: {error['msg']}".lstrip(": ")
+    except NewerFormat as refusal:
+        raise NewerFormat(f"{key} {refusal}") from None
+
     if version > FORMAT_VERSION:
         raise NewerFormat(
             f"{key} has format version {version}, and this yeto reads up to {FORMAT_VERSION}. Upgrade yeto."
         )
-    if cause or "format_version" not in record.model_fields_set:
-        raise Malformed(key, f"is malformed: {cause or 'it has no format version'}.")
+    if 0 < version < FORMAT_VERSION:
+        migrated = migrate_record(kind.__name__, json.loads(data) | {"format_version": version}, FORMAT_VERSION)
+        return decode(kind, json.dumps(migrated).encode(), key)
+    if record is None or version < 1:
+        raise Malformed(key, f"is malformed: {cause}.")
     return record
 
 

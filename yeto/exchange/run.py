@@ -48,8 +48,9 @@ class Run:
 
 def find_run(store: Store, name: str | None) -> Run:
     """The named run, or the one launched last."""
-    if name is None and (latest := read(_LatestRun, store, _LATEST)):
-        name = latest.name
+    if name is None:
+        latest = read(_LatestRun, store, _LATEST)
+        name = latest.name if latest else None
     if name is not None and store.get(Run(store, name).journal_key(0)) is not None:
         return Run(store, name)
     known = store.folders(RUNS)

@@ -35,7 +35,8 @@ class Speeds:
         """Those that owe groups, and have sent none for far longer than any other. A restart clears the record."""
         owing = {grant.sampler for grant in state.open.values() if grant.prompt not in delivered}
         self._owing_since = {sampler: self._owing_since.get(sampler, now) for sampler in owing}
-        for shard in state.positions if self._stalled else ():
+        shards = state.positions if self._stalled else {}
+        for shard in shards:
             sampler, _, incarnation = shard.rpartition("/")
             if int(incarnation) >= self._stalled.get(sampler, state.entries):
                 del self._stalled[sampler]

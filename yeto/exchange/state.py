@@ -89,7 +89,8 @@ class RunState(Record):
     @property
     def needs_full_release(self) -> bool:
         """Whether some sampler is stuck on the newest release of its stream."""
-        return any(self.releases[format].key == report.key for format, report in self.damaged.items())
+        reports = [report for report in self.damaged.values() if report.format in self.spec.formats]
+        return any(self.releases[report.format].key == report.key for report in reports)
 
     def nodes_of(self, island: str) -> list[str]:
         """Where it runs, or will."""
@@ -167,6 +168,7 @@ class RunState(Record):
             "end": None,
             "agents": {node: self.agents[node] if node in kept else self.entries for node in launch.nodes},
             "excluded": {},
+            "damaged": {format: report for format, report in self.damaged.items() if format in launch.formats},
             "failures": {},
             "incarnations": {name: self.incarnations[name] for name in undisturbed},
             "placements": {name: self.placements[name] for name in undisturbed},

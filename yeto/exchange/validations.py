@@ -34,11 +34,11 @@ def add_up(groups: Iterable[tuple[str, Group]]) -> dict[str, dict[str, float]]:
     sums: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for source, group in groups:
         count = len(group.answers)
-        own = sums[source]
-        own["rows" if count else "dropped"] += 1
-        own["reward"] += sum(answer.reward for answer in group.answers) / max(count, 1)
+        source_sums = sums[source]
+        source_sums["rows" if count else "dropped"] += 1
+        source_sums["reward"] += sum(answer.reward for answer in group.answers) / max(count, 1)
         for k in {count, *(2**power for power in range(count.bit_length()))} - {0}:
-            own[f"pass@{k}"] += pass_at(k, count, sum(map(_is_correct, group.answers)))
+            source_sums[f"pass@{k}"] += pass_at(k, count, sum(map(_is_correct, group.answers)))
     return sums
 
 
@@ -47,30 +47,35 @@ def write_findings(run: Run, findings: Findings) -> None:
     run.store.put(f"{run.folder}/validations/{part.step:010d}/{part.format}-{part.part:05d}", findings.encode())
 
 
+def _combine(parts: list[Findings], source: str) -> dict[str, object]:
+    """One data source's means over all parts of one validation."""
+    total = Counter[str]()
+    for findings in parts:
+        total.update(findings.sums.get(source, {}))
+    rows = round(total.pop("rows", 0))
+    dropped = round(total.pop("dropped", 0))
+    return {
+        "step": parts[0].part.step,
+        "release": max(findings.release for findings in parts),
+        "format": parts[0].part.format,
+        "data_source": source,
+        "rows": rows,
+        "dropped": dropped,
+        **{name: value / rows if rows else None for name, value in total.items()},
+    }
+
+
 def read_validations(run: Run, steps: Iterable[int] | None = None) -> list[dict[str, object]]:
     """A record for each step, format and data source whose parts are all in."""
     folders = ["validations"] if steps is None else [f"validations/{step:010d}" for step in steps]
     keys = [listed.key for folder in folders for listed in run.store.objects(f"{run.folder}/{folder}")]
-    parts: dict[tuple[int, str], list[Findings]] = defaultdict(list)
+    validations: dict[tuple[int, str], list[Findings]] = defaultdict(list)
     with ThreadPoolExecutor(16) as pool:
         for findings in pool.map(lambda key: require(Findings, run.store, key), keys):
-            parts[findings.part.step, findings.part.format].append(findings)
-    records: list[dict[str, object]] = []
-    for (step, format), found in parts.items():
-        if len(found) < found[0].part.parts:
-            continue
-        for source in sorted({source for findings in found for source in findings.sums}):
-            total = Counter[str]()
-            for each in found:
-                total.update(each.sums.get(source, {}))
-            rows = round(total.pop("rows", 0))
-            dropped = round(total.pop("dropped", 0))
-            means = {name: value / rows if rows else None for name, value in total.items()}
-            tags = {
-                "step": step,
-                "release": max(findings.release for findings in found),
-                "format": format,
-                "data_source": source,
-            }
-            records.append({**tags, "rows": rows, "dropped": dropped, **means})
+            validations[findings.part.step, findings.part.format].append(findings)
+    records = []
+    for parts in validations.values():
+        if len(parts) >= parts[0].part.parts:
+            sources = sorted({source for findings in parts for source in findings.sums})
+            records += [_combine(parts, source) for source in sources]
     return records

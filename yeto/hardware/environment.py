@@ -48,7 +48,8 @@ def island_environment(
     if interface:
         settings["SOCKET_IFNAME"] = f"={interface}"  # without the `=`, eth1 also matches eth10
     # An image's own PCCL_ setting would win over our NCCL_ one.
-    for prefix in ("NCCL", "PCCL") if family == "ppu" else ("NCCL",):
+    prefixes = ["NCCL", "PCCL"] if family == "ppu" else ["NCCL"]
+    for prefix in prefixes:
         variables |= {f"{prefix}_{name}": value for name, value in settings.items()}
     if family == "cuda" and cache_root:
         caches = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor", "VLLM_CACHE_ROOT": "vllm"}

@@ -1,6 +1,5 @@
 """The commands that show how a node's cards and their links do, and what their output means."""
 
-import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,24 +30,29 @@ def card_commands(family: Family) -> list[list[str]]:
     return [[CARD_TOOL[family], f"--query-{kind}={fields}", "--format=csv,noheader,nounits"] for fields in queries]
 
 
+def _query_fields(command: list[str]) -> list[str] | None:
+    """The columns that a `--query-...` command asks for. npu-smi has no such option."""
+    return command[1].partition("=")[2].split(",") if command[1].startswith("--query") else None
+
+
 def cards_from(family: Family, outputs: Sequence[dict[str, Any]]) -> list[CardReading]:
+    """Read the results of `card_commands`."""
     tool = CARD_TOOL[family]
-    (first, second) = outputs
-    fields = [None if family == "npu" else command[1].partition("=")[2].split(",") for command in card_commands(family)]
-    if first["status"] is None:
-        raise CardToolError(f"{first['output']}. Check the driver, and that `family: {family}` is right.")
-    cards = read_cards(tool, first["output"], fields[0])
-    if first["status"]:
-        raise CardToolError(f"{tool} failed with status {first['status']}: {first['output'].strip()[-300:]}")
-    with contextlib.suppress(CardToolError):
-        more = read_cards(tool, second["output"], fields[1])
-        faults = {card.index: card.health for card in more}
-        return (
-            with_logic_ids(cards, more)
-            if family == "npu"
-            else [replace(c, health=c.health or faults.get(c.index)) for c in cards]
-        )
-    return cards
+    listing, details = outputs
+    listing_fields, detail_fields = map(_query_fields, card_commands(family))
+    if listing["status"] is None:
+        raise CardToolError(f"{listing['output']}. Check the driver, and that `family: {family}` is right.")
+    cards = read_cards(tool, listing["output"], listing_fields)
+    if listing["status"]:
+        raise CardToolError(f"{tool} failed with status {listing['status']}: {listing['output'].strip()[-300:]}")
+    try:
+        detailed = read_cards(tool, details["output"], detail_fields)
+    except CardToolError:
+        return cards
+    if family == "npu":
+        return with_logic_ids(cards, detailed)
+    faults = {card.index: card.health for card in detailed}
+    return [replace(card, health=card.health or faults.get(card.index)) for card in cards]
 
 
 def is_faulty(card: CardReading) -> bool:

@@ -22,10 +22,10 @@ def series(version: str) -> tuple[int, ...]:
 def ascend_mismatches(versions: Mapping[str, str]) -> Iterator[tuple[bool, str]]:
     """Each with whether it is fatal. vllm-ascend patches one release of vLLM, and is compiled for one of torch."""
     plugin = versions["vllm-ascend"]
-    own = ".".join(map(str, series(plugin)))
-    if own not in ASCEND_STACKS:
+    plugin_series = ".".join(map(str, series(plugin)))
+    if plugin_series not in ASCEND_STACKS:
         yield False, f"vllm-ascend {plugin} is not in yeto's version table, so its torch_npu and CANN are not checked."
-    for name, wanted in {"vllm": own, **ASCEND_STACKS.get(own, {})}.items():
+    for name, wanted in {"vllm": plugin_series, **ASCEND_STACKS.get(plugin_series, {})}.items():
         if name in versions and series(versions[name]) != series(wanted):
             message = f"Its {name} is {versions[name]}, and vllm-ascend {plugin} goes with {wanted}."
             yield name != "CANN", f"{message} Use vllm-ascend's own image."

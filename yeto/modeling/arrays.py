@@ -7,11 +7,9 @@ from yeto.quant.tensor_file import BF16, DTYPES, Array
 
 
 def to_torch(values: Array) -> torch.Tensor:
-    return (
-        torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
-        if values.dtype == BF16
-        else torch.from_numpy(values)
-    )
+    if values.dtype == BF16:
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)
 
 
 def to_numpy(values: torch.Tensor) -> Array:

@@ -111,4 +111,6 @@ class PackedRow:
         key, value = (state.repeat_interleave(query.shape[1] // state.shape[1], dim=1) for state in (key, value))
         states = zip(*(state.split(self.lengths, dim=2) for state in (query, key, value)), strict=True)
         parts = zip(self._trees, states, self._masks[window], strict=True)
-        return torch.cat([output for tree, own, mask in parts for output in tree.attend(own, mask, scale)], dim=2)
+        return torch.cat(
+            [output for tree, tree_states, mask in parts for output in tree.attend(tree_states, mask, scale)], dim=2
+        )

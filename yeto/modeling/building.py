@@ -95,22 +95,21 @@ def bind(
     bindings = {}
     tensors = model.state_dict(keep_vars=True)
     for name, spellings in (names or disk_names(model)).items():
-        found = [spelling for spelling in [*spellings, [name]] if all(disk_name in weights for disk_name in spelling)]
+        present = [spelling for spelling in [*spellings, [name]] if all(disk_name in weights for disk_name in spelling)]
         folder = next(iter(weights.values())).stored.path.parent
-        if not found:
-            raise BadInput(
-                f"{folder}: lacks {some(disk_name for disk_name in spellings[0] if disk_name not in weights)}. Save the whole model."
-            )
-        own = [weights[disk_name] for disk_name in found[0]]
+        if not present:
+            missing = [disk_name for disk_name in spellings[0] if disk_name not in weights]
+            raise BadInput(f"{folder}: lacks {some(missing)}. Save the whole model.")
+        parts = [weights[disk_name] for disk_name in present[0]]
         if (
-            sum(weight.elements for weight in own) != tensors[name].numel()
-            or own[0].shape[-1:] != tensors[name].shape[-1:]
+            sum(weight.elements for weight in parts) != tensors[name].numel()
+            or parts[0].shape[-1:] != tensors[name].shape[-1:]
         ):
             raise BadInput(
-                f"{folder}: {own[0].name} is {list(own[0].shape)}, which does not fit the {list(tensors[name].shape)} "
-                "that config.json describes. Take both from the same model."
+                f"{folder}: {parts[0].name} is {list(parts[0].shape)}, which does not fit the "
+                f"{list(tensors[name].shape)} that config.json describes. Take both from the same model."
             )
-        bindings[name] = Binding(own, [spelling[0] for spelling in found[1:] if spelling != found[0]])
+        bindings[name] = Binding(parts, [spelling[0] for spelling in present[1:] if spelling != present[0]])
     return bindings
 
 

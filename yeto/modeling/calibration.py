@@ -139,10 +139,10 @@ def calibrate(
                 readers = [(opened.weights[name], seen[name]) for name in rules.at(module).readers if name in seen]
             except NotFoldable:
                 continue
-            if (
-                sum(inputs.count for _, inputs in readers) >= _MIN_TOKENS
-                and (best := _best_factors(readers, WEIGHT_BITS[scheme])) is not None
-            ):
+            if sum(inputs.count for _, inputs in readers) < _MIN_TOKENS:
+                continue
+            best = _best_factors(readers, WEIGHT_BITS[scheme])
+            if best is not None:
                 factors[module] = to_numpy(best)
     if not factors:
         raise BadInput("No smoothing lowers the error on this text. Give more text, or convert without --awq.")

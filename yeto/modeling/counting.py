@@ -1,4 +1,4 @@
-"""`python -m yeto.modeling.counting`: a model's config.json on stdin, and its census on stdout."""
+"""`python -m yeto.modeling.counting`: a model's config.json on stdin, and its parameter shapes on stdout."""
 
 import json
 import math

@@ -40,9 +40,9 @@ def experts_forward(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, we
     inputs = rounded(hidden)[tokens].split(counts)
     # Unbinding builds one gradient for all experts. Indexing would build a full-sized one for each.
     outputs = [
-        linear(rounded(experts._apply_gate(linear(own, gate_up))), down)
-        for own, gate_up, down in zip(inputs, gates_ups.unbind(), downs.unbind(), strict=True)
-        if len(own)
+        linear(rounded(experts._apply_gate(linear(rows, gate_up))), down)
+        for rows, gate_up, down in zip(inputs, gates_ups.unbind(), downs.unbind(), strict=True)
+        if len(rows)
     ]
     weighted = torch.cat(outputs).float() * weights.flatten()[order, None].float()
     return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, tokens, weighted).to(hidden.dtype)

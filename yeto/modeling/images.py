@@ -36,10 +36,12 @@ class ImageReader:
 
         text = str(self.processor.image_token) * len(images)
         opened = [Image.open(io.BytesIO(image)).convert("RGB") for image in images]
-        found = self.processor(text=[text], images=[opened], return_tensors="pt", add_special_tokens=False, **options)
+        processed = self.processor(
+            text=[text], images=[opened], return_tensors="pt", add_special_tokens=False, **options
+        )
         inputs = {
             name: value.to(self._dtype) if value.is_floating_point() else value
-            for name, value in found.items()
+            for name, value in processed.items()
             if name not in _TEXT_INPUTS and isinstance(value, torch.Tensor)
         }
-        return found["input_ids"][0].tolist(), inputs
+        return processed["input_ids"][0].tolist(), inputs

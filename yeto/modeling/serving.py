@@ -27,8 +27,11 @@ class ServedModel:
         self._widths = self._integer_widths(checkpoint, bindings)
         for name, bits in self._widths.items():
             module = owner_of(self.model, name)
-            if device.is_host and isinstance(module, torch.nn.Linear) and (quick := integer_linear(module, bits)):
-                self.model.set_submodule(name.removesuffix(".weight"), quick)
+            replacement = (
+                integer_linear(module, bits) if device.is_host and isinstance(module, torch.nn.Linear) else None
+            )
+            if replacement:
+                self.model.set_submodule(name.removesuffix(".weight"), replacement)
             else:
                 round_inputs_of(module)
         allocate(self.model, device.place)

@@ -1,1 +1,1 @@
-"""What runs where, decided without dialling a node."""
+"""What runs where, decided without contacting a node."""

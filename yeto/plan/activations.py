@@ -4,7 +4,7 @@ from typing import Any
 
 from yeto.config.job import Job
 from yeto.exchange.parameter_shapes import LOGIT_CHUNK
-from yeto.families import is_packable
+from yeto.families import family_of, is_packable
 from yeto.quant.checkpoint import text_config
 
 
@@ -49,7 +49,9 @@ class Activations:
 
     def _attention(self) -> int:
         size = self._number("v_head_dim", "head_dim") or self.hidden // self.heads
-        normed = 3 * size * (self.heads + self._number("num_key_value_heads")) * ("qwen3" in self._text["model_type"])
+        normed = (
+            3 * size * (self.heads + self._number("num_key_value_heads")) * family_of(self._text).norms_queries_and_keys
+        )
         return 6 * self.heads * size + normed
 
     def _linear_attention(self) -> int:

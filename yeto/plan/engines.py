@@ -38,14 +38,14 @@ def sampler_plan(
     *,
     images: bool = False,
 ) -> WorkerPlan:
-    own = facts[member.node.name]
+    node_facts = facts[member.node.name]
     length = context_length(job, config)
     common = ["{release}", "--port", "{port}", "--served-model-name", MODEL_NAME, "--max-model-len", str(length)]
     if images and job.prompts.image_options:  # vLLM refuses them in a request
         common += ["--mm-processor-kwargs", json.dumps(job.prompts.image_options)]
     if island.runs_vllm:
         shape = replica_shape(island, format, config)
-        reload = _reload(island, shape, format, own)
+        reload = _reload(island, shape, format, node_facts)
         argv = [*common, *_vllm_arguments(island, shape, reload, config)]
         if images and job.tools.functions:
             argv.append("--enable-scale-out")
@@ -58,7 +58,7 @@ def sampler_plan(
     return WorkerPlan(
         island=island.name,
         argv=["{python}", "-m", "yeto.sampler"],
-        env=environment(island, member, own),
+        env=environment(island, member, node_facts),
         engines=engines,
         reload=reload,
         context=length,
@@ -95,7 +95,7 @@ def _vllm_replicas(
     reloads: bool,
 ) -> list[EnginePlan]:
     engine = island.engine
-    own = facts[member.node.name]
+    node_facts = facts[member.node.name]
     width = shape.cards // shape.nodes
     program = [engine.executable] if engine.executable else ["{python}", "-m", "vllm.entrypoints.cli.main"]
     variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
@@ -113,14 +113,16 @@ def _vllm_replicas(
         ]
         if rank:
             arguments += ["--headless", "--data-parallel-start-rank", str(rank * local)]
-        variables |= {"VLLM_HOST_IP": own.address} | ({"HCCL_IF_IP": own.address} if island.family == "npu" else {})
+        variables |= {"VLLM_HOST_IP": node_facts.address} | (
+            {"HCCL_IF_IP": node_facts.address} if island.family == "npu" else {}
+        )
     else:
         variables |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     if island.family == "cpu":  # it would take most of the host's memory, and pin its threads
         variables |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     if island.family == "npu" and reloads:  # weights in the card's own layout can't be loaded over
         variables["VLLM_ASCEND_ENABLE_NZ"] = "0"
-        has_rl_mode = own.vllm_ascend and series(own.vllm_ascend) >= FIRST_RL_MODE
+        has_rl_mode = node_facts.vllm_ascend and series(node_facts.vllm_ascend) >= FIRST_RL_MODE
         arguments = [*arguments, *(["--additional-config", '{"rl_config":{"enabled":true}}'] if has_rl_mode else [])]
     variables = {name: value for name, value in variables.items() if name not in member.node.env}
     replicas = []
@@ -130,7 +132,7 @@ def _vllm_replicas(
         replicas.append(
             EnginePlan(
                 argv=[*program, "serve", *arguments, *engine.args],
-                env=environment(island, member, own, cards, slot) | variables | engine.env,
+                env=environment(island, member, node_facts, cards, slot) | variables | engine.env,
                 first_port=_FIRST_PORT + PORTS_PER_REPLICA * slot,
             )
         )

@@ -37,6 +37,12 @@ def _parallelism_problem(job: Job, config: dict[str, Any], trainer: Island) -> s
     for key, size in (("shard_ranks", settings.shard_ranks or 1), ("sequence_parallel", settings.sequence_parallel)):
         if ranks % size:
             return f"trainer.{key} is {size}, which does not divide the trainer's {ranks} ranks. Change one of the two."
+        for spare in (member for member in trainer.members if member.node.spare):
+            if any((len(spare.cards) - len(member.cards)) % size for member in trainer.working):
+                return (
+                    f"trainer.{key} is {size}, which would not divide the ranks once the spare {spare.node.name} "
+                    "takes over. Give it as many cards as the other trainer nodes."
+                )
     if settings.sequence_parallel > 1 and not is_packable(config):
         return (
             "trainer.sequence_parallel shares out plain attention's heads, and this model has a vision tower, or "
@@ -45,7 +51,8 @@ def _parallelism_problem(job: Job, config: dict[str, Any], trainer: Island) -> s
     heads = text.get("num_attention_heads", 0)
     if heads % settings.sequence_parallel:
         return f"trainer.sequence_parallel is {settings.sequence_parallel}, which does not divide its {heads} heads."
-    if (settings.train_layers or 0) > (layers := text.get("num_hidden_layers", 0)):
+    layers = text.get("num_hidden_layers", 0)
+    if (settings.train_layers or 0) > layers:
         return f"trainer.train_layers is {settings.train_layers}, and it has {layers} layers. Lower that."
     if not settings.freeze_vision and "vision_config" not in config:
         return "trainer.freeze_vision is false, and it has no vision tower. Remove that key."

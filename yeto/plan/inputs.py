@@ -1,4 +1,4 @@
-"""A job's inputs, read and checked on this machine before any node is dialled."""
+"""A job's inputs, read and checked on this machine before any node is contacted."""
 
 import asyncio
 import contextlib
@@ -30,40 +30,57 @@ class Inputs:
     folders: dict[str, FolderSource] = field(default_factory=dict)
     config: dict[str, Any] | None = None
     """The model's. None while only the nodes have it."""
-    census: ParameterShapes | None = None
+    parameter_shapes: ParameterShapes | None = None
     deferred: list[str] = field(default_factory=list)
     """Checks that this machine can't make, and leaves to the nodes."""
+    trains: bool = True
+    """False for an evaluation, which serves the model as it is."""
 
 
-def read_inputs(job: Job, inventory: Inventory, cache: Path) -> Inputs:
-    inputs = Inputs(job)
-    rewards = [job.reward] if isinstance(job.reward, str) else job.reward.values()
-    for name in [
-        *(reward for reward in rewards if reward.lower() != "auto" or reward is not job.reward),
-        *job.tools.functions,
-    ]:
-        file, _ = split_function(name, "tool" if name in job.tools.functions else "reward")
-        if file:
-            inputs.functions[name] = function_files(file)
-    named = {"model": job.model, "template": job.release.template, "awq": job.release.awq}
-    found = {key: _find_folder(inputs, inventory, key, name) for key, name in named.items() if name}
-    inputs.data = prepare_data(job, _ruler(inputs, inventory, found["model"]))
+def read_inputs(job: Job, inventory: Inventory, cache: Path, *, trains: bool = True) -> Inputs:
+    inputs = Inputs(job, trains=trains)
+    _collect_functions(inputs)
+    model = _find_folder(inputs, inventory, "model", job.model)
+    for key, name in (("template", job.release.template), ("awq", job.release.awq)):
+        if name and trains:
+            _find_folder(inputs, inventory, key, name)
+
+    inputs.data = prepare_data(job, _token_counter(inputs, inventory, model))
     if job.epochs:
         steps = max(1, job.epochs * inputs.data.rows.dataset.rows // job.rollout.prompts_per_step)
         inputs.job = job.model_copy(update={"steps": steps})
     require_images_supported(inputs)
+    _try_functions_here(inputs, inventory)
+
+    if trains and inputs.config:
+        inputs.parameter_shapes = read_parameter_shapes(inputs.config, cache)
+    if trains and not inputs.parameter_shapes:
+        inputs.deferred.append("the trainer's memory, which needs the model's config.json and the `train` extra")
+    return inputs
+
+
+def _collect_functions(inputs: Inputs) -> None:
+    job = inputs.job
+    if isinstance(job.reward, str):
+        rewards = [] if job.reward.lower() == "auto" else [job.reward]
+    else:
+        rewards = list(job.reward.values())
+    for kind, names in (("reward", rewards), ("tool", job.tools.functions)):
+        for name in names:
+            file, _ = split_function(name, kind)
+            if file:
+                inputs.functions[name] = function_files(file)
+
+
+def _try_functions_here(inputs: Inputs, inventory: Inventory) -> None:
     try:
-        asyncio.run(try_functions(job, {}, list(inputs.data.trials.values())))
+        asyncio.run(try_functions(inputs.job, {}, list(inputs.data.trials.values())))
     except LacksModule as failure:
         if _all_here(inventory, "sampler"):
             raise
         inputs.deferred.append(
             f"the reward and the tools, which need a module that this machine lacks ({str(failure).splitlines()[0]})"
         )
-    inputs.census = read_parameter_shapes(inputs.config, cache) if inputs.config else None
-    if not inputs.census:
-        inputs.deferred.append("the trainer's memory, which needs the model's config.json and the `train` extra")
-    return inputs
 
 
 def require_images_supported(inputs: Inputs) -> None:
@@ -72,11 +89,12 @@ def require_images_supported(inputs: Inputs) -> None:
         raise BadInput(f"{place}: has an image, and {inputs.job.model} reads only text. Use a vision-language model.")
 
 
-def _ruler(inputs: Inputs, inventory: Inventory, folder: Path | None) -> TokenCounter | None:
+def _token_counter(inputs: Inputs, inventory: Inventory, folder: Path | None) -> TokenCounter | None:
     job = inputs.job
     if folder:
         inputs.config = read_config(folder)
-        require_trainable(job, inputs.config, inventory)
+        if inputs.trains:
+            require_trainable(job, inputs.config, inventory)
         if not chat_template(folder):
             raise BadInput(
                 f"{job.model}: has no tokenizer with a chat template. Use an instruct model, "
@@ -111,7 +129,7 @@ def _find_folder(inputs: Inputs, inventory: Inventory, key: str, name: str) -> P
         if not folder.is_dir():
             raise BadInput(f"{folder}: is not a folder. Correct `{key}` in the job.")
         inputs.folders[key] = FolderSource(name=name, identity=fingerprint(folder))
-        if key == "model":
+        if key == "model" and inputs.trains:
             Source.open(folder)
     else:
         inputs.folders[key] = FolderSource(name=name)

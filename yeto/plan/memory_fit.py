@@ -41,19 +41,21 @@ def fit(model: TrainerModel, island: Island, offload: Offload, nodes: int) -> Fi
 
 
 def least_offload(model: TrainerModel, island: Island, nodes: int) -> Fit:
-    """The first that fits. If none does, the last."""
-    chosen = model.job.trainer.offload
-    modes = [mode for mode in OFFLOADS if mode == chosen] or OFFLOADS[: 1 if model.on_cpu else None]
-    return next((each for mode in modes if (each := fit(model, island, mode, nodes)).fits), None) or fit(
-        model, island, modes[-1], nodes
-    )
+    """The first offload mode that fits. If none does, the last."""
+    if model.job.trainer.offload != "auto":
+        return fit(model, island, model.job.trainer.offload, nodes)
+    for mode in OFFLOADS:
+        result = fit(model, island, mode, nodes)
+        if result.fits or model.on_cpu:  # a processor has nowhere to offload to
+            break
+    return result
 
 
 def fitted_model(
-    island: Island, census: ParameterShapes, config: dict[str, Any], job: Job, formats: list[Format]
+    island: Island, parameter_shapes: ParameterShapes, config: dict[str, Any], job: Job, formats: list[Format]
 ) -> TrainerModel:
     """A processor has nowhere to offload to, so a micro-batch that the job leaves open is halved until it fits."""
-    model = TrainerModel.of(island, census, config, job, formats)
+    model = TrainerModel.of(island, parameter_shapes, config, job, formats)
     settings = job.trainer
     if not model.on_cpu or "micro_batch_tokens" in settings.model_fields_set:
         return model
@@ -80,18 +82,14 @@ def nodes_needed(model: TrainerModel, island: Island) -> int | None:
 def shortfall(model: TrainerModel, island: Island, found: Fit) -> str:
     node = island.members[0].node
     needed = nodes_needed(model, island)
-    cards = (
-        ""
-        if model.on_cpu
-        else f"{found.device_gib:,.1f} GiB of each card's {node.hbm_gib or node.host_memory_gib:g}, and "
-    )
+    cards = ""
+    if not model.on_cpu:
+        cards = f"{found.device_gib:,.1f} GiB of each card's {node.hbm_gib or node.host_memory_gib:g}, and "
     terms = found.estimate.device or found.estimate.host
     largest = max(terms, key=terms.__getitem__)
-    fix = (
-        f"It would fit on {needed} such nodes."
-        if needed
-        else f"More nodes would not help. Its largest part is `{largest}`: lower the token limits, or use larger cards."
-    )
+    fix = f"More nodes would not help. Its largest part is `{largest}`: lower the token limits, or use larger cards."
+    if needed:
+        fix = f"It would fit on {needed} such nodes."
     return (
         f"the trainer does not fit: with offload `{found.offload}` it needs {cards}{found.host_gib:,.1f} GiB of a "
         f"host's {node.host_memory_gib:g}. {fix}"

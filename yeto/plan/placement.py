@@ -64,8 +64,8 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
     trainer = inventory.trainer
     formats = formats_of(islands, job)
     offload = "none" if job.trainer.offload == "auto" else job.trainer.offload
-    if inputs.census and inputs.config:
-        model = fitted_model(trainer, inputs.census, inputs.config, job, formats)
+    if inputs.parameter_shapes and inputs.config:
+        model = fitted_model(trainer, inputs.parameter_shapes, inputs.config, job, formats)
         chosen = least_offload(model, trainer, len(trainer.working))
         if not chosen.fits:
             raise BadInput(f"{inventory.path}: {shortfall(model, trainer, chosen)} `yeto rl plan` has the details.")
@@ -105,34 +105,30 @@ def node_identity(node: Node, run: str, *more: object) -> str:
 def plan_workers(
     inventory: Inventory, inputs: Inputs, launch: Launch, facts: Mapping[str, NodeFacts]
 ) -> dict[str, list[WorkerPlan]]:
-    """By node."""
+    """Each node's workers."""
     workers: dict[str, list[WorkerPlan]] = {node.name: [] for node in inventory.nodes}
+    job = inputs.job
     images = bool(inputs.data.first_with_images)
     for island in inventory.islands:
         format = launch.island(island.name).format
+        leader = facts[island.members[0].node.name]
         for member in island.members:
-            workers[member.node.name].append(
-                sampler_plan(island, member, facts, format, inputs.job, inputs.config or {}, images=images)
-                if format
-                else trainer_plan(
-                    island,
-                    member,
-                    facts[member.node.name],
-                    facts[island.members[0].node.name],
-                    inputs.job.checkpoint.grace_s,
-                )
-            )
+            if format:
+                plan = sampler_plan(island, member, facts, format, job, inputs.config or {}, images=images)
+            else:
+                plan = trainer_plan(island, member, facts[member.node.name], leader, job.checkpoint.grace_s)
+            workers[member.node.name].append(plan)
     return workers
 
 
+def _spans_nodes(island: IslandSpec) -> bool:
+    """Whether its collectives run between nodes."""
+    return len(island.usual_nodes) > 1 if island.role == "trainer" else island.nodes_per_replica > 1
+
+
 def card_watch(node: Node, launch: Launch) -> CardWatch | None:
-    own = [island for island in launch.islands if node.name in island.cards]
-    linked = any(
-        len(island.usual_nodes) > 1 if island.role == "trainer" else island.nodes_per_replica > 1 for island in own
-    )
+    if node.family == "cpu":
+        return None
+    is_linked = any(_spans_nodes(island) for island in launch.islands if node.name in island.cards)
     cards = sorted(index for share in node.shares for index in share.cards)
-    return (
-        None
-        if node.family == "cpu"
-        else CardWatch(family=node.family, cards=cards, links=linked and node.family == "npu")
-    )
+    return CardWatch(family=node.family, cards=cards, links=is_linked and node.family == "npu")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from yeto.config.job import Format, Job
+from yeto.config.job_file import job_warnings
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, YetoError
 from yeto.exchange.parameter_shapes import read_parameter_shapes
@@ -28,11 +29,11 @@ def _gib(size: float) -> float:
 
 
 def _sampler(island: Island, format: Format, model: TrainerModel) -> dict[str, Any]:
-    size = release_bytes(model.census, model.config, format)
+    size = release_bytes(model.parameter_shapes, model.config, format)
     card = island.members[0].node.hbm_gib
-    found = {"name": island.name, "format": format, "disk_gib": _gib(2 * size), "problem": None}
+    sampler = {"name": island.name, "format": format, "disk_gib": _gib(2 * size), "problem": None}
     if not island.runs_vllm:
-        return found | {
+        return sampler | {
             "replicas": sum(len(member.cards) for member in island.members),
             "cards_per_replica": 1,
             "weights_gib": _gib(size),
@@ -41,10 +42,10 @@ def _sampler(island: Island, format: Format, model: TrainerModel) -> dict[str, A
     try:
         require_room(island, shape, format)
     except BadInput as error:
-        found["problem"] = str(error)
+        sampler["problem"] = str(error)
     cache = max(0.0, card * memory_share(island) - shape.weights_gib) if card else None
     sequence = cache_bytes_per_token(model.config, shape.tensor) * context_length(model.job, model.config)
-    return found | {
+    return sampler | {
         "replicas": sum(len(member.cards) for member in island.members) // shape.cards,
         "cards_per_replica": shape.cards,
         "tensor_parallel": shape.tensor,
@@ -56,20 +57,20 @@ def _sampler(island: Island, format: Format, model: TrainerModel) -> dict[str, A
 
 
 def _warnings(job: Job, ranks: int) -> list[str]:
-    found = []
+    warnings = job_warnings(job)
     prompts = job.rollout.prompts_per_step
     if prompts * job.rollout.answers_per_prompt // job.trainer.mini_batches < ranks // job.trainer.sequence_parallel:
-        found.append(
+        warnings.append(
             f"A mini-batch has fewer answers than the trainer's {ranks} ranks, so some idle. "
             "Raise rollout.prompts_per_step."
         )
     try:
         rows = prepare_data(job, None).rows.dataset.rows
         if rows < prompts:
-            found.append(f"The data has {rows} rows, fewer than the {prompts} prompts of a step.")
+            warnings.append(f"The data has {rows} rows, fewer than the {prompts} prompts of a step.")
     except BadInput as error:
-        found.append(f"The data is not ready: {error}")
-    return found
+        warnings.append(f"The data is not ready: {error}")
+    return warnings
 
 
 def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
@@ -77,10 +78,10 @@ def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
     require_trainable(job, config, inventory)
     islands = plan_islands(inventory, config, check_room=False)
     trainer = inventory.trainer
-    census = read_parameter_shapes(config, cache)
-    if not census:
+    parameter_shapes = read_parameter_shapes(config, cache)
+    if not parameter_shapes:
         raise YetoError("Counting the model needs torch and transformers. Install yeto's `train` extra.")
-    model = fitted_model(trainer, census, config, job, formats_of(islands, job))
+    model = fitted_model(trainer, parameter_shapes, config, job, formats_of(islands, job))
     nodes = len(trainer.working)
     ranks = sum(len(member.cards) for member in trainer.working)
     chosen = least_offload(model, trainer, nodes)
@@ -94,7 +95,7 @@ def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
     problems += filter(None, (sampler["problem"] for sampler in samplers))
     writers = max(1, nodes * min(job.trainer.shard_ranks or ranks, ranks) // ranks)
     return {
-        "parameters": census.parameters,
+        "parameters": parameter_shapes.parameters,
         "trained_parameters": model.checkpoint_bytes // 12,
         "fits": not problems,
         "problems": problems,
@@ -116,14 +117,16 @@ def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
             for mode_fit in modes
         },
         "samplers": samplers,
-        "release_bytes": {format: release_bytes(census, config, format) for format in [*model.formats, "bf16"]},
+        "release_bytes": {
+            format: release_bytes(parameter_shapes, config, format) for format in [*model.formats, "bf16"]
+        },
         "checkpoint": {
             "bytes": model.checkpoint_bytes,
             "seconds": round(model.checkpoint_bytes / (writers * WRITE_GB_S * 1e9), 1),
             "store_gib": _gib(model.checkpoint_bytes * (job.checkpoint.keep + 1)),
         },
         "trainer_disk_gib": _gib(
-            2 * census.parameters + (0 if job.checkpoint.store else model.checkpoint_bytes / writers)
+            2 * parameter_shapes.parameters + (0 if job.checkpoint.store else model.checkpoint_bytes / writers)
         ),
         "price_per_hour": sum(node.price_per_hour or 0 for node in inventory.nodes),
     }

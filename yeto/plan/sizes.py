@@ -1,8 +1,10 @@
 """A model's size from its config, without torch. Good to a few percent, which is enough to choose a replica's width."""
 
+import functools
 from typing import Any
 
 from yeto.config.job import Format
+from yeto.families import config_number, expert_count
 from yeto.quant.checkpoint import text_config
 
 
@@ -10,13 +12,11 @@ def rough_parameters(config: dict[str, Any]) -> tuple[int, int]:
     """Those of the routed experts, and all the others."""
     text = text_config(config)
 
-    def number(*names: str) -> int:
-        return next((text[name] for name in names if isinstance(text.get(name), int) and text[name]), 0)
-
+    number = functools.partial(config_number, config)
     hidden = number("hidden_size")
     layers = number("num_hidden_layers")
     heads = number("num_attention_heads") or 1
-    experts = number("num_experts", "num_local_experts", "n_routed_experts")
+    experts = expert_count(config)
     width = number("intermediate_size")
     expert_width = number("moe_intermediate_size") or width
     dense_layers = number("first_k_dense_replace") if experts else layers

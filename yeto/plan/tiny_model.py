@@ -72,7 +72,7 @@ def _write_model(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def write_specimen(folder: Path, samplers: int) -> Path:
+def write_tiny_job(folder: Path, samplers: int) -> Path:
     """Returns the job file. Every sampler gets prompts in every step, and must take every release."""
     _write_model(folder / "model")
     (folder / "reward.py").write_text(_REWARD)

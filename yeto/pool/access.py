@@ -33,11 +33,11 @@ def address_for(node: Node, address: StoreAddress, inventory: Path) -> StoreAddr
     )
 
 
-def node_access(node: Node, probe: NodeInfo, address: StoreAddress) -> Access:
+def node_access(node: Node, info: NodeInfo, address: StoreAddress) -> Access:
     """A credentials file that the node has too is read there, so that it can be renewed there."""
     variables = {name: os.environ[name] for name in _FORWARDED if os.environ.get(name)}
     variables["AWS_EC2_METADATA_DISABLED"] = "true"
-    if address.scheme == "file" or address.credentials_file in probe.present:
+    if address.scheme == "file" or address.credentials_file in info.present:
         return Access(address, variables)
     kind = implementation(address)
     keys = dataclasses.astuple(load_credentials(kind, address.credentials_file))

@@ -30,7 +30,7 @@ async def start_agent(remote: Remote, run: Run, folder: str, assignment: Assignm
         remote.node, ["-m", "yeto.agent.supervisor", folder], variables | marks, remote.private_folders
     )
     files = {FILE: assignment.model_dump_json(), "start.sh": f"exec >>{shlex.quote(folder)}/agent.log 2>&1\n{script}"}
-    await remote.errand("write_files", {"folder": folder, "files": files})
+    await remote.call("write_files", {"folder": folder, "files": files})
     command = ["bash", f"{folder}/start.sh"]
     if remote.node.runtime == "host":
         start = f"setsid {shlex.join(command)} </dev/null >/dev/null 2>&1 &"
@@ -45,15 +45,15 @@ async def sweep(remote: Remote, run: Run) -> None:
     label = _label(run, remote.node.name)
     if remote.node.runtime != "host":
         await remote.shell(remove_containers_script(remote.node, label).encode() + b"\0")
-    await remote.errand("sweep", {"variable": FOLDER_VARIABLE, "run": label})
+    await remote.call("sweep", {"variable": FOLDER_VARIABLE, "run": label})
 
 
 async def silent_nodes(run: Run, agents: Mapping[str, int], seconds: float, *, exited: bool) -> list[str]:
     """Wait for a heartbeat from each node, or for its last one. Returns the nodes that sent none."""
 
     async def heard(node: str) -> bool:
-        found = await asyncio.to_thread(read_heartbeat, run, node, agents[node])
-        return found is not None and (found[0].exited or not exited)
+        beat = await asyncio.to_thread(read_heartbeat, run, node, agents[node])
+        return beat is not None and (beat[0].exited or not exited)
 
     waiting = list(agents)
     deadline = time.monotonic() + seconds

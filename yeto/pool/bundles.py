@@ -28,12 +28,12 @@ class Bundle:
                 archive.writestr(name, content)
         return buffer.getvalue()
 
-    async def ship(self, remote: Remote, probe: NodeInfo) -> tuple[str, int]:
+    async def ship(self, remote: Remote, info: NodeInfo) -> tuple[str, int]:
         """Its folder on the node, and the bytes sent: none if the node has it."""
-        payload = b"" if self.name in probe.deployed else self._zipped
+        payload = b"" if self.name in info.deployed else self._zipped
         if payload:
-            await remote.errand("unpack", {"name": self.name}, payload=payload, seconds=1800)
-        return f"{probe.work_dir}/shipped/{self.name}", len(payload)
+            await remote.call("unpack", {"name": self.name}, payload=payload, seconds=1800)
+        return f"{info.work_dir}/shipped/{self.name}", len(payload)
 
 
 @functools.cache

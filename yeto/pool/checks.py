@@ -1,4 +1,4 @@
-"""What a probe must show for a node to be as its inventory says. Pure functions."""
+"""What an inspection must show for a node to be as its inventory says. Pure functions."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ _NOTABLE_SKEW_S = 30
 @dataclass
 class NodeReport:
     node: Node
-    probe: NodeInfo | None = None
+    info: NodeInfo | None = None
     cards: list[CardReading] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -33,8 +33,8 @@ class NodeReport:
 
     @property
     def seen(self) -> NodeInfo:
-        assert self.probe is not None
-        return self.probe
+        assert self.info is not None
+        return self.info
 
     @property
     def used_cards(self) -> list[CardReading]:
@@ -44,34 +44,35 @@ class NodeReport:
 
 def check_node(report: NodeReport, catalog: Catalog, *, may_be_busy: bool = False) -> None:
     node = report.node
-    probe = report.seen
+    info = report.seen
     if node.family != "cpu":
         try:
-            report.cards = cards_from(node.family, probe.outputs)
+            report.cards = cards_from(node.family, info.outputs)
             report.problems += _card_problems(report, catalog, may_be_busy)
         except CardToolError as error:
             report.problems.append(str(error))
-    report.problems += _host_problems(node, probe)
-    report.problems += _software_problems(node, probe)
-    if node.family == "npu" and "vllm-ascend" in probe.versions and "vllm" in _needed_packages(node):
-        for fatal, message in ascend_mismatches(probe.versions):
-            (report.problems if fatal else report.warnings).append(message)
+    report.problems += _host_problems(node, info)
+    report.problems += _software_problems(node, info)
+    if node.family == "npu" and "vllm-ascend" in info.versions and "vllm" in _needed_packages(node):
+        for fatal, message in ascend_mismatches(info.versions):
+            if fatal:
+                report.problems.append(message)
+            else:
+                report.warnings.append(message)
     report.warnings += [
         f"Card {card.index} reports Warning." for card in report.used_cards if (card.health or "").lower() == "warning"
     ]
-    if _NOTABLE_SKEW_S < abs(probe.clock_offset) <= MAX_CLOCK_SKEW_S:
-        report.warnings.append(f"Its clock is {probe.clock_offset:+.0f} s from this machine's.")
+    if _NOTABLE_SKEW_S < abs(info.clock_offset) <= MAX_CLOCK_SKEW_S:
+        report.warnings.append(f"Its clock is {info.clock_offset:+.0f} s from this machine's.")
 
 
 def _card_problems(report: NodeReport, catalog: Catalog, may_be_busy: bool) -> Iterator[str]:
     node = report.node
     used = report.used_cards
     if len(report.cards) != node.cards:
-        fix = (
-            "Correct `cards`, and use `split` to take only some."
-            if len(report.cards) > node.cards
-            else "Check the cards, or correct `cards`."
-        )
+        fix = "Check the cards, or correct `cards`."
+        if len(report.cards) > node.cards:
+            fix = "Correct `cards`, and use `split` to take only some."
         yield f"It has {len(report.cards)} cards, and the inventory says {node.cards}. {fix}"
     for name in dict.fromkeys(card.model or "an unnamed card" for card in used):
         known = catalog.find(name)
@@ -107,33 +108,33 @@ def _card_problems(report: NodeReport, catalog: Catalog, may_be_busy: bool) -> I
         yield f"Card {some(busy, 16)} is busy: someone else holds its memory. Free it, or leave it out with `split`."
 
 
-def _host_problems(node: Node, probe: NodeInfo) -> Iterator[str]:
-    if probe.system != "Linux":
-        yield f"It runs {probe.system}, and a node must run Linux."
-    memory = probe.memory_bytes / 2**30
+def _host_problems(node: Node, info: NodeInfo) -> Iterator[str]:
+    if info.system != "Linux":
+        yield f"It runs {info.system}, and a node must run Linux."
+    memory = info.memory_bytes / 2**30
     if memory < node.host_memory_gib * MEMORY_TOLERANCE:
         yield (
             f"It has {memory:.0f} GiB of host memory, and the inventory says {node.host_memory_gib:g}. "
             "Correct `host_memory_gib`."
         )
-    if not probe.writable or ":" in probe.work_dir:
-        yield f"Its work folder {probe.work_dir} cannot be written, or has a `:` in its path. Correct `work_dir`."
-    elif probe.free_bytes < MIN_FREE_GIB << 30:
+    if not info.writable or ":" in info.work_dir:
+        yield f"Its work folder {info.work_dir} cannot be written, or has a `:` in its path. Correct `work_dir`."
+    elif info.free_bytes < MIN_FREE_GIB << 30:
         yield (
-            f"{probe.work_dir} has {probe.free_bytes / 2**30:.1f} GiB of free disk, under {MIN_FREE_GIB}. "
+            f"{info.work_dir} has {info.free_bytes / 2**30:.1f} GiB of free disk, under {MIN_FREE_GIB}. "
             "Free some, or change `work_dir`."
         )
-    if node.interface and node.interface not in probe.interfaces:
-        yield f"It has no interface {node.interface}, only {some(probe.interfaces, 10)}. Correct `interface`."
-    if abs(probe.clock_offset) > MAX_CLOCK_SKEW_S:
+    if node.interface and node.interface not in info.interfaces:
+        yield f"It has no interface {node.interface}, only {some(info.interfaces, 10)}. Correct `interface`."
+    if abs(info.clock_offset) > MAX_CLOCK_SKEW_S:
         yield (
-            f"Its clock is {probe.clock_offset:+.0f} s from this machine's, and a bucket would refuse it. "
-            "Set the clock."
+            f"Its clock is {info.clock_offset:+.0f} s from this machine's, and a bucket would refuse it. Set the clock."
         )
 
 
 def executables(node: Node) -> list[str]:
-    return [name for share in node.shares if (name := node.engine_of(share).executable)]
+    engines = [node.engine_of(share) for share in node.shares]
+    return [engine.executable for engine in engines if engine.executable]
 
 
 def _needed_packages(node: Node) -> dict[str, tuple[int, ...]]:
@@ -151,13 +152,13 @@ def _needed_packages(node: Node) -> dict[str, tuple[int, ...]]:
     return floors
 
 
-def _software_problems(node: Node, probe: NodeInfo) -> Iterator[str]:
+def _software_problems(node: Node, info: NodeInfo) -> Iterator[str]:
     fix = "Install yeto's `train` extra" if node.is_local and node.family == "cpu" else "Install it there"
     for name in executables(node):
-        if name not in probe.present:
+        if name not in info.present:
             yield f"It has no program {name}. Correct `engine.executable`."
     for name, floor in _needed_packages(node).items():
-        version = probe.packages.get(name)
+        version = info.packages.get(name)
         if version is None:
             yield f"Its Python has no {name}. {fix}, or name another interpreter in `python` or `image`."
         elif series(version) < floor:
@@ -169,7 +170,7 @@ def _software_problems(node: Node, probe: NodeInfo) -> Iterator[str]:
 
 def check_island(island: Island, reports: Mapping[str, NodeReport]) -> None:
     """Ranks of one group must run the same software."""
-    seen = [report for member in island.members if (report := reports[member.node.name]).probe]
+    seen = [reports[member.node.name] for member in island.members if reports[member.node.name].info]
     for report in seen[1:]:
         ours = report.seen.versions
         theirs = seen[0].seen.versions

@@ -12,23 +12,23 @@ from yeto.errors import YetoError
 from yeto.hardware.catalog import Catalog, Family
 from yeto.hardware.health import card_commands, cards_from
 from yeto.hardware.smi import CardReading
-from yeto.pool.probing import NodeInfo, probe
+from yeto.pool.probing import NodeInfo, inspect_node
 from yeto.pool.remote import Remote, open_pool
 
 # ppu-smi comes before nvidia-smi, since the PPU's SDK ships one of those too.
 _FAMILIES: tuple[Family, ...] = ("ppu", "npu", "cuda")
 
 
-def _cards(found: NodeInfo) -> tuple[Family, list[CardReading]]:
+def _cards(info: NodeInfo) -> tuple[Family, list[CardReading]]:
     for position, family in enumerate(_FAMILIES):
-        outputs = found.outputs[2 * position : 2 * position + 2]
+        outputs = info.outputs[2 * position : 2 * position + 2]
         if not outputs[0].get("missing"):
             return family, cards_from(family, outputs)
     return "cpu", []
 
 
-def _entry(target: str, found: NodeInfo, declared: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    family, cards = _cards(found)
+def _entry(target: str, info: NodeInfo, declared: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    family, cards = _cards(info)
     entry: dict[str, Any] = {"name": parse_target(target).host, "ssh": target, "family": family}
     if cards:
         names = {card.model or "unnamed" for card in cards}
@@ -46,10 +46,10 @@ def _entry(target: str, found: NodeInfo, declared: dict[str, dict[str, Any]]) ->
         }
         if memory:
             entry["hbm_gib"] = math.ceil(memory)
-    return entry | {"host_memory_gib": max(1, round(found.memory_bytes / 2**30))}
+    return entry | {"host_memory_gib": max(1, round(info.memory_bytes / 2**30))}
 
 
-def _assign_roles(entries: list[dict[str, Any]], probes: list[NodeInfo]) -> None:
+def _assign_roles(entries: list[dict[str, Any]], infos: list[NodeInfo]) -> None:
     """One trainer, by preference a node that could not sample, and every other node a sampler."""
     if len(entries) == 1:
         count = entries[0].setdefault("cards", 2)
@@ -61,7 +61,7 @@ def _assign_roles(entries: list[dict[str, Any]], probes: list[NodeInfo]) -> None
         entries[0]["split"] = [{"role": role, "cards": list(cards)} for role, cards in halves.items()]
         return
     only_trains = [
-        at for at, entry in enumerate(entries) if entry["family"] != "cpu" and "vllm" not in probes[at].packages
+        at for at, entry in enumerate(entries) if entry["family"] != "cpu" and "vllm" not in infos[at].packages
     ]
     trainers = only_trains if 0 < len(only_trains) < len(entries) else [0]
     for at, entry in enumerate(entries):
@@ -79,8 +79,8 @@ async def discover(targets: list[str], defaults: dict[str, str], ssh_config: Pat
 
     async def look(remote: Remote) -> tuple[dict[str, Any], NodeInfo] | str:
         try:
-            found = await probe(remote, commands)
-            return _entry(remote.node.ssh, found, declared), found
+            info = await inspect_node(remote, commands)
+            return _entry(remote.node.ssh, info, declared), info
         except YetoError as error:
             return f"{remote.node.ssh}: {error}"
 
@@ -89,12 +89,12 @@ async def discover(targets: list[str], defaults: dict[str, str], ssh_config: Pat
     failures = [result for result in results if isinstance(result, str)]
     if failures:
         raise YetoError("\n".join(failures))
-    entries, probes = (
+    entries, infos = (
         list(column) for column in zip(*(result for result in results if not isinstance(result, str)), strict=True)
     )
     repeats = Counter(entry["name"].lower() for entry in entries)
     for at, entry in enumerate(entries):
         entry["name"] = entry["name"][:56] + (f"-{at}" if repeats[entry["name"].lower()] > 1 else "")
-    _assign_roles(entries, probes)
+    _assign_roles(entries, infos)
     sections = {"cards": list(declared.values()), "defaults": defaults, "nodes": entries}
     return {key: value for key, value in sections.items() if value}

@@ -10,7 +10,7 @@ from yeto.errors import YetoError, last_lines, some
 from yeto.hardware.health import check_link, link_commands
 from yeto.plan.commands import environment, torchrun
 from yeto.pool.checks import NodeReport
-from yeto.pool.pool_state import Survey
+from yeto.pool.pool_state import PoolState
 from yeto.pool.remote import Remote
 
 _RENDEZVOUS_S = 10
@@ -21,51 +21,56 @@ def _nodes(island: Island) -> list[str]:
     return [member.node.name for member in island.members]
 
 
-async def _on_each_island(survey: Survey, check: Callable[[Survey, Island], Awaitable[None]]) -> None:
+async def _on_each_island(pool: PoolState, check: Callable[[PoolState, Island], Awaitable[None]]) -> None:
     """One after another where they share a machine, since they may then share a rendezvous port too."""
-    islands = survey.inventory.islands
-    hosts = [survey.reports[name].seen.hostname for island in islands for name in _nodes(island)]
-    for batch in [[island] for island in islands] if len(set(hosts)) < len(hosts) else [islands]:
-        await asyncio.gather(*(check(survey, island) for island in batch))
+    islands = pool.inventory.islands
+    hosts = [pool.reports[name].seen.hostname for island in islands for name in _nodes(island)]
+    if len(set(hosts)) == len(hosts):
+        await asyncio.gather(*(check(pool, island) for island in islands))
+    else:
+        for island in islands:
+            await check(pool, island)
 
 
-async def check_links(survey: Survey) -> None:
-    await _on_each_island(survey, _check_links)
+async def check_links(pool: PoolState) -> None:
+    await _on_each_island(pool, _check_links)
 
 
-async def _check_links(survey: Survey, island: Island) -> None:
+async def _check_links(pool: PoolState, island: Island) -> None:
     if len(island.members) > 1:
-        await _check_rendezvous(survey, island)
+        await _check_rendezvous(pool, island)
         if island.family == "npu":
-            await _check_card_ports(survey, island)
+            await _check_card_ports(pool, island)
 
 
-async def _check_rendezvous(survey: Survey, island: Island) -> None:
+async def _check_rendezvous(pool: PoolState, island: Island) -> None:
     first, *others = _nodes(island)
-    leader = survey.reports[first].seen.facts(island.members[0].node.interface)
+    leader = pool.reports[first].seen.facts(island.members[0].node.interface)
 
     async def meet(report: NodeReport, remote: Remote) -> None:
         if report.node.name == first:
-            await remote.errand("listen", {"port": leader.free_port, "peers": len(others), "seconds": _RENDEZVOUS_S})
-        elif cause := await remote.errand(
+            await remote.call("listen", {"port": leader.free_port, "peers": len(others), "seconds": _RENDEZVOUS_S})
+            return
+        cause = await remote.call(
             "reach", {"address": leader.address, "port": leader.free_port, "seconds": _RENDEZVOUS_S}
-        ):
+        )
+        if cause:
             raise YetoError(
                 f"It cannot reach the rendezvous port {leader.address}:{leader.free_port} on {first}: {cause}. "
                 "Open that port, or set `interface` to a network that the island's nodes share."
             )
 
-    await survey.on_each(meet, _nodes(island))
+    await pool.on_each(meet, _nodes(island))
 
 
-async def _check_card_ports(survey: Survey, island: Island) -> None:
+async def _check_card_ports(pool: PoolState, island: Island) -> None:
     """Between Ascend nodes, traffic uses the cards' own ports, so a working SSH route proves nothing."""
     switches: dict[str, list[tuple[NodeReport, int]]] = {}
-    own = {member.node.name: member.cards for member in island.members}
+    island_cards = {member.node.name: member.cards for member in island.members}
 
     async def ask(report: NodeReport, remote: Remote) -> None:
-        cards = [card for card in report.cards if card.index in own[report.node.name]]
-        outputs = await remote.errand(
+        cards = [card for card in report.cards if card.index in island_cards[report.node.name]]
+        outputs = await remote.call(
             "run", {"commands": [command for card in cards for command in link_commands(card)], "seconds": 60}
         )
         if outputs[0].get("missing"):
@@ -78,10 +83,10 @@ async def _check_card_ports(survey: Survey, island: Island) -> None:
                 report.problems.append(problem)
             switches.setdefault(switch or "unknown", []).append((report, card.index))
 
-    await survey.on_each(ask, _nodes(island))
+    await pool.on_each(ask, _nodes(island))
     usual = max(switches, key=lambda switch: len(switches[switch]), default=None)
     for name in _nodes(island):
-        report = survey.reports[name]
+        report = pool.reports[name]
         odd = [
             index for switch, cards in switches.items() for owner, index in cards if switch != usual and owner is report
         ]
@@ -92,12 +97,12 @@ async def _check_card_ports(survey: Survey, island: Island) -> None:
             )
 
 
-async def all_reduce(survey: Survey) -> None:
-    await _on_each_island(survey, _all_reduce)
+async def all_reduce(pool: PoolState) -> None:
+    await _on_each_island(pool, _all_reduce)
 
 
-async def _all_reduce(survey: Survey, island: Island) -> None:
-    facts = survey.facts
+async def _all_reduce(pool: PoolState, island: Island) -> None:
+    facts = pool.facts
     members = {member.node.name: member for member in island.members}
 
     async def take_part(report: NodeReport, remote: Remote) -> None:
@@ -111,12 +116,12 @@ async def _all_reduce(survey: Survey, island: Island) -> None:
             "seconds": _ALL_REDUCE_S,
             "env": environment(island, member, facts[report.node.name]),
         }
-        [result] = await remote.errand("run", arguments, seconds=_ALL_REDUCE_S + 60)
+        [result] = await remote.call("run", arguments, seconds=_ALL_REDUCE_S + 60)
         if result["status"] != 0:
             own_words = re.split(r"\n[WE]\d{4} .*torch/distributed/elastic", result["output"])[0]
             raise YetoError(f"The all-reduce of {island.name} failed:\n{last_lines(own_words, 6)}")
-        found = re.search(r'^\{"all_reduce_gb_per_s.*', result["output"], re.MULTILINE)
-        if found:
-            survey.bandwidths[island.name] = json.loads(found[0])["all_reduce_gb_per_s"]
+        rate_line = re.search(r'^\{"all_reduce_gb_per_s.*', result["output"], re.MULTILINE)
+        if rate_line:
+            pool.bandwidths[island.name] = json.loads(rate_line[0])["all_reduce_gb_per_s"]
 
-    await survey.on_each(take_part, members)
+    await pool.on_each(take_part, members)

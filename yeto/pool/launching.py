@@ -1,4 +1,4 @@
-"""A launch: check everything, enter it in the journal, and start every node's agent, or none."""
+"""A launch: check everything, append it to the journal, and start every node's agent, or none."""
 
 import asyncio
 import contextlib
@@ -52,6 +52,7 @@ class Launcher:
         require_journal_support(run.store)
         journal = Journal(run)
         before = journal.refresh()
+        self._keep_stored_rows(before)
         spec = self._spec(run, before)
         if before.end and before.end.state == "finished" and before.trained_steps == spec.job.steps:
             self.say(f"The run {self.name} has finished already. Raise `steps` to take it further.")
@@ -59,6 +60,14 @@ class Launcher:
             asyncio.run(self._start(journal, before))
         self._remember(run)
         return run
+
+    def _keep_stored_rows(self, before: RunState) -> None:
+        """A run whose rows were stored without their messages' tool calls goes on with those rows."""
+        data = self.inputs.data
+        if before.launch and before.spec.data != data.rows.dataset:
+            earlier_rows = data.rows.without_tool_calls()
+            if earlier_rows.dataset == before.spec.data:
+                data.rows = earlier_rows
 
     def _spec(self, run: Run, before: RunState) -> Launch:
         spec = plan_launch(self.inventory, self.inputs)
@@ -106,7 +115,8 @@ class Launcher:
             if now.launch_number != before.launch_number:
                 self.say(f"Another launch of {self.name} was faster.")
                 return
-            if self._is_going(now, spec := self._spec(run, now)):
+            spec = self._spec(run, now)
+            if self._is_going(now, spec):
                 return
             facts = preflight.facts
             addresses = {node: (facts[node].address, facts[node].free_port) for node in spec.trainer.cards}
@@ -162,7 +172,7 @@ class Launcher:
             await start_agent(remote, run, folders[name], assignment, access.variables)
 
         async def explain(report: NodeReport, remote: Remote) -> None:
-            log = await remote.errand("read_log", {"folder": folders[report.node.name]})
+            log = await remote.call("read_log", {"folder": folders[report.node.name]})
             raise YetoError(f"Its agent sent no heartbeat. Its log ends:\n{last_lines(log, 8) or '(nothing)'}")
 
         await preflight.on_each(start, nodes)

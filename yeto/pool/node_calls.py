@@ -59,32 +59,32 @@ def _read(path: str) -> str:
 
 def _packages() -> dict[str, str]:
     """From the names of the metadata folders. Importing torch would take seconds, and touch the cards."""
-    found: dict[str, str] = {}
+    versions: dict[str, str] = {}
     for folder in filter(os.path.isdir, sys.path):
         for entry in os.listdir(folder):
             stem, ending = os.path.splitext(entry)
             if ending in (".dist-info", ".egg-info") and "-" in stem:
                 name, version = stem.split("-")[:2]
-                found.setdefault(name.lower().replace("_", "-").replace(".", "-"), version)
-    return found
+                versions.setdefault(name.lower().replace("_", "-").replace(".", "-"), version)
+    return versions
 
 
 def _interfaces() -> dict[str, str | None]:
     addresses: dict[str, str | None] = {}
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
         for _, name in socket.if_nameindex():
             addresses[name] = None
             with contextlib.suppress(OSError):
                 addresses[name] = socket.inet_ntoa(
-                    fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("256s", name.encode()))[20:24]
+                    fcntl.ioctl(sock, _GET_ADDRESS, struct.pack("256s", name.encode()))[20:24]
                 )
     return addresses
 
 
 def _free_port(first: int) -> int:
     for port in range(first, first + 1000):
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("", port))
+        with contextlib.suppress(OSError), socket.socket() as sock:
+            sock.bind(("", port))
             return port
     return first
 
@@ -100,18 +100,20 @@ def _memory_bytes() -> int:
 
 def _cann_version() -> str | None:
     home = os.environ.get("ASCEND_HOME_PATH") or os.environ.get("ASCEND_TOOLKIT_HOME")
+    if not home:
+        return None
     for name in (
         f"{platform.machine()}-linux/ascend_toolkit_install.info",
         "ascend_toolkit_install.info",
         "compiler/version.info",
     ):
-        for line in _read(f"{home}/{name}").splitlines() if home else ():
+        for line in _read(f"{home}/{name}").splitlines():
             if line.lower().startswith("version="):
                 return line.partition("=")[2].strip()
     return None
 
 
-def probe(commands: list[list[str]], first_port: int, paths: list[str]) -> dict[str, Any]:
+def inspect(commands: list[list[str]], first_port: int, paths: list[str]) -> dict[str, Any]:
     work = existing = os.path.abspath(os.environ["YETO_WORK"])
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
@@ -178,13 +180,14 @@ def sweep(variable: str, run: str) -> int:
     folder = os.path.abspath(f"{os.environ['YETO_WORK']}/runs/{run}")
     killed: set[int] = set()
     deadline = time.monotonic() + 10
-    while time.monotonic() < deadline and (found := set(_marked(f"{variable}={folder}/".encode()))):
-        killed |= found
-        for pid in found:
+    while time.monotonic() < deadline and (pids := set(_marked(f"{variable}={folder}/".encode()))):
+        killed |= pids
+        for pid in pids:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.05)
-    for launch in os.listdir(folder) if os.path.isdir(folder) else ():
+    launches = os.listdir(folder) if os.path.isdir(folder) else []
+    for launch in launches:
         shutil.rmtree(f"{folder}/{launch}", ignore_errors=True)  # its releases are large, and its logs in the store
     return len(killed)
 

@@ -10,7 +10,7 @@ from yeto.pool.checks import NodeReport
 from yeto.pool.remote import Remote
 
 
-class Survey:
+class PoolState:
     def __init__(self, inventory: Inventory, remotes: dict[str, Remote]) -> None:
         self.inventory = inventory
         self.remotes = remotes

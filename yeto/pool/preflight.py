@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Set
 from pathlib import Path
+from typing import Any
 
 from yeto.agent.readiness import ReadinessReport, ReadinessRequest
 from yeto.config.nodes import Inventory
@@ -18,8 +19,8 @@ from yeto.pool import island_checks
 from yeto.pool.access import Access, address_for, node_access
 from yeto.pool.bundles import Bundle, own_code
 from yeto.pool.checks import NodeReport, check_island, check_node, executables
-from yeto.pool.pool_state import Survey
-from yeto.pool.probing import probe
+from yeto.pool.pool_state import PoolState
+from yeto.pool.probing import inspect_node
 from yeto.pool.remote import Remote, open_pool
 from yeto.pool.wheels import IMAGE_REQUIREMENT, MATH_REQUIREMENT, Platform, wheel_bundle
 from yeto.quant import hub
@@ -30,12 +31,21 @@ from yeto.tasks.built_in import NEED_MATH_VERIFY
 Say = Callable[[str], None]
 
 
+def _samples(report: NodeReport) -> bool:
+    return any(share.role == "sampler" for share in report.node.shares)
+
+
 def _extras(inputs: Inputs, samples: bool) -> tuple[str, ...]:
-    needs_math = samples and not NEED_MATH_VERIFY.isdisjoint(map(str.lower, inputs.data.trials))
-    return (MATH_REQUIREMENT,) * needs_math + (IMAGE_REQUIREMENT,) * bool(inputs.data.first_with_images)
+    """The packages that only this job needs on a node."""
+    extras = []
+    if samples and not NEED_MATH_VERIFY.isdisjoint(map(str.lower, inputs.data.trials)):
+        extras.append(MATH_REQUIREMENT)
+    if inputs.data.first_with_images:
+        extras.append(IMAGE_REQUIREMENT)
+    return tuple(extras)
 
 
-class Preflight(Survey):
+class Preflight(PoolState):
     def __init__(self, inventory: Inventory, remotes: dict[str, Remote], store: StoreAddress | None, say: Say) -> None:
         super().__init__(inventory, remotes)
         self.store = store
@@ -56,7 +66,7 @@ class Preflight(Survey):
         async def look(report: NodeReport, remote: Remote) -> None:
             address = self.addresses.get(report.node.name)
             keys = address.credentials_file if address else None
-            report.probe = await probe(
+            report.info = await inspect_node(
                 remote, card_commands(report.node.family), [*filter(None, [keys]), *executables(report.node)]
             )
             check_node(report, self.inventory.catalog, may_be_busy=report.node.name in may_be_busy)
@@ -82,65 +92,80 @@ class Preflight(Survey):
             return folder
 
         async def equip(report: NodeReport, remote: Remote) -> None:
-            samples = any(share.role == "sampler" for share in report.node.shares)
-            platform = Platform.of(report.seen, _extras(inputs, samples) if inputs else ())
+            platform = Platform.of(report.seen, _extras(inputs, _samples(report)) if inputs else ())
             if platform not in wheels:
                 wheels[platform] = asyncio.ensure_future(fetch(platform))
             bundles = [bundle for bundle in (own_code(), await wheels[platform]) if bundle]
             remote.private_folders = [await ship(bundle, report, remote) for bundle in bundles]
-            for name, bundle in functions.items() if samples else ():
-                report.functions[name] = f"{await ship(bundle, report, remote)}/{Path(name).name}"
+            if _samples(report):
+                for name, bundle in functions.items():
+                    report.functions[name] = f"{await ship(bundle, report, remote)}/{Path(name).name}"
 
         if self.passed:
             await self.on_each(equip)
 
     async def check_readiness(self, inputs: Inputs | None) -> None:
-        """With yeto's code on the nodes. A folder that a trainer's node can't find is sent through the store."""
+        """Run yeto's own checks on the nodes. A folder that a node needs and cannot find is sent through the store."""
         if not self.passed or self.store is None:
             return
         store = open_store(self.store)
-        trainers = [member.node.name for member in self.inventory.trainer.members] if inputs else []
         with scratch_folder(store) as scratch:
-            store.put(witness := f"{scratch}/witness", os.urandom(8))
+            witness = f"{scratch}/witness"
+            store.put(witness, os.urandom(8))
 
             async def ask(report: NodeReport, remote: Remote) -> None:
-                await self._ask(report, remote, witness, inputs, report.node.name in trainers)
+                await self._ask(report, remote, witness, inputs)
 
             await self.on_each(ask)
-            lacking = {name: inputs.folders.keys() - self.reports[name].folders.keys() for name in trainers if inputs}
-            if inputs and self.passed and any(lacking.values()):
-                for key in set().union(*lacking.values()):
-                    await self._send_through_store(inputs, key, [name for name, keys in lacking.items() if key in keys])
-                await self.on_each(ask, [name for name, keys in lacking.items() if keys and self.passed])
+            if not inputs or not self.passed:
+                return
+            nodes_to_ask_again = set()
+            for key in inputs.folders:
+                lacking = [name for name in self._model_nodes(inputs) if key not in self.reports[name].folders]
+                if lacking:
+                    await self._send_through_store(inputs, key, lacking)
+                    nodes_to_ask_again.update(lacking)
+            if self.passed:
+                await self.on_each(ask, nodes_to_ask_again)
 
-    async def _ask(self, report: NodeReport, remote: Remote, witness: str, inputs: Inputs | None, trains: bool) -> None:
+    def _model_nodes(self, inputs: Inputs) -> list[str]:
+        """The nodes that read the model's folder. In a run, samplers get their weights from the trainer."""
+        if not inputs.trains:
+            return list(self.reports)
+        return [member.node.name for member in self.inventory.trainer.members]
+
+    def _job_fields(self, report: NodeReport, inputs: Inputs) -> dict[str, Any]:
+        fields: dict[str, Any] = {"trains": inputs.trains}
+        if _samples(report):
+            fields["trial"] = (inputs.job, report.functions, list(inputs.data.trials.values()))
+        model_nodes = self._model_nodes(inputs)
+        if report.node.name in model_nodes:
+            fields["folders"] = inputs.folders
+        if report.node.name in model_nodes and inputs.trains:
+            fields["checkpoints"] = inputs.job.checkpoint.store
+            fields["count_model"] = not inputs.parameter_shapes and report.node.name == model_nodes[0]
+            fields["formats"] = plan_launch(self.inventory, inputs).formats if inputs.config else []
+        return fields
+
+    async def _ask(self, report: NodeReport, remote: Remote, witness: str, inputs: Inputs | None) -> None:
         access = self.access(report.node.name)
-        samples = any(share.role == "sampler" for share in report.node.shares)
-        questions = ReadinessRequest(
-            work_dir=report.seen.work_dir,
-            store=access.address,
-            witness=witness,
-            trial=(inputs.job, report.functions, list(inputs.data.trials.values())) if inputs and samples else None,
-            count_model=bool(inputs and not inputs.census and report.node is self.inventory.trainer.members[0].node),
-            checkpoints=inputs.job.checkpoint.store if inputs and trains else None,
-            folders=inputs.folders if inputs and trains else {},
-            formats=plan_launch(self.inventory, inputs).formats if inputs and inputs.config else [],
-        )
+        job_fields = self._job_fields(report, inputs) if inputs else {}
+        request = ReadinessRequest(work_dir=report.seen.work_dir, store=access.address, witness=witness, **job_fields)
         arguments = {
             "commands": [["{python}", "-m", "yeto.agent.readiness"]],
             "seconds": 86_400,
-            "stdin": questions.model_dump_json(),
+            "stdin": request.model_dump_json(),
         }
-        [result] = await remote.errand("run", arguments, variables=access.variables, seconds=None)
+        [result] = await remote.call("run", arguments, variables=access.variables, seconds=None)
         if result["status"] != 0:
             raise YetoError(f"yeto's code does not run there:\n{last_lines(result['output'], 6)}")
-        answers = ReadinessReport.model_validate(json.loads(result["output"].strip().rpartition("\n")[2]))
-        if answers.problem:
-            raise YetoError(answers.problem)
-        report.folders = answers.folders
+        readiness = ReadinessReport.model_validate(json.loads(result["output"].strip().rpartition("\n")[2]))
+        if readiness.problem:
+            raise YetoError(readiness.problem)
+        report.folders = readiness.folders
         if inputs:
-            inputs.config = inputs.config or answers.config
-            inputs.census = inputs.census or answers.census
+            inputs.config = inputs.config or readiness.config
+            inputs.parameter_shapes = inputs.parameter_shapes or readiness.parameter_shapes
 
     async def _send_through_store(self, inputs: Inputs, key: str, nodes: list[str]) -> None:
         source = inputs.folders[key]

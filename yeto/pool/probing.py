@@ -1,4 +1,4 @@
-"""One look at a node, which changes nothing there."""
+"""The inspection of a node, which changes nothing there."""
 
 import hashlib
 import time
@@ -37,12 +37,12 @@ class NodeInfo(BaseModel):
 
     @property
     def versions(self) -> dict[str, str]:
-        found = {
+        versions = {
             "python": self.python.rpartition(".")[0],
             "CANN": self.cann,
             **{name: self.packages.get(name) for name in VERSIONED},
         }
-        return {name: version for name, version in found.items() if version}
+        return {name: version for name, version in versions.items() if version}
 
     def facts(self, declared_interface: str | None) -> NodeFacts:
         arrived_on = (name for name, address in self.interfaces.items() if address and address == self.ssh_address)
@@ -59,12 +59,12 @@ class NodeInfo(BaseModel):
         return NodeFacts(address, interface, self.free_port, self.cores, caches, self.packages.get("vllm-ascend"))
 
 
-def probe_arguments(commands: list[list[str]], paths: Sequence[str] = ()) -> dict[str, Any]:
+def inspection_arguments(commands: list[list[str]], paths: Sequence[str] = ()) -> dict[str, Any]:
     return {"commands": commands, "first_port": FIRST_RENDEZVOUS_PORT, "paths": list(paths)}
 
 
-async def probe(remote: Remote, commands: list[list[str]], paths: Sequence[str] = ()) -> NodeInfo:
+async def inspect_node(remote: Remote, commands: list[list[str]], paths: Sequence[str] = ()) -> NodeInfo:
     await remote.connect()
     before = time.time()
-    reply = await remote.errand("probe", probe_arguments(commands, paths))
+    reply = await remote.call("inspect", inspection_arguments(commands, paths))
     return NodeInfo(**reply, clock_offset=reply["time"] - min(max(reply["time"], before), time.time()))

@@ -72,17 +72,13 @@ def _fixed_flags(node: Node, shared_folders: Sequence[str]) -> list[str]:
 
 
 def container_arguments(node: Node) -> list[str] | None:
-    """For a dry run. Of the family's devices and mounts, a launch passes those that the node has."""
+    """The container's command, for a dry run. Of the family's devices and mounts, a launch passes those that exist."""
+    if node.runtime == "host" or not node.image:
+        return None
     access = container_access(node.family, node.fabric, node.runtime)
-    found = [
-        *(f"--device={device}" for device in access.devices),
-        *(f"--volume={mount}:{mount}:ro" for mount in access.mounts),
-    ]
-    return (
-        [node.runtime, "run", *_fixed_flags(node, ()), *found, node.image]
-        if node.image and node.runtime != "host"
-        else None
-    )
+    devices = [f"--device={device}" for device in access.devices]
+    mounts = [f"--volume={mount}:{mount}:ro" for mount in access.mounts]
+    return [node.runtime, "run", *_fixed_flags(node, ()), *devices, *mounts, node.image]
 
 
 def container_script(node: Node, options: Sequence[str], command: Sequence[str], shared_folders: Sequence[str]) -> str:

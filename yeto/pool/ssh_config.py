@@ -31,8 +31,8 @@ class SshSettings:
 
 def _config_file(named: Path | None) -> Path | None:
     """ssh finds its config by the account's home, and everything else that a user runs goes by $HOME."""
-    own = Path.home() / ".ssh/config"
-    return named or (own if own.exists() and str(Path.home()) != pwd.getpwuid(os.getuid()).pw_dir else None)
+    in_home = Path.home() / ".ssh/config"
+    return named or (in_home if in_home.exists() and str(Path.home()) != pwd.getpwuid(os.getuid()).pw_dir else None)
 
 
 async def resolve(target: str, config: Path | None) -> SshSettings:
@@ -40,9 +40,10 @@ async def resolve(target: str, config: Path | None) -> SshSettings:
     values: dict[str, list[str]] = {}
     ssh = shutil.which("ssh")
     if ssh:
-        options = [*(["-F", str(file)] if (file := _config_file(config)) else []), *(["-l", user] if user else [])]
+        flags = {"-F": _config_file(config), "-l": user, "-p": port}
+        options = [word for flag, value in flags.items() if value for word in (flag, str(value))]
         process = await asyncio.create_subprocess_exec(
-            *(ssh, "-G", *options, *(["-p", str(port)] if port else []), "--", host),
+            *(ssh, "-G", *options, "--", host),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
@@ -50,7 +51,7 @@ async def resolve(target: str, config: Path | None) -> SshSettings:
         output, errors = await process.communicate()
         if process.returncode:
             raise YetoError(
-                f"ssh cannot read its config: {last_lines(errors.decode(errors='replace'), 2)} Mend that file."
+                f"ssh cannot read its config: {last_lines(errors.decode(errors='replace'), 2)} Fix that file."
             )
         for line in output.decode(errors="replace").splitlines():
             key, _, value = line.partition(" ")
@@ -93,12 +94,13 @@ def _settings(values: dict[str, list[str]], alias: str, port: int, user: str) ->
     known = (one("userknownhostsfile") or ("" if values else "~/.ssh/known_hosts")).split()
     if f"{pwd.getpwuid(os.getuid()).pw_dir}/.ssh/known_hosts" in known:
         known.append("~/.ssh/known_hosts")
+    proxy_command = one("proxycommand")
     return SshSettings(
         host=host,
         port=port,
         user=user,
         jump=one("proxyjump"),
-        proxy_command=expanded(command) if (command := one("proxycommand")) else None,
+        proxy_command=expanded(proxy_command) if proxy_command else None,
         identity_files=existing(
             values.get("identityfile") or [f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa")]
         ),

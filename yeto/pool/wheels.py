@@ -1,11 +1,11 @@
 """The light dependencies that a node lacks, as wheels for its platform. What it has is left alone."""
 
-import email
+import contextlib
+import functools
 import re
 import subprocess
 import sys
 import zipfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from yeto.errors import YetoError, last_lines
 from yeto.pool.bundles import Bundle
 from yeto.pool.home import cache_folder
 from yeto.pool.probing import NodeInfo
+from yeto.pool.resolver import Unresolvable, resolve, uv_platform
 
 NODE_REQUIREMENTS = (
     *("aiohttp>=3.9", "blake3>=1.0", "boto3>=1.37", "ml-dtypes>=0.4", "numpy>=1.24"),
@@ -40,8 +41,8 @@ class Platform:
     """Requirements that only this job has."""
 
     @classmethod
-    def of(cls, probe: NodeInfo, extras: tuple[str, ...] = ()) -> "Platform":
-        return cls(probe.python, probe.machine, probe.glibc, tuple(sorted(probe.packages.items())), extras)
+    def of(cls, info: NodeInfo, extras: tuple[str, ...] = ()) -> "Platform":
+        return cls(info.python, info.machine, info.glibc, tuple(sorted(info.packages.items())), extras)
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -84,86 +85,84 @@ class Platform:
             return False
 
 
-def _requirements_of(wheel: Path) -> list[Requirement]:
-    try:
-        with zipfile.ZipFile(wheel) as archive:
-            metadata = next(name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
-            return [
-                Requirement(line)
-                for line in email.message_from_bytes(archive.read(metadata)).get_all("Requires-Dist", [])
-            ]
-    except (zipfile.BadZipFile, StopIteration):
-        raise YetoError(f"{wheel} is not a whole wheel. Delete it, and fetch it again.") from None
-
-
-def _candidates(folder: Path, requirement: Requirement, platform: Platform) -> Iterator[tuple[Version, Path]]:
+def _find_wheel(folder: Path, name: str, version: Version, platform: Platform) -> Path | None:
     accepted = platform.accepts()
-    for wheel in folder.glob("*.whl"):
-        try:
-            name, version, _, wheel_tags = parse_wheel_filename(wheel.name)
-        except InvalidWheelFilename:
-            continue
-        if name == canonicalize_name(requirement.name) and version in requirement.specifier and accepted & wheel_tags:
-            # A second numpy would break the vendor's torch, so a wheel must do with the node's.
-            numpy = [each for each in _requirements_of(wheel) if each.name == "numpy" and platform.needs(each)]
-            if "numpy" not in dict(platform.packages) or all(map(platform.has, numpy)):
-                yield version, wheel
+    for wheel in sorted(folder.glob("*.whl")):
+        with contextlib.suppress(InvalidWheelFilename):
+            wheel_name, wheel_version, _, wheel_tags = parse_wheel_filename(wheel.name)
+            if (wheel_name, wheel_version) == (name, version) and accepted & wheel_tags:
+                return wheel
+    return None
 
 
-def _download(folder: Path, wanted: list[Requirement], platform: Platform) -> None:
-    numpy = dict(platform.packages).get("numpy")
-    command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", "--dest", str(folder)]
-    command += [
-        "--python-version",
-        platform.python,
-        "--implementation",
-        "cp",
-        *(f"--platform={name}" for name in platform.names()),
-    ]
-    command += [f"{each.name}{each.specifier}" for each in wanted]
-    if numpy and any(each.name == "ml-dtypes" for each in wanted):
-        command.append(f"numpy<={Version(numpy).base_version}")
+def _download(folder: Path, versions: dict[str, Version], platform: Platform) -> None:
+    command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+    command += ["--dest", str(folder), "--python-version", platform.python, "--implementation", "cp"]
+    command += [f"--platform={name}" for name in platform.names()]
+    command += [f"{name}=={version}" for name, version in versions.items()]
     result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     if result.returncode:
-        raise YetoError(
-            f"It lacks {', '.join(each.name for each in wanted)}, and pip could not fetch wheels for "
-            f"Python {platform.python} "
-            f"on {platform.machine}: {last_lines(result.stderr, 1)} Put them in a folder, and name it "
-            "under `wheelhouse:`."
-        )
+        raise Unresolvable(last_lines(result.stderr, 1))
+
+
+def _fetch_wheels(requirements: list[str], platform: Platform, folder: Path, may_download: bool) -> list[Path]:
+    """What is in the folder serves if it can, so that a second launch needs no network."""
+    attempt = functools.partial(
+        resolve,
+        requirements,
+        dict(platform.packages),
+        python=platform.python,
+        platform=uv_platform(platform.machine, platform.glibc),
+        wheels=folder,
+    )
+    try:
+        versions = attempt(use_index=False)
+    except Unresolvable:
+        if not may_download:
+            raise
+        versions = attempt(use_index=True)
+        _download(folder, versions, platform)
+    wheels = []
+    for name, version in versions.items():
+        wheel = _find_wheel(folder, name, version, platform)
+        if wheel is None:
+            raise Unresolvable(f"No wheel of {name} {version} fits the node.")
+        wheels.append(wheel)
+    return wheels
 
 
 def missing_wheels(platform: Platform, wheelhouse: Path | None) -> list[Path]:
+    """The wheels of what the node lacks, from the wheelhouse or else from a package index."""
+    requirements = [Requirement(text) for text in (*NODE_REQUIREMENTS, *platform.extras)]
+    lacking = [needed for needed in requirements if platform.needs(needed) and not platform.has(needed)]
+    if not lacking:
+        return []
+    for needed in lacking:
+        if needed.name == "numpy" and "numpy" in dict(platform.packages):
+            raise YetoError(f"Its numpy is too old for {needed}, and yeto never replaces it. Use a newer environment.")
+
     folder = wheelhouse or cache_folder() / "wheels" / "cp{}{}-{}".format(*platform.version, platform.machine)
-    chosen: dict[str, Path] = {}
-    level = [Requirement(text) for text in (*NODE_REQUIREMENTS, *platform.extras)]
-    while level := [
-        each
-        for each in level
-        if platform.needs(each) and not platform.has(each) and canonicalize_name(each.name) not in chosen
-    ]:
-        if "numpy" in dict(platform.packages) and (
-            numpy := next((each for each in level if each.name == "numpy"), None)
-        ):
-            raise YetoError(f"Its numpy is too old for {numpy}, and yeto never replaces it. Use a newer environment.")
-        absent = [each for each in level if not any(_candidates(folder, each, platform))]
-        if absent and not wheelhouse:
-            _download(folder, absent, platform)
-        for each in level:
-            best = max(_candidates(folder, each, platform), default=None)
-            if best is None:
-                raise YetoError(
-                    f"It lacks {each}, and {folder} has no wheel of it for Python {platform.python} on "
-                    f"{platform.machine}. Add one."
-                )
-            chosen[canonicalize_name(each.name)] = best[1]
-        level = [inner for each in level for inner in _requirements_of(chosen[canonicalize_name(each.name)])]
-    return list(chosen.values())
+    if not wheelhouse:
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        return _fetch_wheels([str(needed) for needed in requirements], platform, folder, may_download=not wheelhouse)
+    except Unresolvable as cause:
+        names = ", ".join(needed.name for needed in lacking)
+        target = f"Python {platform.python} on {platform.machine}"
+        if wheelhouse:
+            raise YetoError(
+                f"It lacks {names}, and {folder} has no wheel of it for {target}. Add one. {cause}"
+            ) from None
+        raise YetoError(
+            f"It lacks {names}, and no wheels for {target} could be fetched: {cause} "
+            "Put them in a folder, and name it under `wheelhouse:`."
+        ) from None
 
 
-def wheel_bundle(platform: Platform, wheelhouse: Path | None) -> Bundle | None:
+def _files_of(wheel: Path) -> dict[str, bytes]:
+    """A wheel's files, by their places on Python's path."""
     files = {}
-    for wheel in missing_wheels(platform, wheelhouse):
+    try:
         with zipfile.ZipFile(wheel) as archive:
             for name in archive.namelist():
                 place = re.sub(r"^[^/]+\.data/(purelib|platlib)/", "", name)
@@ -171,4 +170,13 @@ def wheel_bundle(platform: Platform, wheelhouse: Path | None) -> Bundle | None:
                 other_service = re.match(r"botocore/data/(?!s3/)[^/]+/", place)
                 if not name.endswith("/") and not re.match(r"[^/]+\.data/", place) and not other_service:
                     files[place] = archive.read(name)
+    except zipfile.BadZipFile:
+        raise YetoError(f"{wheel} is not a whole wheel. Delete it, and fetch it again.") from None
+    return files
+
+
+def wheel_bundle(platform: Platform, wheelhouse: Path | None) -> Bundle | None:
+    files: dict[str, bytes] = {}
+    for wheel in missing_wheels(platform, wheelhouse):
+        files |= _files_of(wheel)
     return Bundle("packages", files) if files else None

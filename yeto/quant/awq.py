@@ -53,7 +53,8 @@ def _find_mappings(document: Document, value: Any, place: Place) -> Iterator[_Ma
                 raise BadInput(f"{where}: {quoted(target)} is neither a module's name nor a valid `re:` pattern.")
         yield _Mapping(value["smooth_layer"], balance, where)
     elif isinstance(value, dict | list):
-        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        children = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, inner in children:
             yield from _find_mappings(document, inner, (*place, key))
 
 
@@ -104,21 +105,22 @@ def fold_factors(folder: Path, config: dict[str, Any], weights: dict[str, Weight
     rules = SmoothingRules(config, weights)
     folded = dict(weights)
     for module, factors in read_factors(folder).items():
-        own = [mapping for mapping in mappings if matches(mapping.smooth, module)]
-        if not own:
+        matching = [mapping for mapping in mappings if matches(mapping.smooth, module)]
+        if not matching:
             raise BadInput(
                 f"{folder / RECIPE}: no mapping smooths {module}, which has factors. Add one, or remove them."
             )
         try:
             smoothing = rules.at(module)
-            for mapping in own:
+            for mapping in matching:
                 _check_balance(mapping, module, smoothing, rules)
         except NotFoldable as reason:
             raise BadInput(
-                f"{own[0].where}: smoothing {module} would change the model's function: {reason}. "
+                f"{matching[0].where}: smoothing {module} would change the model's function: {reason}. "
                 "Remove that mapping and its factors."
             ) from None
-        if len(factors) != (width := weights[smoothing.divided[0]].shape[0]):
+        width = weights[smoothing.divided[0]].shape[0]
+        if len(factors) != width:
             raise BadInput(
                 f"{folder / SCALES}: {module} has {len(factors)} factors for {width} channels. Calibrate on this model."
             )

@@ -82,8 +82,8 @@ class Checkpoint:
         return cls(folder, config, tensors)
 
     def companions(self) -> dict[str, Path]:
-        found = (file for pattern in COMPANIONS for file in self.folder.glob(pattern) if file.is_file())
-        return {str(file.relative_to(self.folder)): file for file in sorted(found)}
+        files = (file for pattern in COMPANIONS for file in self.folder.glob(pattern) if file.is_file())
+        return {str(file.relative_to(self.folder)): file for file in sorted(files)}
 
 
 def _read_index(folder: Path) -> dict[str, str]:
@@ -108,12 +108,12 @@ def _read_index(folder: Path) -> dict[str, str]:
 
 
 def _check_index(folder: Path, listed: dict[str, str], tensors: dict[str, StoredTensor]) -> None:
-    found = {name: tensor.path.name for name, tensor in tensors.items()}
-    if found != listed:
-        name = min(name for name in found.keys() | listed.keys() if found.get(name) != listed.get(name))
+    actual = {name: tensor.path.name for name, tensor in tensors.items()}
+    if actual != listed:
+        name = min(name for name in actual.keys() | listed.keys() if actual.get(name) != listed.get(name))
         raise BadInput(
             f"{folder / INDEX}: disagrees with the files. It puts {name} in {listed.get(name, 'no file')}, but that "
-            f"tensor is in {found.get(name, 'no file')}. Take the index and the files from the same save."
+            f"tensor is in {actual.get(name, 'no file')}. Take the index and the files from the same save."
         )
 
 
@@ -133,14 +133,11 @@ def image_token(folder: Path) -> int:
 
 def stop_tokens(folder: Path) -> list[int]:
     """The tokens that end an answer. An engine that is told to skip generation_config.json misses some."""
-    generation = folder / "generation_config.json"
-    configs = [text_config(read_config(folder)), read_json_object(generation) if generation.exists() else {}]
-    found = [config.get("eos_token_id") for config in configs]
-    return sorted(
-        {
-            token
-            for listed in found
-            for token in (listed if isinstance(listed, list) else [listed])
-            if isinstance(token, int)
-        }
-    )
+    configs = [text_config(read_config(folder))]
+    if (folder / "generation_config.json").exists():
+        configs.append(read_json_object(folder / "generation_config.json"))
+    tokens: list[object] = []
+    for config in configs:
+        listed = config.get("eos_token_id")
+        tokens.extend(listed if isinstance(listed, list) else [listed])
+    return sorted({token for token in tokens if isinstance(token, int)})

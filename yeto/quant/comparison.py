@@ -41,8 +41,8 @@ def compare(first: str | Path, second: str | Path) -> Comparison:
     ours, theirs = (Checkpoint.open(locate(model)).tensors for model in (first, second))
     names = sorted(ours.keys() | theirs.keys())
     with ThreadPoolExecutor(min(usable_cores(), 16)) as pool:
-        found = pool.map(lambda name: _difference(name, ours.get(name), theirs.get(name)), names)
-        return Comparison(len(names), [difference for difference in found if difference])
+        differences = pool.map(lambda name: _difference(name, ours.get(name), theirs.get(name)), names)
+        return Comparison(len(names), [difference for difference in differences if difference])
 
 
 def _difference(name: str, ours: StoredTensor | None, theirs: StoredTensor | None) -> Difference | None:

@@ -143,7 +143,11 @@ def requant(
 
 
 def _require_all_files(target: Destination) -> None:
-    faults = [f"{file.name} {fault}" for file in target.layout.files if (fault := target.fault(file, resuming=False))]
+    faults = []
+    for file in target.layout.files:
+        fault = target.fault(file, resuming=False)
+        if fault:
+            faults.append(f"{file.name} {fault}")
     if faults:
         raise YetoError(
             f"{target.folder}: cannot be finalized: {some(faults)}. "

@@ -96,7 +96,7 @@ class Destination:
 
     def begin(self, files: list[OutputFile]) -> None:
         existing = next(folder for folder in (self.folder, *self.folder.absolute().parents) if folder.exists())
-        reusable = sum(path.stat().st_blocks * 512 for file in files if (path := self.partial(file)).exists())
+        reusable = sum(path.stat().st_blocks * 512 for path in map(self.partial, files) if path.exists())
         needed = sum(file.size for file in files) - reusable
         free = shutil.disk_usage(existing).free
         if needed > free:

@@ -51,9 +51,9 @@ class Layout:
         for output in sorted(outputs, key=lambda output: (output.file, -DTYPES[output.dtype].itemsize, output.name)):
             by_file.setdefault(output.file, []).append(output)
         files = []
-        for name, own in by_file.items():
-            header, offsets = build_header((output.name, output.dtype, output.shape) for output in own)
-            files.append(OutputFile(name, header, list(zip(own, offsets, strict=False)), offsets[-1]))
+        for name, in_file in by_file.items():
+            header, offsets = build_header((output.name, output.dtype, output.shape) for output in in_file)
+            files.append(OutputFile(name, header, list(zip(in_file, offsets, strict=False)), offsets[-1]))
         return cls(files, config, companions, carried)
 
     @property

@@ -68,6 +68,13 @@ class WeightBits:
         bits: int | None = next(by_name, None) or next(by_class, None)
         if bits is None:
             raise BadInput(
-                f"{self._where}: no config group targets {module}, which is stored quantized. Mend its targets."
+                f"{self._where}: no config group targets {module}, which is stored quantized. Fix its targets."
             )
         return bits
+
+
+def stored_format(config: dict[str, Any]) -> str:
+    """`w4a8` or `w8a8` for what `requant` writes, and `bf16` for any other model."""
+    groups = (config.get("quantization_config") or {}).get("config_groups") or {}
+    widths = [group.get("weights", {}).get("num_bits") for group in groups.values()]
+    return next((scheme for scheme, bits in WEIGHT_BITS.items() if bits in widths), "bf16")

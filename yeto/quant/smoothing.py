@@ -42,20 +42,20 @@ class SmoothingRules:
         self.family = family_of(config)
         self.layers: dict[str, list[str]] = {}
         for name in weights:
-            found = _LAYER.fullmatch(name)
-            if found:
-                self.layers.setdefault(found[1], []).append(found[2])
+            match = _LAYER.fullmatch(name)
+            if match:
+                self.layers.setdefault(match[1], []).append(match[2])
 
     def at(self, module: str) -> Smoothing:
-        found = _LAYER.fullmatch(module)
+        match = _LAYER.fullmatch(module)
         if f"{module}.weight" not in self.weights:
             raise NotFoldable("the model has no such module")
         if self.family.norm_offset is None:
             raise NotFoldable(f"the layers of model_type {model_type(self.config)!r} are not known to yeto")
-        if not found or is_vision(module):
+        if not match or is_vision(module):
             raise NotFoldable("it is not in a decoder layer")
-        layer = found[1]
-        part = found[2]
+        layer = match[1]
+        part = match[2]
         readers = [layer + name for name in self._readers(layer, part)]
         width = self.weights[f"{module}.weight"].shape[0]
         if not readers or any(name not in self.weights or self.weights[name].columns != width for name in readers):
@@ -76,7 +76,7 @@ class SmoothingRules:
         if part == "self_attn.v_proj" and self.family.plain_attention:
             return ["self_attn.o_proj.weight"]
         if part.endswith(".up_proj"):
-            if text_config(self.config).get("swiglu_limit") or model_type(self.config) == "glm5_next":
+            if text_config(self.config).get("swiglu_limit") or self.family.clamps_up_projection:
                 raise NotFoldable(
                     "this model clamps the up projection at swiglu_limit, and scaling would move the clamp"
                 )
@@ -86,12 +86,12 @@ class SmoothingRules:
     def _matrices(
         self, layer: str, blocks: tuple[str, ...], readers: re.Pattern[str], others: re.Pattern[str]
     ) -> list[str]:
-        found = []
+        matrices = []
         for name in self.layers[layer]:
             if name.startswith(blocks) and len(self.weights[layer + name].shape) > 1:
                 inner = name.partition(".")[2]
                 if readers.fullmatch(inner):
-                    found.append(name)
+                    matrices.append(name)
                 elif not others.fullmatch(inner):
                     raise NotFoldable(f"yeto cannot tell whether {layer}{name} reads its output")
-        return found
+        return matrices

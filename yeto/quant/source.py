@@ -73,7 +73,7 @@ class Source:
         if len(outputs) == len(self.weights):
             raise BadInput(
                 f"{self.checkpoint.folder}: has no linear that {scheme} quantizes; none matches {targeted.pattern}. "
-                "Check the model, or add its family to yeto/quant/families.py."
+                "Check the model, or add its family to yeto/families/."
             )
         config = {**self.config, "quantization_config": quantization_config(self.config, scheme)}
         return Layout.of(outputs, config, self.checkpoint.companions(), [])

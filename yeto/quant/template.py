@@ -14,6 +14,7 @@ from yeto.quant.source import Source, require_matrix
 from yeto.quant.tensor_file import FLOATS, StoredTensor
 from yeto.quant.weights import Weight, stored_weights
 
+_DTYPES_THAT_HOLD = {"codes": ("I8",), "scales": ("BF16", "F32"), "values": FLOATS}
 _SAME_IN_BOTH = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "tie_word_embeddings")
 
 
@@ -51,9 +52,7 @@ def template_layout(source: Source, folder: Path) -> Layout:
             raise another_model(f"its {name} is {list(tensor.shape)}, and the source's {owner} is {list(weight.shape)}")
         if holds != "values":
             require_matrix(weight)
-        if tensor.dtype != weight.dtype and tensor.dtype not in {"codes": ("I8",), "scales": ("BF16", "F32")}.get(
-            holds, FLOATS
-        ):
+        if tensor.dtype != weight.dtype and tensor.dtype not in _DTYPES_THAT_HOLD[holds]:
             raise another_model(f"its {name} is {tensor.dtype}, which cannot hold the source's {holds}")
         width = 0 if holds == "values" else bits.of(owner.removesuffix(".weight"))
         outputs.append(Output(name, tensor.dtype, tensor.shape, tensor.path.name, weight, holds, width))
@@ -81,10 +80,6 @@ def _role(template: Checkpoint, tensor: StoredTensor) -> tuple[str, Literal["val
 
 def _in_trained_layers(carried: list[str], source: Source) -> list[str]:
     """Linears that would serve the template's old values among trained ones. A whole dropped layer is no such case."""
-    layer = re.compile(r".*\blayers\.\d+\.")
-    trained = {found[0] for name in source.weights if (found := layer.match(name))}
-    return [
-        name
-        for name in carried
-        if name.endswith("_proj.weight") and (found := layer.match(name)) and found[0] in trained
-    ]
+    matches = (re.match(r".*\blayers\.\d+\.", name) for name in source.weights)
+    trained_layers = tuple({match[0] for match in matches if match})
+    return [name for name in carried if name.endswith("_proj.weight") and name.startswith(trained_layers)]

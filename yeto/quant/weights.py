@@ -163,12 +163,12 @@ def model_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
     stored = stored_weights(checkpoint)
     weights: dict[str, Weight] = {}
     for name, weight in stored.items():
-        block, found, part = name.rpartition(f".{family.block}.")
+        block, separator, part = name.rpartition(f".{family.block}.")
         pair = next((pair for pair in (family.fused, FamilyLayout.fused) if part in pair), None)
-        if not found or pair is None:
+        if not separator or pair is None:
             weights[name] = weight
             continue
-        prefix = block + found
+        prefix = block + separator
         if not all(prefix + fused_name in stored for fused_name in pair):
             raise BadInput(f"{checkpoint.folder}: {prefix} has only one of {' and '.join(pair)}. Save the model again.")
         transposed = _is_transposed(checkpoint, *(stored[prefix + fused_name] for fused_name in pair))
@@ -177,9 +177,14 @@ def model_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
         rows = out // len(projections)
         for expert in range(experts):
             for position, projection in enumerate(projections):
-                own = f"{prefix}experts.{expert}.{projection}.weight"
-                weights[own] = replace(
-                    weight, name=own, shape=(rows, into), slab=expert, first_row=position * rows, transposed=transposed
+                split_name = f"{prefix}experts.{expert}.{projection}.weight"
+                weights[split_name] = replace(
+                    weight,
+                    name=split_name,
+                    shape=(rows, into),
+                    slab=expert,
+                    first_row=position * rows,
+                    transposed=transposed,
                 )
     return weights
 

@@ -35,10 +35,14 @@ class Piece(NamedTuple):
 
 
 def pieces(output: Output, elements: int) -> Iterator[Piece]:
+    """Cut a tensor into pieces of about `elements` values. Codes and scales are cut between rows."""
     weight = output.weight
-    total, step = (
-        (weight.elements, elements) if output.holds == "values" else (weight.rows, max(1, elements // weight.columns))
-    )
+    if output.holds == "values":
+        total = weight.elements
+        step = elements
+    else:
+        total = weight.rows
+        step = max(1, elements // weight.columns)
     return (Piece(output, start, min(start + step, total)) for start in range(0, total, step))
 
 
@@ -118,14 +122,16 @@ class FileWriter:
         offset = self.placed[piece.output.name][1] + piece.start * unit
         write_at(descriptor, data, offset)
         written = data.nbytes
-        if scales is not None and (partner := self.placed.get(f"{piece.output.name}_scale")):
-            scales = scales.astype(DTYPES[partner[0].dtype], copy=False)
-            write_at(descriptor, scales, partner[1] + piece.start * scales.itemsize)
+        if scales is not None and f"{piece.output.name}_scale" in self.placed:
+            scale_output, scale_offset = self.placed[f"{piece.output.name}_scale"]
+            scales = scales.astype(DTYPES[scale_output.dtype], copy=False)
+            write_at(descriptor, scales, scale_offset + piece.start * scales.itemsize)
             written += scales.nbytes
         with self.lock:
             self.advance(written)
             self.unflushed += written
-            flush, self.unflushed = (self.unflushed, 0) if self.unflushed >= _FLUSH_BYTES else (0, self.unflushed)
+            flush = self.unflushed if self.unflushed >= _FLUSH_BYTES else 0
+            self.unflushed -= flush
         if flush and hasattr(os, "posix_fadvise"):
             # This starts the write-back now. The kernel would wait until gigabytes were dirty.
             os.posix_fadvise(descriptor, max(0, offset - flush), min(flush, offset), os.POSIX_FADV_DONTNEED)

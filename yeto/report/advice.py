@@ -11,42 +11,43 @@ HIGH_KL = 0.1
 
 
 def _mean(records: list[Metrics], name: str) -> float | None:
-    values = [value for record in records if (value := record.get(name)) is not None]
-    return statistics.fmean(values) if values else None
+    values = [record.get(name) for record in records]
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
 
 
 def warnings_of(recent: list[Metrics]) -> list[str]:
     """The last few steps, against the first few of `recent`."""
     if len(recent) < _WINDOW:
         return []
-    found = []
+    warnings = []
     before = recent[:_WINDOW]
     now = recent[-_WINDOW:]
     kl = _mean(now, "rollout_corr/kl") or 0
     earlier_kl = _mean(before, "rollout_corr/kl") or 0
     if kl > HIGH_KL:
         trend = f"has risen from {earlier_kl:.3f} to" if kl > 1.5 * earlier_kl else "is"
-        found.append(f"The KL from sampler to trainer {trend} {kl:.3f}. Lower optimizer.lr or rollout.staleness.")
+        warnings.append(f"The KL from sampler to trainer {trend} {kl:.3f}. Lower optimizer.lr or rollout.staleness.")
     entropy = _mean(now, "actor/entropy")
     earlier = _mean(before, "actor/entropy")
     if entropy is not None and earlier and entropy < earlier / 4:
-        found.append(
+        warnings.append(
             f"The entropy has collapsed from {earlier:.2f} to {entropy:.2f}. Lower optimizer.lr, "
             "or set algorithm.entropy_bonus."
         )
     alike = _mean(now, "reward/alike_groups") or 0
     if alike > 0.9:
-        found.append(
+        warnings.append(
             f"In {alike:.0%} of the groups all answers score alike, which teaches nothing. Check the reward, "
             "or the data's difficulty."
         )
     truncated = _mean(now, "response_length/clip_ratio") or 0
     if truncated > 0.5:
-        found.append(f"{truncated:.0%} of the answers are truncated. Raise rollout.max_new_tokens.")
+        warnings.append(f"{truncated:.0%} of the answers are truncated. Raise rollout.max_new_tokens.")
     skipped = sum(record.get("actor/skipped") or 0 for record in now)
     if skipped:
-        found.append(f"{skipped} recent updates were skipped, as their gradient was not finite. Lower optimizer.lr.")
-    return found
+        warnings.append(f"{skipped} recent updates were skipped, as their gradient was not finite. Lower optimizer.lr.")
+    return warnings
 
 
 def limit_sentence(state: RunState, recent: list[Metrics], swap_share: float) -> str | None:
@@ -71,14 +72,15 @@ def limit_sentence(state: RunState, recent: list[Metrics], swap_share: float) ->
         return "Sampling and training are in balance. To go faster, add nodes to both."
     training = len(state.nodes_of(state.spec.trainer.name))
     sampling = sum(len(state.nodes_of(island.name)) for island in state.spec.islands if island.role == "sampler")
-    work = training * (1 - trainer_idle), sampling * (1 - sampler_idle)
-    moves = abs(
-        training - min(max(round((training + sampling) * work[0] / (sum(work) or 1)), 1), training + sampling - 1)
-    )
-    slow, other, idle = (
-        ("sampling", "the trainer idles", trainer_idle)
-        if trainer_idle > _IDLE
-        else ("training", "the samplers idle", sampler_idle)
-    )
+    training_work = training * (1 - trainer_idle)
+    all_work = training_work + sampling * (1 - sampler_idle)
+    ideal_trainers = round((training + sampling) * training_work / (all_work or 1))
+    moves = abs(training - min(max(ideal_trainers, 1), training + sampling - 1))
+    if trainer_idle > _IDLE:
+        slow = "sampling"
+        evidence = f"the trainer idles {trainer_idle:.0%}"
+    else:
+        slow = "training"
+        evidence = f"the samplers idle {sampler_idle:.0%}"
     fix = f"Move {moves} node{'s' * (moves > 1)} to {slow}." if moves else f"Add a node for {slow}."
-    return f"{slow.capitalize()} limits the run: {other} {idle:.0%}. {fix}"
+    return f"{slow.capitalize()} limits the run: {evidence}. {fix}"

@@ -67,11 +67,17 @@ def audit_run(journal: Journal) -> Audit:
             if journal.refresh().releases.get(release.format) == release:
                 audit.found("bad_releases", problem)
     _check_checkpoints(audit, journal, state)
-    for node, beat in read_heartbeats(run, state).items() if state.end else ():
+    if state.end:
+        _check_nothing_runs(audit, journal, state)
+    return audit
+
+
+def _check_nothing_runs(audit: Audit, journal: Journal, state: RunState) -> None:
+    run = journal.run
+    for node, beat in read_heartbeats(run, state).items():
         ended = run.store.get_with_age(run.journal_key(state.entries - 1))
         if beat and ended and any(worker.pids for worker in beat[0].workers.values()) and ended[1] - beat[1] > 10:
             audit.found("left_running", f"{node} still had workers more than 10 s after the run's end.")
-    return audit
 
 
 def _check_prompts(audit: Audit, entries: list[Entry], state: RunState) -> None:
@@ -139,7 +145,9 @@ def _release_problems(stream: Stream, release: Released) -> Iterator[str]:
 def _check_checkpoints(audit: Audit, journal: Journal, state: RunState) -> None:
     """By their sizes, since reading them would take as long as a restart. A mount that is not here is left out."""
     store = checkpoint_store(journal.run, state.spec.job)
-    for checkpoint in state.checkpoints if store is journal.run.store or store.folders("") else ():
+    if store is not journal.run.store and not store.folders(""):
+        return
+    for checkpoint in state.checkpoints:
         folder = checkpoint_folder(journal.run, checkpoint.key)
         sizes = dict(store.objects(folder))
         try:

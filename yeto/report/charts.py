@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from yeto.exchange.entries import End, Exclude, JournalRecord, Launch, Start
+from yeto.exchange.entries import End, Entry, Exclude, JournalRecord, Launch, Start
 from yeto.exchange.journal import Journal
 from yeto.exchange.metrics import Metrics, read_metrics
 from yeto.exchange.validations import read_validations
@@ -64,52 +64,53 @@ def _line(name: str, colour: str, points: list[tuple[Any, Any]], **style: str) -
     }
 
 
+def _islands_ended_by(entry: Entry, running: list[str]) -> list[str]:
+    if isinstance(entry, Start):
+        return [entry.island] if entry.island in running else []
+    if isinstance(entry, End) or (isinstance(entry, Launch) and not entry.kept):
+        return running
+    return []
+
+
 def _timeline(run: History, colour: str) -> list[Figure]:
-    """A bar for each incarnation, and a cross at each fault."""
+    """A bar for each start of an island, and a cross at each fault."""
     bars = []
     crosses = []
-    since = dict[str, float]()
+    running_since: dict[str, float] = {}
     for record in run.records:
         entry = record.entry
         minute = (record.time - run.records[0].time) / 60
-        over = (
-            [entry.island]
-            if isinstance(entry, Start)
-            else list(since)
-            if isinstance(entry, End) or (isinstance(entry, Launch) and not entry.kept)
-            else []
-        )
-        bars += [(island, start, minute) for island in over if (start := since.pop(island, None)) is not None]
+        for island in _islands_ended_by(entry, list(running_since)):
+            bars.append((island, running_since.pop(island), minute))
         if isinstance(entry, Start) and entry.nodes:
-            since[entry.island] = minute
+            running_since[entry.island] = minute
         if isinstance(entry, Start | Exclude) and entry.fault:
             crosses.append((entry.island if isinstance(entry, Start) else entry.node, minute, entry.fault.what))
-    bars += [(island, start, minute) for island, start in since.items()]
-    labels = [[_text(f"{run.name}: {event[0]}") for event in own] for own in (bars, crosses)]
-    spans = {"base": [start for _, start, _ in bars], "x": [end - start for _, start, end in bars]}
-    marks = {"x": [minute for _, minute, _ in crosses], "hovertext": [_text(what) for _, _, what in crosses]}
-    return [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "y": labels[0],
-            "name": "",
-            "marker": {"color": colour, "line": {"color": "white", "width": 2}},
-            **spans,
-        },
-        {
-            "mode": "markers",
-            "y": labels[1],
-            "name": "fault",
-            "marker": {"symbol": "x", "size": 12, "color": "black"},
-            **marks,
-        },
-    ]
+    bars += [(island, start, minute) for island, start in running_since.items()]
+
+    bar_trace = {
+        "type": "bar",
+        "orientation": "h",
+        "name": "",
+        "marker": {"color": colour, "line": {"color": "white", "width": 2}},
+        "y": [_text(f"{run.name}: {island}") for island, _, _ in bars],
+        "base": [start for _, start, _ in bars],
+        "x": [end - start for _, start, end in bars],
+    }
+    fault_trace = {
+        "mode": "markers",
+        "name": "fault",
+        "marker": {"symbol": "x", "size": 12, "color": "black"},
+        "y": [_text(f"{run.name}: {place}") for place, _, _ in crosses],
+        "x": [minute for _, minute, _ in crosses],
+        "hovertext": [_text(what) for _, _, what in crosses],
+    }
+    return [bar_trace, fault_trace]
 
 
 def figures(runs: list[History]) -> list[Figure]:
     coloured = [(run, _COLOURS[number % len(_COLOURS)]) for number, run in enumerate(runs)]
-    found = [
+    charts = [
         _figure(
             title,
             [
@@ -131,7 +132,7 @@ def figures(runs: list[History]) -> list[Figure]:
             for at, (name, points) in enumerate(curves.items())
         ]
     if held_out:
-        found.insert(1, _figure("Reward on held-out rows", held_out, showlegend=True))
+        charts.insert(1, _figure("Reward on held-out rows", held_out, showlegend=True))
     traces = [trace for run, colour in coloured for trace in _timeline(run, colour)]
     layout = {"showlegend": False, "barmode": "overlay", "yaxis": {"automargin": True, "type": "category"}}
-    return [*found, _figure("Islands and their faults", traces, "minutes", **layout)]
+    return [*charts, _figure("Islands and their faults", traces, "minutes", **layout)]

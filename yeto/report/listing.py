@@ -40,5 +40,5 @@ def _summary(run: Run) -> RunSummary | None:
 def list_runs(store: Store) -> list[RunSummary]:
     """The newest first."""
     with ThreadPoolExecutor(8) as pool:
-        found = pool.map(_summary, (Run(store, name) for name in store.folders(RUNS)))
-        return sorted(filter(None, found), key=lambda summary: -summary.launched)
+        summaries = pool.map(_summary, (Run(store, name) for name in store.folders(RUNS)))
+        return sorted(filter(None, summaries), key=lambda summary: -summary.launched)

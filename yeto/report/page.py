@@ -18,8 +18,8 @@ _SHOWN = 4
 
 def _best_and_worst(journal: Journal) -> list[Sample]:
     with contextlib.suppress(BadInput):  # there may be no step yet
-        found = sorted(read_samples(journal, None), key=lambda sample: -sample.reward)
-        return found[:_SHOWN] + found[_SHOWN:][-_SHOWN:]
+        samples = sorted(read_samples(journal, None), key=lambda sample: -sample.reward)
+        return samples[:_SHOWN] + samples[_SHOWN:][-_SHOWN:]
     return []
 
 

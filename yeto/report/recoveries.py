@@ -17,7 +17,7 @@ class Recovery:
 
 
 def recoveries(records: list[JournalRecord]) -> list[Recovery]:
-    found: list[Recovery] = []
+    recovered: list[Recovery] = []
     last_step: float | None = None
     pending: list[tuple[float, Start | Exclude]] = []
 
@@ -26,7 +26,7 @@ def recoveries(records: list[JournalRecord]) -> list[Recovery]:
             assert entry.fault
             action = f"restarted {entry.island}" if isinstance(entry, Start) else f"went on without {entry.node}"
             lost = None if now is None else now - (last_step or time)
-            found.append(
+            recovered.append(
                 Recovery(time, entry.fault.node, entry.fault.what, entry.fault.remedy or entry.fault.kind, action, lost)
             )
         pending.clear()
@@ -39,4 +39,4 @@ def recoveries(records: list[JournalRecord]) -> list[Recovery]:
             close(record.time)
             last_step = record.time
     close(None)
-    return found
+    return recovered

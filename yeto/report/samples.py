@@ -2,8 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
-from yeto.algorithms.advantages import advantages_of
+from yeto.algorithms.advantages import step_advantages
 from yeto.errors import BadInput
 from yeto.exchange.entries import Step
 from yeto.exchange.journal import Journal
@@ -18,7 +19,7 @@ class Sample:
     row: int
     """From 1, among the rows that were kept."""
     island: str
-    prompt: list[dict[str, str]]
+    prompt: list[dict[str, Any]]
     ground_truth: object
     answer: str
     reward: float
@@ -29,7 +30,7 @@ class Sample:
 
 
 def _find_step(journal: Journal, number: int) -> Step:
-    """Steps are entered in order, so the journal can be halved."""
+    """Steps are appended in order, so the journal can be halved."""
     low = 0
     high = journal.state.step_entry + 1
     while True:
@@ -50,8 +51,9 @@ def read_samples(journal: Journal, number: int | None) -> list[Sample]:
     number = state.entered_steps if number is None else number
     if not 1 <= number <= state.entered_steps:
         raise BadInput(f"The run {run.name} has no step {number}: it has taken {state.entered_steps}.")
+    step = _find_step(journal, number)
     with ThreadPoolExecutor(16) as pool:
-        keys = [run.sample_key(at.shard, at.position) for at in _find_step(journal, number).groups]
+        keys = [run.sample_key(place.shard, place.position) for place in step.groups]
         groups = [group for group in pool.map(lambda key: read(Group, run.store, key), keys) if group]
     if not groups:
         raise BadInput(f"The samples of step {number} are gone, as every kept checkpoint is later. Name a later step.")
@@ -70,6 +72,6 @@ def read_samples(journal: Journal, number: int | None) -> list[Sample]:
             answer.truncated,
             answer.extras,
         )
-        for group in groups
-        for answer, advantage in zip(group.answers, advantages_of(group, state.spec.job), strict=True)
+        for group, advantages in zip(groups, step_advantages(step, groups, state.spec.job), strict=True)
+        for answer, advantage in zip(group.answers, advantages, strict=True)
     ]

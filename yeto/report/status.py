@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 
 from yeto.exchange.entries import Fault, IslandSpec
-from yeto.exchange.heartbeats import STALE_AFTER_S, Beats, Progress, cost_so_far, recent_heartbeats
+from yeto.exchange.heartbeats import STALE_AFTER_S, Beats, Progress, Worker, cost_so_far, recent_heartbeats
 from yeto.exchange.journal import Journal
 from yeto.exchange.metrics import Metrics, island_kl, read_metrics
 from yeto.exchange.state import RunState, shard_name
@@ -110,7 +110,9 @@ def read_status(journal: Journal) -> Status:
     overall = overall_state(state, silent)
     pace = statistics.median(record["timing_s/step"] or 0 for record in recent[-_PACE_STEPS:]) if recent else None
     last_validations = set(state.last_validations.values()) | {part.step for part in state.validations}
-    validated = read_validations(run, None if state.validations else last_validations) if last_validations else []
+    validated = []
+    if last_validations:
+        validated = read_validations(run, None if state.validations else last_validations)
     return Status(
         run=run.name,
         store=run.store.url,
@@ -118,7 +120,7 @@ def read_status(journal: Journal) -> Status:
         step=step,
         steps=steps,
         waiting_for=None if state.end else _waiting_for(state, islands, silent if overall == "stalled" else []),
-        reason=(state.end.reason or None) if state.end else None,
+        reason=state.end.reason if state.end and state.end.reason else None,
         reward=recent[-1]["reward/mean"] if recent else None,
         reward_trend=[record["reward/mean"] or 0 for record in recent],
         validation=[record for record in validated if record["step"] == validated[-1]["step"]],
@@ -145,65 +147,83 @@ def _waiting_for(state: RunState, islands: list[IslandStatus], silent: list[str]
 
 
 def _most(accounts: list[Progress], name: str) -> float | None:
-    return max((value for progress in accounts if (value := getattr(progress, name)) is not None), default=None)
+    values = [getattr(progress, name) for progress in accounts]
+    return max((value for value in values if value is not None), default=None)
+
+
+def _current_workers(state: RunState, island: IslandSpec, beats: Beats) -> dict[str, Worker]:
+    """By node, the workers of the island's latest start."""
+    workers = {}
+    for node in state.nodes_of(island.name):
+        beat = beats[node]
+        worker = beat[0].workers.get(island.name) if beat else None
+        if worker and worker.incarnation == state.incarnations.get(island.name):
+            workers[node] = worker
+    return workers
+
+
+def _island_state(state: RunState, island: IslandSpec, is_silent: bool, is_ready: bool) -> str:
+    if state.end:
+        return state.end.state
+    if not state.nodes_of(island.name):
+        is_healthy_spare = not island.usual_nodes and not island.cards.keys() & state.excluded
+        return "spare" if is_healthy_spare else "down"
+    if is_silent:
+        return "stalled"
+    return "running" if is_ready else "starting"
+
+
+def _unmerged(state: RunState, island: IslandSpec, workers: dict[str, Worker]) -> int:
+    count = 0
+    for node, worker in workers.items():
+        merged = state.positions.get(shard_name(island.sampler_name(node), worker.incarnation), 0)
+        count += max(0, worker.progress.groups - merged)
+    return count
 
 
 def _island(
     state: RunState, island: IslandSpec, beats: Beats, silent: list[str], recent: list[Metrics]
 ) -> IslandStatus:
     nodes = state.nodes_of(island.name)
-    trains = island.role == "trainer"
-    workers = {
-        node: worker
-        for node in nodes
-        if (beat := beats[node])
-        and (worker := beat[0].workers.get(island.name))
-        and worker.incarnation == state.incarnations.get(island.name)
-    }
-    accounts = [worker.progress for worker in workers.values()][
-        : 1 if trains else None
-    ]  # only a trainer's first gives one
-    oldest = min(accounts, key=lambda each: each.release or 0, default=None)
-    ready = len(workers) == len(nodes) and all(each.ready for each in accounts)
+    workers = _current_workers(state, island, beats)
+    accounts = [worker.progress for worker in workers.values()]
+    if island.role == "trainer":
+        accounts = accounts[:1]  # only its first node gives one
+    oldest = min(accounts, key=lambda progress: progress.release or 0, default=None)
+    is_ready = len(workers) == len(nodes) and all(progress.ready for progress in accounts)
     is_silent = any(node in silent for node in nodes)
+
+    seconds = sum(record["timing_s/step"] or 0 for record in recent)
+    idle_share: float | None
+    if island.role == "trainer" and seconds:
+        groups_per_s = len(recent) * state.spec.job.rollout.prompts_per_step / seconds
+        idle_share = sum(record["timing_s/gen"] or 0 for record in recent) / seconds
+    else:
+        groups_per_s = sum(progress.groups_per_s or 0 for progress in accounts)
+        idle_share = _most(accounts, "idle_share")
+
     samplers = set(island.samplers(nodes))
-    resting = "spare" if not island.usual_nodes and not island.cards.keys() & state.excluded else "down"
-    unread = (
-        each.progress.groups - state.positions.get(shard_name(island.sampler_name(node), each.incarnation), 0)
-        for node, each in workers.items()
-    )
-    seconds = sum(each["timing_s/step"] or 0 for each in recent)
+    kl_name = island_kl(island.name)
+    engine_restarts = sum(progress.engine_restarts for progress in accounts)
     return IslandStatus(
         name=island.name,
         role=island.role,
-        state=state.end.state
-        if state.end
-        else resting
-        if not nodes
-        else "stalled"
-        if is_silent
-        else "running"
-        if ready
-        else "starting",
+        state=_island_state(state, island, is_silent, is_ready),
         family=island.family,
         format=island.format,
         nodes=nodes,
         cards=sum(island.cards[node] for node in nodes),
         release=oldest.release if oldest else None,
         digest=oldest.digest if oldest else None,
-        restarts=max(0, state.starts.get(island.name, 0) - 1) + sum(each.engine_restarts for each in accounts),
+        restarts=max(0, state.starts.get(island.name, 0) - 1) + engine_restarts,
         pids=[pid for node, worker in workers.items() if node not in silent for pid in worker.pids],
         waiting_for=oldest.waiting_for if oldest and not state.end and not is_silent else None,
-        groups_per_s=len(recent) * state.spec.job.rollout.prompts_per_step / seconds
-        if trains and seconds
-        else sum(each.groups_per_s or 0 for each in accounts) or None,
-        idle_share=sum(each["timing_s/gen"] or 0 for each in recent) / seconds
-        if trains and seconds
-        else _most(accounts, "idle_share"),
+        groups_per_s=groups_per_s or None,
+        idle_share=idle_share,
         backlog=sum(grant.sampler in samplers for grant in state.open.values()),
-        unmerged=sum(max(0, each) for each in unread),
-        problem=next((each.problem for each in accounts if each.problem), None),
+        unmerged=_unmerged(state, island, workers),
+        problem=next((progress.problem for progress in accounts if progress.problem), None),
         swap_share=_most(accounts, "swap_share"),
         probe_gap=_most(accounts, "probe_gap"),
-        kl=next((each[name] for each in reversed(recent) if (name := island_kl(island.name)) in each), None),
+        kl=next((record[kl_name] for record in reversed(recent) if kl_name in record), None),
     )

@@ -49,24 +49,30 @@ class Copier:
         self._validations: set[str] = set()
 
     def copy_news(self) -> None:
-        run = self._journal.run
+        """Send each sink the steps and validations that it has not had."""
         state = self._journal.refresh()
-        records = read_metrics(run, range(self.steps + 1, state.trained_steps + 1))
-        news: list[tuple[int, dict[str, Any]]] = [
-            (step, {k: v for k, v in record.items() if v is not None and k != "step"})
-            for step, record in enumerate(records, self.steps + 1)
-        ]
-        for record in read_validations(run) if state.spec.held_out and (news or state.end) else ():
-            if str(record) not in self._validations:
-                self._validations.add(str(record))
-                scores = {k: v for k, v in record.items() if k.startswith(("reward", "pass@")) and v is not None}
-                news.append(
-                    (
-                        int(str(record["step"])),
-                        {f"val/{record['data_source']}/{record['format']}/{k}": v for k, v in scores.items()},
-                    )
-                )
+        steps = range(self.steps + 1, state.trained_steps + 1)
+        news: list[tuple[int, dict[str, Any]]] = []
+        for step, record in zip(steps, read_metrics(self._journal.run, steps), strict=True):
+            news.append((step, {name: value for name, value in record.items() if value is not None and name != "step"}))
+        if state.spec.held_out and (news or state.end):
+            news += self._new_validations()
         for sink in self._sinks:
             for step, values in news:
                 sink(step, values)
         self.steps = state.trained_steps
+
+    def _new_validations(self) -> list[tuple[int, dict[str, Any]]]:
+        news = []
+        for record in read_validations(self._journal.run):
+            if str(record) in self._validations:
+                continue
+            self._validations.add(str(record))
+            prefix = f"val/{record['data_source']}/{record['format']}"
+            scores = {
+                f"{prefix}/{name}": value
+                for name, value in record.items()
+                if name.startswith(("reward", "pass@")) and value is not None
+            }
+            news.append((int(str(record["step"])), scores))
+        return news

@@ -20,7 +20,7 @@ _TOKEN_COUNTS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\S* (\S+)$"
 
 
 class EngineError(YetoError):
-    """The engine failed. A restart may mend it."""
+    """The engine failed. A restart may fix it."""
 
 
 class RequestRefused(EngineError):
@@ -42,6 +42,7 @@ class Completion:
 def _completion(choice: Any) -> Completion:
     if choice["finish_reason"] == "abort" and not choice["token_ids"]:
         return Completion([], [], "", "abort")
+    # The chat route and the completions route shape their replies differently.
     text = (choice["message"]["content"] or "") if "message" in choice else choice["text"]
     scored = choice["logprobs"]
     logprobs = [entry["logprob"] for entry in scored["content"]] if "content" in scored else scored["token_logprobs"]
@@ -96,8 +97,13 @@ def _parameters(
     return {"n": n, "max_tokens": max_tokens, "stop_token_ids": stop_tokens, **drawing}
 
 
-def _sampling(**how: Any) -> dict[str, Any]:
-    return {"model": MODEL_NAME, "return_token_ids": True, "return_tokens_as_token_ids": True, **_parameters(**how)}
+def _sampling(**sampling: Any) -> dict[str, Any]:
+    return {
+        "model": MODEL_NAME,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+        **_parameters(**sampling),
+    }
 
 
 class EngineClient:
@@ -112,7 +118,8 @@ class EngineClient:
             if response.status != 200:
                 # Weights that give NaN get a 400 as well, and that is no fault of the request.
                 refused = response.status == 400 and "Out of range float" not in text
-                raise (RequestRefused if refused else EngineError)(f"{path} answered {response.status}: {text[:500]}")
+                error_class = RequestRefused if refused else EngineError
+                raise error_class(f"{path} answered {response.status}: {text[:500]}")
             return json.loads(text)
         except (aiohttp.ClientError, ValueError) as error:
             raise EngineError(f"The engine did not answer {path}: {error}") from None

@@ -35,7 +35,7 @@ def collapse(tokens: list[int], spans: Sequence[tuple[int, int]], mark: int) -> 
     return collapsed
 
 
-class PicturedPrompt:
+class ImagePrompt:
     def __init__(self, chat: dict[str, Any], images: Sequence[bytes]) -> None:
         self._urls = list(map(_data_url, images))
         self._chat = chat | {"messages": _with_images(chat["messages"], self._urls)}

@@ -10,7 +10,7 @@ from yeto.config.nodes import slug
 from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.records import Malformed, Record, read
 from yeto.exchange.releases.mirror import Mirror
-from yeto.hardware.failures import diagnose
+from yeto.hardware.failures import signatures
 from yeto.sampler.process import CannotStart, EngineProcess, point
 
 
@@ -51,8 +51,10 @@ class Head:
 
     async def _replies(self) -> dict[str, Reply]:
         await asyncio.sleep(self._store.poll_seconds)
-        found = {peer: asyncio.to_thread(read, Reply, self._store, _key(self._context, peer)) for peer in self._peers}
-        return {peer: await reply or Reply() for peer, reply in found.items()}
+        readings = {
+            peer: asyncio.to_thread(read, Reply, self._store, _key(self._context, peer)) for peer in self._peers
+        }
+        return {peer: await reply or Reply() for peer, reply in readings.items()}
 
     async def announce(self, release: str) -> None:
         await self._tell(release=release)
@@ -76,14 +78,16 @@ class Head:
                     return f"On {peer}: {reply.failure}"
 
     async def unless_a_peer_fails(self, starting: Coroutine[Any, Any, None]) -> None:
-        own = asyncio.create_task(starting)
-        peers = asyncio.create_task(self.peer_failure())
-        done, [*pending] = await asyncio.wait([own, peers], return_when=asyncio.FIRST_COMPLETED)
+        own_start = asyncio.create_task(starting)
+        peer_failure = asyncio.create_task(self.peer_failure())
+        done, pending = await asyncio.wait([own_start, peer_failure], return_when=asyncio.FIRST_COMPLETED)
         for task in pending:
             task.cancel()
-        if own not in done:
-            raise CannotStart(peers.result(), diagnose(peers.result()))
-        own.result()
+        if own_start not in done:
+            # The peer has diagnosed its own log, and its message ends with what it found.
+            message = peer_failure.result()
+            raise CannotStart(message, next((known for known in signatures() if message.endswith(str(known))), None))
+        own_start.result()
 
 
 async def follow_head(context: WorkerContext, head: str, mirror: Mirror, session: aiohttp.ClientSession) -> None:

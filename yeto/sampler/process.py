@@ -17,7 +17,7 @@ import psutil
 
 from yeto.errors import YetoError, last_lines
 from yeto.exchange.assignment import EnginePlan
-from yeto.hardware.failures import Signature, diagnose
+from yeto.hardware.failures import Signature, diagnose_exit
 from yeto.processes import kill_all, living_descendants, marked
 from yeto.sampler.client import EngineClient, EngineError
 
@@ -34,10 +34,12 @@ _IDLE_CORES = 0.05
 
 
 class CannotStart(YetoError):
+    """Only a known fault of the configuration ends the run. After any other, the agent tries again."""
+
     def __init__(self, message: str, signature: Signature | None = None) -> None:
         super().__init__(message)
         self.signature = signature
-        self.is_final = signature is None or signature.kind == "config"
+        self.is_final = signature is not None and signature.kind == "config"
 
 
 def _free_port() -> int:
@@ -144,9 +146,11 @@ class EngineProcess:
             await asyncio.sleep(0.2)
 
     async def failure(self, what: str) -> CannotStart:
+        """End the engine, and describe its failure."""
+        status = self.status
         await self.stop(grace=0)
         output = "".join(self._lines)
-        signature = diagnose(output)
+        signature = diagnose_exit(output, status)
         message = f"The engine {what}. Its last lines:\n{last_lines(output, 12) or '(nothing)'}"
         return CannotStart(f"{message}\n{signature}" if signature else message, signature)
 

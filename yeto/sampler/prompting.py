@@ -11,14 +11,14 @@ _EXCHANGE: Messages = [{"role": "user", "content": "a"}, {"role": "assistant", "
 
 
 class Prompter:
-    def __init__(self, job: Job, toolbox: ToolRunner) -> None:
+    def __init__(self, job: Job, tool_runner: ToolRunner) -> None:
         self.options = job.prompts.template_options
-        self.toolbox = toolbox
+        self.tool_runner = tool_runner
         self._schemas: list[dict[str, Any]] = []
         self._template_knows_tools: bool | None = None
 
     async def prepare(self) -> None:
-        self._schemas = [await self.toolbox.schema(name) for name in self.toolbox.settings.functions]
+        self._schemas = [await self.tool_runner.schema(name) for name in self.tool_runner.settings.functions]
 
     async def _offer_tools(self, engine: EngineClient, messages: Messages) -> tuple[Messages, dict[str, Any]]:
         """The messages, and what else the request needs, so that the model learns of the tools."""
@@ -51,8 +51,9 @@ class Prompter:
         whole = await engine.tokenize([*_EXCHANGE, *turn], self.options)
         ends = [at for at, token in enumerate(whole) if token == last_token]
         count = before.count(last_token)
-        if 0 < count <= len(ends):
+        if 0 < count <= len(ends):  # cut after the token that ends the assistant's turn
             return whole[ends[count - 1] + 1 :]
-        return whole[
-            next((at for at, pair in enumerate(zip(before, whole, strict=False)) if pair[0] != pair[1]), len(before)) :
-        ]
+        common = 0
+        while common < min(len(before), len(whole)) and before[common] == whole[common]:
+            common += 1
+        return whole[common:]

@@ -13,7 +13,9 @@ from yeto.exchange.assignment import EnginePlan, Reload
 from yeto.exchange.releases.mirror import LocalRelease
 from yeto.sampler.client import EngineClient, EngineError
 from yeto.sampler.multi_node import Head
-from yeto.sampler.process import PORT_ATTEMPTS, START_TIMEOUT_S, CannotStart, EngineProcess, point, port_block
+from yeto.sampler.process import PORT_ATTEMPTS, CannotStart, EngineProcess, point, port_block
+from yeto.sampler.weight_updates import reload, restart
+from yeto.sampler.weight_updates.base import WeightUpdate
 
 log = logging.getLogger(__name__)
 _COLD_AGREEMENT = 0.1
@@ -29,6 +31,8 @@ class Settings:
     reload: Reload
     tolerance: float
     hang_s: float
+    probes: bool = True
+    """False for a model that no trainer published, which comes without a probe."""
 
 
 def distance(scores: list[float], others: list[float]) -> float:
@@ -65,8 +69,10 @@ class Replica:
                 return
             except EngineError as error:
                 log.warning("the reload failed, so the engine is restarted: %s", error)
-                self.restarts += self.reload != "auto"
-                self.reload = "restart" if self.settings.reload == "auto" else self.reload
+                if self.reload != "auto":  # a failed trial is no fault
+                    self.restarts += 1
+                if self.settings.reload == "auto":
+                    self.reload = "restart"
                 await self.stop(grace=0)
         await self._start_and_probe(copy)
 
@@ -75,19 +81,40 @@ class Replica:
             await self.process.stop(**how)
         self.process = None
 
+    async def restart(self, release: LocalRelease) -> None:
+        """Start the engine afresh. If one of its ports is taken, try others."""
+        for attempt in range(PORT_ATTEMPTS):
+            await self.stop()
+            if self._head:
+                await self._head.start(release.release, attempt, port_block(self.plan, attempt))
+            self.process = EngineProcess(self.plan, self._link, self._session, attempt)
+            starting = self.process.wait_until_healthy(self.settings.hang_s)
+            if self._head:
+                starting = self._head.unless_a_peer_fails(starting)
+            try:
+                await starting
+                return
+            except CannotStart as failure:
+                port_is_taken = failure.signature is not None and failure.signature.kind == "port"
+                if not port_is_taken or attempt + 1 == PORT_ATTEMPTS:
+                    await self.stop(grace=0)
+                    raise
+                log.warning("a port is taken, so the engine starts again on others")
+
     async def _reload(self, copy: LocalRelease) -> None:
-        method = "yeto_reload" if self.settings.reload == "auto" and self.plan.is_vllm else "reload_weights"
-        try:
-            await asyncio.wait_for(self.client.reload(copy.folder, method), START_TIMEOUT_S)
-        except asyncio.TimeoutError:
-            raise EngineError(f"The reload took more than {START_TIMEOUT_S} s.") from None
-        scores = await self._probe(copy)
+        uses_extension = self.settings.reload == "auto" and self.plan.is_vllm
+        update: WeightUpdate = reload.Reload("yeto_reload") if uses_extension else reload.Reload()
+        await update.apply(self, copy)
+        reloaded_scores = await self._probe(copy)
         if self.reload == "auto":
-            gap = distance(scores, await self._start_and_probe(copy))
+            # The first reload is a trial: it must give what a freshly started engine gives.
+            gap = distance(reloaded_scores, await self._start_and_probe(copy))
             self.reload = "in-place" if gap <= _COLD_AGREEMENT * self.settings.tolerance else "restart"
             log.info("reloaded and cold engines differ by %.4f a token, so releases go by: %s", gap, self.reload)
 
     async def _probe(self, copy: LocalRelease) -> list[float]:
+        if not self.settings.probes:
+            return []
         probe = copy.manifest.probe
         step = copy.manifest.step
         if probe is None:
@@ -108,13 +135,13 @@ class Replica:
         return scores
 
     async def _start_and_probe(self, copy: LocalRelease) -> list[float]:
-        await self._start(copy)
+        await restart.Restart().apply(self, copy)
         try:
             return await self._probe(copy)
         except EngineError as error:
             log.warning("the probe failed, so the engine is restarted: %s", error)
         self.restarts += 1
-        await self._start(copy)
+        await restart.Restart().apply(self, copy)
         try:
             return await self._probe(copy)
         except EngineError as error:
@@ -123,19 +150,3 @@ class Replica:
                 f"The engine failed its probe after a restart too, and has served nothing of this release. {error} "
                 "Look in its log for tensors that it skipped, or try another `format`."
             ) from None
-
-    async def _start(self, copy: LocalRelease) -> None:
-        for attempt in range(PORT_ATTEMPTS):
-            await self.stop()
-            if self._head:
-                await self._head.start(copy.release, attempt, port_block(self.plan, attempt))
-            self.process = EngineProcess(self.plan, self._link, self._session, attempt)
-            healthy = self.process.wait_until_healthy(self.settings.hang_s)
-            try:
-                await (self._head.unless_a_peer_fails(healthy) if self._head else healthy)
-                return
-            except CannotStart as failure:
-                if attempt + 1 == PORT_ATTEMPTS or not failure.signature or failure.signature.kind != "port":
-                    await self.stop(grace=0)
-                    raise
-                log.warning("a port is taken, so the engine starts again on others")

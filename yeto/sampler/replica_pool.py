@@ -1,4 +1,4 @@
-"""A node's replicas: which one gets a request, changing their weights in turn, and mending one that fails."""
+"""A node's replicas: which one gets a request, changing their weights in turn, and restarting one that fails."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,7 @@ class ReplicaPool:
         self.replicas = replicas
         self.interrupts = interrupts
         self._head = head
-        self._seats = [ReplicaSlot(replica) for replica in replicas]
+        self._slots = [ReplicaSlot(replica) for replica in replicas]
         self._changed = asyncio.Condition()
         self._turn = asyncio.Lock()
         self._target: LocalRelease | None = None
@@ -54,11 +54,11 @@ class ReplicaPool:
     def swap_share(self) -> float:
         """Of the replicas' time since they first served."""
         elapsed = time.monotonic() - self._first_served if self._first_served else 0
-        return min(1.0, self._swapping_s / (len(self._seats) * elapsed)) if elapsed else 0.0
+        return min(1.0, self._swapping_s / (len(self._slots) * elapsed)) if elapsed else 0.0
 
     @property
     def waiting_for(self) -> str | None:
-        if self._target and not any(seat.serving for seat in self._seats):
+        if self._target and not any(slot.serving for slot in self._slots):
             return f"its engine to load release {self._target.manifest.step}"
         return f"release {self.needed_step}" if self._target and self.needed_step > self._target.manifest.step else None
 
@@ -67,66 +67,66 @@ class ReplicaPool:
             self._changed.notify_all()
 
     def _open_to(self, oldest_step: int) -> list[ReplicaSlot]:
-        free = (seat for seat in self._seats if seat.requests < _REQUESTS_PER_REPLICA and not seat.fault)
-        return [seat for seat in free if seat.serving and seat.serving.manifest.step >= oldest_step]
+        free = (slot for slot in self._slots if slot.requests < _REQUESTS_PER_REPLICA and not slot.fault)
+        return [slot for slot in free if slot.serving and slot.serving.manifest.step >= oldest_step]
 
     @contextlib.asynccontextmanager
     async def serving(self, oldest_step: int) -> AsyncIterator[tuple[EngineClient, LocalRelease]]:
         """The least busy replica whose release is new enough. It keeps that release until the block ends."""
         self._waiting[oldest_step] += 1
         async with self._changed:
-            seat = min(await self._changed.wait_for(lambda: self._open_to(oldest_step)), key=lambda seat: seat.requests)
+            slot = min(await self._changed.wait_for(lambda: self._open_to(oldest_step)), key=lambda slot: slot.requests)
         self._waiting -= Counter([oldest_step])
-        assert seat.serving
-        seat.requests += 1
-        seat.busy.set()
+        assert slot.serving
+        slot.requests += 1
+        slot.busy.set()
         try:
-            yield seat.replica.client, seat.serving
-            seat.faults = 0
+            yield slot.replica.client, slot.serving
+            slot.faults = 0
         except EngineError as error:
             if not isinstance(error, RequestRefused):
-                seat.fault = seat.fault or error
-                seat.nudged.set()
+                slot.fault = slot.fault or error
+                slot.nudged.set()
             raise
         finally:
-            seat.requests -= 1
-            if not seat.requests:
-                seat.busy.clear()
+            slot.requests -= 1
+            if not slot.requests:
+                slot.busy.clear()
             await self._notify()
 
     async def swap_to(self, copy: LocalRelease) -> None:
         """Returns once every replica serves it, so that the copy before it can go."""
         self._target = copy
-        for seat in self._seats:
-            seat.nudged.set()
+        for slot in self._slots:
+            slot.nudged.set()
         async with self._changed:
-            await self._changed.wait_for(lambda: all(seat.serving is copy for seat in self._seats))
+            await self._changed.wait_for(lambda: all(slot.serving is copy for slot in self._slots))
         self._first_served = self._first_served or time.monotonic()
 
     async def run(self) -> None:
-        await asyncio.gather(*map(self._tend, self._seats))
+        await asyncio.gather(*map(self._supervise, self._slots))
 
-    async def _tend(self, seat: ReplicaSlot) -> None:
+    async def _supervise(self, slot: ReplicaSlot) -> None:
         while True:
-            await self._next_event(seat)
-            if seat.fault:
-                await self._mend(seat)
-            elif not seat.replica.process:
-                await self._load(seat)
-            elif seat.serving is not self._target:
+            await self._next_event(slot)
+            if slot.fault:
+                await self._restart_replica(slot)
+            elif not slot.replica.process:
+                await self._load(slot)
+            elif slot.serving is not self._target:
                 async with self._turn:  # the others go on sampling
-                    await self._swap(seat)
+                    await self._swap(slot)
 
-    async def _next_event(self, seat: ReplicaSlot) -> None:
-        if not seat.fault and (seat.serving is self._target):
-            seat.nudged.clear()
-            await self._unless_it_fails(seat, asyncio.create_task(seat.nudged.wait()))
+    async def _next_event(self, slot: ReplicaSlot) -> None:
+        if not slot.fault and (slot.serving is self._target):
+            slot.nudged.clear()
+            await self._unless_it_fails(slot, asyncio.create_task(slot.nudged.wait()))
 
-    async def _unless_it_fails(self, seat: ReplicaSlot, task: "asyncio.Task[object]") -> None:
+    async def _unless_it_fails(self, slot: ReplicaSlot, task: "asyncio.Task[object]") -> None:
         watches: list[asyncio.Task[object]] = []
-        process = seat.replica.process
+        process = slot.replica.process
         if process:
-            watches.append(asyncio.create_task(process.watch(seat.replica.settings.hang_s, seat.busy)))
+            watches.append(asyncio.create_task(process.watch(slot.replica.settings.hang_s, slot.busy)))
             if self._head:
                 watches.append(asyncio.create_task(self._head.peer_failure()))
         done, pending = await asyncio.wait([task, *watches], return_when=asyncio.FIRST_COMPLETED)
@@ -135,45 +135,45 @@ class ReplicaPool:
         for finished in done:
             result = finished.result()
             if result and finished is not task:
-                seat.fault = EngineError(str(result))
+                slot.fault = EngineError(str(result))
 
-    async def _drain(self, seat: ReplicaSlot) -> None:
-        while seat.requests and not seat.fault:
+    async def _drain(self, slot: ReplicaSlot) -> None:
+        while slot.requests and not slot.fault:
             if self.interrupts:  # again and again, since a request may have been on its way
                 with contextlib.suppress(EngineError):
-                    await seat.replica.client.interrupt()
+                    await slot.replica.client.interrupt()
             async with self._changed:
                 with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._changed.wait_for(lambda: not seat.requests), 0.5)
+                    await asyncio.wait_for(self._changed.wait_for(lambda: not slot.requests), 0.5)
 
-    async def _swap(self, seat: ReplicaSlot) -> None:
-        seat.serving = None
-        await self._unless_it_fails(seat, asyncio.create_task(self._drain(seat)))
-        if not seat.fault:
-            self.last_swap_s = await self._load(seat)
+    async def _swap(self, slot: ReplicaSlot) -> None:
+        slot.serving = None
+        await self._unless_it_fails(slot, asyncio.create_task(self._drain(slot)))
+        if not slot.fault:
+            self.last_swap_s = await self._load(slot)
             self._swapping_s += self.last_swap_s
 
-    async def _load(self, seat: ReplicaSlot) -> float:
+    async def _load(self, slot: ReplicaSlot) -> float:
         started = time.monotonic()
         target = self._target
         assert target
-        await seat.replica.load_release(target)
-        seat.serving = target
+        await slot.replica.load_release(target)
+        slot.serving = target
         await self._notify()
         return time.monotonic() - started
 
-    async def _mend(self, seat: ReplicaSlot) -> None:
-        seat.serving = None
-        seat.faults = seat.faults + 1
-        if seat.faults >= MAX_FAULTS_IN_A_ROW and seat.replica.process:
-            failure = await seat.replica.process.failure(
-                f"failed {seat.faults} times in a row. {seat.fault}".rstrip(".")
+    async def _restart_replica(self, slot: ReplicaSlot) -> None:
+        slot.serving = None
+        slot.faults = slot.faults + 1
+        if slot.faults >= MAX_FAULTS_IN_A_ROW and slot.replica.process:
+            failure = await slot.replica.process.failure(
+                f"failed {slot.faults} times in a row. {slot.fault}".rstrip(".")
             )
             raise failure
-        log.warning("restarting the engine: %s", seat.fault)
-        seat.replica.restarts += 1
-        await seat.replica.stop(grace=0)
+        log.warning("restarting the engine: %s", slot.fault)
+        slot.replica.restarts += 1
+        await slot.replica.stop(grace=0)
         async with self._changed:
-            await self._changed.wait_for(lambda: not seat.requests)
-        seat.fault = None
-        await self._load(seat)
+            await self._changed.wait_for(lambda: not slot.requests)
+        slot.fault = None
+        await self._load(slot)

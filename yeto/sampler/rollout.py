@@ -12,7 +12,7 @@ from yeto.exchange.releases.mirror import LocalRelease
 from yeto.exchange.samples import Answer, Group
 from yeto.quant.checkpoint import image_token, stop_tokens
 from yeto.sampler.client import Completion, EngineClient, EngineError, RequestRefused
-from yeto.sampler.image_prompt import PicturedPrompt
+from yeto.sampler.image_prompt import ImagePrompt
 from yeto.sampler.prompting import Prompter
 from yeto.sampler.replica_pool import ReplicaPool
 from yeto.tasks.rewards import Rewards
@@ -37,7 +37,8 @@ class RolloutContext:
 
     job: Job
     context: int
-    fleet: ReplicaPool
+    """The most tokens in one sequence."""
+    replica_pool: ReplicaPool
     rewards: Rewards
     prompter: Prompter
     read_image: Callable[[str], bytes]
@@ -65,44 +66,44 @@ class PartialAnswer:
     """The pieces since the last tool results."""
 
     def extend(self, tokens: list[int], logprobs: list[float] | None, step: int) -> None:
-        """Without log-probs, they are a tool's."""
+        """Add tokens that release `step` sampled. Tokens without log-probs are a tool's."""
         self.tokens += tokens
         self.logprobs += logprobs or [0.0] * len(tokens)
         self.mask += [int(logprobs is not None)] * len(tokens)
-        earlier = self.releases.pop()[1] if self.releases and self.releases[-1][0] == step else 0
-        if earlier + len(tokens):
-            self.releases.append((step, earlier + len(tokens)))
+        if self.releases and self.releases[-1][0] == step:
+            _, token_count = self.releases[-1]
+            self.releases[-1] = (step, token_count + len(tokens))
+        elif tokens:
+            self.releases.append((step, len(tokens)))
 
 
 @dataclass
 class Rollout:
-    shop: RolloutContext
+    """One prompt's way to a group. The methods stand in the order in which they run."""
+
+    rollout_context: RolloutContext
     row: Row
     sampling: Sampling
     number: int
-    """The prompt's, in the run."""
+    """The prompt's number in the run."""
     oldest_step: int
+    """No older release may sample it."""
     _prompt: list[int] = field(default_factory=list)
-    _pictured: PicturedPrompt | None = None
+    _image_prompt: ImagePrompt | None = None
     _digest: str = ""
 
+    @property
+    def _job(self) -> Job:
+        return self.rollout_context.job
+
     async def group(self, row_number: int) -> Group:
-        """A prompt that can't give a whole group gives one with the reason, so that its budget returns."""
-        drafts = [PartialAnswer(index) for index in range(self.sampling.answers)]
+        """Sample and score the prompt's answers. A prompt that fails gives an empty group, with the reason."""
+        partials = [PartialAnswer(index) for index in range(self.sampling.answers)]
         try:
-            if self.row.images:
-                images = [await asyncio.to_thread(self.shop.read_image, digest) for digest in self.row.images]
-                chat = await self._ask(lambda engine, _: self.shop.prompter.chat(engine, self.row.messages))
-                self._pictured = PicturedPrompt(chat, images)
-            else:
-                self._prompt = await self._ask(lambda engine, _: self.shop.prompter.prompt(engine, self.row.messages))
-                self._require_short_prompt()
-            await self._sample(drafts)
-            self._require_short_prompt()
-            answers = await asyncio.gather(*map(self._finish, drafts), return_exceptions=True)
-            failures = [each for each in answers if isinstance(each, BaseException)]
-            if failures:
-                raise min(failures, key=lambda each: isinstance(each, _Dropped))
+            await self._prepare_prompt()
+            await self._sample(partials)
+            self._require_short_prompt()  # only now is the length of a prompt with images known
+            answers = await self._finish_all(partials)
         except _Dropped as reason:
             return Group(prompt=self.number, row=row_number, dropped=f"row {row_number + 1}: {reason}")
         return Group(
@@ -110,113 +111,159 @@ class Rollout:
             row=row_number,
             prompt_tokens=self._prompt,
             images=self.row.images,
-            answers=[each for each in answers if isinstance(each, Answer)],
+            answers=answers,
             release_digest=self._digest,
         )
 
-    async def _ask(self, request: Callable[[EngineClient, LocalRelease], Awaitable[ResultT]]) -> ResultT:
-        for _ in range(SENDS):
-            try:
-                async with self.shop.fleet.serving(self.oldest_step) as (engine, release):
-                    return await request(engine, release)
-            except RequestRefused as refusal:
-                raise _Dropped(f"the engine refused it: {refusal}") from None
-            except EngineError as error:
-                last = error
-        raise _Dropped(f"the engine failed on it {SENDS} times: {last}")
+    async def _prepare_prompt(self) -> None:
+        prompter = self.rollout_context.prompter
+        if self.row.images:
+            images = [await asyncio.to_thread(self.rollout_context.read_image, digest) for digest in self.row.images]
+            chat = await self._ask_engine(lambda engine, _: prompter.chat(engine, self.row.messages))
+            self._image_prompt = ImagePrompt(chat, images)
+        else:
+            self._prompt = await self._ask_engine(lambda engine, _: prompter.prompt(engine, self.row.messages))
+            self._require_short_prompt()
 
-    def _require_short_prompt(self) -> None:
-        length = len(self._prompt)
-        limit = self.shop.job.rollout.max_prompt_tokens
-        if length > limit:
-            raise _Dropped(f"its {length} tokens exceed rollout.max_prompt_tokens, {limit}")
-        if length >= self.shop.context:
-            raise _Dropped(f"its {length} tokens fill the model's context of {self.shop.context}")
-
-    def _room(self, draft: PartialAnswer) -> int:
-        return min(self.shop.job.rollout.max_new_tokens, self.shop.context - len(self._prompt)) - len(draft.tokens)
-
-    async def _sample(self, drafts: list[PartialAnswer]) -> None:
-        """For drafts that are alike so far. No two answers of a run, and no two requests of one, share a seed."""
-        job = self.shop.job
-        first = drafts[0]
-        seed = (first.requests << 52) + (job.seed << 32) + self.number * self.sampling.answers + first.index
-        how: dict[str, Any] = {"n": len(drafts), "max_tokens": self._room(first), "seed": seed % 2**62}
-        how |= {"temperature": self.sampling.temperature, "top_p": self.sampling.top_p}
+    async def _sample(self, partials: list[PartialAnswer]) -> None:
+        """Continue answers that are alike so far, in one request."""
+        first = partials[0]
+        # No two answers of a run, and no two requests of one answer, share a seed.
+        seed = (first.requests << 52) + (self._job.seed << 32) + self.number * self.sampling.answers + first.index
+        settings: dict[str, Any] = {
+            "n": len(partials),
+            "max_tokens": self._tokens_left(first),
+            "seed": seed % 2**62,
+            "temperature": self.sampling.temperature,
+            "top_p": self.sampling.top_p,
+        }
         # Only a job with tools asks for a vLLM that can go on from token ids beside an image.
-        starts_afresh = self._pictured and not job.tools.functions
+        can_continue = not self._image_prompt or bool(self._job.tools.functions)
 
         async def request(engine: EngineClient, release: LocalRelease) -> None:
-            how["stop_tokens"] = _stop_tokens(release.folder)
             self._digest = release.digest
-            if not self._pictured:
-                pieces = await engine.complete(self._prompt + first.tokens, **how)
-            elif first.tokens:
-                pieces = await self._pictured.go_on(engine, first.tokens, _image_token(release.folder), **how)
-            else:
-                pieces = await self._pictured.begin(engine, **how)
-                self._prompt = self._pictured.tokens
-            for draft, piece in zip(drafts, pieces, strict=True):
-                draft.requests = draft.requests + 1
-                draft.finish_reason = piece.finish_reason
-                if piece.tokens and not (starts_afresh and piece.finish_reason == "abort"):
-                    draft.extend(piece.tokens, piece.logprobs, release.manifest.step)
-                    draft.turn.append(piece)
+            completions = await self._complete(engine, release, first.tokens, settings)
+            for partial, completion in zip(partials, completions, strict=True):
+                partial.requests += 1
+                partial.finish_reason = completion.finish_reason
+                if completion.tokens and (can_continue or completion.finish_reason != "abort"):
+                    partial.extend(completion.tokens, completion.logprobs, release.manifest.step)
+                    partial.turn.append(completion)
 
-        await self._ask(request)
+        await self._ask_engine(request)
 
-    async def _end_turn(self, draft: PartialAnswer) -> str:
-        """Go on until the model stops or runs out of room, and return the turn's text."""
-        idle = 0
-        while draft.finish_reason == "abort" and self.shop.fleet.interrupts and idle < _MAX_IDLE_REQUESTS:
-            before = len(draft.tokens)
-            if self._room(draft):
-                await self._sample([draft])
-            else:
-                draft.finish_reason = "length"
-            idle = idle + 1 if len(draft.tokens) == before else 0
-        if draft.finish_reason not in ("stop", "length") or not draft.turn:
-            raise _Dropped(f"the engine ended an answer with {draft.finish_reason!r}")
-        pieces = draft.turn
-        draft.turn = []
-        if len(pieces) == 1:
-            return pieces[0].text
-        tokens = [token for piece in pieces for token in piece.tokens]  # each text may hold half of a character
-        return await self._ask(
-            lambda engine, _: engine.detokenize(tokens[:-1] if draft.finish_reason == "stop" else tokens)
-        )
+    async def _complete(
+        self, engine: EngineClient, release: LocalRelease, answer_so_far: list[int], settings: dict[str, Any]
+    ) -> list[Completion]:
+        settings = settings | {"stop_tokens": _stop_tokens(release.folder)}
+        if not self._image_prompt:
+            return await engine.complete(self._prompt + answer_so_far, **settings)
+        if answer_so_far:
+            return await self._image_prompt.go_on(engine, answer_so_far, _image_token(release.folder), **settings)
+        completions = await self._image_prompt.begin(engine, **settings)
+        self._prompt = self._image_prompt.tokens
+        return completions
 
-    async def _use_tools(self, draft: PartialAnswer, calls: list[str]) -> str | None:
-        """The results, unless they would leave the model no room to answer."""
-        prompter = self.shop.prompter
-        outputs = await prompter.toolbox.answer(calls)
-        tokens = await self._ask(lambda engine, _: prompter.tool_turn(engine, outputs, draft.tokens[-1]))
-        if len(tokens) >= self._room(draft):
-            draft.finish_reason = "length"
-            return None
-        draft.extend(tokens, None, draft.releases[-1][0])
-        await self._sample([draft])
-        return as_responses(outputs)
+    async def _finish_all(self, partials: list[PartialAnswer]) -> list[Answer]:
+        results = await asyncio.gather(*map(self._finish, partials), return_exceptions=True)
+        failures = [result for result in results if isinstance(result, BaseException)]
+        if failures:
+            # An error that ends the worker must not hide behind one that only drops the group.
+            raise next((failure for failure in failures if not isinstance(failure, _Dropped)), failures[0])
+        return [result for result in results if isinstance(result, Answer)]
 
-    async def _finish(self, draft: PartialAnswer) -> Answer:
-        tools = self.shop.job.tools
-        texts = [await self._end_turn(draft)]
-        for _ in range(tools.max_turns if tools.functions else 0):
-            calls = find_calls(texts[-1]) if draft.finish_reason == "stop" else []
-            if not calls or (results := await self._use_tools(draft, calls)) is None:
+    async def _finish(self, partial: PartialAnswer) -> Answer:
+        """Take one answer through its turns and tool calls, and score it."""
+        tools = self._job.tools
+        texts = [await self._finish_turn(partial)]
+        tool_turns = 0
+        while tools.functions and tool_turns < tools.max_turns and partial.finish_reason == "stop":
+            calls = find_calls(texts[-1])
+            if not calls:
                 break
-            texts += [results, await self._end_turn(draft)]
+            results = await self._run_tools(partial, calls)
+            if results is None:
+                break
+            await self._sample([partial])
+            texts += [results, await self._finish_turn(partial)]
+            tool_turns += 1
+
+        text = "\n".join(texts)
         try:
-            scores = await self.shop.rewards.score(self.row, "\n".join(texts))
+            scores = await self.rollout_context.rewards.score(self.row, text)
         except CallFailed as failure:
             raise _Dropped(f"the reward failed: {failure}") from None
         return Answer.model_validate(
             {
-                **{name: getattr(draft, name) for name in ("tokens", "logprobs", "mask", "releases")},
+                "tokens": partial.tokens,
+                "logprobs": partial.logprobs,
+                "mask": partial.mask,
+                "releases": partial.releases,
                 "reward": scores.pop("score"),
                 "extras": scores,
-                "text": "\n".join(texts),
-                "truncated": draft.finish_reason == "length",
-                "tool_turns": len(texts) // 2,
+                "text": text,
+                "truncated": partial.finish_reason == "length",
+                "tool_turns": tool_turns,
             }
         )
+
+    async def _finish_turn(self, partial: PartialAnswer) -> str:
+        """Go on after each interruption until the model stops or runs out of room. Returns the turn's text."""
+        fruitless_requests = 0
+        while partial.finish_reason == "abort" and self.rollout_context.replica_pool.interrupts:
+            if fruitless_requests == _MAX_IDLE_REQUESTS:
+                break
+            length_before = len(partial.tokens)
+            if self._tokens_left(partial):
+                await self._sample([partial])
+            else:
+                partial.finish_reason = "length"
+            fruitless_requests = fruitless_requests + 1 if len(partial.tokens) == length_before else 0
+        if partial.finish_reason not in ("stop", "length") or not partial.turn:
+            raise _Dropped(f"the engine ended an answer with {partial.finish_reason!r}")
+
+        pieces = partial.turn
+        partial.turn = []
+        if len(pieces) == 1:
+            return pieces[0].text
+        # A piece's text may end in half of a character, so the pieces are decoded together.
+        tokens = [token for piece in pieces for token in piece.tokens]
+        if partial.finish_reason == "stop":
+            tokens.pop()
+        return await self._ask_engine(lambda engine, _: engine.detokenize(tokens))
+
+    async def _run_tools(self, partial: PartialAnswer, calls: list[str]) -> str | None:
+        """Add the calls' results to the answer, and return their text. None if they would leave the model no room."""
+        prompter = self.rollout_context.prompter
+        outputs = await prompter.tool_runner.answer(calls)
+        tokens = await self._ask_engine(lambda engine, _: prompter.tool_turn(engine, outputs, partial.tokens[-1]))
+        if len(tokens) >= self._tokens_left(partial):
+            partial.finish_reason = "length"
+            return None
+        last_step, _ = partial.releases[-1]
+        partial.extend(tokens, None, last_step)
+        return as_responses(outputs)
+
+    async def _ask_engine(self, request: Callable[[EngineClient, LocalRelease], Awaitable[ResultT]]) -> ResultT:
+        """Send a request to the least busy replica, and again if that engine fails."""
+        for _ in range(SENDS):
+            try:
+                async with self.rollout_context.replica_pool.serving(self.oldest_step) as (engine, release):
+                    return await request(engine, release)
+            except RequestRefused as refusal:
+                raise _Dropped(f"the engine refused it: {refusal}") from None
+            except EngineError as error:
+                last_error = error
+        raise _Dropped(f"the engine failed on it {SENDS} times: {last_error}")
+
+    def _require_short_prompt(self) -> None:
+        length = len(self._prompt)
+        limit = self._job.rollout.max_prompt_tokens
+        if length > limit:
+            raise _Dropped(f"its {length} tokens exceed rollout.max_prompt_tokens, {limit}")
+        if length >= self.rollout_context.context:
+            raise _Dropped(f"its {length} tokens fill the model's context of {self.rollout_context.context}")
+
+    def _tokens_left(self, partial: PartialAnswer) -> int:
+        longest_answer = min(self._job.rollout.max_new_tokens, self.rollout_context.context - len(self._prompt))
+        return longest_answer - len(partial.tokens)

@@ -15,22 +15,29 @@ _ROWS_PER_REPLICA = 64
 """At a time, so that training prompts get their turn."""
 
 
-async def validate(journal: Journal, shop: RolloutContext, part: ValidationPart, release: int) -> None:
+async def answer_rows(
+    rollout_context: RolloutContext, rows: StoredRows, numbers: range, release: int
+) -> list[tuple[str, Group]]:
+    """Sample and score these rows with the job's validation settings. Returns each one's data source and group."""
+    settings = rollout_context.job.validation
+    sampling = Sampling(settings.answers_per_prompt, settings.temperature, settings.top_p)
+    room = asyncio.Semaphore(_ROWS_PER_REPLICA * len(rollout_context.replica_pool.replicas))
+
+    async def answer(number: int) -> tuple[str, Group]:
+        async with room:
+            row = await asyncio.to_thread(rows.__getitem__, number)
+            group = await Rollout(rollout_context, row, sampling, number, release).group(number)
+        if group.dropped:
+            log.warning("leaving out the held-out %s", group.dropped)
+        return row.data_source, group
+
+    return await asyncio.gather(*map(answer, numbers))
+
+
+async def validate(journal: Journal, rollout_context: RolloutContext, part: ValidationPart, release: int) -> None:
     dataset = journal.state.spec.held_out
-    settings = shop.job.validation
     if dataset:  # a later launch may have taken it away
-        rows = StoredRows(journal.run, dataset)
-        room = asyncio.Semaphore(_ROWS_PER_REPLICA * len(shop.fleet.replicas))
-        sampling = Sampling(settings.answers_per_prompt, settings.temperature, settings.top_p)
-
-        async def answer(number: int) -> tuple[str, Group]:
-            async with room:
-                row = await asyncio.to_thread(rows.__getitem__, number)
-                group = await Rollout(shop, row, sampling, number, release).group(number)
-            if group.dropped:
-                log.warning("leaving out the held-out %s", group.dropped)
-            return row.data_source, group
-
-        groups = await asyncio.gather(*map(answer, range(part.part, dataset.rows, part.parts)))
+        numbers = range(part.part, dataset.rows, part.parts)
+        groups = await answer_rows(rollout_context, StoredRows(journal.run, dataset), numbers, release)
         await asyncio.to_thread(write_findings, journal.run, Findings(part=part, release=release, sums=add_up(groups)))
     await asyncio.to_thread(journal.append, lambda _: Validated(part=part))

@@ -27,15 +27,15 @@ def rest_after(swap_s: float) -> float:
 
 class WeightUpdater:
     def __init__(
-        self, context: WorkerContext, format: Format, mirror: Mirror, shop: RolloutContext, head: Head | None
+        self, context: WorkerContext, format: Format, mirror: Mirror, rollout_context: RolloutContext, head: Head | None
     ) -> None:
         self.context = context
         self.format = format
         self.mirror = mirror
-        self.shop = shop
+        self.rollout_context = rollout_context
         self.head = head
         self.journal = context.journal
-        self.fleet = shop.fleet
+        self.replica_pool = rollout_context.replica_pool
         self._name = self.journal.state.spec.island(context.plan.island).sampler_name(context.assignment.node)
         self._rested_at = 0.0
         self.is_validating = False
@@ -43,12 +43,12 @@ class WeightUpdater:
     def wanted_step(self, oldest_acceptable: int) -> int:
         """Where a swap is quick, a new prompt waits for the newest release."""
         newest = self.context.journal.state.releases.get(self.format)
-        stays = self.is_validating or rest_after(self.fleet.last_swap_s)
+        stays = self.is_validating or rest_after(self.replica_pool.last_swap_s)
         return oldest_acceptable if stays or not newest else newest.step
 
     def _is_due(self) -> bool:
         held = self.mirror.current
-        return not held or self.fleet.needed_step > held.manifest.step or time.monotonic() >= self._rested_at
+        return not held or self.replica_pool.needed_step > held.manifest.step or time.monotonic() >= self._rested_at
 
     def _next_validation(self) -> ValidationPart | None:
         state = self.journal.state
@@ -63,7 +63,7 @@ class WeightUpdater:
             newest = self.journal.state.releases.get(self.format)
             if part and held and held.manifest.step >= part.step:
                 self.is_validating = True
-                await validate(self.journal, self.shop, part, held.manifest.step)
+                await validate(self.journal, self.rollout_context, part, held.manifest.step)
                 self.is_validating = False
                 continue
             wanted = [part.key] if part else []
@@ -79,9 +79,9 @@ class WeightUpdater:
                 await asyncio.sleep(0.02)
 
     async def _serve(self, copy: LocalRelease) -> None:
-        await self.fleet.swap_to(copy)
-        self._rested_at = time.monotonic() + rest_after(self.fleet.last_swap_s)
-        gap = max(replica.gap or 0 for replica in self.fleet.replicas)
+        await self.replica_pool.swap_to(copy)
+        self._rested_at = time.monotonic() + rest_after(self.replica_pool.last_swap_s)
+        gap = max(replica.gap or 0 for replica in self.replica_pool.replicas)
         log.info(
             "serving release %d (%s), probe gap %.3f, digest %s", copy.manifest.step, self.format, gap, copy.digest
         )

@@ -47,17 +47,17 @@ class Sampler:
             Replica(plan, settings, session, mirror.folder / f"engine-{number}", head)
             for number, plan in enumerate(context.plan.engines)
         ]
-        self.fleet = ReplicaPool(replicas, interrupts=self.job.rollout.partial, head=head)
+        self.replica_pool = ReplicaPool(replicas, interrupts=self.job.rollout.partial, head=head)
         places = context.assignment.functions
-        self.shop = RolloutContext(
+        self.rollout_context = RolloutContext(
             self.job,
             context.plan.context,
-            self.fleet,
+            self.replica_pool,
             Rewards(self.job, places),
             Prompter(self.job, ToolRunner(self.job, places)),
             functools.partial(read_image, self.journal.run),
         )
-        self.follower = WeightUpdater(context, self.island.format, mirror, self.shop, head)
+        self.weight_updater = WeightUpdater(context, self.island.format, mirror, self.rollout_context, head)
         self.appending = asyncio.Lock()
         self.position = self.in_flight = 0
         self.busy_since = 0.0
@@ -65,8 +65,8 @@ class Sampler:
         """When each of the last groups was done, and the seconds that it took."""
 
     async def run(self) -> None:
-        await self.shop.prompter.prepare()
-        tasks = {asyncio.create_task(self.follower.run()), asyncio.create_task(self.fleet.run())}
+        await self.rollout_context.prompter.prepare()
+        tasks = {asyncio.create_task(self.weight_updater.run()), asyncio.create_task(self.replica_pool.run())}
         taken: set[int] = set()
         while True:
             state = await asyncio.to_thread(self.journal.refresh)
@@ -79,13 +79,19 @@ class Sampler:
                 tasks.remove(task)
                 task.result()
 
+    def _waiting_for(self, has_release: bool) -> str | None:
+        if self.replica_pool.waiting_for:
+            return self.replica_pool.waiting_for
+        if self.in_flight or self.weight_updater.is_validating:
+            return None
+        return "grants" if has_release else "the first release"
+
     def _report(self, has_release: bool) -> None:
-        busy = self.in_flight or self.follower.is_validating
         self.context.report_progress()
         self.context.progress.update(
-            waiting_for=self.fleet.waiting_for or (None if busy else "grants" if has_release else "the first release"),
-            engine_restarts=sum(replica.restarts for replica in self.fleet.replicas),
-            swap_share=round(self.fleet.swap_share, 3),
+            waiting_for=self._waiting_for(has_release),
+            engine_restarts=sum(replica.restarts for replica in self.replica_pool.replicas),
+            swap_share=round(self.replica_pool.swap_share, 3),
         )
 
     async def _serve(self, grant: Grant) -> None:
@@ -95,8 +101,8 @@ class Sampler:
         row = await asyncio.to_thread(self.rows.__getitem__, grant.row)
         settings = self.job.rollout
         sampling = Sampling(settings.answers_per_prompt, settings.temperature)
-        oldest = self.follower.wanted_step(grant.oldest_release)
-        group = await Rollout(self.shop, row, sampling, grant.prompt, oldest).group(grant.row)
+        oldest = self.weight_updater.wanted_step(grant.oldest_release)
+        group = await Rollout(self.rollout_context, row, sampling, grant.prompt, oldest).group(grant.row)
         if group.dropped:
             log.warning("dropping %s", group.dropped)
         await self._append(group)

@@ -41,8 +41,8 @@ class Store(ABC):
         """The object, and the seconds since it was written by the store's own clock. None if it is missing."""
 
     def get(self, key: str) -> bytes | None:
-        found = self.get_with_age(key)
-        return None if found is None else found[0]
+        with_age = self.get_with_age(key)
+        return None if with_age is None else with_age[0]
 
     @abstractmethod
     def size(self, key: str) -> int | None:

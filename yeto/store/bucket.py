@@ -79,15 +79,17 @@ class BucketStore(Store):
             request["ContinuationToken"] = page["NextContinuationToken"]
 
     def objects(self, folder: str) -> list[Listed]:
-        found = (entry for page in self._pages(folder) for entry in page.get("Contents", ()))
+        entries = (entry for page in self._pages(folder) for entry in page.get("Contents", ()))
         # A web console makes an empty object for each folder that is created in it.
         return sorted(
-            Listed(e["Key"].removeprefix(self._prefix), e["Size"]) for e in found if not e["Key"].endswith("/")
+            Listed(entry["Key"].removeprefix(self._prefix), entry["Size"])
+            for entry in entries
+            if not entry["Key"].endswith("/")
         )
 
     def folders(self, folder: str) -> list[str]:
-        found = (entry for page in self._pages(folder, Delimiter="/") for entry in page.get("CommonPrefixes", ()))
-        return sorted(entry["Prefix"].removeprefix(self._folder(folder)).rstrip("/") for entry in found)
+        prefixes = (entry for page in self._pages(folder, Delimiter="/") for entry in page.get("CommonPrefixes", ()))
+        return sorted(entry["Prefix"].removeprefix(self._folder(folder)).rstrip("/") for entry in prefixes)
 
     def upload(self, key: str, source: Path) -> None:
         transfer.upload(self._client, self._target(key), source, self._parts)
@@ -102,10 +104,10 @@ class BucketStore(Store):
 
         prefix = self._folder(folder)
         # MinIO finds nothing by a folder's prefix.
-        found = self._client.call(folder, lambda s3: unfinished(s3, Prefix=prefix) or unfinished(s3))
-        for upload in found:
+        uploads = self._client.call(folder, lambda s3: unfinished(s3, Prefix=prefix) or unfinished(s3))
+        for upload in uploads:
             self._abort(upload["Key"], upload["UploadId"])
-        return len(found)
+        return len(uploads)
 
     def _abort(self, key: str, upload: str) -> None:
         self._client.call(key, lambda s3: s3.abort_multipart_upload(Bucket=self._bucket, Key=key, UploadId=upload))

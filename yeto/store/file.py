@@ -87,7 +87,8 @@ class FileStore(Store):
         keys = (
             str(file.relative_to(self.root)) for file in self._files(folder) if not file.name.startswith(_UNFINISHED)
         )
-        return sorted(Listed(key, size) for key in keys if (size := self.size(key)) is not None)
+        sizes = {key: self.size(key) for key in keys}  # None for a file that was deleted meanwhile
+        return sorted(Listed(key, size) for key, size in sizes.items() if size is not None)
 
     def folders(self, folder: str) -> list[str]:
         with self._reporting("read", folder) as path:

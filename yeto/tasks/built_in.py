@@ -32,8 +32,8 @@ def _gsm8k_truth(ground_truth: Any) -> str:
 
 def gsm8k(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any] | None = None) -> float:
     """verl's strict mode: the last `#### N` near the end, compared as text."""
-    found = re.findall(r"#### (-?[0-9.,]+)", solution_str[-_GSM8K_TAIL:])
-    return float(bool(found) and found[-1].replace(",", "") == _gsm8k_truth(ground_truth))
+    numbers = re.findall(r"#### (-?[0-9.,]+)", solution_str[-_GSM8K_TAIL:])
+    return float(bool(numbers) and numbers[-1].replace(",", "") == _gsm8k_truth(ground_truth))
 
 
 def gsm8k_flexible(

@@ -11,6 +11,7 @@ from yeto.errors import BadInput, quoted, some
 from yeto.exchange.prompts import IMAGE_MARK, ImageSpool
 from yeto.tasks.files import PROMPT_COLUMNS, read_records
 from yeto.tasks.images import BadRow, read_images
+from yeto.tasks.messages import Message, read_messages
 
 MAX_DEPTH = 32
 RowFields = dict[str, Any]
@@ -18,12 +19,18 @@ RowFields = dict[str, Any]
 
 
 def data_files(names: str | Sequence[str]) -> list[Path]:
+    """The files that a path, a glob or a list of them names."""
+    if isinstance(names, str):
+        names = [names]
     files: list[Path] = []
-    for name in [names] if isinstance(names, str) else names:
-        found = [name] if Path(name).exists() or not glob.has_magic(name) else sorted(glob.glob(name, recursive=True))
-        if not found:
+    for name in names:
+        if Path(name).exists() or not glob.has_magic(name):
+            files.append(Path(name))
+            continue
+        matches = sorted(glob.glob(name, recursive=True))
+        if not matches:
             raise BadInput(f"{name}: matches no file. Correct the job; the pattern is relative to the job file.")
-        files += map(Path, found)
+        files.extend(map(Path, matches))
     return files
 
 
@@ -36,15 +43,15 @@ class RowReader:
 
     def read(self, path: Path) -> Iterator[tuple[str, RowFields]]:
         """Each row with its place. One without a `data_source` gets the file's name, without its ending."""
-        found = False
+        has_rows = False
         source = path.stem
         for place, record in read_records(path, self._prompt_columns):
             try:
                 yield place, self._row(record, source, path)
             except BadRow as cause:
                 raise BadInput(f"{place}: {cause}") from None
-            found = True
-        if not found:
+            has_rows = True
+        if not has_rows:
             raise BadInput(f"{path}: has no rows. Add at least one, with a `prompt` and an `answer`.")
 
     def _row(self, record: Any, source: str, path: Path) -> RowFields:
@@ -64,13 +71,13 @@ class RowReader:
                 "answer",
                 record,
             )
-        messages = _messages(prompt)
+        messages = _storable(read_messages(prompt))
         if self._system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._system})
         source = str(cells.get(names.get("data_source", "data_source"), source))
-        row = {"messages": messages, "ground_truth": _as_json(truth), "data_source": _as_json(source)}
+        row = {"messages": messages, "ground_truth": _storable(truth), "data_source": _storable(source)}
         if "extra_info" in cells:
-            row["extra_info"] = _as_json(_mapping(cells, "extra_info"))
+            row["extra_info"] = _storable(_mapping(cells, "extra_info"))
         images = cells.get(names.get("images", "images"))
         if images:
             row["images"] = [self._spool.add(image) for image in read_images(images, path.parent)]
@@ -79,13 +86,13 @@ class RowReader:
 
 
 def _missing(wanted: str, key: str, record: dict[str, Any]) -> BadRow:
-    found = some(record, 12) or "none"
+    columns = some(record, 12) or "none"
     return BadRow(
-        f"has no {wanted}, or it is empty. The columns found are: {found}. Name yours in prompts.columns.{key}."
+        f"has no {wanted}, or it is empty. The columns found are: {columns}. Name yours in prompts.columns.{key}."
     )
 
 
-def _place_images(messages: list[dict[str, str]], count: int) -> None:
+def _place_images(messages: list[Message], count: int) -> None:
     marks = sum(message["content"].count(IMAGE_MARK) for message in messages)
     if not marks:
         first = next((message for message in messages if message["role"] == "user"), messages[-1])
@@ -105,27 +112,15 @@ def _mapping(cells: dict[str, Any], name: str) -> dict[str, Any]:
     return value
 
 
-def _messages(prompt: Any) -> list[dict[str, str]]:
-    if isinstance(prompt, str) and not prompt.isspace():
-        return [{"role": "user", "content": _as_json(prompt)}]
-    if isinstance(prompt, list) and prompt and all(isinstance(message, dict) for message in prompt):
-        messages = [{"role": message.get("role"), "content": message.get("content")} for message in prompt]
-        if all(isinstance(_as_json(value), str) for message in messages for value in message.values()):
-            return messages
-    raise BadRow(f"the prompt must be text, or a list of messages with `role` and `content`, not {quoted(prompt)}.")
-
-
-def _as_json(value: Any, depth: int = 0) -> Any:
-    """The same value, once it is known to be storable."""
-    if isinstance(value, str):
-        if value.isascii() or value.encode(errors="ignore").decode() == value:
-            return value
-    elif isinstance(value, dict | list | tuple):
+def _storable(value: Any, depth: int = 0) -> Any:
+    """Return `value`, or refuse it if JSON cannot hold it."""
+    is_broken_text = isinstance(value, str) and not value.isascii() and value.encode(errors="ignore").decode() != value
+    if is_broken_text or isinstance(value, bytes):
+        raise BadRow(f"holds {quoted(value)}, which is not valid text. Fix or remove it.")
+    if isinstance(value, dict | list | tuple):
         if depth >= MAX_DEPTH:
             raise BadRow(f"is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-        for inner in [*value, *value.values()] if isinstance(value, dict) else value:
-            _as_json(inner, depth + 1)
-        return value
-    elif not isinstance(value, bytes):
-        return value
-    raise BadRow(f"holds {quoted(value)}, which is not valid text. Mend or remove it.")
+        children = [*value, *value.values()] if isinstance(value, dict) else value
+        for child in children:
+            _storable(child, depth + 1)
+    return value

@@ -55,7 +55,8 @@ def _lines(path: Path) -> Iterator[str]:
                     raise BadInput(
                         f"{path}:{number}: is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten it."
                     )
-                line.isascii() or line.encode()  # fails on a byte that was no text
+                if not line.isascii():
+                    line.encode()  # fails on a byte that was no text
                 yield line.removeprefix("\ufeff")
         except UnicodeError:
             raise BadInput(f"{path}:{max(number, 1)}: is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
@@ -66,7 +67,7 @@ def _parse(text: str, path: Path, line: int) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise BadInput(
-            f"{path}:{line + error.lineno - 1}: is not valid JSON: {error.msg}, at column {error.colno}. Mend the line."
+            f"{path}:{line + error.lineno - 1}: is not valid JSON: {error.msg}, at column {error.colno}. Fix the line."
         ) from None
     except (RecursionError, ValueError):
         raise BadInput(f"{path}:{line}: is nested too deeply, or has an enormous number. Simplify it.") from None

@@ -1,51 +1,22 @@
-"""A process that calls rewards and tools: a JSON line of arguments in, and a JSON line out."""
+"""A process that calls rewards and tools: a numbered JSON request in, and a JSON reply with the same number out."""
 
 import asyncio
 import functools
-import importlib.machinery
-import importlib.util
 import inspect
 import json
 import math
 import os
-import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TextIO, cast
 
-from yeto.errors import suggestion
 from yeto.processes import die_with_parent
 from yeto.tasks.built_in import BUILT_IN
-from yeto.tasks.function_files import split_function
+from yeto.user_code import file_of, load_object
 
 _MAX_EXTRAS = 64
-
-
-@functools.cache
-def _module(file: Path) -> Any:
-    sys.path.insert(0, str(file.parent))
-    loader = importlib.machinery.SourceFileLoader(f"yeto_user_{len(sys.modules)}", str(file))
-    module = sys.modules[loader.name] = importlib.util.module_from_spec(
-        importlib.machinery.ModuleSpec(loader.name, loader)
-    )
-    module.__file__ = str(file)
-    loader.exec_module(module)
-    return module
-
-
-@functools.cache
-def _load(name: str) -> Callable[..., Any]:
-    file, own = split_function(name)
-    if file is None:
-        return BUILT_IN[own]
-    function: Callable[..., Any] | None = getattr(_module(file), own, None)
-    if not callable(function):
-        functions = [key for key, value in vars(_module(file)).items() if inspect.isfunction(value)]
-        raise LookupError(
-            f"{file.name} has no function {own!r}. {suggestion(own, functions) if functions else 'Define it.'}"
-        )
-    return function
+_YETO_FOLDER = f"{Path(__file__).parents[1]}/"
 
 
 _loop = functools.cache(asyncio.new_event_loop)
@@ -64,26 +35,30 @@ def _number(value: Any) -> float | None:
 
 def score(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, float]:
     result = _awaited(function(**arguments))
-    found = result if isinstance(result, dict) else {"score": result}
-    total = _number(found.get("score"))
+    returned = result if isinstance(result, dict) else {"score": result}
+    total = _number(returned.get("score"))
     if total is None:
         raise TypeError(f"it returned {repr(result)[:80]}, and must return a finite number, or a dict with `score`")
-    numbers = [(str(key)[:64], number) for key, value in found.items() if (number := _number(value)) is not None]
-    return dict(numbers[:_MAX_EXTRAS]) | {"score": total}
+    extras: dict[str, float] = {}
+    for key, value in returned.items():
+        number = _number(value)
+        if number is not None and len(extras) < _MAX_EXTRAS:
+            extras[str(key)[:64]] = number
+    return extras | {"score": total}
 
 
 def describe(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """A tool as chat templates take it, from its signature and its docstring."""
     from pydantic import TypeAdapter
 
-    parameters = inspect.signature(function).parameters
-    untyped = [name for name, each in parameters.items() if each.annotation is each.empty]
-    if untyped:
-        raise TypeError(f"the parameter {untyped[0]!r} has no type. Annotate it")
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.annotation is parameter.empty:
+            raise TypeError(f"the parameter {name!r} has no type. Annotate it")
     schema = TypeAdapter(cast(Any, function)).json_schema()
-    properties = {name: {k: v for k, v in each.items() if k != "title"} for name, each in schema["properties"].items()}
-    shown = {key: value for key, value in schema.items() if key != "additionalProperties"} | {"properties": properties}
-    return {"description": inspect.getdoc(function) or "", "parameters": shown}
+    schema.pop("additionalProperties", None)
+    for parameter_schema in schema["properties"].values():
+        parameter_schema.pop("title", None)
+    return {"description": inspect.getdoc(function) or "", "parameters": schema}
 
 
 def use(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
@@ -99,33 +74,60 @@ def use(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
 
 
 def _failure(error: BaseException, name: str) -> dict[str, Any]:
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [each for each in frames if ":" in name and each.filename.startswith(f"{Path(name).parent}/")]
-    own = [each for each in own if each.filename != __file__]
-    cause = f"{type(error).__name__}: {error}"[:1000]
+    """Describe an exception by the frames that lie in the user's folder."""
+    file = file_of(name)
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if file and frame.filename.startswith(f"{file.parent}/") and not frame.filename.startswith(_YETO_FOLDER)
+    ]
     return {
-        "error": cause,
-        "place": f"{own[-1].filename}:{own[-1].lineno}: " if own else "",
-        "traceback": "".join(traceback.format_list(own[-5:])),
+        "error": f"{type(error).__name__}: {error}"[:1000],
+        "place": f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else "",
+        "traceback": "".join(traceback.format_list(frames[-5:])),
         "lacks_module": isinstance(error, ModuleNotFoundError),
     }
 
 
-def main() -> None:
-    die_with_parent()
-    # The function's own prints go to the log, and it can't read our requests.
+def _take_pipes() -> tuple[TextIO, TextIO]:
+    """Move the requests and replies off stdin and stdout, where users' code could read or write them."""
     requests = os.fdopen(os.dup(0))
     replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(2, 1)  # the function's own prints go to the log
+
+    def disconnect() -> None:
+        os.dup2(nothing, requests.fileno(), inheritable=False)
+        os.dup2(nothing, replies.fileno(), inheritable=False)
+
+    os.register_at_fork(after_in_child=disconnect)
+    return requests, replies
+
+
+def _exit_status(error: BaseException) -> int:
+    """The status that Python would exit with."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return error.code or 0
+    return 1
+
+
+def main() -> None:
+    die_with_parent()
+    worker_pid = os.getpid()
+    requests, replies = _take_pipes()
     actions: dict[str, Callable[..., Any]] = {"score": score, "describe": describe, "use": use}
     for line in requests:
-        action, name, arguments = json.loads(line)
+        number, action, name, arguments = json.loads(line)
+        status = 0
         try:
-            reply = {"result": actions[action](_load(name), arguments)}
+            reply = {"result": actions[action](load_object(name, BUILT_IN), arguments)}
         except (Exception, SystemExit) as error:
             reply = _failure(error, name)
-        print(json.dumps(reply), file=replies, flush=True)
+            status = _exit_status(error)
+        if os.getpid() != worker_pid:  # the function forked, and its child came back here
+            os._exit(status)
+        print(json.dumps({"number": number, **reply}), file=replies, flush=True)
 
 
 if __name__ == "__main__":

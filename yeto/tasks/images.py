@@ -43,7 +43,7 @@ def read_images(cell: Any, folder: Path) -> list[bytes]:
     cells = cell if isinstance(cell, list) else [cell]
     if len(cells) > MAX_IMAGES:
         raise BadRow(f"has {len(cells)} images, and the limit is {MAX_IMAGES}.")
-    found = []
+    images = []
     for number, data in enumerate((_bytes_of(entry, folder) for entry in cells), 1):
         too_large = BadRow(
             f"image {number} passes the limit of {MAX_IMAGE_MIB} MiB or {MAX_MEGAPIXELS} megapixels. Shrink it."
@@ -62,5 +62,5 @@ def read_images(cell: Any, folder: Path) -> list[bytes]:
             buffer = io.BytesIO()
             Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB").save(buffer, "PNG")
             data = buffer.getvalue()
-        found.append(data)
-    return found
+        images.append(data)
+    return images

@@ -11,6 +11,7 @@ import tokenizers
 
 from yeto.errors import BadInput
 from yeto.quant.checkpoint import read_json_object
+from yeto.tasks.messages import Message, for_template
 
 _SLACK = 8
 """For a template that writes a little more around some contents than around others."""
@@ -20,11 +21,11 @@ def chat_template(folder: Path) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return (folder / "chat_template.jinja").read_text(encoding="utf-8", errors="replace")
     for name in ("tokenizer_config.json", "chat_template.json"):
-        found = read_json_object(folder / name).get("chat_template") if (folder / name).exists() else None
-        if isinstance(found, list):
-            found = next((named.get("template") for named in found if named.get("name") == "default"), None)
-        if found:
-            return str(found)
+        template = read_json_object(folder / name).get("chat_template") if (folder / name).exists() else None
+        if isinstance(template, list):
+            template = next((named.get("template") for named in template if named.get("name") == "default"), None)
+        if template:
+            return str(template)
     return None
 
 
@@ -64,23 +65,23 @@ class TokenCounter:
         self._in_parts = in_parts
         self._frames: dict[tuple[str, ...], int] = {}
 
-    def count(self, messages: list[dict[str, str]]) -> int:
-        """0 where the template needs something that only transformers has."""
-        shown = (
-            [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
-            if self._in_parts
-            else messages
-        )
+    def count(self, messages: list[Message]) -> int:
+        """The prompt's tokens, or 0 where the template needs something that only transformers has."""
+        messages = [for_template(message) for message in messages]
+        if self._in_parts:
+            messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
-            text = self._template.render(self._variables | {"messages": shown})
+            text = self._template.render(self._variables | {"messages": messages})
         except (jinja2.TemplateError, TypeError):
             return 0
         return len(self._tokenizer.encode(text, add_special_tokens=False))
 
-    def is_too_long(self, messages: list[dict[str, str]]) -> bool:
+    def is_too_long(self, messages: list[Message]) -> bool:
         """No token is shorter than a byte, so most prompts need no tokenizing."""
+        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
+            return self.count(messages) > self._limit
         roles = tuple([message["role"] for message in messages])
-        size = sum([len(message["content"].encode()) for message in messages])
+        content_bytes = sum([len(message["content"].encode()) for message in messages])
         if roles not in self._frames:
             self._frames[roles] = self.count([{"role": role, "content": "a"} for role in roles]) + _SLACK
-        return size + self._frames[roles] > self._limit and self.count(messages) > self._limit
+        return content_bytes + self._frames[roles] > self._limit and self.count(messages) > self._limit

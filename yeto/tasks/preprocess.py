@@ -26,34 +26,42 @@ class Data:
     first_with_images: str | None = None
 
 
-def prepare_data(job: Job, ruler: TokenCounter | None) -> Data:
+def prepare_data(job: Job, token_counter: TokenCounter | None) -> Data:
     data = Data(held_out=EncodedRows() if job.validates else None)
+    # Each row draws a random number. A heap keeps the rows with the highest draws, and they are held out.
     chance = random.Random(job.seed)
-    count = job.validation.hold_out
-    chosen = list[tuple[float, int, RowFields]]()
-    for number, row in enumerate(_usable(job, job.data, ruler, data, "")):
-        if len(chosen) < count:
-            heapq.heappush(chosen, (chance.random(), number, row))
+    hold_out = job.validation.hold_out
+    held: list[tuple[float, int, RowFields]] = []
+    for number, row in enumerate(_usable(job, job.data, token_counter, data, "")):
+        if not hold_out:
+            data.rows.add(row)
+        elif len(held) < hold_out:
+            heapq.heappush(held, (chance.random(), number, row))
         else:
-            data.rows.add(heapq.heappushpop(chosen, (chance.random(), number, row))[2] if count else row)
+            _, _, displaced = heapq.heappushpop(held, (chance.random(), number, row))
+            data.rows.add(displaced)
     if not data.rows.dataset.rows:
-        raise BadInput(f"{some(data_files(job.data))}: validation.hold_out takes all {len(chosen):,} rows. Lower it.")
-    if data.held_out:
-        own = _usable(job, job.validation.data, ruler, data, "held out, and ") if job.validation.data else ()
-        for row in own or (row for _, _, row in sorted(chosen, key=lambda entry: entry[1])):
+        raise BadInput(f"{some(data_files(job.data))}: validation.hold_out takes all {len(held):,} rows. Lower it.")
+
+    if data.held_out and job.validation.data:
+        for row in _usable(job, job.validation.data, token_counter, data, "held out, and "):
+            data.held_out.add(row)
+    elif data.held_out:
+        for _, _, row in sorted(held, key=lambda entry: entry[1]):
             data.held_out.add(row)
     return data
 
 
 def _usable(
-    job: Job, names: str | Sequence[str], ruler: TokenCounter | None, data: Data, label: str
+    job: Job, names: str | Sequence[str], token_counter: TokenCounter | None, data: Data, label: str
 ) -> Iterator[RowFields]:
     reader = RowReader(job.prompts, data.images)
     table = selection(job)
     sources = set()
     any_usable = False
     too_long = f"{label}longer than rollout.max_prompt_tokens, {job.rollout.max_prompt_tokens}"
-    for path in (files := data_files(names)):
+    files = data_files(names)
+    for path in files:
         for place, row in reader.read(path):
             source = row["data_source"]
             if source not in sources:
@@ -67,7 +75,7 @@ def _usable(
             if "images" in row:
                 data.first_with_images = data.first_with_images or place
             try:
-                if ruler and ruler.is_too_long(row["messages"]):
+                if token_counter and token_counter.is_too_long(row["messages"]):
                     data.left_out[too_long] += 1
                     continue
             except TemplateRefuses as refusal:

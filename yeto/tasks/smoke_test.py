@@ -17,7 +17,7 @@ class LacksModule(BadInput):
 async def try_functions(job: Job, places: Mapping[str, str], rows: Sequence[Row]) -> None:
     """Each row's own truth is scored as if it were an answer."""
     rewards = Rewards(job, places, quiet=True)
-    toolbox = ToolRunner(job, places, quiet=True)
+    tool_runner = ToolRunner(job, places, quiet=True)
     try:
         for row in rows:
             what = f"The reward {reward_for(job, row.data_source)} fails on the first row of {row.data_source}"
@@ -31,9 +31,10 @@ async def try_functions(job: Job, places: Mapping[str, str], rows: Sequence[Row]
         for name in job.tools.functions:
             what = f"The tool {name} cannot be loaded"
             hint = "A tool is a function with a type for each parameter."
-            await toolbox.schema(name)
+            await tool_runner.schema(name)
     except CallFailed as failure:
-        raise (LacksModule if failure.lacks_module else BadInput)(f"{what}: {failure}\n{hint}") from None
+        refusal = LacksModule if failure.lacks_module else BadInput
+        raise refusal(f"{what}: {failure}\n{hint}") from None
     finally:
         await rewards.pool.close()
-        await toolbox.pool.close()
+        await tool_runner.pool.close()

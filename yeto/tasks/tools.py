@@ -50,7 +50,8 @@ class ToolRunner:
     async def answer(self, calls: list[str]) -> list[str]:
         most = self.settings.max_calls
         outputs = [*await asyncio.gather(*map(self._answer, calls[:most]))]
-        outputs += [f"Error: at most {most} calls are made at a time."] * (len(calls) > most)
+        if len(calls) > most:
+            outputs.append(f"Error: at most {most} calls are made at a time.")
         return [shortened(output, self.settings.max_output_characters) for output in outputs]
 
     async def _answer(self, text: str) -> str:

@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import signal
 import sys
+from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from yeto.errors import YetoError
+from yeto.user_code import file_of
 
 _GROWTH_WAIT_S = 0.05
-"""A call that has waited so long for a worker gets a new one. Quick functions so make do with few."""
+"""A call that has waited so long for a worker gets a new one. That way quick functions need few workers."""
 _MAX_REPLY_BYTES = 16 << 20
 _Worker = asyncio.subprocess.Process
 
@@ -24,25 +28,23 @@ class CallFailed(YetoError):
         self.lacks_module = lacks_module
 
 
-class WorkerPool:
-    """With `quiet`, the workers' output is discarded. `setting` is the job key of the time limit."""
+class _FolderWorkers:
+    """The processes that run one folder's functions. Their number grows with the demand, up to `limit`."""
 
-    def __init__(self, timeout: float, setting: str, workers: int = 1, *, quiet: bool = False) -> None:
-        self.timeout = timeout
-        self._setting = setting
-        self._most = workers
+    def __init__(self, limit: int, quiet: bool) -> None:
+        self._limit = limit
         self._quiet = quiet
         self._idle: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
-        self._taking = asyncio.Lock()
+        self._acquiring = asyncio.Lock()
         self._count = 0
 
-    async def _take(self) -> _Worker:
-        async with self._taking:
+    async def acquire(self) -> _Worker:
+        async with self._acquiring:
             while self._count:
-                worker = await self._idle_worker()
+                worker = await self._wait_for_idle_worker()
                 if worker:
                     return worker
-                if self._count < self._most:
+                if self._count < self._limit:
                     break
             self._count += 1
             return await asyncio.create_subprocess_exec(
@@ -54,34 +56,15 @@ class WorkerPool:
                 limit=_MAX_REPLY_BYTES,
             )
 
-    async def _idle_worker(self) -> _Worker | None:
+    async def _wait_for_idle_worker(self) -> _Worker | None:
         getting = asyncio.ensure_future(self._idle.get())
         await asyncio.wait([getting], timeout=_GROWTH_WAIT_S)
         return None if getting.cancel() else getting.result()
 
-    async def call(self, action: str, function: str, arguments: dict[str, Any]) -> Any:
-        worker = await self._take()
-        line = b""
-        assert worker.stdin and worker.stdout
-        try:
-            worker.stdin.write(json.dumps([action, function, arguments]).encode() + b"\n")
-            line = await asyncio.wait_for(worker.stdout.readline(), self.timeout)
-        except asyncio.TimeoutError:
-            raise CallFailed(f"it took longer than {self._setting}, {self.timeout:g} s") from None
-        except ValueError:
-            raise CallFailed(f"it returned more than {_MAX_REPLY_BYTES >> 20} MiB") from None
-        finally:
-            if not line.endswith(b"\n"):
-                await self._end(worker)
-        if not line.endswith(b"\n"):
-            raise CallFailed(f"its process died, with status {worker.returncode}")
+    def release(self, worker: _Worker) -> None:
         self._idle.put_nowait(worker)
-        reply = json.loads(line)
-        if "error" in reply:
-            raise CallFailed(**reply)
-        return reply["result"]
 
-    async def _end(self, worker: _Worker) -> None:
+    async def kill(self, worker: _Worker) -> None:
         self._count -= 1
         with contextlib.suppress(ProcessLookupError):
             os.killpg(worker.pid, signal.SIGKILL)
@@ -89,4 +72,58 @@ class WorkerPool:
 
     async def close(self) -> None:
         while not self._idle.empty():
-            await self._end(self._idle.get_nowait())
+            await self.kill(self._idle.get_nowait())
+
+
+class WorkerPool:
+    """Each folder of users' code gets its own processes, so that two folders may each have a `utils.py`.
+
+    With `quiet`, the workers' output is discarded. `setting` is the job key of the time limit.
+    """
+
+    def __init__(self, timeout: float, setting: str, workers: int = 1, *, quiet: bool = False) -> None:
+        self.timeout = timeout
+        self._setting = setting
+        self._by_folder: dict[Path | None, _FolderWorkers] = defaultdict(lambda: _FolderWorkers(workers, quiet))
+        self._request_numbers = itertools.count()
+
+    async def call(self, action: str, function: str, arguments: dict[str, Any]) -> Any:
+        number = next(self._request_numbers)
+        request = json.dumps([number, action, function, arguments]).encode() + b"\n"
+        file = file_of(function)
+        workers = self._by_folder[file.parent if file else None]
+        worker = await workers.acquire()
+        try:
+            reply = await self._exchange(worker, request, number)
+        except BaseException:
+            await workers.kill(worker)  # it may still answer, and the next call would get that reply
+            raise
+        if reply is None:
+            await workers.kill(worker)
+            raise CallFailed(f"its process died, with status {worker.returncode}")
+        workers.release(worker)
+        if "error" in reply:
+            raise CallFailed(**reply)
+        return reply["result"]
+
+    async def _exchange(self, worker: _Worker, request: bytes, number: int) -> dict[str, Any] | None:
+        """Send a request, and read the reply to it. None if the worker died."""
+        assert worker.stdin and worker.stdout
+        worker.stdin.write(request)
+        try:
+            line = await asyncio.wait_for(worker.stdout.readline(), self.timeout)
+        except asyncio.TimeoutError:
+            raise CallFailed(f"it took longer than {self._setting}, {self.timeout:g} s") from None
+        except ValueError:
+            raise CallFailed(f"it returned more than {_MAX_REPLY_BYTES >> 20} MiB") from None
+        if not line.endswith(b"\n"):
+            return None
+        with contextlib.suppress(ValueError):
+            reply = json.loads(line)
+            if isinstance(reply, dict) and reply.pop("number", None) == number:
+                return reply
+        raise CallFailed("its process sent something other than the reply to this call")
+
+    async def close(self) -> None:
+        for workers in self._by_folder.values():
+            await workers.close()

@@ -1,1 +1,1 @@
-"""The FSDP2 trainer that torchrun starts."""
+"""The trainer that torchrun starts."""

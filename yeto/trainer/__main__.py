@@ -72,7 +72,8 @@ def main() -> None:
             trainer.run()
         except Exception as error:
             # A rank with a fault of its own may hold a damaged state.
-            if isinstance(error, Superseded) or ((found := diagnose(str(error))) and found.kind == "follow-on"):
+            signature = diagnose(str(error))
+            if isinstance(error, Superseded) or (signature and signature.kind == "follow-on"):
                 exits.after_failure()
             raise
 

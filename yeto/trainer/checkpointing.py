@@ -1,6 +1,5 @@
 """Saves and loads the masters and Adam's state, as safetensors with a JSON index. Saving uses no collective."""
 
-import itertools
 import logging
 import shutil
 import threading
@@ -33,8 +32,8 @@ from yeto.exchange.releases.manifest import release_name
 from yeto.modeling.devices import HOST
 from yeto.quant.digest import content_digest
 from yeto.store.file import FileStore
+from yeto.trainer.backends.base import TrainBackend
 from yeto.trainer.background import Background
-from yeto.trainer.policy import Policy
 
 log = logging.getLogger(__name__)
 _FILE_BYTES = 256 << 20
@@ -48,7 +47,7 @@ def _chunk(first: int, rows: int, like: torch.Tensor) -> ChunkStorageMetadata:
 class Checkpointer(Background):
     """It copies nothing in memory: the state goes to this node's disk before the next update, and from there on."""
 
-    def __init__(self, context: WorkerContext, policy: Policy) -> None:
+    def __init__(self, context: WorkerContext, policy: TrainBackend) -> None:
         super().__init__()
         self.journal = context.journal
         self.policy = policy
@@ -89,7 +88,7 @@ class Checkpointer(Background):
             folder = checkpoint_folder(self.journal.run, release_name(step, self.journal.incarnation))
             key = checkpoints.rescued_key(folder, self.ranks.rank % self.ranks.shards)
             if step > self.journal.state.saved_step and self.store.create(f"{key}.claim", b"%d" % self.ranks.rank):
-                with self.policy.device.aside():
+                with self.ranks.device.aside():
                     files = self._send(folder, self._write(self._staging(folder)))
                 shard = Rescued(
                     step=step, updates=self.policy.updates, files=files, shards=self.ranks.shards, place=place
@@ -112,7 +111,7 @@ class Checkpointer(Background):
             return
         for other in range(1, self.ranks.shards):
             files += await_record(RankFiles, self.store, f"{folder}/rank-{other:05d}.json", self.journal.refresh).files
-        while self.journal.refresh().trained_steps < step:  # only a replay could write the step's figures again
+        while self.journal.refresh().trained_steps < step:  # only a replay could write the step's metrics again
             time.sleep(self.store.poll_seconds)
         checkpoints.commit(self.journal, self.store, key, Index(step=step, updates=updates, files=files), place)
         log.info("saved checkpoint %d, %d bytes", step, sum(file.size for file in files))
@@ -122,8 +121,8 @@ class Checkpointer(Background):
 
     def _send(self, folder: str, written: Written) -> list[CheckpointFile]:
         files = [
-            CheckpointFile(name=path.name, size=path.stat().st_size, digest=content_digest(path), chunks=own)
-            for path, own in written
+            CheckpointFile(name=path.name, size=path.stat().st_size, digest=content_digest(path), chunks=chunks)
+            for path, chunks in written
         ]
         if written and not isinstance(self.store, FileStore):
             for path, _ in written:
@@ -133,16 +132,19 @@ class Checkpointer(Background):
         return files
 
     def _write(self, folder: Path) -> Written:
+        """Write this rank's state, in files of about _FILE_BYTES."""
         folder.mkdir(parents=True, exist_ok=True)
-        state = list(self.policy.state())
+        files = defaultdict(list)
+        size = 0
+        for name, shard, tensor in self.policy.state():
+            size += tensor.nbytes
+            files[size // _FILE_BYTES].append((name, shard.rows, tensor))
         written = []
-        ends = itertools.accumulate(tensor.nbytes for _, _, tensor in state)
-        for number, batch in itertools.groupby(zip(ends, state, strict=True), lambda each: each[0] // _FILE_BYTES):
-            own = [each for _, each in batch]
+        for number, tensors in files.items():
             path = folder / f"rank-{self.ranks.rank:05d}-{number:05d}.safetensors"
-            save_file({name: tensor.detach().to(HOST) for name, _, tensor in own}, path)
+            save_file({name: tensor.detach().to(HOST) for name, _, tensor in tensors}, path)
             self.report_progress()
-            written.append((path, {name: (shard.rows.start, len(shard.rows)) for name, shard, _ in own}))
+            written.append((path, {name: (rows.start, len(rows)) for name, rows, _ in tensors}))
         return written
 
     def restore(self, candidates: list[Checkpointed]) -> Checkpointed | None:
@@ -181,7 +183,7 @@ class Checkpointer(Background):
                 holders[name].append(number)
         for name, shard, tensor in self.policy.state():
             chunks = [_chunk(*index.files[number].chunks[name], tensor) for number in holders[name]]
-            stored = TensorStorageMetadata(TensorProperties(), shard.parameter.shape, chunks)
+            stored = TensorStorageMetadata(TensorProperties(), shard.full_shape, chunks)
             items: list[Any] = create_read_items_for_chunk_list(
                 name, stored, [_chunk(shard.rows.start, len(tensor), tensor)]
             )
@@ -190,9 +192,9 @@ class Checkpointer(Background):
             for item in items:
                 target = tensor.narrow(0, item.dest_offsets[0], item.lengths[0])
                 reads[holders[name][item.storage_index.index]].append((name, item.storage_offsets[0], target))
-        for number, own in reads.items():
+        for number, file_reads in reads.items():
             with safetensors.safe_open(self._fetch(folder, index.files[number]), "pt") as opened:
-                for name, first, target in own:
+                for name, first, target in file_reads:
                     target.copy_(opened.get_slice(name)[first : first + len(target)])
         self.policy.set_updates(index.updates)
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 MAX_REPAIRS = 5
 SLOW_CHECKPOINT_S = 10
 """One that has been on its way for so long may take far longer, so the next is left out and training goes on."""
-_IDLE_ORDER_S = 5
+_IDLE_COMMAND_S = 5
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,18 @@ class TrainerCommand:
 
 class Coordinator:
     def __init__(
-        self, context: WorkerContext, feeder: SampleCollector, publisher: Background, checkpointer: Background
+        self, context: WorkerContext, collector: SampleCollector, publisher: Background, checkpointer: Background
     ) -> None:
         self.journal = context.journal
         self.progress = context.progress
-        self.feeder = feeder
+        self.collector = collector
         self.publisher = publisher
         self.checkpointer = checkpointer
         self.job = self.journal.state.spec.job
 
-    def orders(self, restored: Checkpointed | None) -> Iterator[TrainerCommand]:
+    def commands(self, restored: Checkpointed | None) -> Iterator[TrainerCommand]:
         """Until the last step is taken, or the run is being stopped."""
-        self.feeder.start(self.feeder.feed_forever)  # the samplers go on during the replay
+        self.collector.start(self.collector.collect_forever)  # the samplers go on during the replay
         yield from self._replay(restored)
         if not self.journal.state.stopping:
             yield from self._new_steps()
@@ -66,20 +66,20 @@ class Coordinator:
         return CheckpointPosition(step=state.entered_steps, journal=state.step_entry + 1, positions=state.positions)
 
     def _replay(self, restored: Checkpointed | None) -> Iterator[TrainerCommand]:
-        """The steps that an earlier incarnation entered, from the stored samples. Nothing is published on the way."""
+        """The steps that an earlier incarnation appended, from the stored samples. Nothing is published on the way."""
         state = self.journal.state
         run = self.journal.run
-        entered = state.entered_steps
+        last_step = state.entered_steps
         for record in self.journal.history(range(restored.journal if restored else 0, state.step_entry + 1)):
             if self.journal.state.stopping:
                 return
             step = record.entry
             if isinstance(step, Step):
-                self.progress.update(waiting_for=f"its replay, now at step {step.step} of {entered}")
+                self.progress.update(waiting_for=f"its replay, now at step {step.step} of {last_step}")
                 groups = tuple(require(Group, run.store, run.sample_key(at.shard, at.position)) for at in step.groups)
                 yield TrainerCommand(step, groups, completes_step=step.step > state.trained_steps)
         yield TrainerCommand(
-            release=ReleaseRequest(entered, self.journal.incarnation, archives=entered == self.job.steps)
+            release=ReleaseRequest(last_step, self.journal.incarnation, archives=last_step == self.job.steps)
         )
 
     def _new_steps(self) -> Iterator[TrainerCommand]:
@@ -91,16 +91,16 @@ class Coordinator:
             if self.publisher.is_idle and journal.state.needs_full_release:
                 repairs = repairs + 1
                 if repairs > MAX_REPAIRS:
-                    cause = next(iter(journal.state.damaged.values())).cause
+                    cause = next(reversed(journal.state.damaged.values())).cause
                     raise YetoError(f"A sampler could not build {MAX_REPAIRS} full releases in a row: {cause}")
                 yield TrainerCommand(
                     release=ReleaseRequest(journal.state.entered_steps, journal.state.entries, full=True)
                 )
-            elif found := self.feeder.next_step():
+            elif next_step := self.collector.next_step():
                 self.progress.update(waiting_for=None)
                 repairs = 0
-                yield self._order_for(*found)
-            elif time.monotonic() - idle_since > min(_IDLE_ORDER_S, self.job.faults.hang_s / 4):
+                yield self._command_for(*next_step)
+            elif time.monotonic() - idle_since > min(_IDLE_COMMAND_S, self.job.faults.hang_s / 4):
                 yield TrainerCommand()
             else:
                 self.progress.update(waiting_for="samples")
@@ -108,7 +108,7 @@ class Coordinator:
                 continue
             idle_since = time.monotonic()
 
-    def _order_for(self, step: Step, groups: list[Group]) -> TrainerCommand:
+    def _command_for(self, step: Step, groups: list[Group]) -> TrainerCommand:
         job = self.job
         number = step.step
         if not job.releases_after(number):

@@ -7,7 +7,7 @@ from yeto.errors import YetoError
 from yeto.exchange.prompts import read_image
 from yeto.exchange.run import Run
 from yeto.modeling.images import ImageReader, Inputs, image_token
-from yeto.trainer.network import ShardedModel
+from yeto.trainer.backends.fsdp2.model import ShardedModel
 from yeto.trainer.packing import PackedGroup
 
 

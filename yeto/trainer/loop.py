@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from yeto.algorithms.advantages import step_advantages
 from yeto.config.job import Format
 from yeto.errors import YetoError
 from yeto.exchange.assignment import WorkerContext
@@ -21,16 +22,16 @@ from yeto.modeling.images import image_token
 from yeto.quant.convert import release_layouts
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
+from yeto.trainer.backends.fsdp2.model import ShardedModel
+from yeto.trainer.backends.fsdp2.policy import Policy
 from yeto.trainer.checkpointing import Checkpointer
 from yeto.trainer.coordinator import Coordinator, TrainerCommand
 from yeto.trainer.images import Pixels
 from yeto.trainer.metrics import FlopCounter, describe, pace
-from yeto.trainer.network import ShardedModel
-from yeto.trainer.policy import Policy
 from yeto.trainer.probe import probe_tokens
 from yeto.trainer.publisher import Publisher
+from yeto.trainer.ranks import Ranks
 from yeto.trainer.sample_collector import SampleCollector
-from yeto.trainer.sharding import Ranks
 from yeto.trainer.step import StepRunner, finite_mean
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ class Trainer:
         if reference:
             reference.refresh(self.policy.grid)
         pixels = Pixels(self.journal.run, folders["model"], self.policy, self.job.prompts.image_options)
-        self.stepper = StepRunner(self.policy, reference, self.job, pixels.of, context.report_progress)
+        self.step_runner = StepRunner(self.policy, reference, self.job, pixels.of, context.report_progress)
         self.publisher = Publisher(context, layouts, self.policy, probe_tokens(folders["model"], spec.context))
         self.checkpointer = Checkpointer(context, self.policy)
         self.flops = FlopCounter(self.policy.model, source.config)
@@ -70,13 +71,13 @@ class Trainer:
         if restored and not self.ranks.rank:
             log.info("restored checkpoint %d", restored.step)
         if self.journal.state.entered_steps:  # else the first release does it
-            self.policy.refresh(self.policy.grid)
+            self.policy.sync_weights()
         model = self.policy.model
-        feeder = SampleCollector(self.journal, model.get_input_embeddings().num_embeddings, image_token(model))
-        director = Coordinator(self.context, feeder, self.publisher, self.checkpointer)
-        orders = iter(()) if self.ranks.rank else director.orders(restored)
-        while order := _broadcast(next(orders, None)):
-            self._obey(order)
+        collector = SampleCollector(self.journal, model.get_input_embeddings().num_embeddings, image_token(model))
+        coordinator = Coordinator(self.context, collector, self.publisher, self.checkpointer)
+        commands = iter(()) if self.ranks.rank else coordinator.commands(restored)
+        while command := _broadcast(next(commands, None)):
+            self._execute(command)
             self.context.report_progress()
         self.publisher.wait()
         self.checkpointer.wait()
@@ -92,32 +93,32 @@ class Trainer:
         finished = state.trained_steps == self.job.steps
         self.journal.append(lambda state: End(state="finished") if finished else state.stopping)
 
-    def _obey(self, order: TrainerCommand) -> None:
+    def _execute(self, command: TrainerCommand) -> None:
         started = time.monotonic()
-        metrics = self._train(order.step, list(order.groups)) if order.step else {}
-        if order.place:
-            self.checkpointer.settle(order.place)
+        metrics = self._train(command.step, list(command.groups)) if command.step else {}
+        if command.place:
+            self.checkpointer.settle(command.place)
 
         def finish() -> tuple[int, Metrics]:
-            assert order.step
+            assert command.step
             before = self.last_step_ended
             self.last_step_ended = time.monotonic()
             state = self.journal.state
-            sampling = sum(group.seconds for group in order.groups) / max(1, len(state.samplers()))
-            return order.step.step, metrics | pace(
+            sampling = sum(group.seconds for group in command.groups) / max(1, len(state.samplers()))
+            return command.step.step, metrics | pace(
                 metrics, self.last_step_ended - before, started - before, state.cards, sampling
             )
 
-        if order.step or order.release:
-            self.publisher.refresh(order.release, finish if order.completes_step else None)
-        if order.checkpoint and order.place and order.release:
-            self.checkpointer.save(order.place, order.release.attempt)
-        if not order.completes_step and (order.step or order.release):
+        if command.step or command.release:
+            self.publisher.refresh(command.release, finish if command.completes_step else None)
+        if command.checkpoint and command.place and command.release:
+            self.checkpointer.save(command.place, command.release.attempt)
+        if not command.completes_step and (command.step or command.release):
             self.last_step_ended = time.monotonic()
 
     def _train(self, step: Step, groups: list[Group]) -> Metrics:
         started = time.monotonic()
-        metrics, norms = self.stepper.run(groups, step.lr)
+        metrics, norms = self.step_runner.run(groups, step.lr, step_advantages(step, groups, self.job))
         seconds = time.monotonic() - started
         for norm in norms:
             self.skipped = 0 if math.isfinite(norm) else self.skipped + 1

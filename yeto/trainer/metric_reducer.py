@@ -1,11 +1,11 @@
-"""Figures that are added up over micro-batches and ranks. Every rank must add to the same names."""
+"""Metrics that are added up over micro-batches and ranks. Every rank must add to the same names."""
 
 import math
 
 import torch
 
 from yeto.exchange.metrics import Metrics
-from yeto.trainer.sharding import Ranks
+from yeto.trainer.ranks import Ranks
 
 
 class MetricReducer:
@@ -29,8 +29,9 @@ class MetricReducer:
     def means(self) -> Metrics:
         names = sorted(self._pairs)
         pairs = self._ranks.total(torch.stack([self._pairs[name] for name in names])).tolist()
-        found = {
-            name: total / (self._ranks.sequence if name in self._sums else weight or math.nan)
-            for name, (total, weight) in zip(names, pairs, strict=True)
-        }
-        return {name: value if math.isfinite(value) else None for name, value in found.items()}
+        metrics: Metrics = {}
+        for name, (total, weight) in zip(names, pairs, strict=True):
+            if name in self._sums:
+                weight = self._ranks.sequence  # the ranks that share a micro-batch have each added all of it
+            metrics[name] = total / weight if weight and math.isfinite(total / weight) else None
+        return metrics

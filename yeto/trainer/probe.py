@@ -2,15 +2,14 @@
 
 from pathlib import Path
 
-import torch
 import transformers
 
 from yeto.exchange.releases.manifest import Probe
-from yeto.trainer.network import ShardedModel
+from yeto.trainer.backends.base import TrainBackend
 from yeto.trainer.packing import MicroBatch, lone_sequence
 
 TOKENS = 64
-# Prose, arithmetic, code and Chinese, so that a mixture routes it widely. A healthy model finds most of it easy.
+# Prose, arithmetic, code and Chinese, so that an MoE routes it widely. A healthy model finds most of it easy.
 TEXT = (
     "The river rose after three days of rain, so the farmers moved 12 + 30 = 42 sheep up the hill.\n"
     "def area(width, height):\n    return width * height\n"
@@ -23,8 +22,8 @@ def probe_tokens(folder: Path, context: int) -> list[int]:
     return list(tokens[: max(2, min(TOKENS, context - 1))])
 
 
-@torch.no_grad()
-def take_probe(network: ShardedModel, tokens: list[int]) -> Probe | None:
-    """Every rank must call this. None if the model's output is not finite."""
-    logprobs = network.scores(MicroBatch([lone_sequence(tokens)], network.device.place), 1.0)[0]
+def take_probe(network: TrainBackend, tokens: list[int]) -> Probe | None:
+    """Score the probe's tokens. Every rank must call this. None if the model's output is not finite."""
+    batch = MicroBatch([lone_sequence(tokens)], network.ranks.device.place)
+    logprobs = network.logprobs(batch, temperature=1.0).logprobs
     return Probe(tokens=tokens, logprobs=logprobs.tolist()) if logprobs.isfinite().all() else None

@@ -10,15 +10,13 @@ from yeto.config.job import Format
 from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.entries import Released, Trained
 from yeto.exchange.metrics import Metrics, write_metrics
-from yeto.exchange.releases.blocks import BlockLayout
 from yeto.exchange.releases.manifest import Probe, Stream, release_name
 from yeto.exchange.releases.publishing import ManifestWriter, collect, hand_in, upload_share
 from yeto.exchange.releases.retention import prune
 from yeto.quant.layout import Layout
+from yeto.trainer.backends.base import Snapshot, TrainBackend
 from yeto.trainer.background import Background
-from yeto.trainer.policy import Policy
 from yeto.trainer.probe import take_probe
-from yeto.trainer.snapshot import Snapshot, Snapshotter
 
 log = logging.getLogger(__name__)
 BlockT = TypeVar("BlockT")
@@ -36,40 +34,37 @@ class ReleaseRequest:
 
 
 class _StreamPublisher:
-    def __init__(self, context: WorkerContext, format: Format, layout: Layout, policy: Policy) -> None:
+    def __init__(self, context: WorkerContext, format: Format, layout: Layout, policy: TrainBackend) -> None:
         self.context = context
         self.journal = context.journal
         self.format = format
         self.policy = policy
         self.is_archive = format not in self.journal.state.spec.formats
-        self.grid = policy.grid_of(layout)
         self.stream = Stream(self.journal.run.store, self.journal.run.stream(format))
-        self.snapshotter = Snapshotter(policy, BlockLayout(layout))
+        self.exporter = policy.exporter(layout)
         self.manifests: ManifestWriter | None = None
         self.parent: Snapshot | None = None
 
-    def take(self, tokens: list[int]) -> tuple[Snapshot, Probe | None]:
-        """It leaves the network on this stream's grid."""
-        snapshot: Snapshot = {}
-        self.policy.refresh(self.grid, lambda shard, rounded: snapshot.update(self.snapshotter.take(shard, rounded)))
-        return snapshot, take_probe(self.policy, tokens)
+    def capture(self, tokens: list[int]) -> tuple[Snapshot, Probe | None]:
+        """Copy the weights out, and score the probe with them. The model is left on this stream's grid."""
+        return self.exporter.snapshot(), take_probe(self.policy, tokens)
 
-    def _with_tick(self, block: BlockT) -> BlockT:
+    def _with_progress(self, block: BlockT) -> BlockT:
         """A full release over a slow link takes long, and is no hang."""
         self.context.report_progress()
         return block
 
-    def publish(self, occasion: ReleaseRequest, snapshot: Snapshot, probe: Probe | None) -> tuple[int, int]:
+    def publish(self, request: ReleaseRequest, snapshot: Snapshot, probe: Probe | None) -> tuple[int, int]:
         """On the first rank, the bytes published and the codes changed."""
-        step = occasion.step
+        step = request.step
         parent = self.parent
         job = self.journal.state.spec.job
         ranks = self.policy.ranks
-        name = release_name(step, occasion.attempt)
-        full = occasion.full or parent is None or step % (job.release.full_every * job.release.every) == 0
-        blocks = map(self._with_tick, self.snapshotter.blocks(snapshot, parent, with_constant=full))
+        name = release_name(step, request.attempt)
+        full = request.full or parent is None or step % (job.release.full_every * job.release.every) == 0
+        blocks = map(self._with_progress, self.exporter.blocks(snapshot, parent, with_constant=full))
         share = upload_share(
-            self.stream, name, self.snapshotter.cut, ranks.rank, blocks, delta=parent is not None, full=full
+            self.stream, name, self.exporter.block_layout, ranks.rank, blocks, delta=parent is not None, full=full
         )
         self.parent = None if self.is_archive else snapshot
         if ranks.rank:
@@ -78,7 +73,7 @@ class _StreamPublisher:
         shares = [share, *collect(self.stream, name, range(1, ranks.world), self.journal.refresh)]
         previous = self.journal.refresh().releases.get(self.format)
         fields = {"format": self.format, "step": step, "derived_from": step, "final": step == job.steps, "probe": probe}
-        self.manifests = self.manifests or ManifestWriter(self.stream, self.snapshotter.cut)
+        self.manifests = self.manifests or ManifestWriter(self.stream, self.exporter.block_layout)
         manifest, size = self.manifests.write(name, shares, previous=previous and previous.key, **fields)
         self.journal.append(lambda _: Released(format=self.format, step=step, key=name, digest=manifest.digest))
         self.stream.announce(name, step)
@@ -92,35 +87,37 @@ class _StreamPublisher:
 
 
 class Publisher(Background):
-    def __init__(self, context: WorkerContext, layouts: dict[Format, Layout], policy: Policy, probe: list[int]) -> None:
+    def __init__(
+        self, context: WorkerContext, layouts: dict[Format, Layout], policy: TrainBackend, probe: list[int]
+    ) -> None:
         super().__init__()
         self.journal = context.journal
         self.policy = policy
         self.probe = probe
         self.streams = [_StreamPublisher(context, format, layout, policy) for format, layout in layouts.items()]
 
-    def refresh(self, occasion: ReleaseRequest | None, finish: Callable[[], tuple[int, Metrics]] | None = None) -> None:
-        """Bring the network up to date with the masters, and release the same values. `finish` completes a step."""
+    def refresh(self, request: ReleaseRequest | None, finish: Callable[[], tuple[int, Metrics]] | None = None) -> None:
+        """Bring the model up to date with the masters, and release the same values. `finish` completes a step."""
         self.wait()
-        due = [
-            stream
-            for stream in self.streams
-            if occasion and (occasion.archives if stream.is_archive else occasion.streams)
-        ]
-        order = sorted(due, key=lambda stream: stream.grid == self.policy.grid)
-        taken = {stream: stream.take(self.probe) for stream in order}
-        if not order or order[-1].grid != self.policy.grid:
-            self.policy.refresh(self.policy.grid)
+        due = []
+        if request:
+            due = [stream for stream in self.streams if (request.archives if stream.is_archive else request.streams)]
+        # The training grid comes last, so that the model is left on it.
+        in_order = sorted(due, key=lambda stream: stream.exporter.is_training_grid)
+        captured = {stream: stream.capture(self.probe) for stream in in_order}
+        if not in_order or not in_order[-1].exporter.is_training_grid:
+            self.policy.sync_weights()
         finished = finish() if finish else None
 
         def publish() -> None:
             started = time.monotonic()
-            results = [stream.publish(occasion, *taken.pop(stream)) for stream in due if occasion] or [(0, 0)]
+            results = [stream.publish(request, *captured.pop(stream)) for stream in due if request]
             if finished and not self.policy.ranks.rank:
                 step, metrics = finished
                 metrics["release/bytes"] = sum(size for size, _ in results)
-                metrics["release/changed_codes"] = results[0][1]
-                write_metrics(self.journal.run, step, metrics | {"timing_s/publish": time.monotonic() - started})
+                metrics["release/changed_codes"] = results[0][1] if results else 0
+                metrics["timing_s/publish"] = time.monotonic() - started
+                write_metrics(self.journal.run, step, metrics)
                 self.journal.append(lambda _: Trained(step=step))
 
         self.start(publish)

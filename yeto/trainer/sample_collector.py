@@ -1,4 +1,4 @@
-"""The first rank's thread that reads the shards, enters drops, and keeps the samplers in grants."""
+"""The first rank's thread that reads the shards, appends drops, and keeps the samplers supplied with grants."""
 
 import logging
 import re
@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+from yeto.algorithms.advantages import advantages_of
 from yeto.errors import YetoError
 from yeto.exchange.entries import FILTERED, Step
 from yeto.exchange.grants import next_grants
@@ -41,7 +42,7 @@ class SampleCollector(Background):
         self._readers = ThreadPoolExecutor(16)
         self._polls = 0
 
-    def feed_forever(self) -> None:
+    def collect_forever(self) -> None:
         while True:
             if not self.poll():
                 time.sleep(self.journal.run.store.poll_seconds)
@@ -61,7 +62,7 @@ class SampleCollector(Background):
         ]
         arrived = sum(self._readers.map(self._read_shard, shards))
         with self._lock:
-            self._enter_drops()
+            self._append_drops()
             delivered = self._merge.delivered
             speeds = self._speeds.groups_per_second
             stalled = self._speeds.stalled(self.journal.state, delivered, time.monotonic())
@@ -69,7 +70,7 @@ class SampleCollector(Background):
         return arrived
 
     def next_step(self) -> tuple[Step, list[Group]] | None:
-        """Enter the next step, if its groups have arrived."""
+        """Append the next step, if its groups have arrived."""
         self.check()
         with self._lock:
             state = self.journal.state
@@ -77,9 +78,11 @@ class SampleCollector(Background):
             step = self._merge.step(state, learning_rate(job.optimizer, state.entered_steps + 1, job.steps))
             if step is None:
                 return None
-            self.journal.append(lambda _: step)
+            groups = [self._merge.waiting[place.prompt].group for place in step.groups]
+            complete_step = step.model_copy(update={"advantages": [advantages_of(group, job) for group in groups]})
+            self.journal.append(lambda _: complete_step)
             self._drops_in_a_row.clear()
-            return step, [self._merge.waiting[place.prompt].group for place in step.groups]
+            return complete_step, groups
 
     def _read_shard(self, shard: str) -> int:
         """Asks for the one key that comes next, so a poll costs the same at any step."""
@@ -123,7 +126,7 @@ class SampleCollector(Background):
             raise YetoError(f"The reward returns no {settings.filter_metric!r}. Correct algorithm.filter_metric.")
         return FILTERED if settings.filter_groups and len(scores) == 1 else None
 
-    def _enter_drops(self) -> None:
+    def _append_drops(self) -> None:
         """A run whose every prompt is dropped would otherwise turn for ever."""
         drop = self._merge.drops(self.journal.state)
         if not drop:

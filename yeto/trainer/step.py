@@ -1,7 +1,7 @@
-"""One step: a batch of groups, in one or more optimizer steps."""
+"""One step: a batch of groups, in one or more optimizer steps. The methods stand in the order in which they run."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,185 +12,198 @@ from yeto.config.job import Job
 from yeto.exchange.metrics import Metrics, island_kl
 from yeto.exchange.samples import Group
 from yeto.modeling.images import Inputs
+from yeto.trainer.backends.base import ScoringModel, TokenScores, TrainBackend
 from yeto.trainer.metric_reducer import MetricReducer
-from yeto.trainer.network import ShardedModel
-from yeto.trainer.packing import MicroBatch, PackedGroup, assign_micro_batches, pack_groups
-from yeto.trainer.policy import Policy
-
-MEASURED_TOKENS = 1024
-"""Groups that can give no gradient are skipped, once the step's diagnostics rest on so many sampled tokens."""
+from yeto.trainer.packing import MicroBatch, PackedGroup
+from yeto.trainer.step_plan import MiniBatchPlan, StepPlan, plan_step
 
 
 @dataclass
 class Pass:
+    """A micro-batch, and what the step has learned about it so far."""
+
     batch: MicroBatch
     learns: bool
     old: torch.Tensor | None = None
-    """The proximal policy's log-probs: the trainer's own, as the step began."""
+    """The policy's log-probs as the step began."""
     weights: torch.Tensor = field(init=False)
+    """The importance weights."""
     mask: torch.Tensor = field(init=False)
-    """What is left after rejection."""
+    """The tokens that are left after rejection."""
+    reference: torch.Tensor | None = field(init=False, default=None)
+    """The reference model's log-probs."""
 
 
-def _sampled(group: Group) -> int:
-    return sum(sum(answer.mask) for answer in group.answers)
+def _equal_share_per_answer(batch: MicroBatch) -> torch.Tensor:
+    """Weights for the sampled tokens that add up to 1 over each answer."""
+    lengths = losses.over_answer(batch.mask, batch.answer_ids)
+    return torch.div(batch.mask, lengths.clamp(min=1))
 
 
 @dataclass
 class StepRunner:
-    policy: Policy
-    reference: ShardedModel | None
+    policy: TrainBackend
+    reference: ScoringModel | None
     job: Job
     images: Callable[[PackedGroup], Inputs] = lambda _: {}
     report_progress: Callable[[], object] = lambda: None
     """Called after each pass, as a sign of life."""
 
-    def run(self, groups: list[Group], lr: float) -> tuple[Metrics, list[float]]:
-        """The figures, and each optimizer step's gradient norm. The network is left one refresh behind."""
+    def run(
+        self, groups: list[Group], lr: float, advantages: Sequence[list[float]] | None = None
+    ) -> tuple[Metrics, list[float]]:
+        """Train on `groups`. Returns the metrics, and the gradient norm of each optimizer step.
+
+        The caller brings the model up to date afterwards, since a release shares that work.
+        """
+        ranks = self.policy.ranks
+        if advantages is None:
+            advantages = [advantages_of(group, self.job) for group in groups]
+        budget = self.job.trainer.micro_batch_tokens * ranks.sequence if self.policy.packed else 0
+        plans = plan_step(groups, advantages, self.job, ranks.world // ranks.sequence, budget)
+        return self.run_plan(plans[ranks.rank // ranks.sequence], lr)
+
+    def run_plan(self, plan: StepPlan, lr: float) -> tuple[Metrics, list[float]]:
+        """As `run`, given this rank's share of the step."""
         settings = self.job.algorithm
-        count = self.job.trainer.mini_batches
-        tally = MetricReducer(self.policy.ranks)
-        norms = list[float]()
-        self._islands = sorted({group.island for group in groups})
-        parts = [groups[part * len(groups) // count : (part + 1) * len(groups) // count] for part in range(count)]
-        plans = [self._passes(part) for part in parts]
-        if count > 1 or settings.rejection or settings.normalize_importance:
-            self._look_ahead([each for plan in plans for each in plan], tally)
-        for part, plan in zip(parts, plans, strict=True):
+        self._reducer = MetricReducer(self.policy.ranks)
+        self._islands = plan.islands
+        mini_batch_passes = [self._passes(mini_batch) for mini_batch in plan.mini_batches]
+
+        # With one update, the learning pass gives the old log-probs too. Otherwise they need a pass of their own,
+        # and so does a correction that depends on the whole step.
+        if len(plan.mini_batches) > 1 or settings.rejection or settings.normalize_importance:
+            all_passes = [one_pass for passes in mini_batch_passes for one_pass in passes]
+            self._score_before_update(all_passes)
+            if settings.normalize_importance:
+                self._normalize_weights(all_passes)
+
+        norms: list[float] = []
+        for mini_batch, passes in zip(plan.mini_batches, mini_batch_passes, strict=True):
             if norms:
-                self.policy.refresh(self.policy.grid)
-            self._accumulate(part, plan, tally)
-            norms.append(self.policy.step(lr))
-        metrics = tally.means()
-        for name in ("actor/pg_loss", "actor/kl_loss"):
-            value = metrics.get(name)
-            if value:
-                metrics[name] = value / count
+                self.policy.sync_weights()
+            self._score_before_update([one_pass for one_pass in passes if not one_pass.learns and one_pass.old is None])
+            self._accumulate_gradient(mini_batch, passes)
+            norms.append(self.policy.optimizer_step(lr))
+
+        metrics = self._reducer.means()
+        for name in ("actor/pg_loss", "actor/kl_loss"):  # they were summed over the mini-batches
+            total = metrics.get(name)
+            if total:
+                metrics[name] = total / len(norms)
         return metrics, norms
 
-    def _passes(self, groups: list[Group]) -> list[Pass]:
+    def _passes(self, mini_batch: MiniBatchPlan) -> list[Pass]:
+        measured = [Pass(self._micro_batch(trees), learns=False) for trees in mini_batch.measured]
+        learning = [Pass(self._micro_batch(trees), learns=True) for trees in mini_batch.learning]
+        return measured + learning
+
+    def _micro_batch(self, trees: list[PackedGroup]) -> MicroBatch:
+        batch = MicroBatch(trees, self.policy.ranks.device.place)
+        batch.images = self.images(trees[0])
+        return batch
+
+    def _score_before_update(self, passes: list[Pass]) -> None:
+        for one_pass in passes:
+            self._compare_with_sampler(one_pass, self.policy.logprobs(one_pass.batch, self.job.rollout.temperature))
+            self.report_progress()
+
+    def _compare_with_sampler(self, one_pass: Pass, scores: TokenScores) -> None:
+        """Keep the old log-probs, and work out the importance weights and the rejection mask from them."""
         settings = self.job.algorithm
-        ranks = self.policy.ranks
-        every_token_learns = settings.entropy_bonus or settings.kl_weight
-        learning = [group for group in groups if every_token_learns or any(advantages_of(group, self.job))]
-        measured = list[Group]()
-        chosen = {id(group) for group in learning}
-        tokens = sum(map(_sampled, learning))
-        islands = {group.island for group in learning}
-        needs_all = settings.rejection or settings.normalize_importance
-        for group in (group for group in groups if id(group) not in chosen):
-            if needs_all or tokens < MEASURED_TOKENS or group.island not in islands:
-                measured.append(group)
-                tokens = tokens + _sampled(group)
-                islands = islands | {group.island}
-        budget = self.job.trainer.micro_batch_tokens * ranks.sequence if self.policy.packed else 0
-        return [
-            Pass(MicroBatch(trees, ranks.device.place), learns)
-            for learns, own in ((False, measured), (True, learning))
-            for trees in assign_micro_batches(
-                pack_groups(own, self.job, budget), ranks.world // ranks.sequence, budget
-            )[ranks.rank // ranks.sequence]
-        ]
+        batch = one_pass.batch
+        old = scores.logprobs.detach()
+        log_ratio = (old - batch.sampler_logprobs) * batch.mask
+        raw_weights = correction.raw_weights(log_ratio, batch.answer_ids, settings)
+        one_pass.old = old
+        one_pass.weights = correction.truncated(raw_weights, settings)
+        one_pass.mask = batch.mask * correction.kept(log_ratio, batch.answer_ids, settings.rejection)
 
-    def _scores(self, network: ShardedModel, batch: MicroBatch, *, learns: bool = False) -> torch.Tensor:
-        with torch.set_grad_enabled(learns):
-            scores = network.scores(batch, self.job.rollout.temperature, self.images(batch.trees[0]))
-        self.report_progress()
-        return scores
-
-    def _look_ahead(self, passes: list[Pass], tally: MetricReducer) -> None:
-        """A pass without gradients over the whole step, for what must be known before the first update."""
-        sums = torch.zeros(2, device=self.policy.device.place)
-        for each in passes:
-            batch = each.batch
-            self._correct(each, self._scores(self.policy, batch), tally)
-            by_answer = self.job.algorithm.importance == "sequence"
-            counts = batch.mask / losses.over_answer(batch.mask, batch.owners).clamp(min=1) if by_answer else batch.mask
-            sums += torch.stack([(each.weights * counts).sum(), counts.sum()])
-        weight, count = self.policy.ranks.total(sums).tolist()
-        if self.job.algorithm.normalize_importance and count and weight / count > 1e-8:
-            for each in passes:
-                each.weights = each.weights / (weight / count)
-
-    def _correct(self, own: Pass, scores: torch.Tensor, tally: MetricReducer) -> None:
-        batch = own.batch
-        settings = self.job.algorithm
-        own.old, entropy = scores.detach()
-        gap = (own.old - batch.sampler_logprobs) * batch.mask
-        raw = correction.raw_weights(gap, batch.owners, settings)
-        own.weights = correction.truncated(raw, settings)
-        own.mask = batch.mask * correction.kept(gap, batch.owners, settings.rejection)
-        by_token = {
-            "actor/entropy": entropy,
-            "rollout_corr/kl": -gap,
-            "rollout_corr/k3_kl": losses.low_variance_kl(batch.sampler_logprobs, own.old),
-            "rollout_corr/chi2_token": losses.token_ratio(own.old, batch.sampler_logprobs).square() - 1,
-            "rollout_corr/rollout_is_mean": own.weights,
-            "rollout_corr/rollout_is_ratio_fraction_high": raw > settings.importance_cap,
-            "rollout_corr/rollout_rs_masked_fraction": batch.mask - own.mask,
+        token_metrics = {
+            "actor/entropy": scores.entropy.detach(),
+            "rollout_corr/kl": -log_ratio,
+            "rollout_corr/k3_kl": losses.low_variance_kl(batch.sampler_logprobs, old),
+            "rollout_corr/chi2_token": losses.token_ratio(old, batch.sampler_logprobs).square() - 1,
+            "rollout_corr/rollout_is_mean": one_pass.weights,
+            "rollout_corr/rollout_is_ratio_fraction_high": raw_weights > settings.importance_cap,
+            "rollout_corr/rollout_rs_masked_fraction": batch.mask - one_pass.mask,
         }
-        for name, values in by_token.items():
-            tally.mean(name, values, batch.mask)
-        tally.mean(
-            "rollout_corr/log_ppl_diff", -gap, batch.mask / losses.over_answer(batch.mask, batch.owners).clamp(min=1)
-        )
-        for island in filter(None, self._islands):
-            from_there = torch.tensor([each == island for each in batch.islands], device=gap.device)[batch.owners]
-            tally.mean(island_kl(island), -gap, batch.mask * from_there)
+        for name, values in token_metrics.items():
+            self._reducer.mean(name, values, batch.mask)
+        self._reducer.mean("rollout_corr/log_ppl_diff", -log_ratio, _equal_share_per_answer(batch))
+        for island in self._islands:
+            answer_is_from_island = torch.tensor([origin == island for origin in batch.islands], device=old.device)
+            self._reducer.mean(island_kl(island), -log_ratio, batch.mask * answer_is_from_island[batch.answer_ids])
 
-    def _accumulate(self, groups: list[Group], passes: list[Pass], tally: MetricReducer) -> None:
-        settings = self.job.algorithm
+    def _normalize_weights(self, passes: list[Pass]) -> None:
+        """Divide the importance weights by their mean over the whole step."""
+        sums = torch.zeros(2, device=self.policy.ranks.device.place)
+        for one_pass in passes:
+            counts = one_pass.batch.mask
+            if self.job.algorithm.importance == "sequence":
+                counts = _equal_share_per_answer(one_pass.batch)
+            sums += torch.stack([(one_pass.weights * counts).sum(), counts.sum()])
+        total_weight, total_count = self.policy.ranks.total(sums)
+        mean_weight = total_weight / total_count
+        for one_pass in passes:
+            one_pass.weights = one_pass.weights / mean_weight.where(mean_weight > 1e-8, 1.0)
+
+    def _accumulate_gradient(self, mini_batch: MiniBatchPlan, passes: list[Pass]) -> None:
         ranks = self.policy.ranks
-        tokens = float(sum(map(_sampled, groups)))
-        answers = sum(len(group.answers) for group in groups)
-        if settings.rejection:
-            tokens = ranks.total(torch.stack([each.mask.sum() for each in passes]).sum()).item() / ranks.sequence
-        tally.sum("actor/pg_loss", torch.zeros(()))
-        for own in passes:
-            if not own.learns:
-                if own.old is None:
-                    self._correct(own, self._scores(self.policy, own.batch), tally)
-                continue
-            reference = self._scores(self.reference, own.batch)[0] if self.reference else None
-            scores = self._scores(self.policy, own.batch, learns=True)
-            if own.old is None:
-                self._correct(own, scores, tally)
-            lengths = losses.over_answer(own.mask, own.batch.owners)
-            shares = own.mask * losses.token_share(
-                settings.aggregation, lengths, tokens, answers, self.job.rollout.max_new_tokens
-            )
-            self.policy.backward(self._loss(own, scores, reference, shares, tally))
+        temperature = self.job.rollout.temperature
+        learning = [one_pass for one_pass in passes if one_pass.learns]
+        tokens = float(mini_batch.sampled_tokens)
+        if self.job.algorithm.rejection:
+            kept_tokens = torch.stack([one_pass.mask.sum() for one_pass in passes]).sum()
+            tokens = ranks.total(kept_tokens).item() / ranks.sequence
 
-    def _loss(
-        self,
-        own: Pass,
-        scores: torch.Tensor,
-        reference: torch.Tensor | None,
-        shares: torch.Tensor,
-        tally: MetricReducer,
-    ) -> torch.Tensor:
-        settings = self.job.algorithm
-        batch = own.batch
-        (logprobs, entropy) = scores
-        assert own.old is not None
-        if settings.name == "gspo":
-            ratio = losses.sequence_ratio(logprobs, own.old, own.mask, batch.owners)
-            dual_clip = None
-        else:
-            ratio = losses.token_ratio(logprobs, own.old)
-            dual_clip = settings.dual_clip
-        by_token, clipped, bounded = losses.clipped_policy_loss(
-            ratio, batch.advantages, settings.clip_low, settings.clip_high, dual_clip
+        if self.reference:
+            for one_pass in learning:
+                one_pass.reference = self.reference.logprobs(one_pass.batch, temperature).logprobs
+                self.report_progress()
+
+        self._reducer.sum("actor/pg_loss", torch.zeros(()))  # it is reported even if nothing learns
+        self.policy.forward_backward(
+            [one_pass.batch for one_pass in learning],
+            temperature,
+            lambda index, scores: self._loss(learning[index], scores, tokens, mini_batch.answers),
         )
-        loss = tally.sum("actor/pg_loss", (shares * own.weights * by_token).sum())
-        tally.mean("actor/pg_clipfrac", clipped, own.mask)
-        tally.mean("actor/pg_clipfrac_lower", bounded, own.mask)
-        tally.mean("actor/ppo_kl", own.old - logprobs, own.mask)
+
+    def _loss(self, one_pass: Pass, scores: TokenScores, tokens: float, answers: int) -> torch.Tensor:
+        """This micro-batch's part of the loss of a mini-batch with so many tokens and answers."""
+        self.report_progress()
+        settings = self.job.algorithm
+        batch = one_pass.batch
+        if one_pass.old is None:
+            self._compare_with_sampler(one_pass, scores)
+        assert one_pass.old is not None
+
+        inputs = losses.LossInputs(
+            log_probs=scores.logprobs,
+            old_log_probs=one_pass.old,
+            sampler_log_probs=batch.sampler_logprobs,
+            ref_log_probs=one_pass.reference,
+            entropy=scores.entropy,
+            advantages=batch.advantages,
+            mask=one_pass.mask,
+            answer_ids=batch.answer_ids,
+        )
+        token_loss, token_metrics = losses.loss_function(settings)(inputs)
+        for name, values in token_metrics.items():
+            self._reducer.mean(name, values, one_pass.mask)
+        self._reducer.mean("actor/ppo_kl", one_pass.old - scores.logprobs, one_pass.mask)
+
+        answer_lengths = losses.over_answer(one_pass.mask, batch.answer_ids)
+        longest = self.job.rollout.max_new_tokens
+        shares = one_pass.mask * losses.token_share(settings.aggregation, answer_lengths, tokens, answers, longest)
+        loss = (shares * one_pass.weights * token_loss).sum()
+        self._reducer.sum("actor/pg_loss", loss)
         if settings.entropy_bonus:
-            loss = loss - settings.entropy_bonus * (shares * entropy).sum()
-        if reference is not None:
-            kl = (shares * losses.kl_estimate(logprobs, reference, settings.kl_estimator)).sum()
-            loss = loss + settings.kl_weight * tally.sum("actor/kl_loss", kl)
+            loss = loss - settings.entropy_bonus * (shares * scores.entropy).sum()
+        if one_pass.reference is not None:
+            kl = (shares * losses.kl_estimate(scores.logprobs, one_pass.reference, settings.kl_estimator)).sum()
+            self._reducer.sum("actor/kl_loss", kl)
+            loss = loss + settings.kl_weight * kl
         return loss
 
 

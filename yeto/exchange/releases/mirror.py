@@ -55,30 +55,31 @@ class _Piece(NamedTuple):
 
 def routes(stream: Stream, release: str, manifest: Manifest, held: str | None) -> list[Route]:
     """The ways to `release`, cheapest first: deltas from the release held, and the nearest full one with its deltas."""
-    found: list[Route] = []
+    candidates: list[Route] = []
     deltas: list[tuple[str, Entry]] = []
     seen = {release}
     while True:
-        if manifest.full is not None and not found:
-            found.append(Route(False, [(release, pack) for pack in manifest.full] + deltas))
+        if manifest.full is not None and not candidates:
+            candidates.append(Route(False, [(release, pack) for pack in manifest.full] + deltas))
         if manifest.delta is None or manifest.parent is None or manifest.parent in seen:
             break
         deltas = [(release, pack) for pack in manifest.delta] + deltas
         if manifest.parent == held:
-            found.append(Route(True, deltas))
+            candidates.append(Route(True, deltas))
             break
-        if found and (held is None or Route(True, deltas).size > found[0].size):
+        if candidates and (held is None or Route(True, deltas).size > candidates[0].size):
             break
-        seen.add(release := manifest.parent)
+        release = manifest.parent
+        seen.add(release)
         try:
             manifest = stream.manifest(release)
         except Malformed:
-            if not found:
+            if not candidates:
                 raise
             break
-    if not found:
+    if not candidates:
         raise Malformed(stream.key(release, MANIFEST), "has no full release behind it.")
-    return sorted(found, key=lambda route: route.size)
+    return sorted(candidates, key=lambda route: route.size)
 
 
 class Mirror:
@@ -122,7 +123,8 @@ class Mirror:
     def _assemble_by_any_route(self, release: str, manifest: Manifest, spare: Path) -> str:
         """If the cheapest way fails, the copy here may be what is damaged, so a way from nothing is tried too."""
         failed: list[tuple[Route, Malformed]] = []
-        for held in (self.current.release, None) if self.current else (None,):
+        starting_points = [self.current.release, None] if self.current else [None]
+        for held in starting_points:
             for route in routes(self.stream, release, manifest, held):
                 if all(route != tried for tried, _ in failed):
                     try:
@@ -166,16 +168,15 @@ class Mirror:
                     earlier = pieces[piece.frame.block] if piece.frame.encoding == Encoding.DELTA else []
                     pieces[piece.frame.block] = [*earlier, piece]
         files = self.stream.blocks(manifest.blocks).files
-        if [(file.name, sum(size for size, _ in file.blocks)) for file in files] != [
-            (f.name, f.size) for f in manifest.files
-        ]:
+        sizes_from_blocks = [(file.name, sum(size for size, _ in file.blocks)) for file in files]
+        if sizes_from_blocks != [(file.name, file.size) for file in manifest.files]:
             raise Malformed(self.stream.key(release, MANIFEST), "lists other files than its blocks make.")
         firsts = itertools.accumulate((len(file.blocks) for file in files), initial=0)
 
         def write(file: FileBlocks, listed: Entry, first: int) -> str:
             base = self.current.folder / file.name if route.from_copy and self.current else None
-            own = [pieces.get(first + at, []) for at in range(len(file.blocks))]
-            digest = _write_file(file, own, base, spare / file.name)
+            file_pieces = [pieces.get(first + at, []) for at in range(len(file.blocks))]
+            digest = _write_file(file, file_pieces, base, spare / file.name)
             if digest != listed.digest:
                 raise Malformed(
                     self.stream.key(release, file.name), "does not match its publisher's digest once built."
@@ -194,9 +195,9 @@ def _write_file(file: FileBlocks, pieces: list[list[_Piece]], base: Path | None,
     with contextlib.ExitStack() as stack:
         target = stack.enter_context(path.open("r+b" if path.exists() else "wb"))
         source = stack.enter_context(base.open("rb", buffering=0)) if base and base.exists() else None
-        for (size, width), own in zip(file.blocks, pieces, strict=True):
+        for (size, width), block_pieces in zip(file.blocks, pieces, strict=True):
             block = _read_block(source, offset, scratch[:size])
-            for key, pack, frame in own:
+            for key, pack, frame in block_pieces:
                 with pack.open("rb", buffering=0) as packed:
                     payload = os.pread(packed.fileno(), frame.length, frame.offset)
                 try:

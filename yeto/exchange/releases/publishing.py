@@ -26,7 +26,7 @@ class RankUpload(Record):
 def upload_share(
     stream: Stream,
     release: str,
-    cut: BlockLayout,
+    block_layout: BlockLayout,
     rank: int,
     blocks: Iterable[tuple[int, Array, Array | None]],
     *,
@@ -39,12 +39,12 @@ def upload_share(
     with ThreadPoolExecutor(TRANSFERS) as pool:
         deltas, wholes = (PackWriter(stream, release, f"{kind}-{rank:05d}", pool) for kind in ("delta", "full"))
         for number, new, old in blocks:
-            width = cut.blocks[number].width
+            width = block_layout.blocks[number].width
             changed = 0
             if delta:
                 assert old is not None
                 changed, encoding, payload = encode_delta(old, new, width)
-                changed_codes += changed if cut.blocks[number].holds_codes else 0
+                changed_codes += changed if block_layout.blocks[number].holds_codes else 0
                 if changed:
                     deltas.add(number, encoding, payload)
             if full:
@@ -77,11 +77,11 @@ def collect(stream: Stream, release: str, ranks: range, still_wanted: Callable[[
 class ManifestWriter:
     """Keeps every block's digest from one release to the next."""
 
-    def __init__(self, stream: Stream, cut: BlockLayout) -> None:
+    def __init__(self, stream: Stream, block_layout: BlockLayout) -> None:
         self.stream = stream
-        self.cut = cut
-        self.digests = [""] * len(cut.blocks)
-        encoded = cut.record.encode()
+        self.block_layout = block_layout
+        self.digests = [""] * len(block_layout.blocks)
+        encoded = block_layout.record.encode()
         self.blocks = digest_of(encoded)
         stream.store.put(stream.key("blocks", self.blocks), encoded)
 
@@ -98,7 +98,7 @@ class ManifestWriter:
                 size=sum(size for size, _ in file.blocks),
                 digest=combined(itertools.islice(remaining, len(file.blocks))),
             )
-            for file in self.cut.record.files
+            for file in self.block_layout.record.files
         ]
         delta = None if shares[0].delta is None else [pack for share in shares for pack in share.delta or ()]
         full = None if shares[0].full is None else [pack for share in shares for pack in share.full or ()]

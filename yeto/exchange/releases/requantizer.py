@@ -1,5 +1,6 @@
 """`follow`: turns each BF16 release of a stream into a quantized release of another."""
 
+import itertools
 import os
 import re
 import threading
@@ -43,8 +44,12 @@ def open_stream(address: StoreAddress) -> Stream:
 
 def run_has_ended(stream: StoreAddress) -> bool:
     """False for a stream that lies in no run."""
-    found = re.fullmatch(rf"(.+)/{RUNS}/([^/]+)/[^/]+", stream.url)
-    return bool(found and Journal(Run(open_store(stream.model_copy(update={"url": found[1]})), found[2])).refresh().end)
+    match = re.fullmatch(rf"(.+)/{RUNS}/([^/]+)/[^/]+", stream.url)
+    if not match:
+        return False
+    store_url, name = match.groups()
+    run = Run(open_store(stream.model_copy(update={"url": store_url})), name)
+    return Journal(run).refresh().end is not None
 
 
 class Requantizer:
@@ -99,13 +104,13 @@ class Requantizer:
         copy = self.inputs.build(release)
         self.inputs.adopt(copy)
         layout = plan_layout(Source.open(copy.folder, self.recipe.awq), self.recipe.scheme, self.recipe.template)
-        cut = BlockLayout(layout)
-        parent = self._parent(cut)
+        block_layout = BlockLayout(layout)
+        parent = self._parent(block_layout)
         name = release_name(copy.manifest.step, int.from_bytes(os.urandom(4), "little"))
         full = parent is None or copy.manifest.full is not None
-        writer = ManifestWriter(self.target, cut)
-        blocks = self._blocks(cut, parent, writer.digests)
-        share = upload_share(self.target, name, cut, 0, blocks, delta=parent is not None, full=full)
+        writer = ManifestWriter(self.target, block_layout)
+        blocks = self._blocks(block_layout, parent, writer.digests)
+        share = upload_share(self.target, name, block_layout, 0, blocks, delta=parent is not None, full=full)
         fields = {"step": copy.manifest.step, "derived_from": copy.manifest.derived_from, "final": copy.manifest.final}
         self.converted, size = writer.write(
             name, [share], format=layout.format, source=release, previous=self.newest, **fields
@@ -116,9 +121,9 @@ class Requantizer:
             prune(self.target, name)
         return self.converted, size
 
-    def _parent(self, cut: BlockLayout) -> LocalRelease | None:
+    def _parent(self, block_layout: BlockLayout) -> LocalRelease | None:
         """The last release's published bytes, if a delta can apply to them."""
-        if not self.newest or not self.converted or self.converted.blocks != digest_of(cut.record.encode()):
+        if not self.newest or not self.converted or self.converted.blocks != digest_of(block_layout.record.encode()):
             return None
         try:
             self.outputs.adopt(self.outputs.build(self.newest))
@@ -127,19 +132,18 @@ class Requantizer:
         return self.outputs.current
 
     def _blocks(
-        self, cut: BlockLayout, parent: LocalRelease | None, digests: list[str]
+        self, block_layout: BlockLayout, parent: LocalRelease | None, digests: list[str]
     ) -> Iterator[tuple[int, Array, Array | None]]:
-        numbered = enumerate(cut.blocks)
-        for file in cut.record.files:
+        """Yield each block's number, its new bytes and its bytes in the parent. `digests` is filled in on the way."""
+        numbered = enumerate(block_layout.blocks)
+        for file in block_layout.record.files:
             offset = 0
-            for _, (number, block) in zip(file.blocks, numbered, strict=False):
-                new = as_bytes(
-                    render(block.content, self.recipe.divide)[0] if isinstance(block.content, Piece) else block.content
-                )
+            for number, block in itertools.islice(numbered, len(file.blocks)):
+                content = block.content
+                if isinstance(content, Piece):
+                    content, _ = render(content, self.recipe.divide)
+                new = as_bytes(content)
+                old = np.fromfile(parent.folder / file.name, np.uint8, block.size, offset=offset) if parent else None
                 digests[number] = digest_of(new)
-                yield (
-                    number,
-                    new,
-                    np.fromfile(parent.folder / file.name, np.uint8, block.size, offset=offset) if parent else None,
-                )
+                yield number, new, old
                 offset += block.size

@@ -8,13 +8,13 @@ KEPT_FULL_RELEASES = 2
 
 
 def obsolete(stream: Stream, newest: str, kept: int = KEPT_FULL_RELEASES) -> list[Listed]:
-    """Every object of the releases before the oldest kept full one. `newest` is the last release entered."""
+    """Every object of the releases before the oldest kept full one. `newest` is the journal's last release."""
     by_release: dict[str, list[Listed]] = {}
     for listed in stream.store.objects(stream.folder):
         release, _, name = listed.key.removeprefix(stream.key("") + "/" if stream.folder else "").partition("/")
         if name and release[0].isdigit():
             by_release.setdefault(release, []).append(listed)
-    # Only the chain counts: a superseded trainer may have left a full release that nobody entered.
+    # Only the chain counts: a superseded trainer may have left a full release that is not in the journal.
     release = newest
     fulls = 0
     while release in by_release:

@@ -23,7 +23,8 @@ def read_ascend_table(lines: list[str]) -> list[CardReading]:
             continue
         label = " ".join(row[:-2]).strip()
         middle = row[-2]
-        if not _BUS_ID.fullmatch(middle) and (first := _FIRST_ROW.fullmatch(label)):
+        first = _FIRST_ROW.fullmatch(label)
+        if first and not _BUS_ID.fullmatch(middle):
             cards.append(CardReading(len(cards), first[2].strip(), health=middle, npu_id=int(first[1])))
         elif cards:
             ids = [int(word) for word in re.findall(r"\d{1,9}", label)]

@@ -30,11 +30,14 @@ _KEY_VALUE_FIELDS = {
 
 def _mebibytes(cell: str) -> int | None:
     amount = _AMOUNT.fullmatch(cell)
-    return int(amount[1]) * (1024 if (amount[2] or "M")[0] == "G" else 1) if amount else None
+    if not amount:
+        return None
+    in_gibibytes = (amount[2] or "").startswith("G")
+    return int(amount[1]) * (1024 if in_gibibytes else 1)
 
 
 def _from_fields(position: int, row: dict[str, str]) -> CardReading:
-    faults = [found[1] for cell in row.values() if (found := _FAULT_CELL.fullmatch(cell))]
+    faults = [match[1] for match in map(_FAULT_CELL.fullmatch, row.values()) if match]
     faults += [
         f"{key}: {cell}" for key, cell in row.items() if _FAULT_FIELD.fullmatch(key) and not _NO_FAULT.fullmatch(cell)
     ]
@@ -55,12 +58,14 @@ def read_table(lines: list[str]) -> list[CardReading]:
             break
         if len(row) < 3:
             continue
-        if _BUS_ID.match(row[1]) and (first := re.fullmatch(r"(\d{1,9})\s+(.+?)(\s+(On|Off|N/A|TCC|WDDM))?", row[0])):
+        first = re.fullmatch(r"(\d{1,9})\s+(.+?)(\s+(On|Off|N/A|TCC|WDDM))?", row[0])
+        if first and _BUS_ID.match(row[1]):
             broken = re.fullmatch(r"[1-9]\d*", row[2])
             cards.append(
                 CardReading(int(first[1]), first[2], health=f"{row[2]} uncorrected ECC errors" if broken else None)
             )
-        if cards and (memory := _USED_OF_TOTAL.search(row[1])):
+        memory = _USED_OF_TOTAL.search(row[1])
+        if cards and memory:
             cards[-1] = replace(cards[-1], memory_used_mib=int(memory[1]), memory_total_mib=int(memory[2]))
         if cards and "ERR!" in " ".join(row):
             cards[-1] = replace(cards[-1], health="ERR!")
@@ -88,8 +93,8 @@ def read_key_values(lines: list[str]) -> list[CardReading]:
 
 
 def read_list(lines: list[str]) -> list[CardReading]:
-    found = (re.fullmatch(r"\s*[GP]PU (\d{1,9}): (.+?) \(UUID.*", line) for line in lines)
-    return [CardReading(int(match[1]), match[2]) for match in found if match]
+    matches = (re.fullmatch(r"\s*[GP]PU (\d{1,9}): (.+?) \(UUID.*", line) for line in lines)
+    return [CardReading(int(match[1]), match[2]) for match in matches if match]
 
 
 def read_csv(lines: list[str], fields: list[str] | None) -> list[CardReading]:
@@ -101,7 +106,9 @@ def read_csv(lines: list[str], fields: list[str] | None) -> list[CardReading]:
             if "pid" in header or not {"index", "name", "gpu_name", "memory.total", "memory.used"} & set(header):
                 return []
             fields = header
-        elif (names := fields or _guess_fields(row)) and len(names) == len(row):
+            continue
+        names = fields or _guess_fields(row)
+        if names and len(names) == len(row):
             cards.append(_from_fields(len(cards), dict(zip(names, row, strict=True))))
     return cards
 
@@ -112,18 +119,26 @@ def _guess_fields(row: list[str]) -> list[str] | None:
     names = [f"column {position}" for position in range(len(row))]
     if len(row) > 1 and all(numeric):
         return names
-    start = 1 if row[0].isdecimal() else 0
-    if len(row) < 2 or numeric[start] or not (start or any(numeric)):
+    has_index = row[0].isdecimal()
+    name_column = 1 if has_index else 0
+    if len(row) < 2 or numeric[name_column] or not (has_index or any(numeric)):
         return None
-    names[: start + 1] = ["index", "name"][1 - start :]
+    names[name_column] = "name"
+    if has_index:
+        names[0] = "index"
+
     # No card has less than 1 GiB, which tells its memory from a temperature or a minor number.
-    total = next((at for at in range(start + 1, len(row)) if (_mebibytes(row[at]) or 0) >= 1024), None)
-    if total is not None:
-        before, here, after = (_mebibytes(cell) for cell in [*row, ""][total - 1 : total + 2])
-        used = total + 1 if after is not None else total - 1 if before is not None else None
-        if after is not None and here is not None and after > here:
-            total, used = total + 1, total
-        names[total] = "memory.total"
-        if used is not None:
-            names[used] = "memory.used"
+    amounts = [_mebibytes(cell) for cell in [*row, ""]]
+    first = next((at for at in range(name_column + 1, len(row)) if (amounts[at] or 0) >= 1024), None)
+    if first is None:
+        return names
+    following = amounts[first + 1]
+    if following is not None and following > (amounts[first] or 0):
+        names[first : first + 2] = ["memory.used", "memory.total"]
+    elif following is not None:
+        names[first : first + 2] = ["memory.total", "memory.used"]
+    elif amounts[first - 1] is not None:
+        names[first - 1 : first + 1] = ["memory.used", "memory.total"]
+    else:
+        names[first] = "memory.total"
     return names

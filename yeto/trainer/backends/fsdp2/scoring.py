@@ -10,8 +10,8 @@ from yeto.exchange.parameter_shapes import LOGIT_CHUNK
 from yeto.families import is_vision
 from yeto.modeling.attention import PackedRow
 from yeto.modeling.images import Inputs, image_marks
+from yeto.trainer.backends.fsdp2.ulysses import SlicedRow
 from yeto.trainer.packing import MicroBatch
-from yeto.trainer.ulysses import SlicedRow
 
 _BAND_ELEMENTS = 1 << 20
 
@@ -76,12 +76,12 @@ class Scorer(torch.nn.Module):
         extra = -batch.inputs.shape[1] % self._group.size()
         row = PackedRow(batch.shapes + [(extra, [])] * bool(extra), batch.inputs.device)
         sliced = SlicedRow(row, self._group)
-        own = sliced.own
+        own_tokens = sliced.own
         inputs = pad(batch.inputs, (0, extra))
-        hidden = self._hidden(input_ids=inputs[:, own], position_ids=row.positions[:, own], attend=sliced)
-        mine = (batch.predictors >= own.start) & (batch.predictors < own.stop)
+        hidden = self._hidden(input_ids=inputs[:, own_tokens], position_ids=row.positions[:, own_tokens], attend=sliced)
+        mine = (batch.predictors >= own_tokens.start) & (batch.predictors < own_tokens.stop)
         return sliced.joined(
-            self._head(hidden[batch.predictors[mine] - own.start], batch.targets[mine], temperature), mine
+            self._head(hidden[batch.predictors[mine] - own_tokens.start], batch.targets[mine], temperature), mine
         )
 
     def _hidden(self, **inputs: Any) -> torch.Tensor:

@@ -20,9 +20,11 @@ from yeto.modeling.images import Inputs
 from yeto.quant.checkpoint import text_config
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
+from yeto.trainer.backends.base import TokenScores
+from yeto.trainer.backends.fsdp2.scoring import Scorer
+from yeto.trainer.backends.fsdp2.sharding import decoder_layers, shard_by_layer
 from yeto.trainer.packing import MicroBatch
-from yeto.trainer.scoring import Scorer
-from yeto.trainer.sharding import Ranks, decoder_layers, shard_by_layer
+from yeto.trainer.ranks import Ranks
 
 Grid = dict[str, int]
 """The bits of each quantized parameter."""
@@ -43,6 +45,10 @@ class Shard:
     """None where it is frozen."""
     bits: int | None = None
     """Of the grid that it is on. 0 is none, and None is no values yet."""
+
+    @property
+    def full_shape(self) -> torch.Size:
+        return self.parameter.shape
 
     def read(self, place: torch.device) -> torch.Tensor:
         """From the base checkpoint, in FP32."""
@@ -98,19 +104,24 @@ class ShardedModel:
             )
             for name, parameter in self.model.named_parameters()
         ]
+        self.trained = [shard for shard in self.shards if shard.parameter.requires_grad]
+        self.grid: Grid = {}
+        """The grid that it trains on."""
         for name, buffer in self.model.named_buffers():
             if name in bindings:
                 bindings[name].read_into(buffer)
 
     def grid_of(self, layout: Layout | None) -> Grid:
+        """The parameters that `layout` quantizes, with their bits."""
         outputs = [output for output in layout.outputs if output.holds == "codes"] if layout else []
         widths = {name: output.bits for output in outputs for name in (output.weight.name, output.weight.stored.name)}
-        firsts = {shard.name: shard.binding.weights[0] for shard in self.shards}
-        return {
-            name: bits
-            for name, weight in firsts.items()
-            if (bits := widths.get(weight.name, widths.get(weight.stored.name)))
-        }
+        grid = {}
+        for shard in self.shards:
+            weight = shard.binding.weights[0]
+            bits = widths.get(weight.name) or widths.get(weight.stored.name)
+            if bits:
+                grid[shard.name] = bits
+        return grid
 
     @torch.no_grad()
     def refresh(self, grid: Grid, take: Callable[[Shard, Rounded], None] | None = None) -> None:
@@ -135,3 +146,7 @@ class ShardedModel:
         if not scores.requires_grad:  # the root stays whole for a backward pass, and would miss the next refresh
             self._scorer.reshard()  # type: ignore[operator]
         return scores
+
+    @torch.no_grad()
+    def logprobs(self, batch: MicroBatch, temperature: float) -> TokenScores:
+        return TokenScores(*self.scores(batch, temperature, batch.images))

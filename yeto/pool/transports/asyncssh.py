@@ -5,14 +5,18 @@ import contextlib
 import functools
 import logging
 import random
+import shlex
 import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from yeto.config.nodes import Node
 from yeto.errors import YetoError
 from yeto.pool.home import state_folder
+from yeto.pool.scripts import RUN_STDIN
 from yeto.pool.ssh_config import SshSettings, resolve
+from yeto.pool.transports.base import CommandResult
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # it imports ciphers that cryptography has deprecated
@@ -74,6 +78,17 @@ class SshConnector:
         self._resolving = asyncio.Semaphore(16)
         _known_hosts.cache_clear()
 
+    async def open(self, node: Node) -> None:
+        await self.connect(node.ssh, node.jump)
+
+    async def run(self, node: Node, script: bytes) -> CommandResult:
+        connection = await self.connect(node.ssh, node.jump)
+        try:
+            result: Any = await connection.run(shlex.join(RUN_STDIN), input=script, encoding=None)
+        except (asyncssh.Error, OSError) as error:
+            return CommandResult(None, b"", str(error).encode())
+        return CommandResult(result.returncode, result.stdout, result.stderr)
+
     async def connect(self, target: str, jump: str | None, depth: int = 0) -> Connection:
         route = (*(jump.split(",") if jump else ()), target)
         if route not in self._routes:
@@ -111,9 +126,8 @@ class SshConnector:
         known = _known_hosts((*settings.known_hosts, *([str(accepted)] if accepted.exists() else [])))
         judge = _HostKeyJudge(settings, known)
         proxy = ["sh", "-c", f"exec {settings.proxy_command}"] if settings.proxy_command and not tunnel else None
-        by_hand = (
-            f"`ssh {'-p ' + str(settings.port) + ' ' if settings.port != 22 else ''}{settings.user}@{settings.host}`"
-        )
+        port_flag = f"-p {settings.port} " if settings.port != 22 else ""
+        by_hand = f"`ssh {port_flag}{settings.user}@{settings.host}`"
         try:
             return await asyncssh.connect(
                 settings.host,
@@ -134,12 +148,13 @@ class SshConnector:
                 **_identities(settings),
             )
         except asyncssh.HostKeyNotVerifiable:
+            if judge.changed:
+                raise YetoError(
+                    f"The host key of {target} has changed, so it is refused. If the change is expected, remove the "
+                    f"old key with `ssh-keygen -R` from your known_hosts, or from {accepted}."
+                ) from None
             raise YetoError(
-                f"The host key of {target} has changed, so it is refused. "
-                "If the change is expected, remove the old key "
-                f"with `ssh-keygen -R` from your known_hosts, or from {accepted}."
-                if judge.changed
-                else f"The host key of {target} is not known. Run {by_hand} once and accept it, or set "
+                f"The host key of {target} is not known. Run {by_hand} once and accept it, or set "
                 "`StrictHostKeyChecking accept-new` for it in your SSH config."
             ) from None
         except asyncssh.PermissionDenied:

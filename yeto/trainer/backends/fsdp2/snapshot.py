@@ -9,20 +9,21 @@ from yeto.modeling.arrays import to_numpy, torch_dtype
 from yeto.modeling.devices import HOST
 from yeto.quant.tensor_file import Array
 from yeto.quant.writer import Piece, render
-from yeto.trainer.network import Rounded, Shard
-from yeto.trainer.policy import Policy
-
-Snapshot = dict[int, Array]
-"""The bytes of this rank's blocks, by their numbers."""
+from yeto.trainer.backends.base import Snapshot
+from yeto.trainer.backends.fsdp2.model import Grid, Rounded, Shard, ShardedModel
 
 
 class Snapshotter:
     """For one stream."""
 
-    def __init__(self, policy: Policy, cut: BlockLayout) -> None:
-        self.cut = cut
+    def __init__(self, policy: ShardedModel, block_layout: BlockLayout, grid: Grid | None = None) -> None:
+        self._policy = policy
+        self._grid = grid or {}
+        self.block_layout = block_layout
         self._ranks = policy.ranks
-        self._mine = {number for number, owner in enumerate(cut.owners(self._ranks.world)) if owner == self._ranks.rank}
+        self._mine = {
+            number for number, owner in enumerate(block_layout.owners(self._ranks.world)) if owner == self._ranks.rank
+        }
         places: dict[str, tuple[Shard, int]] = {}
         for shard in policy.trained:
             places |= dict.fromkeys([shard.binding.weights[0].stored.name, *shard.binding.aliases], (shard, 0))
@@ -30,12 +31,21 @@ class Snapshotter:
         self._pieces: dict[int, list[tuple[int, Piece, int]]] = {id(shard): [] for shard in policy.trained}
         self._constant: list[int] = []
         """Headers, small files, and tensors that training does not touch, such as a prediction layer."""
-        for number, (content, _, _) in enumerate(cut.blocks):
+        for number, (content, _, _) in enumerate(block_layout.blocks):
             if isinstance(content, Piece) and content.output.weight.name in places:
                 shard, offset = places[content.output.weight.name]
                 self._pieces[id(shard)].append((number, content, offset))
             elif number in self._mine:
                 self._constant.append(number)
+
+    @property
+    def is_training_grid(self) -> bool:
+        return self._grid == self._policy.grid
+
+    def snapshot(self) -> Snapshot:
+        snapshot: Snapshot = {}
+        self._policy.refresh(self._grid, lambda shard, rounded: snapshot.update(self.take(shard, rounded)))
+        return snapshot
 
     def blocks(
         self, snapshot: Snapshot, parent: Snapshot | None, *, with_constant: bool
@@ -45,7 +55,7 @@ class Snapshotter:
             if number in snapshot:
                 yield number, snapshot[number], parent[number] if parent else None
             else:
-                content = self.cut.blocks[number].content
+                content = self.block_layout.blocks[number].content
                 values = as_bytes(_untrained(content) if isinstance(content, Piece) else content)
                 yield number, values, values
 
@@ -56,12 +66,11 @@ class Snapshotter:
         for number, (output, start, stop), offset in self._pieces[id(shard)]:
             form = (output.holds, output.bits)
             if form not in gathered:
-                own = (
-                    rounded.values
-                    if output.holds == "values"
-                    else rounded.on_grid(output.bits)[output.holds == "scales"]
-                )
-                whole = self._ranks.gather_rows(own, len(shard.parameter))
+                rows = rounded.values
+                if output.holds != "values":
+                    codes, scales = rounded.on_grid(output.bits)
+                    rows = scales if output.holds == "scales" else codes
+                whole = self._ranks.gather_rows(rows, len(shard.parameter))
                 still_fused = len(output.shape) == 3 and shard.binding.weights[0].transposed
                 gathered[form] = (whole.view(shard.shape).transpose(1, 2) if still_fused else whole).reshape(-1)
             if number in self._mine:

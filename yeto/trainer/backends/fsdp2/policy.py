@@ -1,21 +1,25 @@
 """The model under training.
 
-The optimizer owns FP32 masters, and the network holds them rounded. So the gradient of one is the straight-through
+The optimizer owns FP32 masters, and the model holds them rounded. So the gradient of one is the straight-through
 gradient of the other.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from yeto.config.job import Job
+from yeto.exchange.releases.blocks import BlockLayout
 from yeto.modeling.devices import HOST
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
-from yeto.trainer.network import Shard, ShardedModel
-from yeto.trainer.sharding import Ranks
+from yeto.trainer.backends.base import TokenScores, WeightExporter
+from yeto.trainer.backends.fsdp2.model import Shard, ShardedModel
+from yeto.trainer.backends.fsdp2.snapshot import Snapshotter
+from yeto.trainer.packing import MicroBatch
+from yeto.trainer.ranks import Ranks
 
 
 class Policy(ShardedModel):
@@ -23,7 +27,6 @@ class Policy(ShardedModel):
         super().__init__(source, job, ranks)
         self.settings = job.optimizer
         self.grid = self.grid_of(grid)
-        self.trained = [shard for shard in self.shards if shard.parameter.requires_grad]
         self.updates = 0
         self.before_update: Callable[[], object] = lambda: None
         """Whatever still reads the masters finishes here."""
@@ -67,7 +70,20 @@ class Policy(ShardedModel):
                 master.grad += gradient.to_local().to(master.device)
                 shard.parameter.grad = None
 
-    def step(self, lr: float) -> float:
+    def forward_backward(
+        self, batches: Sequence[MicroBatch], temperature: float, loss: Callable[[int, TokenScores], torch.Tensor]
+    ) -> None:
+        for index, batch in enumerate(batches):
+            scores = TokenScores(*self.scores(batch, temperature, batch.images))
+            self.backward(loss(index, scores))
+
+    def sync_weights(self) -> None:
+        self.refresh(self.grid)
+
+    def exporter(self, layout: Layout) -> WeightExporter:
+        return Snapshotter(self, BlockLayout(layout), self.grid_of(layout))
+
+    def optimizer_step(self, lr: float) -> float:
         """Clip and apply the gradient, and return its norm. One that is not finite changes nothing."""
         gradients = [master.grad for master in self._masters if master.grad is not None]
         squares = torch.stack([torch.dot(gradient.view(-1), gradient.view(-1)) for gradient in gradients]).sum()

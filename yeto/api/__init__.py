@@ -1,0 +1,152 @@
+"""yeto from Python. Each function does what the command of its name does, and returns what `--json` prints.
+
+Bad input raises `BadInput`, and any other failure `YetoError`. Nothing here prints. A function imports its work only
+when it runs, which keeps this module, and the command line above it, quick to load.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from yeto.api.calling import as_json, outside_event_loop, override_texts
+from yeto.errors import BadInput, YetoError
+
+__all__ = ["BadInput", "YetoError", "evaluate", "export", "launch", "metrics", "plan", "requant", "status", "stop"]
+
+Overrides = Mapping[str, Any] | Sequence[str]
+"""Job keys by their dotted paths, as `{"optimizer.lr": 1e-6}` or as `["optimizer.lr=1e-6"]`."""
+
+
+def _ignore(text: str) -> None:
+    pass
+
+
+@outside_event_loop
+def launch(
+    node_inventory: str | Path,
+    *,
+    job: str | Path | None = None,
+    run: str | None = None,
+    store: str | None = None,
+    overrides: Overrides = (),
+    detach: bool = False,
+    dry_run: bool = False,
+    progress: Callable[[str], None] = _ignore,
+) -> dict[str, Any]:
+    """Start or resume a run, wait for its end unless `detach` is set, and return its status."""
+    from yeto.api import launching, watching
+    from yeto.exchange.journal import Journal
+    from yeto.report.status import read_status
+
+    prepared = launching.prepare_launch(node_inventory, job, run, store, override_texts(overrides), progress)
+    if dry_run:
+        return dict(as_json(launching.describe_launch(prepared)))
+    journal = Journal(launching.start_run(prepared, progress))
+    last_status = read_status(journal) if detach else watching.wait_for_end(journal, progress)
+    return dict(as_json(launching.conclude(journal, last_status, prepared.inventory, progress)))
+
+
+def plan(
+    node_inventory: str | Path, *, job: str | Path | None = None, overrides: Overrides = (), verl: bool = False
+) -> dict[str, Any]:
+    """Estimate a job's memory, transfers and cost. If it does not fit, `fits` is false and `problems` says why."""
+    from yeto.api.planning import plan_job
+
+    return dict(as_json(plan_job(node_inventory, job, override_texts(overrides), verl=verl).report))
+
+
+def status(
+    run: str | None = None, *, store: str | None = None, node_inventory: str | Path | None = None
+) -> dict[str, Any]:
+    """How a run stands. The default is the latest run, in the store that this machine last launched in."""
+    from yeto.api.locating import open_journal
+    from yeto.report.status import read_status
+
+    return dict(as_json(read_status(open_journal(run, store, node_inventory))))
+
+
+def metrics(
+    run: str | None = None,
+    *,
+    store: str | None = None,
+    node_inventory: str | Path | None = None,
+    validation: bool = False,
+) -> list[dict[str, Any]]:
+    """A record for each completed step, or with `validation` for each validation."""
+    from yeto.api.locating import open_journal
+    from yeto.exchange.metrics import read_metrics
+    from yeto.exchange.validations import read_validations
+
+    journal = open_journal(run, store, node_inventory)
+    if validation:
+        return list(as_json(read_validations(journal.run)))
+    return list(as_json(read_metrics(journal.run, range(1, journal.refresh().trained_steps + 1))))
+
+
+@outside_event_loop
+def stop(
+    run: str | None = None,
+    *,
+    store: str | None = None,
+    node_inventory: str | Path | None = None,
+    now: bool = False,
+    progress: Callable[[str], None] = _ignore,
+) -> dict[str, Any]:
+    """Stop a run, wait until its processes are gone, and return its status. `now` saves no last checkpoint."""
+    from yeto.api.stopping import stop_run
+
+    return dict(as_json(stop_run(run, store, node_inventory, now, progress)))
+
+
+def export(
+    run: str,
+    destination: str | Path,
+    *,
+    format: str = "bf16",
+    step: int | None = None,
+    store: str | None = None,
+    node_inventory: str | Path | None = None,
+) -> dict[str, Any]:
+    """Write a run's weights as a Hugging Face checkpoint. The default step is the newest that is kept."""
+    from yeto.api.locating import open_journal
+    from yeto.report.export import export_release
+
+    journal = open_journal(run, store, node_inventory)
+    return dict(as_json(export_release(journal, Path(destination), format.lower(), step)))
+
+
+@outside_event_loop
+def evaluate(
+    node_inventory: str | Path,
+    *,
+    job: str | Path | None = None,
+    model: str | Path | None = None,
+    format: str | None = None,
+    store: str | None = None,
+    overrides: Overrides = (),
+    progress: Callable[[str], None] = _ignore,
+) -> dict[str, Any]:
+    """Score a model on the job's validation rows, or else on its data, with the samplers alone."""
+    from yeto.api.evaluating import evaluate_model
+
+    return evaluate_model(node_inventory, job, model, format, store, override_texts(overrides), progress)
+
+
+def requant(
+    source: str | Path,
+    destination: str | Path,
+    *,
+    scheme: Literal["w4a8", "w8a8"] | None = None,
+    template: str | Path | None = None,
+    awq: str | Path | None = None,
+    divide: Literal["fp32", "bf16"] = "fp32",
+    shard: tuple[int, int] | None = None,
+    finalize: bool = False,
+) -> dict[str, Any]:
+    """Convert a checkpoint to compressed-tensors W4A8 or W8A8."""
+    from yeto.quant import convert
+
+    conversion = convert.requant(
+        source, destination, scheme=scheme, template=template, awq=awq, divide=divide, shard=shard, finalize=finalize
+    )
+    return dict(as_json(conversion))

@@ -1,0 +1,124 @@
+"""The stages of a launch: read the inputs, start the run, and clear up after its end."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from yeto.api.locating import store_address
+from yeto.config.inventory import load_inventory
+from yeto.config.job_file import job_warnings, load_job
+from yeto.config.nodes import Inventory
+from yeto.config.schema import NAME_RULE, is_name
+from yeto.config.store_address import StoreAddress
+from yeto.errors import BadInput, YetoError, quoted
+from yeto.exchange.journal import Journal
+from yeto.exchange.run import Run
+from yeto.plan.commands import NodeFacts
+from yeto.plan.inputs import Inputs, read_inputs
+from yeto.plan.placement import plan_launch, plan_workers
+from yeto.pool.home import cache_folder
+from yeto.pool.launching import Launcher, new_run_name
+from yeto.pool.preflight import Preflight, Say
+from yeto.pool.scripts import container_arguments
+from yeto.pool.stopping import clear_nodes
+from yeto.report.status import Status, read_status
+from yeto.store.opening import with_environment
+
+
+@dataclass(frozen=True)
+class PreparedLaunch:
+    name: str
+    inventory: Inventory
+    inputs: Inputs
+    address: StoreAddress
+
+
+def prepare_launch(
+    node_inventory: str | Path,
+    job_file: str | Path | None,
+    run: str | None,
+    store: str | None,
+    overrides: Sequence[str],
+    say: Say,
+) -> PreparedLaunch:
+    """Read and check everything that needs no node and no store."""
+    if run is not None and not is_name(run):
+        raise BadInput(f"--run {quoted(run)}: a run's name {NAME_RULE}.")
+    inventory = load_inventory(Path(node_inventory))
+    job = load_job(Path(job_file or inventory.job), overrides)
+    address = with_environment(store_address(store, inventory))
+    inputs = read_inputs(job, inventory, cache_folder() / "censuses")
+    for warning in job_warnings(job):
+        say(f"warning: {warning}")
+    return PreparedLaunch(run or new_run_name(), inventory, inputs, address)
+
+
+def describe_launch(prepared: PreparedLaunch) -> dict[str, Any]:
+    """What a dry run shows."""
+    inventory = prepared.inventory
+    inputs = prepared.inputs
+    spec = plan_launch(inventory, inputs)
+    workers = plan_workers(inventory, inputs, spec, {node.name: NodeFacts() for node in inventory.nodes})
+    nodes = [
+        {
+            "name": node.name,
+            "ssh": node.ssh,
+            "container": container_arguments(node),
+            "own_variables": sorted(node.env),  # their values may be secrets
+            "workers": [worker.model_dump() for worker in workers[node.name]],
+        }
+        for node in inventory.nodes
+    ]
+    return {
+        "job": spec.job.model_dump(mode="json"),
+        "prompts": inputs.data.rows.dataset.rows,
+        "held_out": spec.held_out.rows if spec.held_out else 0,
+        "left_out": dict(inputs.data.left_out),
+        "offload": spec.offload,
+        "islands": [island.model_dump() for island in spec.islands],
+        "grid": spec.grid,
+        "price_per_hour": sum(node.price_per_hour or 0 for node in inventory.nodes),
+        "deferred": inputs.deferred,
+        "nodes": nodes,
+        "store": prepared.address.model_dump(exclude_none=True),
+    }
+
+
+def _data_text(inputs: Inputs) -> str:
+    data = inputs.data
+    notes = [f"{data.held_out.dataset.rows:,} held out"] if data.held_out else []
+    notes += [f"{count:,} left out as {reason}" for reason, count in data.left_out.items()]
+    prompts = f"{data.rows.dataset.rows:,} prompts"
+    return f"{prompts} ({'; '.join(notes)})" if notes else prompts
+
+
+def start_run(prepared: PreparedLaunch, say: Say, show_preflight: Callable[[Preflight], None] = lambda _: None) -> Run:
+    """Check the nodes, and return once every node's agent is up."""
+    inputs = prepared.inputs
+    job = inputs.job
+    say(f"Run {prepared.name}: {job.model} on {_data_text(inputs)}, for {job.steps} steps. Checking the nodes.")
+    run = Launcher(prepared.inventory, inputs, prepared.address, prepared.name, say, show_preflight).launch()
+    spec = Journal(run).refresh().spec
+    if len({island.format for island in spec.islands if island.format}) > 1:
+        say(
+            f"The samplers' formats differ. The trainer follows {spec.grid or 'no'} grid, "
+            "and `status` has each island's KL."
+        )
+    return run
+
+
+def conclude(journal: Journal, status: Status, inventory: Inventory, say: Say) -> Status:
+    """If the run has ended, wait until it has left its nodes. Raises if it failed."""
+    run = journal.run
+    if status.has_ended:
+        for node in asyncio.run(clear_nodes(run, journal.state, inventory)):
+            say(
+                f"warning: {node} did not confirm that the run has left it. "
+                f"Once it is back, run `yeto rl stop {run.name}`."
+            )
+        status = read_status(journal)
+    if status.state == "failed":
+        raise YetoError(f"The run {run.name} failed. {status.reason}")
+    return status

@@ -1,0 +1,40 @@
+"""Stops a run that is named by a command's arguments."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+
+from yeto.api.locating import open_journal
+from yeto.config.inventory import load_inventory
+from yeto.config.nodes import Inventory
+from yeto.errors import BadInput, YetoError, some
+from yeto.exchange.run import Run
+from yeto.pool.home import LastLaunch
+from yeto.pool.stopping import clear_nodes, end_run
+from yeto.report.status import Status, read_status
+
+
+def _remembered_inventory(run: Run) -> Inventory | None:
+    last = LastLaunch.load()
+    if last and last.run == run.name and last.store.url == run.store.url:
+        with contextlib.suppress(BadInput):
+            return load_inventory(Path(last.inventory))
+    return None
+
+
+def stop_run(
+    name: str | None, store: str | None, node_inventory: str | Path | None, now: bool, say: Callable[[str], None]
+) -> Status:
+    journal = open_journal(name, store, node_inventory)
+    run = journal.run
+    inventory = load_inventory(Path(node_inventory)) if node_inventory else _remembered_inventory(run)
+    state = end_run(journal, say, at_once=now)
+    doubtful = asyncio.run(clear_nodes(run, state, inventory))
+    if doubtful:
+        fix = "once they can be reached" if inventory else "with --node-inventory, to clear them over SSH"
+        raise YetoError(
+            f"The run {run.name} has ended, but {some(doubtful)} did not confirm that its processes are gone. "
+            f"Repeat this {fix}."
+        )
+    return read_status(journal)

@@ -1,0 +1,48 @@
+"""`yeto rl eval`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from yeto import api
+from yeto.cli.options import InventoryOption, JobOption, SetOption, StoreOption
+from yeto.cli.output import JsonOption, figure, print_json, say, show, table
+
+_COLUMNS = {
+    "REWARD": "reward/mean",
+    "STANDARD ERROR": "reward/standard_error",
+    "ROWS": "rows",
+    "ANSWERS": "answers",
+    "DROPPED": "dropped",
+}
+
+
+def evaluate(
+    node_inventory: InventoryOption,
+    job: JobOption = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="DIR", help="A folder or a hub name. The default is the job's model.")
+    ] = None,
+    format: Annotated[
+        str | None, typer.Option("--format", metavar="FORMAT", help="bf16, w8a8 or w4a8. The default is the model's.")
+    ] = None,
+    store: StoreOption = None,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Score a model on the job's validation rows, or else on its data, with the samplers alone.
+
+    Example: yeto rl eval --node-inventory nodes.yaml --model trained/
+    """
+    result = api.evaluate(
+        node_inventory, job=job, model=model, format=format, store=store, overrides=overrides or (), progress=say
+    )
+    if as_json:
+        print_json(result)
+        return
+    scores: list[tuple[str, dict[str, Any]]] = list(result["data_sources"].items())
+    if len(scores) > 1:
+        scores.append(("all", result))
+    rows = [[source, *(figure(values[key]) for key in _COLUMNS.values())] for source, values in scores]
+    show(table(["DATA SOURCE", *_COLUMNS], rows))
+    show(f"The answers are in {result['stored_at']}.")

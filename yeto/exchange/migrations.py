@@ -1,0 +1,32 @@
+"""Brings what an earlier yeto stored up to today's form. Nothing is rewritten in the store.
+
+To change a stored record, raise `records.FORMAT_VERSION` and add a step to RECORD_STEPS. To add, rename or remove a
+job key, raise JOB_VERSION and add a step to JOB_STEPS that gives older jobs their old behaviour.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Fields = dict[str, Any]
+Migration = Callable[[Fields], Fields]
+
+JOB_VERSION = 1
+
+JOB_STEPS: dict[int, Migration] = {}
+"""By the version that the step starts from."""
+
+RECORD_STEPS: dict[tuple[str, int], Migration] = {}
+"""By the record's class name and the version that the step starts from. A record without a step did not change."""
+
+
+def migrate_job(job: Fields, version: int) -> Fields:
+    for older in range(version, JOB_VERSION):
+        job = JOB_STEPS[older](job)
+    return job
+
+
+def migrate_record(kind: str, fields: Fields, target: int) -> Fields:
+    for older in range(fields["format_version"], target):
+        if (kind, older) in RECORD_STEPS:
+            fields = RECORD_STEPS[kind, older](fields)
+    return fields | {"format_version": target}

@@ -1,0 +1,9 @@
+"""GLM-4 MoE and GLM-5."""
+
+from yeto.families.base import FamilyLayout
+
+LAYOUTS = {
+    "glm4_moe": FamilyLayout(),
+    "glm_moe_dsa": FamilyLayout(plain_attention=False),
+    "glm5_next": FamilyLayout(plain_attention=False, clamps_up_projection=True),
+}

@@ -1,0 +1,1 @@
+"""The back end on transformers' own models, sharded by FSDP2."""

@@ -1,0 +1,84 @@
+"""Divides a step's groups into mini-batches, and those into each rank's micro-batches. It needs no model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from yeto.config.job import Job
+from yeto.exchange.samples import Group
+from yeto.trainer.packing import PackedGroup, assign_micro_batches, pack_groups
+
+MEASURED_TOKENS = 1024
+"""Groups that can give no gradient are skipped, once the step's diagnostics rest on so many sampled tokens."""
+
+
+@dataclass(frozen=True)
+class MiniBatchPlan:
+    """One rank's share of one optimizer step."""
+
+    measured: list[list[PackedGroup]]
+    """Micro-batches that give no gradient, and are scored for the metrics alone."""
+    learning: list[list[PackedGroup]]
+    sampled_tokens: int
+    """Of the whole mini-batch, on all ranks."""
+    answers: int
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """One rank's share of a step."""
+
+    mini_batches: list[MiniBatchPlan]
+    islands: list[str]
+    """Those that sampled any of the step's groups."""
+
+
+def _sampled_tokens(group: Group) -> int:
+    return sum(sum(answer.mask) for answer in group.answers)
+
+
+def _choose_measured(learning: list[Group], idle: dict[int, Group], job: Job) -> list[int]:
+    """Of the groups that give no gradient, those that the metrics or the correction still need."""
+    if job.algorithm.rejection or job.algorithm.normalize_importance:
+        return list(idle)
+    tokens = sum(map(_sampled_tokens, learning))
+    islands = {group.island for group in learning}
+    measured = []
+    for index, group in idle.items():
+        if tokens < MEASURED_TOKENS or group.island not in islands:
+            measured.append(index)
+            tokens += _sampled_tokens(group)
+            islands.add(group.island)
+    return measured
+
+
+def _plan_mini_batch(
+    groups: Sequence[Group], advantages: Sequence[list[float]], job: Job, ranks: int, budget: int
+) -> list[MiniBatchPlan]:
+    def assign(indexes: list[int]) -> list[list[list[PackedGroup]]]:
+        trees = pack_groups([groups[index] for index in indexes], job, budget, [advantages[index] for index in indexes])
+        return assign_micro_batches(trees, ranks, budget)
+
+    every_token_learns = job.algorithm.entropy_bonus or job.algorithm.kl_weight
+    learning = [index for index in range(len(groups)) if every_token_learns or any(advantages[index])]
+    idle = {index: groups[index] for index in sorted(set(range(len(groups))) - set(learning))}
+    measured = _choose_measured([groups[index] for index in learning], idle, job)
+
+    sampled_tokens = sum(map(_sampled_tokens, groups))
+    answers = sum(len(group.answers) for group in groups)
+    return [
+        MiniBatchPlan(rank_measured, rank_learning, sampled_tokens, answers)
+        for rank_measured, rank_learning in zip(assign(measured), assign(learning), strict=True)
+    ]
+
+
+def plan_step(
+    groups: Sequence[Group], advantages: Sequence[list[float]], job: Job, ranks: int, budget: int
+) -> list[StepPlan]:
+    """A plan for each of `ranks` data-parallel ranks, with micro-batches of `budget` tokens at most."""
+    count = job.trainer.mini_batches
+    mini_batches = []
+    for number in range(count):
+        part = slice(number * len(groups) // count, (number + 1) * len(groups) // count)
+        mini_batches.append(_plan_mini_batch(groups[part], advantages[part], job, ranks, budget))
+    islands = sorted({group.island for group in groups if group.island})
+    return [StepPlan([by_rank[rank] for by_rank in mini_batches], islands) for rank in range(ranks)]

@@ -1,0 +1,63 @@
+"""The one loader of users' code: a built-in name, `file.py:name` or `package.module:name`."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Mapping
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import TypeVar, cast
+
+from yeto.errors import suggestion
+
+T = TypeVar("T")
+
+
+def is_module_name(text: str) -> bool:
+    """Whether the part of a reference before its colon names an installed module, and not a file."""
+    return re.fullmatch(r"[A-Za-z_]\w*(\.\w+)*", text) is not None and not text.endswith(".py")
+
+
+def file_of(reference: str) -> Path | None:
+    """The file that a reference names. A built-in and an installed module have none."""
+    place, colon, _ = reference.rpartition(":")
+    if not colon or (is_module_name(place) and not Path(place).is_file()):
+        return None
+    return Path(place)
+
+
+@functools.cache
+def _import_file(file: Path) -> ModuleType:
+    sys.path.insert(0, str(file.parent))
+    loader = SourceFileLoader(f"yeto_user_{len(sys.modules)}", str(file))
+    module = importlib.util.module_from_spec(ModuleSpec(loader.name, loader))
+    module.__file__ = str(file)
+    sys.modules[loader.name] = module
+    loader.exec_module(module)
+    return module
+
+
+def load_object(reference: str, built_ins: Mapping[str, T]) -> T:
+    """Load the function or class that `reference` names. Raises LookupError if there is none.
+
+    A file imports its neighbours by their plain names, and Python keeps one module of each name. So one process must
+    load files from one folder only.
+    """
+    place, colon, name = reference.rpartition(":")
+    if not colon:
+        if name.lower() not in built_ins:
+            raise LookupError(f"{name!r} is not built in. {suggestion(name, built_ins)}")
+        return built_ins[name.lower()]
+
+    file = file_of(reference)
+    module = _import_file(file) if file else importlib.import_module(place)
+    loaded = getattr(module, name, None)
+    if not callable(loaded):
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        hint = suggestion(name, functions) if functions else "Define it."
+        raise LookupError(f"{Path(place).name} has no function {name!r}. {hint}")
+    return cast(T, loaded)
