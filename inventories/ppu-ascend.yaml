@@ -24,7 +24,7 @@ nodes:
   - {<<: *ppu, name: ppu-1, ssh: root@ppu-1.example}
   - {<<: *ppu, name: ppu-2, ssh: root@ppu-2.example}
   - {<<: *ppu, name: ppu-3, ssh: root@ppu-3.example}
-  # Each sampler node is an island. A mixture of experts is served in W4A8 here, and a dense model in W8A8.
+  # Each sampler node is an island. An MoE model is served in W4A8 here, and a dense model in W8A8.
   - &npu
     name: npu-0
     ssh: ops@npu-0.example:2222

@@ -119,6 +119,8 @@ def printed_fields(command: str, site: Path) -> list[str]:
 
 def parameters_of(function: Any) -> list[str] | None:
     """As in a `def` line, with `=` after each name that has a default. None if Python cannot tell."""
+    if inspect.isclass(function) and issubclass(function, pydantic.BaseModel):
+        function.model_rebuild()  # a deferred model has no signature until it is first used
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):

@@ -159,3 +159,17 @@ def test_a_worker_that_keeps_crashing_fails_the_run_with_the_end_of_its_log(tmp_
     inventory = write_local_inventory(tmp_path, trainer={"env": {"PYTHONPATH": str(tmp_path)}})
     failure = yeto("rl", "launch", "--node-inventory", inventory, status=1).stderr
     assert "restarted 1 times" in failure and "exited with status 7. Its log ends:\nlast words" in failure
+
+
+@pytest.mark.long
+def test_a_sampler_whose_engine_never_starts_is_retried_and_then_left_out(tmp_path, tiny):
+    program = tmp_path / "vllm"
+    program.write_text("#!/bin/sh\necho 'ModuleNotFoundError: an optional one'\necho 'gave up'\nexit 1\n")
+    program.chmod(0o755)
+    write_job(tmp_path, tiny("llama"), steps=100_000, faults={"max_restarts": 1})
+    broken = {"engine": {"executable": str(program)}, "format": "bf16"}
+    inventory = write_local_inventory(tmp_path, samplers=[{"format": "bf16"}, broken])
+    yeto("rl", "launch", "--node-inventory", inventory, "--detach")
+    status = going_on(inventory, lambda status: "s1" in status["excluded"])
+    assert restarts(status) == [0, 0, 1]
+    yeto("rl", "stop", "--now")

@@ -182,3 +182,9 @@ def test_slugs_are_safe_and_distinct(first, second):
 )
 def test_the_examples_are_valid(path):
     assert load_inventory(path).samplers
+
+
+def test_a_spare_trainer_with_fewer_cards_is_refused(load):
+    with pytest.raises(BadInput, match=r"nodes\.yaml:7: nodes\[2\]\.cards: the spare 'x' has 4, .* trains on 16"):
+        load(CLEAN + THIRD + "role: trainer, spare: true}\n")
+    assert load(CLEAN + THIRD.replace("cards: 4", "cards: 16") + "role: trainer, spare: true}\n").nodes[2].spare

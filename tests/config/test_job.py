@@ -1,6 +1,7 @@
 import pytest
 
-from yeto.config.job_file import load_job
+from yeto.config.job_file import job_warnings, load_job
+from yeto.config.text import read_text
 from yeto.errors import BadInput
 
 
@@ -66,3 +67,30 @@ def test_template_options_get_their_types(path):
         path, ["prompts.template_options={enable_thinking: false, n: 3, code: 007}"]
     ).prompts.template_options
     assert options == {"enable_thinking": False, "n": 3, "code": "007"}
+
+
+def test_an_override_keeps_the_spelling_of_the_users_own_keys(path):
+    path.write_text("model: m\ndata: d\nreward: {MATH: gsm8k, math: gsm8k}\nprompts: {template_options: {keepMe: 1}}\n")
+    overrides = ["Prompts.Template-Options.enableThinking=false", "REWARD.Org/Set-v1.5=boxed_math"]
+    job = load_job(path, overrides)
+    assert job.prompts.template_options == {"keepMe": 1, "enableThinking": False}
+    assert job.reward == {"MATH": "gsm8k", "math": "gsm8k", "Org/Set-v1.5": "boxed_math"}
+
+
+def test_an_installed_module_is_no_path(path):
+    assert load_job(path, ["reward=package.module:score"]).reward == "package.module:score"
+
+
+@pytest.mark.parametrize(
+    ("name", "mini_batches", "warns"), [("gspo", 1, True), ("dapo", 1, True), ("dapo", 2, False), ("grpo", 1, False)]
+)
+def test_a_clip_that_can_never_act_is_warned_of(path, name, mini_batches, warns):
+    job = load_job(path, [f"algorithm.name={name}", f"trainer.mini_batches={mini_batches}"])
+    assert ["trainer.mini_batches" in warning for warning in job_warnings(job)] == [True] * warns
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_the_standard_library_still_tells_encodings_apart(tmp_path, encoding):
+    """json.detect_encoding is not documented, so nothing else would notice a change."""
+    (tmp_path / "text").write_bytes("a: naïve 一".encode(encoding))
+    assert read_text(tmp_path / "text", 1) == "a: naïve 一"

@@ -8,9 +8,11 @@ import pytest
 
 from tests.support.fleets import FakeVllm, a_bench
 from yeto.sampler.client import WrongReply
-from yeto.sampler.process import CannotStart
+from yeto.sampler.process import CannotStart, point
 from yeto.sampler.replica import ProbeMissed
 from yeto.sampler.weight_updater import rest_after
+from yeto.sampler.weight_updates.reload import Reload
+from yeto.sampler.weight_updates.restart import Restart
 
 
 @pytest.fixture
@@ -151,10 +153,24 @@ async def test_a_slow_start_is_no_hang_and_a_taken_port_is_tried_again(fake):
 async def test_an_engine_that_cannot_start_fails_with_its_last_lines_and_the_cause(fake, orders, message, starts):
     fake.order(**orders)
     async with a_bench(fake.plan, hang_s=2) as bench:
-        with pytest.raises(CannotStart, match=message):
+        with pytest.raises(CannotStart, match=message) as failure:
             await bench.swap(fake.release(0))
+    # Any other failure may be this node's alone, so the agent retries and then goes on without it.
+    assert failure.value.is_final == (orders.get("start") == "out of memory")
     assert len(fake.events("start")) == starts
 
 
 def test_a_slow_swap_earns_a_rest():
     assert (rest_after(1), rest_after(60)) == (0, 240)
+
+
+@pytest.mark.parametrize("update", [Restart(), Reload()], ids=["restart", "reload"])
+async def test_every_way_of_updating_leaves_the_engine_on_the_new_weights(fake, update):
+    async with a_bench(fake.plan) as bench:
+        await bench.swap(fake.release(0))
+        bench.running.cancel()  # the pool would take a restart behind its back for a crash
+        [replica] = bench.replica_pool.replicas
+        release = fake.release(1)
+        point(replica._link, release.folder)
+        await update.apply(replica, release)
+        assert await replica.client.score(release.manifest.probe.tokens) == release.manifest.probe.logprobs

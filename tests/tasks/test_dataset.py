@@ -13,6 +13,7 @@ from tests.support.runs import a_job, open_run
 from yeto.errors import BadInput
 from yeto.exchange.prompts import StoredRows, read_image
 from yeto.tasks.lengths import TokenCounter
+from yeto.tasks.messages import for_template
 from yeto.tasks.preprocess import prepare_data
 
 PLAIN = [{"question": "\u4e00, two?", "answer": "007"}, {"question": "a\nb", "answer": "1,000"}]
@@ -160,3 +161,33 @@ def test_an_image_is_stored_once_and_made_plain(tmp_path):
     Image.new("1", (7000, 7000)).save(tmp_path / "huge.png")
     with pytest.raises(BadInput, match="32 megapixels"):
         read(tmp_path, "huge.jsonl", '{"prompt": "x", "answer": 1, "images": ["huge.png"]}')
+
+
+def test_tool_calls_in_a_prompt_reach_the_chat_template(tmp_path):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    history = [
+        {"role": "user", "content": "1 + 1?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "2", "tool_call_id": "call_0"},
+    ]
+    rows = [{"prompt": history, "answer": "2"}]
+    (tmp_path / "rows.jsonl").write_text(json.dumps(rows[0]))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    for name in ("rows.jsonl", "rows.parquet"):
+        data = prepare_data(a_job(data=str(tmp_path / name)), None)
+        [row] = stored(data.rows)
+        user, assistant, tool = map(for_template, row.messages)
+        assert (user, tool) == (history[0], history[2])
+        assert assistant == {"role": "assistant", "content": "", "tool_calls": [{"id": "call_0", **call}]}
+
+    # A run that began before tool calls were kept has these rows, and must be able to find them again.
+    plain = [{"role": message["role"], "content": message["content"] or ""} for message in history]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": plain, "answer": "2"}))
+    assert (
+        data.rows.without_tool_calls().dataset == prepare_data(a_job(data=f"{tmp_path}/rows.jsonl"), None).rows.dataset
+    )
+
+    history[1]["tool_calls"] = [{"function": {"name": "add", "arguments": "{a"}}]
+    (tmp_path / "rows.jsonl").write_text(json.dumps(rows[0]))
+    with pytest.raises(BadInput, match=r"rows\.jsonl:1: a tool call must have a `name` and an object"):
+        prepare_data(a_job(data=f"{tmp_path}/rows.jsonl"), None)

@@ -125,7 +125,7 @@ ARGUMENTS: dict[str, dict[str, str]] = {
     "yeto.pool.remote:Remote": {"dialer": "transport"},
     "yeto.pool.wheels:Platform.of": {"probe": "info"},
     "yeto.sampler.prompting:Prompter": {"toolbox": "tool_runner"},
-    "yeto.sampler.rollout:Rollout": {"shop": "rollout_context"},
+    "yeto.sampler.rollout:Rollout": {"shop": "rollout_context", "_pictured": "_image_prompt"},
     "yeto.sampler.rollout:RolloutContext": {"fleet": "replica_pool"},
     "yeto.sampler.validation:validate": {"shop": "rollout_context"},
     "yeto.sampler.weight_updater:WeightUpdater": {"shop": "rollout_context"},

@@ -1,0 +1,69 @@
+"""What every advantage, loss and model family must do, and how a step is divided."""
+
+import re
+
+import pytest
+import torch
+
+from tests.support.runs import a_job, an_answer
+from yeto.algorithms.advantages import advantage_function, step_advantages
+from yeto.algorithms.losses import LossInputs, loss_function
+from yeto.exchange.entries import GroupPlace, Step
+from yeto.exchange.samples import Group
+from yeto.families import FAMILIES
+from yeto.trainer import packing
+
+ALGORITHMS = ["grpo", "dr_grpo", "dapo", "gspo"]
+
+
+def group_of(*rewards, prompt=0):
+    return Group(prompt=prompt, prompt_tokens=[1], answers=[an_answer(reward=reward) for reward in rewards])
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_an_advantage_ranks_answers_by_reward_and_is_zero_where_they_tie(name):
+    advantage = advantage_function(a_job(algorithm={"name": name}))
+    low, high, middle = advantage(group_of(0, 1, 0.25))
+    assert low < middle < 0 < high and advantage(group_of(0.1, 0.1, 0.1)) == [0, 0, 0]
+
+
+def test_a_step_uses_the_advantages_that_the_journal_has():
+    places = [GroupPlace(prompt=prompt, shard="s", position=prompt) for prompt in (4, 5)]
+    step = Step(step=1, lr=0, groups=places, positions={}, advantages=[[1, 2], [3, 4]])
+    groups = [group_of(0, 1, prompt=5)]
+    assert step_advantages(step, groups, a_job()) == [[3, 4]]
+    job = a_job(algorithm={"name": "dr_grpo"})
+    assert step_advantages(step.model_copy(update={"advantages": []}), groups, job) == [[-0.5, 0.5]]
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_on_policy_every_loss_gives_the_policy_gradient(name):
+    log_probs = torch.tensor([-1.0, -2.0, -3.0], requires_grad=True)
+    advantages = torch.tensor([2.0, 2.0, -1.0])
+    old = log_probs.detach()
+    inputs = LossInputs(log_probs, old, old, None, torch.ones(3), advantages, torch.ones(3), torch.tensor([0, 0, 1]))
+    output = loss_function(a_job(algorithm={"name": name}).algorithm)(inputs)
+    output.loss.sum().backward()
+    assert torch.equal(log_probs.grad, -advantages)
+    assert {values.shape for values in (output.loss, *output.metrics.values())} == {(3,)}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_quantizes_its_experts_and_never_its_router(name):
+    family = FAMILIES[name]
+    config = {"model_type": name, "num_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 8}
+    assert family.expert_layout(config) == (4, 2, 8) and family.expert_layout({"model_type": name}) is None
+    assert family.can_pack(config) and not family.can_pack(config | {"attn_logit_softcapping": 30})
+    for scheme in ("w4a8", "w8a8"):
+        pattern = re.compile("|".join(family.quantized_modules(config, scheme)))
+        block = f"model.layers.0.{family.block}"
+        assert pattern.match(f"{block}.experts.3.down_proj") and not pattern.match(f"{block}.{family.router}")
+
+
+def test_packing_tries_few_pass_counts(monkeypatch):
+    """Sequences just over half of the budget need nearly twice the passes that their tokens suggest."""
+    tries = []
+    fill_bins = packing._fill_bins
+    monkeypatch.setattr(packing, "_fill_bins", lambda *arguments: tries.append(1) or fill_bins(*arguments))
+    [batches] = packing.assign_micro_batches([packing.PackedGroup([0] * 1100)] * 2048, ranks=1, budget=2048)
+    assert len(batches) == 2048 and len(tries) < 15
