@@ -8,6 +8,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from yeto.families import ADAPTERS_TRANSFORMERS
+from yeto.hardware.versions import series
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IMAGE, VISION_START = 47, 46
 _CHARACTERS = [*"0123456789+?= ", *"abcdefghijklmnopqrstuvwxyzW"]
@@ -29,13 +32,14 @@ _LATENT = {
     "q_lora_rank": 16,
 }
 _LATENT |= {"kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8, "num_key_value_heads": 4}
-_SPARSE = {**_LATENT, "index_n_heads": 2, "index_head_dim": 8, "index_topk": 64}
+# With few indexer heads, many scores would be exactly 0, and such ties may fall either way.
+_SPARSE = {**_LATENT, "index_n_heads": 32, "index_head_dim": 8, "index_topk": 64}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 _GLM5_LAYERS = {
     "layer_types": ["linear_attention", "deepseek_sparse_attention"],
     "mlp_layer_types": ["dense", "sparse"],
 }
-_GLM5_LINEAR = {"num_heads": 2, "head_dim": 8, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
+_GLM5_LINEAR = {"num_heads": 4, "head_dim": 8, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
 _SETTINGS = {
     "llama": {**_COMMON, "tie_word_embeddings": True},
     "mistral": {**_COMMON, "sliding_window": 4, "num_key_value_heads": 4},
@@ -44,7 +48,8 @@ _SETTINGS = {
     "qwen2_moe": {**_COMMON, **_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16},
     "granitemoe": {**_COMMON, "num_local_experts": 4, "num_experts_per_tok": 2, "logits_scaling": 2.0},
     "deepseek_v3": {**_COMMON, **_LATENT},
-    "glm_moe_dsa": {**_COMMON, **_SPARSE},
+    "glm_moe_dsa": {**_COMMON, **_SPARSE, "indexer_types": ["full", "shared"]},
+    "deepseek_v32": {**_COMMON, **_SPARSE},
     "qwen3_5_moe_text": {
         **{key: value for key, value in _COMMON.items() if key != "intermediate_size"},
         **_EXPERTS,
@@ -52,6 +57,10 @@ _SETTINGS = {
         "head_dim": 16,
         "shared_expert_intermediate_size": 16,
         "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
     },
     "qwen3_vl_moe": {
         "text_config": {**_COMMON, **_EXPERTS, "num_experts": 4, "head_dim": 8},
@@ -67,7 +76,8 @@ _SETTINGS = {
             "qk_rope_head_dim": 0,
             "linear_attn_config": _GLM5_LINEAR,
         },
-        "vision_config": {**_VISION, "projection_intermediate_size": 16},
+        "vision_config": {**_VISION, "projection_intermediate_size": 16, "patch_size": 16},
+        "image_token_id": IMAGE,
     },
 }
 MIXTURES = [name for name in _SETTINGS if name not in ("llama", "mistral", "qwen2")]
@@ -84,6 +94,11 @@ def _loader(config):
 def is_known(family):
     """The lowest transformers that yeto admits has no glm5_next."""
     return family != "glm5_next" or family in transformers.CONFIG_MAPPING
+
+
+def has_adapters():
+    """With an older transformers in the tests' own environment, the adapted families train unpacked."""
+    return series(transformers.__version__) >= ADAPTERS_TRANSFORMERS
 
 
 def need_family(family):

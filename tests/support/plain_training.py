@@ -13,9 +13,25 @@ def _round_tokens(_, inputs):
     return inputs[0] + ((inputs[0] / scale).round().clamp(-128, 127) * scale - inputs[0]).detach()
 
 
+def _put_on_the_grid(model):
+    """W4A8 covers the routed experts, or the MLPs of a model that has none."""
+    experts = [module for name, module in model.named_modules() if name.endswith(".experts")]
+    linears = [module for name, module in model.named_modules() if ".mlp." in name and name.endswith("_proj")]
+    for module in experts or linears:
+        for weight in module.parameters():
+            codes, scale = reference_grid(weight.data, 4)
+            weight.data = codes * scale.float()
+        module.register_forward_pre_hook(lambda _, inputs: (_round_tokens(None, inputs), *inputs[1:]))
+    for module in experts:
+        module._apply_gate = lambda values, gate=module._apply_gate: _round_tokens(None, [gate(values)])
+
+
 def _scores(model, group, answer, temperature, images):
     tokens = torch.tensor([group.prompt_tokens + answer.tokens])
-    seen = {**images, "mm_token_type_ids": (tokens == model.config.image_token_id).int()} if group.images else {}
+    seen = dict(images[group.images[0]]) if group.images else {}
+    if seen and hasattr(model.base_model, "get_rope_index"):
+        seen["mm_token_type_ids"] = (tokens == model.config.image_token_id).int()
+    model.base_model.rope_deltas = None
     everything = (
         model(tokens, use_cache=False, **seen).logits[0, len(group.prompt_tokens) - 1 : -1] / temperature
     ).log_softmax(-1)
@@ -28,11 +44,8 @@ def _scores(model, group, answer, temperature, images):
 def plain_step(job, groups, reference=None, images=None):
     """The gradient of the last mini-batch."""
     model, settings, temperature = load_reference(job.model), job.algorithm, job.rollout.temperature
-    for name, module in model.named_modules():
-        if job.trainer.match_grid and ".mlp." in name and isinstance(module, torch.nn.Linear):
-            codes, scale = reference_grid(module.weight.data, 4)
-            module.weight.data = codes * scale.float()
-            module.register_forward_pre_hook(_round_tokens)
+    if job.trainer.match_grid:
+        _put_on_the_grid(model)
     rows = []
     for group in groups:
         rewards = [answer.reward for answer in group.answers]

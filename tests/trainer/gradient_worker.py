@@ -1,18 +1,27 @@
 """Under torchrun: saves what the trainer makes of one step, for each case in a file."""
 
+import dataclasses
 import json
 import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
+from tests.support import vendor_calls
 from yeto.config.job import Job
+from yeto.exchange.releases import blocks
 from yeto.exchange.samples import Group
+from yeto.families.attention import attention_sizes
+from yeto.modeling import attention, sparse_attention
 from yeto.modeling.devices import join_island
+from yeto.modeling.kernels import delta_rule
+from yeto.modeling.kernels.choosing import choose_kernels
 from yeto.processes import run_worker
+from yeto.quant.convert import release_layouts
 from yeto.quant.source import Source
 from yeto.trainer import step, step_plan
 from yeto.trainer.backends.fsdp2 import scoring
@@ -22,30 +31,82 @@ from yeto.trainer.ranks import Ranks
 
 folder = Path(sys.argv[1])
 # The first rank alone lacks BF16, and the others must follow it.
-os.environ["YETO_CPU_BF16"] = os.environ["RANK"]
-device = join_island("cpu")
-assert device.compute_dtype == torch.float32
-scoring.LOGIT_CHUNK, step_plan.MEASURED_TOKENS = 5, 0
+os.environ["YETO_CPU_BF16"] = "1" if int(os.environ["RANK"]) else "0"
+island_device = join_island("cpu")
+assert island_device.compute_dtype == torch.float32
+
+# Small enough that a tiny model meets every loop over chunks, blocks and segments more than once.
+scoring.LOGIT_CHUNK = 5
+step_plan.MEASURED_TOKENS = 0
+attention._MASK_TOKENS = 100
+sparse_attention.BLOCK_ELEMENTS = 30_000
+delta_rule.SEGMENT_ELEMENTS = 200_000
+blocks.MAX_BLOCK_BYTES = 500
 
 
-def take(case):
+def from_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def whole_gradients(policy):
+    gradients = {shard.name: torch.full(shard.full_shape, torch.nan) for shard in policy.trained}
+    for own in from_all_ranks([(shard.name, shard.rows, shard.master.grad) for shard in policy.trained]):
+        for name, rows, gradient in own:
+            gradients[name][rows.start : rows.stop] = gradient
+    return {shard.name: gradients[shard.name].view(shard.shape) for shard in policy.trained}
+
+
+def releases(policy, source):
+    """The bytes of each format's files, end to end, from the blocks that the ranks would publish."""
+    found = {}
+    for format, layout in release_layouts(source, ["w4a8", "bf16"], None).items():
+        exporter = policy.exporter(layout)
+        own = [(number, data) for number, data, _ in exporter.blocks(exporter.snapshot(), None, with_constant=True)]
+        by_rank = from_all_ranks(own)
+        published = sorted((block for own in by_rank for block in own), key=lambda block: block[0])
+        assert [number for number, _ in published] == list(range(len(exporter.block_layout.blocks)))
+        found[f"release {format}"] = torch.cat([torch.tensor(data) for _, data in published])
+    return found
+
+
+def case_device(case, source, patch):
+    device = dataclasses.replace(island_device, compute_dtype=torch.bfloat16 if case["bf16"] else torch.float32)
+    if not case["vendor"]:
+        return device
+    vendor_calls.install(patch, case["vendor"])
+    kernels = choose_kernels(device, vendor_calls.DEVICE_TYPES[case["vendor"]], attention_sizes(source.config), True)
+    assert not [call for call in kernels.report.values() if call.startswith("plain")], kernels.report
+    vendor_calls.CALLS.clear()
+    return dataclasses.replace(device, kernels=kernels)
+
+
+def take(case, patch):
     job = Job.model_validate(case["job"])
-    source, ranks, found, reference = Source.open(Path(job.model)), Ranks(device, job.trainer), {}, None
+    source = Source.open(Path(job.model))
+    ranks = Ranks(case_device(case, source, patch), job.trainer)
     policy = Policy(source, source.quantized_layout("w4a8") if job.trainer.match_grid else None, job, ranks)
-    policy.refresh(policy.grid)
+    found = releases(policy, source)
+    policy.sync_weights()
+    reference = None
     if job.algorithm.kl_weight:
-        (reference := ShardedModel(Source.open(Path(case["reference"])), job, ranks, frozen=True)).refresh({})
+        reference = ShardedModel(Source.open(Path(case["reference"])), job, ranks, frozen=True)
+        reference.refresh({})
 
-    def keep_gradient():
-        for shard in policy.trained:
-            found[shard.name] = ranks.gather_rows(shard.master.grad, len(shard.parameter)).clone().view(shard.shape)
+    read_images = []
 
-    policy.before_update = keep_gradient
-    images = {name: torch.tensor(value) for name, value in case.get("images", {}).items()}
-    step_runner = step.StepRunner(policy, reference, job, lambda tree: images if tree.images else {})
+    def images(tree):
+        read_images.append(tree.images)
+        return {name: torch.tensor(value) for name, value in case["images"][tree.images[0]].items()}
+
+    policy.before_update = lambda: found.update(whole_gradients(policy))
+    step_runner = step.StepRunner(policy, reference, job, images)
     metrics, norms = step_runner.run([Group.model_validate(group) for group in case["groups"]], job.optimizer.lr)
-    found |= {name: torch.tensor(value) for name, value in metrics.items() if value is not None}
     policy.before_update = lambda: None
+    assert len(read_images) <= len(case["images"])
+    assert not case["vendor"] or vendor_calls.CALLS
+    found |= {name: torch.tensor(value) for name, value in metrics.items() if value is not None}
     return policy, found | {"norm": torch.tensor(norms[-1])}
 
 
@@ -66,7 +127,9 @@ def drifts(policy):
 
 def main():
     for name, case in json.loads((folder / f"cases-{dist.get_world_size()}.json").read_text()).items():
-        policy, found = take(case)
+        print("case", name, file=sys.stderr)
+        with pytest.MonkeyPatch.context() as patch:
+            policy, found = take(case, patch)
         found |= drifts(policy) if name == "plain" else {}
         if dist.get_rank() == 0:
             save_file(found, folder / f"{name}-{dist.get_world_size()}.safetensors")

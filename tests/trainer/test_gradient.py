@@ -2,157 +2,270 @@
 
 import functools
 import json
+import os
 import random
 import subprocess
 import sys
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.models import IMAGE, VISION_START, is_known, rewrite
+from tests.support.models import IMAGE, VISION_START, has_adapters, is_known, rewrite
 from tests.support.plain_training import plain_step
 from tests.support.runs import an_answer
+from tools.runs import ROOT
 from yeto.config.job import Job
+from yeto.exchange.releases.blocks import BlockLayout
 from yeto.exchange.samples import Group
+from yeto.quant.api import requant
+from yeto.quant.source import Source
+
+
+@dataclass
+class Case:
+    family: str
+    trainer: dict = field(default_factory=dict)
+    algorithm: dict = field(default_factory=dict)
+    ranks: tuple = (1, 2)
+    long: bool = False
+    """Answers that pass a sparse attention's budget, a linear one's chunk, and a mask's size."""
+    images: bool = False
+    bf16: bool = False
+    vendor: str = ""
+
 
 SMALL = {"micro_batch_tokens": 20}
+AGAIN = {"activation_checkpointing": True}
+EXPERTS = {"expert_parallel": 2}
+ULYSSES = {"sequence_parallel": 2}
+REJECTION = {"rejection": {"token_k1": [0.4, 1.6]}}
+FAMILIES = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3_moe", "granitemoe", "deepseek_v3")
+ADAPTED = ("deepseek_v32", "glm_moe_dsa", "qwen3_5_moe_text", "qwen3_vl_moe", "glm5_next")
 CASES = {
-    "plain": ("llama", {}, {}),
-    "small-batches": ("llama", {"micro_batch_tokens": 7, "offload": "optimizer"}, {}),
-    "long-answers": ("mistral", {}, {}),
-    "on-the-grid": ("llama", {"match_grid": True, "activation_checkpointing": True, **SMALL}, {}),
-    "sliding-window": ("mistral", {"offload": "full"}, {"name": "dr_grpo"}),
-    "experts": ("qwen3_moe", {"activation_checkpointing": True, **SMALL}, {}),
-    "fused-experts": ("granitemoe", {}, {}),
-    "latent-attention": ("deepseek_v3", {}, {}),
-    "glm5-at-a-log-decay-of-minus-5": ("glm5_next", {"activation_checkpointing": True}, {}),
-    "images": ("qwen3_vl_moe", {"freeze_vision": False}, {}),
-    "last-layer": ("llama", {"train_layers": 1}, {}),
-    "entropy-and-kl": ("llama", SMALL, {"entropy_bonus": 0.3, "kl_weight": 0.5}),
-    "rejection": ("llama", SMALL, {"rejection": {"token_k1": [0.4, 1.6]}, "normalize_importance": True}),
-    "sequence-weights": ("llama", SMALL, {"importance": "sequence", "normalize_importance": True}),
-    "two-updates": ("llama", {"mini_batches": 2, **SMALL}, {"name": "dapo", "filter_groups": False}),
-    "gspo": ("llama", {"mini_batches": 2, **SMALL}, {"name": "gspo", "clip_low": 0.1, "clip_high": 0.1}),
+    "plain": Case("llama"),
+    "small-batches": Case("llama", {"micro_batch_tokens": 7, "offload": "optimizer"}),
+    "long-answers": Case("llama", AGAIN, long=True),
+    "long-answers-in-a-window": Case("mistral", long=True),
+    "on-the-grid": Case("llama", {"match_grid": True, **AGAIN, **SMALL}),
+    "sliding-window": Case("mistral", {"offload": "full"}, {"name": "dr_grpo"}),
+    "experts": Case("qwen3_moe", {**AGAIN, **SMALL}),
+    "fused-experts": Case("granitemoe"),
+    "latent-attention": Case("deepseek_v3"),
+    "last-layer": Case("llama", {"train_layers": 1}),
+    "entropy-and-kl": Case("llama", SMALL, {"entropy_bonus": 0.3, "kl_weight": 0.5}),
+    "rejection": Case("llama", SMALL, {**REJECTION, "normalize_importance": True}),
+    "sequence-weights": Case("llama", SMALL, {"importance": "sequence", "normalize_importance": True}),
+    "two-updates": Case("llama", {"mini_batches": 2, **SMALL}, {"name": "dapo", "filter_groups": False}),
+    "gspo": Case("llama", {"mini_batches": 2, **SMALL}, {"name": "gspo", "clip_low": 0.1, "clip_high": 0.1}),
+    # Linear and sparse attention, and images.
+    "glm5": Case("glm5_next", AGAIN, long=True, images=True),
+    "glm5-at-a-log-decay-of-minus-5": Case("forgetful glm5_next", ranks=(1,), long=True),
+    "glm-sparse-with-shared-selection": Case("glm_moe_dsa", AGAIN, ranks=(1,), long=True),
+    "deepseek-sparse": Case("deepseek_v32", ranks=(1,), long=True),
+    "gated-delta-net": Case("qwen3_5_moe_text", ranks=(1,), long=True),
+    "images": Case("qwen3_vl_moe", {"freeze_vision": False}, images=True),
+    "frozen-tower": Case("qwen3_vl_moe", SMALL, {"kl_weight": 0.5}, images=True),
+    # Parallel layouts.
+    "more-ranks-than-experts": Case("qwen3_moe", ranks=(4,)),
+    "hybrid": Case("granitemoe", {"shard_ranks": 2}, ranks=(4,)),
+    "ulysses": Case("llama", {"sequence_parallel": 4, **AGAIN}, ranks=(4,)),
+    "ulysses-and-hybrid": Case("qwen3_moe", {**ULYSSES, "shard_ranks": 2, **SMALL}, REJECTION, ranks=(4,)),
+    "ulysses-and-images": Case("qwen3_vl_moe", {**ULYSSES, "freeze_vision": False}, ranks=(2,), images=True),
+    "ulysses-and-gated-delta-net": Case("qwen3_5_moe_text", {**ULYSSES, **AGAIN}, ranks=(2,), long=True),
+    "ulysses-and-sparse": Case("glm_moe_dsa", ULYSSES, ranks=(2,), long=True),
+    "expert-parallel": Case("qwen2_moe", {**EXPERTS, **AGAIN}, ranks=(2, 4)),
+    "one-expert-a-rank": Case("granitemoe", {"expert_parallel": 4, "micro_batch_tokens": 2}, ranks=(4,)),
+    "expert-parallel-and-hybrid": Case("granitemoe", {**EXPERTS, "shard_ranks": 2, "offload": "full"}, ranks=(4,)),
+    "expert-parallel-and-kl": Case("deepseek_v3", {**EXPERTS, "offload": "optimizer"}, {"kl_weight": 0.5}, ranks=(4,)),
+    "expert-parallel-on-the-grid": Case("qwen2_moe", {**EXPERTS, "match_grid": True, **AGAIN}, ranks=(4,)),
+    "all-of-glm": Case("glm5_next", {**EXPERTS, "sequence_parallel": 4, **AGAIN}, ranks=(4,), long=True, images=True),
+    "all-of-qwen": Case("transposed qwen3_vl_moe", {**EXPERTS, **ULYSSES, **AGAIN}, ranks=(4,), images=True),
+    # The vendors' calls.
+    "nvidia-window": Case("mistral", AGAIN, ranks=(1,), vendor="nvidia"),
+    "nvidia-gated-delta-net": Case("qwen3_5_moe_text", ranks=(1,), vendor="nvidia"),
+    "ppu-glm": Case("glm5_next", {**EXPERTS, **ULYSSES, **AGAIN}, ranks=(2,), vendor="ppu"),
+    "ppu-latent-attention": Case("deepseek_v3", ranks=(1,), vendor="ppu"),
+    "ascend-qwen": Case("qwen3_vl_moe", {**EXPERTS, **ULYSSES, **AGAIN}, ranks=(2,), images=True, vendor="ascend"),
+    **{f"bf16-{family}": Case(family, AGAIN, ranks=(2,), bf16=True) for family in (*FAMILIES, *ADAPTED)},
+    "bf16-all-of-glm": Case("glm5_next", {**EXPERTS, **ULYSSES, **AGAIN}, ranks=(4,), bf16=True),
 }
-CASES = {name: case for name, case in CASES.items() if is_known(case[0])}
-ON_FOUR_RANKS = {
-    "more-ranks-than-experts": ("qwen3_moe", {}, {}),
-    "hybrid": ("granitemoe", {"shard_ranks": 2}, {}),
-    "ulysses": ("llama", {"sequence_parallel": 4, "activation_checkpointing": True}, {}),
-    "ulysses-and-hybrid": (
-        "qwen3_moe",
-        {"sequence_parallel": 2, "shard_ranks": 2, **SMALL},
-        {"rejection": {"token_k1": [0.4, 1.6]}},
-    ),
+CASES = {
+    name: case
+    for name, case in CASES.items()
+    if has_adapters()
+    or case.family in FAMILIES
+    or (is_known(case.family.split()[-1]) and not case.vendor and "sequence_parallel" not in case.trainer)
 }
-PIXELS = {
-    "pixel_values": torch.randn(16, 1536, generator=torch.Generator().manual_seed(0)),
-    "image_grid_thw": torch.tensor([[1, 4, 4]]),
-}
+RUNS = [(name, ranks) for name, case in CASES.items() for ranks in case.ranks]
+
+
+def pixels(height, width):
+    values = torch.randn(height * width, 1536, generator=torch.Generator().manual_seed(width))
+    return {"pixel_values": values, "image_grid_thw": torch.tensor([[1, height, width]])}
+
+
+IMAGES = {"0" * 64: pixels(4, 4), "1" * 64: pixels(4, 6)}
 
 
 def groups_for(case):
     """One group scores alike, and one answer has a tool's tokens in it."""
-    chance, longest = random.Random(0), 140 if case in ("long-answers", "glm5-at-a-log-decay-of-minus-5") else 9
+    chance = random.Random(0)
+    longest = 140 if case.long else 9
 
     def answer(length, reward):
-        made = an_answer(
-            chance.choices(range(44), k=length), reward, logprobs=[chance.uniform(-5, -3) for _ in range(length)]
-        )
+        logprobs = [chance.uniform(-5, -3) for _ in range(length)]
+        made = an_answer(chance.choices(range(44), k=length), reward, logprobs=logprobs)
         return made.model_copy(update={"mask": [1, 0, 0, 1]}) if length == 4 else made
 
-    groups = [
-        Group(
-            prompt=0,
-            island="s",
-            prompt_tokens=chance.choices(range(44), k=length),
-            answers=[answer(each, chance.random() * (length != 2)) for each in (1, longest, 4, longest - 2)],
-        )
-        for length in (1, 2, 6, 3)
-    ]
-    seeing = {"prompt_tokens": [5, VISION_START, *[IMAGE] * 4, 6], "images": ["0" * 64]}
-    return [groups[0].model_copy(update=seeing), *groups[1:]] if case == "images" else groups
+    groups = []
+    for length in (1, 2, 70 if case.long else 14, 3):
+        answers = [answer(tokens, chance.random() * (length != 2)) for tokens in (1, longest, 4, longest - 2)]
+        groups.append(Group(prompt=0, island="s", prompt_tokens=chance.choices(range(44), k=length), answers=answers))
+    for index, (digest, inputs) in zip((0, 3), IMAGES.items() if case.images else (), strict=False):
+        prompt = [5, VISION_START, *[IMAGE] * (len(inputs["pixel_values"]) // 4), 6]
+        groups[index] = groups[index].model_copy(update={"prompt_tokens": prompt, "images": [digest]})
+    return groups
 
 
 @pytest.fixture(scope="module")
-def cases(tiny, tmp_path_factory):
-    folder, made = tmp_path_factory.mktemp("cases"), {}
-    reference = rewrite(
-        tiny("llama"), folder / "reference", lambda all: {name: each * 1.25 for name, each in all.items()}
+def models(tiny, tmp_path_factory):
+    """A tiny model by its family's name, which a word may precede that says how it is changed."""
+    changes = {
+        "reference": lambda name, tensor: tensor if "visual" in name else tensor * 1.25,
+        "forgetful": lambda name, tensor: tensor + 50 * ("dt_bias" in name),
+    }
+
+    @functools.cache
+    def model(description):
+        *words, family = description.split()
+        if not words:
+            return tiny(family)
+        folder = tmp_path_factory.mktemp(family)
+        if words == ["transposed"]:
+            return rewrite(tiny(family), folder, transposed_experts)
+        change = changes[words[0]]
+        return rewrite(tiny(family), folder, lambda tensors: {name: change(name, tensors[name]) for name in tensors})
+
+    return model
+
+
+def transposed_experts(tensors):
+    """Fused as [experts, in, out], as in Qwen3-VL's published checkpoints."""
+    return {name: tensor.mT if is_untransposed(name, tensor) else tensor for name, tensor in tensors.items()}
+
+
+def is_untransposed(name, tensor):
+    return (name.endswith("gate_up_proj") and tensor.shape[2] == 32) or (
+        name.endswith("down_proj") and tensor.shape[1] == 32
     )
-    forgetful = is_known("glm5_next") and rewrite(
-        tiny("glm5_next"),
-        folder / "forgetful",
-        lambda all: {name: each + 50 * ("dt_bias" in name) for name, each in all.items()},
-    )
-    for name, (family, trainer, algorithm) in (CASES | ON_FOUR_RANKS).items():
+
+
+@pytest.fixture(scope="module")
+def inputs(models):
+    @functools.cache
+    def describe(name):
+        case = CASES[name]
         job = {
-            "model": str(forgetful if family == "glm5_next" else tiny(family)),
+            "model": str(models(case.family)),
             "data": "d",
             "reward": "r",
             "rollout": {"temperature": 0.7},
-        }
-        job |= {
             "optimizer": {"weight_decay": 0, "lr": 0.01, "grad_clip": 1e9},
-            "algorithm": algorithm,
-            "trainer": {"match_grid": False, **trainer},
+            "algorithm": case.algorithm,
+            "trainer": {"match_grid": False, **case.trainer},
         }
-        made[name] = {
+        images = IMAGES if case.images else {}
+        return {
             "job": job,
-            "groups": [group.model_dump() for group in groups_for(name)],
-            "reference": str(reference),
+            "groups": [group.model_dump() for group in groups_for(case)],
+            "reference": case.algorithm.get("kl_weight") and str(models(f"reference {case.family}")),
+            "images": {digest: {key: images[digest][key].tolist() for key in images[digest]} for digest in images},
+            "bf16": case.bf16,
+            "vendor": case.vendor,
         }
-    made["images"]["images"] = {name: value.tolist() for name, value in PIXELS.items()}
-    return made
+
+    return describe
 
 
 @pytest.fixture(scope="module")
-def results(cases, tmp_path_factory):
+def results(inputs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gradients")
-    for ranks, names in {1: CASES, 2: CASES, 4: ON_FOUR_RANKS}.items():
-        (folder / f"cases-{ranks}.json").write_text(json.dumps({name: cases[name] for name in names}))
-        torchrun = [
-            "env",
-            "GLOO_SOCKET_IFNAME=lo",
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            f"--nproc-per-node={ranks}",
-        ]
-        local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        worker = Path(__file__).with_name("gradient_worker.py")
-        done = subprocess.run([*torchrun, *local, worker, folder], capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stderr
-    return lambda case, ranks=2: load_file(folder / f"{case}-{ranks}.safetensors")
+
+    @functools.cache
+    def run_all(ranks):
+        names = [name for name, case in CASES.items() if ranks in case.ranks]
+        (folder / f"cases-{ranks}.json").write_text(json.dumps({name: inputs(name) for name in names}))
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        command += ["-m", "tests.trainer.gradient_worker", folder]
+        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
+
+    def result(name, ranks=2):
+        errors = run_all(ranks).stderr
+        assert (folder / f"{name}-{ranks}.safetensors").exists(), errors
+        return load_file(folder / f"{name}-{ranks}.safetensors")
+
+    return result
 
 
 @pytest.fixture(scope="module")
-def plain(cases):
-    return functools.cache(
-        lambda case: plain_step(
-            Job.model_validate(cases[case]["job"]), groups_for(case), cases[case]["reference"], PIXELS
-        )
-    )
+def plain(inputs):
+    @functools.cache
+    def gradients(name):
+        job = Job.model_validate(inputs(name)["job"])
+        return plain_step(job, groups_for(CASES[name]), inputs(name)["reference"], IMAGES)
+
+    return gradients
 
 
-@pytest.mark.parametrize(
-    ("case", "ranks"), [*((case, ranks) for case in CASES for ranks in (1, 2)), *((case, 4) for case in ON_FOUR_RANKS)]
-)
-def test_the_gradient_is_the_plain_one_however_the_batch_is_split(results, plain, case, ranks):
-    found, expected = results(case, ranks), plain(case)
-    expected = {name: each for name, each in expected.items() if case != "last-layer" or ".layers.1." in name}
+def tolerance_of(case):
+    if case.bf16:  # the reference is in FP32, and a token near a tie may go to another expert
+        return 0.25
     # On the grid, an activation at a rounding boundary may fall either way, and after an update so may a weight.
-    tolerance = 0.03 if case in ("on-the-grid", "two-updates", "gspo") else 2e-4
-    norm = torch.cat([each.flatten() for each in expected.values()]).norm()
-    assert [
-        name
-        for name, each in expected.items()
-        if not (found[name] - each).norm() <= tolerance * each.norm() + 1e-6 * norm
-    ] == []
+    return 0.03 if case.trainer.get("match_grid") or "mini_batches" in case.trainer else 1e-5
+
+
+@pytest.mark.parametrize(("name", "ranks"), RUNS)
+def test_the_gradient_is_the_plain_one_however_the_batch_is_split(results, plain, name, ranks):
+    case = CASES[name]
+    found = results(name, ranks)
+    expected = {key: gradient for key, gradient in plain(name).items() if name != "last-layer" or ".layers.1." in key}
+    if case.trainer.get("freeze_vision", True):
+        expected = {key: gradient for key, gradient in expected.items() if ".visual." not in key}
+    tolerance = tolerance_of(case)
+    norm = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
+    errors = {key: (found[key] - gradient).norm() for key, gradient in expected.items()}
+    assert torch.stack(list(errors.values())).norm() / norm <= tolerance
+    # A tensor's own bound has a floor, since a gradient that cancels to almost nothing keeps its terms' rounding.
+    floor = (0.01 if case.bf16 else 1e-6) * norm
+    assert [key for key, error in errors.items() if not error <= tolerance * expected[key].norm() + floor] == []
     assert found["norm"].item() == pytest.approx(norm.item(), rel=tolerance)
-    assert not [name for name in found if "indexer" in name]
+    assert not [key for key in found if "indexer" in key]
+
+
+@pytest.fixture(scope="module")
+def converted(models, tmp_path_factory):
+    @functools.cache
+    def files(family):
+        folder = tmp_path_factory.mktemp("converted") / "w4a8"
+        requant(models(family), folder)
+        layout = BlockLayout(Source.open(models(family)).quantized_layout("w4a8"))
+        return b"".join((folder / file.name).read_bytes() for file in layout.record.files)
+
+    return files
+
+
+@pytest.mark.parametrize(("name", "ranks"), RUNS)
+def test_a_release_has_the_converters_bytes_under_every_layout(results, models, converted, name, ranks):
+    found = results(name, ranks)
+    assert found["release w4a8"].numpy().tobytes() == converted(CASES[name].family)
+    unquantized = found["release bf16"].numpy().tobytes()
+    for file in models(CASES[name].family).glob("*.safetensors"):
+        for key, tensor in load_file(file).items():
+            assert tensor.flatten().view(torch.uint8).numpy().tobytes() in unquantized, key
 
 
 def test_each_case_exercises_what_it_is_named_for(results):
@@ -167,9 +280,8 @@ def test_each_case_exercises_what_it_is_named_for(results):
 def test_metrics_do_not_depend_on_the_split(results):
     one, sliced = results("plain", 1), results("ulysses", 4)
     names = [name for name in one if "/" in name]
-    assert len(names) > 10 and [sliced[name].item() for name in names] == pytest.approx(
-        [one[name].item() for name in names], abs=1e-4
-    )
+    assert len(names) > 10
+    assert [sliced[name].item() for name in names] == pytest.approx([one[name].item() for name in names], abs=1e-4)
 
 
 def test_masters_keep_updates_that_bf16_would_lose_and_skip_a_gradient_that_is_not_finite(results):

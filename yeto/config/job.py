@@ -128,9 +128,9 @@ class Trainer(Section):
     mini_batches: int = Field(default=1, ge=1)
     """Optimizer steps that a step's prompts are divided into."""
     micro_batch_tokens: int = Field(default=2048, ge=1)
-    """Tokens in one forward pass on one rank. A longer sequence goes alone. On `cpu`, the default is halved to fit."""
+    """Tokens in one forward pass on one rank. A longer sequence goes alone. Unless it is set, the plan chooses it."""
     offload: Annotated[Literal["auto"] | Offload, AnyCase, written_as("auto, none, optimizer or full")] = "auto"
-    """What lives on the host: `none`, `optimizer` or `full`. `auto` takes the least that fits."""
+    """What lives on the host: `none`, `optimizer` or `full`. `auto` lets the plan choose."""
     reduce_dtype: Annotated[Literal["fp32", "bf16"], AnyCase] = "fp32"
     """The precision in which the ranks add up their gradients. `bf16` halves that traffic and its buffer."""
     activation_checkpointing: bool | None = None
@@ -138,11 +138,18 @@ class Trainer(Section):
     shard_ranks: int | None = Field(default=None, ge=1)
     """Ranks that share one copy of the model. Fewer than all gives hybrid sharding."""
     sequence_parallel: int = Field(default=1, ge=1)
-    """Ranks that share each micro-batch, by Ulysses."""
+    """Ranks that share each micro-batch, by Ulysses. Unless it is set, the plan chooses it."""
+    expert_parallel: int | None = Field(default=None, ge=1)
+    """Ranks among which each layer's experts are divided. Unless it is set, the plan chooses it."""
     train_layers: int | None = Field(default=None, ge=1)
     """Train only so many of the last layers, and freeze the rest with the embeddings."""
     freeze_vision: bool = True
     """Leave a vision tower as it is."""
+    profile_steps: Annotated[tuple[Annotated[int, Field(ge=1)], ...], OneOrMany] = ()
+    """Steps of which the first rank saves a [profiler trace](large-models.md#measuring-a-run) to the store."""
+
+    def recomputes(self, on_cpu: bool) -> bool:
+        return not on_cpu if self.activation_checkpointing is None else self.activation_checkpointing
 
 
 class Release(Section):
@@ -224,6 +231,19 @@ class Job(Section):
     def rescues(self) -> bool:
         """Whether a failed rank may leave a whole state behind, and its peers have time to save it."""
         return bool(self.trainer.shard_ranks and self.checkpoint.grace_s)
+
+    @property
+    def scores_before_update(self) -> bool:
+        """Whether the old log-probs need a pass of their own.
+
+        With one update the learning pass gives them too, unless a correction depends on the whole step.
+        """
+        return self.trainer.mini_batches > 1 or bool(self.algorithm.rejection) or self.algorithm.normalize_importance
+
+    @property
+    def extra_forward_passes(self) -> int:
+        """For each micro-batch that learns: the old log-probs' pass, and the reference model's."""
+        return self.scores_before_update + bool(self.algorithm.kl_weight)
 
     def releases_after(self, step: int) -> bool:
         return step % self.release.every == 0 or step == self.steps

@@ -80,6 +80,8 @@ class Launch(Part):
     """The nodes as normalised, without their variables, which may be secrets."""
     versions: dict[str, dict[str, str]] = Field(default_factory=dict)
     """Of each node's software."""
+    planned_memory_gib: float | None = None
+    """The plan's estimate for a trainer rank: on its card, or on the host if it has none."""
     job_version: int = migrations.JOB_VERSION
     """Says which keys the job has. A stored launch without it has version 1."""
 

@@ -10,9 +10,14 @@ from typing import Any
 Fields = dict[str, Any]
 Migration = Callable[[Fields], Fields]
 
-JOB_VERSION = 1
 
-JOB_STEPS: dict[int, Migration] = {}
+def _without_expert_parallelism(job: Fields) -> Fields:
+    return job | {"trainer": {"expert_parallel": 1, **job.get("trainer", {})}}
+
+
+JOB_VERSION = 2
+
+JOB_STEPS: dict[int, Migration] = {1: _without_expert_parallelism}
 """By the version that the step starts from."""
 
 RECORD_STEPS: dict[tuple[str, int], Migration] = {}

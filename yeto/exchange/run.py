@@ -39,6 +39,9 @@ class Run:
     def metrics_key(self, step: int) -> str:
         return f"{self.folder}/metrics/{step:010d}"
 
+    def profile_key(self, step: int) -> str:
+        return f"{self.folder}/profiles/{step:010d}.json.gz"
+
     def stream(self, format: str) -> str:
         return f"{self.folder}/{STREAMS[format]}"
 

@@ -16,6 +16,10 @@ from yeto.families.base import text_config as text_config
 VISION = r"(visual|vision_\w+|connector|\w*projector)\."
 FAMILIES: dict[str, FamilyLayout] = llama.LAYOUTS | qwen.LAYOUTS | deepseek.LAYOUTS | glm.LAYOUTS | granite.LAYOUTS
 _UNLISTED = FamilyLayout(norm_offset=None)
+_CAUSAL_VISION_MODELS = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5_moe", "glm5_next", "idefics3", "smolvlm")
+"""Their image tokens are attended to as any others are, so rows with images can be packed."""
+ADAPTERS_TRANSFORMERS = (5, 27)
+"""The adapters, and packing beside a vision tower, follow the layers of this version of transformers."""
 
 
 def family_of(config: ModelConfig) -> FamilyLayout:
@@ -31,6 +35,14 @@ def family_of(config: ModelConfig) -> FamilyLayout:
 def is_packable(config: ModelConfig) -> bool:
     family: ModelFamily = FAMILIES.get(model_type(config), _UNLISTED)
     return family.can_pack(config)
+
+
+def trains_packed(config: ModelConfig) -> bool:
+    """Whether the trainer packs this model's rows. Unlike the engine, it has adapters, and places images itself."""
+    if "vision_config" in config and config.get("model_type") not in _CAUSAL_VISION_MODELS:
+        return False
+    family = FAMILIES.get(model_type(config), _UNLISTED)
+    return family.has_adapter or family.can_pack(config | {"vision_config": None})
 
 
 def target_patterns(config: ModelConfig, scheme: Scheme) -> list[str]:

@@ -43,7 +43,7 @@ class ExpertLayout(NamedTuple):
 
 class ModelFamily(Protocol):
     def can_pack(self, config: ModelConfig) -> bool:
-        """Whether several sequences can share a row, and answers their prompt."""
+        """Whether several sequences can share a row by replacing attention alone, as the built-in engine does."""
 
     def quantized_modules(self, config: ModelConfig, scheme: Scheme) -> list[str]:
         """The linears that `scheme` quantizes, as patterns over whole module names. An engine matches the same ones."""
@@ -68,6 +68,8 @@ class FamilyLayout:
     norms_queries_and_keys: bool = False
     clamps_up_projection: bool = False
     """Whether it does so even when the config has no `swiglu_limit`."""
+    has_adapter: bool = False
+    """Whether `modeling.adapters` computes its linear and sparse attention over a packed row."""
 
     def can_pack(self, config: ModelConfig) -> bool:
         # Linear attention would carry its state from one sequence to the next.

@@ -2,4 +2,7 @@
 
 from yeto.families.base import FamilyLayout
 
-LAYOUTS = dict.fromkeys(("deepseek_v3", "deepseek_v32", "kimi_k2"), FamilyLayout(plain_attention=False))
+LAYOUTS = {
+    **dict.fromkeys(("deepseek_v3", "kimi_k2"), FamilyLayout(plain_attention=False)),
+    "deepseek_v32": FamilyLayout(plain_attention=False, has_adapter=True),
+}

@@ -12,8 +12,11 @@ def _has(*features: str) -> bool:
 
 
 def computes_in_bf16() -> bool:
-    """Emulated BF16 is slower than FP32."""
-    return os.environ.get("YETO_CPU_BF16") != "0" and _has("avx512_bf16", "amx_bf16")
+    """Emulated BF16 is slower than FP32. `YETO_CPU_BF16=1` takes it anyway, to test what a card computes."""
+    forced = os.environ.get("YETO_CPU_BF16")
+    if forced in ("0", "1"):
+        return forced == "1"
+    return _has("avx512_bf16", "amx_bf16")
 
 
 def has_avx2() -> bool:

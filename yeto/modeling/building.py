@@ -41,7 +41,9 @@ def build_empty(config: dict[str, Any], dtype: torch.dtype, *, packed: bool) -> 
         return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        attention = _OURS if packed else "sdpa"
+        attention: str | dict[str, str] = _OURS if packed else "sdpa"
+        if packed and "vision_config" in config:
+            attention = {"": "sdpa", "vision_config": "sdpa", "text_config": _OURS}
         model = loader.from_config(parsed, dtype=dtype, attn_implementation=attention, experts_implementation=_OURS)
     route_in_fp32(model)
     return model.eval()  # dropout would set the trainer apart from the sampler

@@ -1,16 +1,19 @@
 """The one place that knows how torch reaches each family's devices."""
 
 import os
+import resource
 import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from yeto.hardware.catalog import TORCH_DEVICE, Family
 from yeto.hardware.processor import computes_in_bf16
+from yeto.modeling.kernels import Kernels
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}
 # Above HCCL_EXEC_TIMEOUT's default of 1836 s, so that the vendor's own fault log is written first.
@@ -21,6 +24,8 @@ _COLLECTIVE_TIMEOUT = timedelta(seconds=2400)
 class Device:
     place: torch.device
     compute_dtype: torch.dtype
+    kernels: Kernels | None = None
+    """Those to use without a trial. Otherwise `kernels.choosing` finds them."""
 
     @classmethod
     def of(cls, family: Family, index: int = 0) -> "Device":
@@ -34,6 +39,7 @@ class Device:
 
     @property
     def has_fused_adam(self) -> bool:
+        """Without a trial. On Ascend it depends on the version, so the trainer tries it."""
         return self.place.type != "npu"
 
     @property
@@ -56,6 +62,23 @@ class Device:
             (matrix @ matrix)[0, 0].item()
             seconds.append(time.perf_counter() - started)
         return 2 * size**3 / min(seconds)
+
+    def peak_memory(self) -> int:
+        """The most bytes that this process has held: on its card since the last call, or on the host since it began."""
+        if self.is_host:
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        module = getattr(torch, self.place.type)
+        peak: int = module.max_memory_allocated(self.place)
+        module.reset_peak_memory_stats(self.place)
+        return peak
+
+    def profiler(self) -> Any:
+        """A context that records operators and kernels, and then has `export_chrome_trace`."""
+        if self.place.type == "npu":
+            import torch_npu
+
+            return torch_npu.profiler.profile()
+        return torch.profiler.profile()
 
 
 HOST = torch.device("cpu")

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 
 from yeto.errors import BadInput
+from yeto.families.attention import AttentionSizes
 from yeto.modeling.building import Binding, allocate, bind, build_empty, disk_names, owner_of
 from yeto.modeling.devices import Device
+from yeto.modeling.experts import expert_modules
 from yeto.modeling.grid import round_inputs_of
+from yeto.modeling.kernels.choosing import kernels_for
 from yeto.modeling.linears import IntegerLinear, integer_linear
 from yeto.quant.checkpoint import Checkpoint
 from yeto.quant.quantization_config import WeightBits
@@ -34,6 +37,8 @@ class ServedModel:
                 self.model.set_submodule(name.removesuffix(".weight"), replacement)
             else:
                 round_inputs_of(module)
+        for experts in expert_modules(self.model):
+            experts.grouped_product = kernels_for(device, AttentionSizes(), has_experts=True).grouped_product
         allocate(self.model, device.place)
         self._fill(bindings)
 

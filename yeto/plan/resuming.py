@@ -11,8 +11,8 @@ _MAY_CHANGE = (
     *("steps", "epochs", "reward", "model", "data", "optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps"),
     *("rollout.staleness", "rollout.max_age", "rollout.max_prompt_tokens", "rollout.partial", "rollout.reward_"),
     *("trainer.micro_batch_tokens", "trainer.offload", "trainer.reduce_dtype", "trainer.activation_checkpointing"),
-    *("trainer.shard_ranks", "trainer.sequence_parallel", "algorithm.filter_"),
-    *("release.full_every", "release.also", "release.probe_tolerance"),
+    *("trainer.shard_ranks", "trainer.sequence_parallel", "trainer.expert_parallel", "trainer.profile_steps"),
+    *("algorithm.filter_", "release.full_every", "release.also", "release.probe_tolerance"),
     *("checkpoint.every", "checkpoint.grace_s", "faults.", "validation.", "tools."),
 )
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 
 class Background:
@@ -29,6 +29,11 @@ class Background:
     @property
     def busy_s(self) -> float:
         return 0.0 if self.is_idle else time.monotonic() - self._started
+
+    def finishes_within(self, seconds: float) -> bool:
+        if self._running:
+            wait([self._running], seconds)
+        return self.is_idle
 
     def wait(self) -> None:
         if self._running:

@@ -20,6 +20,7 @@ class Pixels:
         self._reader: ImageReader | None = None
 
     def of(self, tree: PackedGroup) -> Inputs:
+        """On the host."""
         if not tree.images:
             return {}
         device = self._network.device
@@ -32,4 +33,4 @@ class Pixels:
                 f"The sampler made {theirs} tokens of a row's images, and the trainer makes {ours}. "
                 "Give both the same transformers, and put the processor's settings in prompts.image_options alone."
             )
-        return {name: value.to(device.place) for name, value in inputs.items()}
+        return inputs

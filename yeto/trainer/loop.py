@@ -1,7 +1,10 @@
 """The training loop. The first rank decides what happens next, and every rank does it."""
 
+import contextlib
+import dataclasses
 import logging
 import math
+import os
 import time
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,12 +30,15 @@ from yeto.trainer.backends.fsdp2.policy import Policy
 from yeto.trainer.checkpointing import Checkpointer
 from yeto.trainer.coordinator import Coordinator, TrainerCommand
 from yeto.trainer.images import Pixels
-from yeto.trainer.metrics import FlopCounter, describe, pace
+from yeto.trainer.metrics import FlopCounter, WorkCounter, describe, pace
 from yeto.trainer.probe import probe_tokens
+from yeto.trainer.profiling import saving_trace
+from yeto.trainer.progress import throttled
 from yeto.trainer.publisher import Publisher
 from yeto.trainer.ranks import Ranks
 from yeto.trainer.sample_collector import SampleCollector
 from yeto.trainer.step import StepRunner, finite_mean
+from yeto.trainer.step_plan import StepPlan
 
 log = logging.getLogger(__name__)
 MAX_SKIPPED_STEPS = 5
@@ -52,17 +58,31 @@ class Trainer:
         source = Source.open(folders["model"], folders.get("awq"))
         formats: list[Format] = list(dict.fromkeys([*spec.formats, "bf16"]))
         layouts: dict[Format, Layout] = release_layouts(source, formats, folders.get("template"))
-        self.policy = Policy(source, layouts[spec.grid] if spec.grid else None, self.job, self.ranks)
-        reference = ShardedModel(source, self.job, self.ranks, frozen=True) if self.job.algorithm.kl_weight else None
-        if reference:
+        grid = layouts[spec.grid] if spec.grid else None
+        self._is_loading = True
+        report_progress = throttled(self._report_progress)
+        self.policy = Policy(source, grid, self.job, self.ranks, report_progress=report_progress)
+        if os.environ["LOCAL_RANK"] == "0":
+            for operation, call in self.policy.kernels.report.items():
+                log.info("kernel for %s: %s", operation.replace("_", " "), call)
+        reference = None
+        if self.job.algorithm.kl_weight:
+            reference = ShardedModel(source, self.job, self.ranks, frozen=True, report_progress=report_progress)
             reference.refresh(self.policy.grid)
         pixels = Pixels(self.journal.run, folders["model"], self.policy, self.job.prompts.image_options)
         self.step_runner = StepRunner(self.policy, reference, self.job, pixels.of, context.report_progress)
         self.publisher = Publisher(context, layouts, self.policy, probe_tokens(folders["model"], spec.context))
         self.checkpointer = Checkpointer(context, self.policy)
         self.flops = FlopCounter(self.policy.model, source.config)
+        sizes = {shard.name: math.prod(shard.shape) for shard in self.policy.shards}
+        self.work = WorkCounter(source.config, sizes, self.job)
         self.skipped = 0
         self.last_step_ended = time.monotonic()
+
+    def _report_progress(self) -> None:
+        """Until its first report a worker has the long patience of loading, which a slower peer may still need."""
+        if not self._is_loading:
+            self.context.report_progress()
 
     def run(self) -> None:
         if self.job.rescues and not self.ranks.rank:
@@ -76,14 +96,27 @@ class Trainer:
         collector = SampleCollector(self.journal, model.get_input_embeddings().num_embeddings, image_token(model))
         coordinator = Coordinator(self.context, collector, self.publisher, self.checkpointer)
         commands = iter(()) if self.ranks.rank else coordinator.commands(restored)
-        while command := _broadcast(next(commands, None)):
-            self._execute(command)
+        self.ranks.total(torch.zeros(1)).item()
+        self._is_loading = False
+        while command := self._share(next(commands, None)):
+            with self._tracing(command.step):
+                self._execute(command)
             self.context.report_progress()
-        self.publisher.wait()
+        self.publisher.wait_for_all_ranks()
         self.checkpointer.wait()
         self.ranks.total(torch.zeros(1))  # no rank leaves while another still publishes
         if not self.ranks.rank:
             self._end()
+
+    def _share(self, command: TrainerCommand | None) -> TrainerCommand | None:
+        """The first rank's command, on every rank. Only the first has its groups."""
+        shared = _broadcast(command and dataclasses.replace(command, groups=()))
+        return shared if self.ranks.rank else command
+
+    def _tracing(self, step: Step | None) -> contextlib.AbstractContextManager[None]:
+        if step and step.step in self.job.trainer.profile_steps and not self.ranks.rank:
+            return saving_trace(self.context, self.ranks.device, step.step)
+        return contextlib.nullcontext()
 
     def _end(self) -> None:
         while not (state := self.journal.refresh()).stopping and any(map(state.validator_of, state.validations)):
@@ -110,29 +143,40 @@ class Trainer:
             )
 
         if command.step or command.release:
-            self.publisher.refresh(command.release, finish if command.completes_step else None)
+            self.publisher.refresh(command.release, finish if command.completes_step and not self.ranks.rank else None)
         if command.checkpoint and command.place and command.release:
             self.checkpointer.save(command.place, command.release.attempt)
         if not command.completes_step and (command.step or command.release):
             self.last_step_ended = time.monotonic()
 
     def _train(self, step: Step, groups: list[Group]) -> Metrics:
+        """Only the first rank has the groups, and gets the metrics."""
+        ranks = self.ranks
         started = time.monotonic()
-        metrics, norms = self.step_runner.run(groups, step.lr, step_advantages(step, groups, self.job))
+        plans = [] if ranks.rank else self.step_runner.plans(groups, step_advantages(step, groups, self.job))
+        metrics, norms = self.step_runner.run_plan(_scatter(plans), step.lr)
         seconds = time.monotonic() - started
+        peak_gib = ranks.largest(ranks.device.peak_memory() / 2**30)
+
         for norm in norms:
             self.skipped = 0 if math.isfinite(norm) else self.skipped + 1
             if self.skipped >= MAX_SKIPPED_STEPS:
                 raise YetoError(f"The gradient was not finite in {self.skipped} steps in a row. Lower optimizer.lr.")
+        if ranks.rank:
+            return {}
+
+        possible_flops = seconds * self.peak_flops * ranks.world
         metrics |= describe(groups, step.step) | {
             "actor/grad_norm": finite_mean(norms),
             "actor/skipped": sum(not math.isfinite(norm) for norm in norms),
             "actor/lr": step.lr,
             "timing_s/update_actor": seconds,
-            "perf/mfu/actor": self.flops(groups) / seconds / (self.peak_flops * self.ranks.world),
+            "perf/mfu/actor": self.flops(groups) / possible_flops,
+            "perf/mfu/done": self.work(plans[:: ranks.sequence]) / possible_flops,
+            "perf/peak_memory_gib": peak_gib,
+            "perf/planned_memory_gib": self.journal.state.spec.planned_memory_gib,
         }
-        if not self.ranks.rank:
-            log.info("step %d: reward %.3f, gradient norm %.3g", step.step, metrics["reward/mean"], norms[-1])
+        log.info("step %d: reward %.3f, gradient norm %.3g", step.step, metrics["reward/mean"], norms[-1])
         return metrics
 
 
@@ -140,4 +184,14 @@ def _broadcast(value: ValueT) -> ValueT:
     box: list[Any] = [value]
     dist.broadcast_object_list(box, src=0, device=HOST)
     received: ValueT = box[0]
+    return received
+
+
+def _scatter(plans: list[StepPlan]) -> StepPlan:
+    """From the first rank, which alone has them."""
+    if dist.get_world_size() == 1:
+        return plans[0]
+    box: list[Any] = [None]
+    dist.scatter_object_list(box, plans or None, src=0)
+    received: StepPlan = box[0]
     return received

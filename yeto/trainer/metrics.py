@@ -2,12 +2,16 @@
 
 import statistics
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from yeto.config.job import Job
 from yeto.exchange.metrics import Metrics
 from yeto.exchange.samples import Group
-from yeto.families import is_vision
+from yeto.families import expert_count, is_vision
+from yeto.families.flops import ForwardFlops
 from yeto.quant.checkpoint import text_config
+from yeto.trainer.step_plan import StepPlan
 
 
 def _spread(name: str, values: list[float] | list[int]) -> Metrics:
@@ -44,23 +48,39 @@ class FlopCounter:
 
     def __init__(self, model: Any, config: dict[str, Any]) -> None:
         text = text_config(config)
-        experts = next(
-            (text[key] for key in ("num_experts", "num_local_experts", "n_routed_experts") if text.get(key)), 1
-        )
-        used = text.get("num_experts_per_tok", 1) / experts
-        matrices = [
-            (name, parameter)
-            for name, parameter in model.named_parameters(remove_duplicate=False)
-            if parameter.dim() > 1
-        ]
-        self._active = sum(
-            matrix.numel() * (used if ".experts." in name else 1) for name, matrix in matrices if not is_vision(name)
-        )
+        used = text.get("num_experts_per_tok", 1) / (expert_count(config) or 1)
+        self._active = 0.0
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if parameter.dim() > 1 and not is_vision(name):
+                dispatch = getattr(model.get_submodule(name.rpartition(".")[0]), "dispatch", None)
+                elements = parameter.numel() * (dispatch.ranks if dispatch else 1)
+                self._active += elements * used if ".experts." in name else elements
         heads = text["num_attention_heads"]
         self._attention = (text.get("head_dim") or text["hidden_size"] // heads) * heads * text["num_hidden_layers"]
 
     def __call__(self, groups: list[Group]) -> float:
         return float(sum(6 * self._active * length + 6 * self._attention * length**2 for length in _lengths(groups)))
+
+
+class WorkCounter:
+    """It counts the passes that ran, with each shared prompt once. Recomputation and filler are no useful work."""
+
+    def __init__(self, config: dict[str, Any], elements: Mapping[str, int], job: Job) -> None:
+        self._forward = ForwardFlops(config, elements)
+        layers = text_config(config)["num_hidden_layers"]
+        self._backward_passes = 2 * (job.trainer.train_layers or layers) / layers
+        self._extra_passes = job.extra_forward_passes
+
+    def __call__(self, plans: Sequence[StepPlan]) -> float:
+        """`plans` has one for each data-parallel rank."""
+        total = 0.0
+        for mini_batch in (mini_batch for plan in plans for mini_batch in plan.mini_batches):
+            measured = [tree for batch in mini_batch.measured if batch.mask.any() for tree in batch.shapes]
+            learning = [tree for batch in mini_batch.learning if batch.mask.any() for tree in batch.shapes]
+            total += self._forward(measured) + self._forward.indexing(measured)
+            total += (self._forward(learning) + self._forward.indexing(learning)) * (1 + self._extra_passes)
+            total += self._forward(learning) * self._backward_passes
+        return total
 
 
 def pace(metrics: Metrics, seconds: float, waited: float, cards: int, sampling: float) -> Metrics:

@@ -2,15 +2,19 @@
 
 import bisect
 import heapq
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from yeto.algorithms.advantages import advantages_of
 from yeto.config.job import Job
 from yeto.exchange.samples import Answer, Group
 from yeto.modeling.images import Inputs
+from yeto.modeling.rows import on_device
+from yeto.quant.tensor_file import Array
 
 
 @dataclass(frozen=True)
@@ -90,32 +94,78 @@ def assign_micro_batches(trees: list[PackedGroup], ranks: int, budget: int) -> l
     return [batches[rank::ranks] for rank in range(ranks)]
 
 
-class MicroBatch:
-    """One row of input, and beside it a flat vector of each thing that the loss needs of the sampled tokens."""
+@dataclass(frozen=True)
+class FlatBatch:
+    """A micro-batch on the host, as it travels to its rank. The arrays after `inputs` are of the sampled tokens."""
 
-    def __init__(self, trees: list[PackedGroup], device: torch.device) -> None:
-        self.trees = trees
-        self.images: Inputs = {}
+    shapes: list[tuple[int, list[int]]]
+    """Each tree's prompt length and branch lengths."""
+    inputs: Array
+    predictors: Array
+    """The input from which each is predicted."""
+    targets: Array
+    answer_ids: Array
+    sampler_logprobs: Array
+    mask: Array
+    advantages: Array
+    islands: list[str]
+    """Of each answer."""
+    image_digests: dict[int, list[str]]
+    """By the number of each tree that has images."""
+
+    @classmethod
+    def of(cls, trees: list[PackedGroup]) -> "FlatBatch":
         inputs: list[int] = []
-        whole: list[tuple[int, int, int]] = []
-        real: list[tuple[float, float, float]] = []
-        self.islands: list[str] = []
-        """Of each answer."""
+        islands: list[str] = []
+        columns: dict[str, list[Array]] = defaultdict(list)
         for tree in trees:
             inputs += tree.prompt
             end_of_prompt = len(inputs) - 1
             for branch in tree.branches:
                 answer = branch.answer
-                answer_id = len(self.islands)
-                for at in [at for at, sampled in enumerate(answer.mask) if sampled] or [0]:
-                    whole.append((len(inputs) + at - 1 if at else end_of_prompt, answer.tokens[at], answer_id))
-                    real.append((answer.logprobs[at], answer.mask[at], branch.advantage))
+                mask = np.array(answer.mask, np.float32)
+                sampled = np.flatnonzero(mask) if mask.any() else np.zeros(1, np.int64)
+                predictors = np.where(sampled > 0, len(inputs) + sampled - 1, end_of_prompt)
+                columns["predictors"].append(predictors.astype(np.int32))
+                columns["targets"].append(np.array(answer.tokens, np.int32)[sampled])
+                columns["answer_ids"].append(np.full(len(sampled), len(islands), np.int32))
+                columns["sampler_logprobs"].append(np.array(answer.logprobs, np.float32)[sampled])
+                columns["mask"].append(mask[sampled])
+                columns["advantages"].append(np.full(len(sampled), branch.advantage, np.float32))
                 inputs += answer.tokens[:-1]
-                self.islands.append(tree.island)
-        self.inputs = torch.tensor([inputs], device=device)
-        self.predictors, self.targets, self.answer_ids = torch.tensor(whole, device=device).T.contiguous()
-        self.sampler_logprobs, self.mask, self.advantages = torch.tensor(real, device=device).T.contiguous()
+                islands.append(tree.island)
+        return cls(
+            shapes=[(len(tree.prompt), [len(branch.answer.tokens) - 1 for branch in tree.branches]) for tree in trees],
+            inputs=np.array(inputs, np.int32),
+            islands=islands,
+            image_digests={number: tree.images for number, tree in enumerate(trees) if tree.images},
+            **{name: np.concatenate(parts) for name, parts in columns.items()},
+        )
+
+    def spans(self, tree: int) -> tuple[slice, slice]:
+        """Where a tree's prompt and its answers are in `inputs`."""
+        start = sum(prompt + sum(branches) for prompt, branches in self.shapes[:tree])
+        prompt, branches = self.shapes[tree]
+        return slice(start, start + prompt), slice(start + prompt, start + prompt + sum(branches))
+
+
+class MicroBatch:
+    """One row of input on the device, and a vector of each thing that the loss needs of the sampled tokens."""
+
+    def __init__(self, trees: list[PackedGroup] | FlatBatch, device: torch.device) -> None:
+        self.trees = [] if isinstance(trees, FlatBatch) else trees
+        self.flat = trees if isinstance(trees, FlatBatch) else FlatBatch.of(trees)
+        self.images: dict[int, Inputs] = {}
+        """By the tree's number."""
+        self.islands = self.flat.islands
+        self.inputs = on_device(self.flat.inputs, device).long()[None]
+        self.predictors = on_device(self.flat.predictors, device).long()
+        self.targets = on_device(self.flat.targets, device).long()
+        self.answer_ids = on_device(self.flat.answer_ids, device).long()
+        self.sampler_logprobs = on_device(self.flat.sampler_logprobs, device)
+        self.mask = on_device(self.flat.mask, device)
+        self.advantages = on_device(self.flat.advantages, device)
 
     @property
     def shapes(self) -> list[tuple[int, list[int]]]:
-        return [(len(tree.prompt), [len(branch.answer.tokens) - 1 for branch in tree.branches]) for tree in self.trees]
+        return self.flat.shapes

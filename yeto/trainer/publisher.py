@@ -1,10 +1,14 @@
 """Publishes in the background, one release at a time, while the next step runs."""
 
 import logging
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
+
+import torch
+import torch.distributed as dist
 
 from yeto.config.job import Format
 from yeto.exchange.assignment import WorkerContext
@@ -20,6 +24,7 @@ from yeto.trainer.probe import take_probe
 
 log = logging.getLogger(__name__)
 BlockT = TypeVar("BlockT")
+_WAIT_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class _StreamPublisher:
         self.exporter = policy.exporter(layout)
         self.manifests: ManifestWriter | None = None
         self.parent: Snapshot | None = None
+        self.awaits_shares = False
 
     def capture(self, tokens: list[int]) -> tuple[Snapshot, Probe | None]:
         """Copy the weights out, and score the probe with them. The model is left on this stream's grid."""
@@ -70,7 +76,9 @@ class _StreamPublisher:
         if ranks.rank:
             hand_in(self.stream, name, ranks.rank, share)
             return 0, 0
+        self.awaits_shares = True
         shares = [share, *collect(self.stream, name, range(1, ranks.world), self.journal.refresh)]
+        self.awaits_shares = False
         previous = self.journal.refresh().releases.get(self.format)
         fields = {"format": self.format, "step": step, "derived_from": step, "final": step == job.steps, "probe": probe}
         self.manifests = self.manifests or ManifestWriter(self.stream, self.exporter.block_layout)
@@ -92,13 +100,31 @@ class Publisher(Background):
     ) -> None:
         super().__init__()
         self.journal = context.journal
+        self.report_progress = context.report_progress
         self.policy = policy
         self.probe = probe
         self.streams = [_StreamPublisher(context, format, layout, policy) for format, layout in layouts.items()]
 
+    def wait_for_all_ranks(self) -> None:
+        """While another node still uploads, this one is waiting and not hung. That node answers for itself."""
+        ranks = self.policy.ranks
+        node = int(os.environ.get("GROUP_RANK", "0"))
+        while ranks.world > 1:
+            is_busy = not self.finishes_within(_WAIT_S)
+            is_uploading = is_busy and not any(stream.awaits_shares for stream in self.streams)
+            counts = torch.zeros(1 + ranks.world)  # of the busy ranks, and then of each node's uploading ones
+            counts[0] = is_busy
+            counts[1 + node] = is_uploading
+            dist.all_reduce(counts)
+            if not counts[0]:
+                break
+            if counts[1:].any() and not counts[1 + node]:
+                self.report_progress()
+        self.wait()
+
     def refresh(self, request: ReleaseRequest | None, finish: Callable[[], tuple[int, Metrics]] | None = None) -> None:
         """Bring the model up to date with the masters, and release the same values. `finish` completes a step."""
-        self.wait()
+        self.wait_for_all_ranks()
         due = []
         if request:
             due = [stream for stream in self.streams if (request.archives if stream.is_archive else request.streams)]

@@ -14,7 +14,7 @@ from yeto.exchange.samples import Group
 from yeto.modeling.images import Inputs
 from yeto.trainer.backends.base import ScoringModel, TokenScores, TrainBackend
 from yeto.trainer.metric_reducer import MetricReducer
-from yeto.trainer.packing import MicroBatch, PackedGroup
+from yeto.trainer.packing import FlatBatch, MicroBatch, PackedGroup
 from yeto.trainer.step_plan import MiniBatchPlan, StepPlan, plan_step
 
 
@@ -56,23 +56,26 @@ class StepRunner:
 
         The caller brings the model up to date afterwards, since a release shares that work.
         """
-        ranks = self.policy.ranks
         if advantages is None:
             advantages = [advantages_of(group, self.job) for group in groups]
+        return self.run_plan(self.plans(groups, advantages)[self.policy.ranks.rank], lr)
+
+    def plans(self, groups: Sequence[Group], advantages: Sequence[list[float]]) -> list[StepPlan]:
+        """Each rank's share of the step."""
+        ranks = self.policy.ranks
         budget = self.job.trainer.micro_batch_tokens * ranks.sequence if self.policy.packed else 0
         plans = plan_step(groups, advantages, self.job, ranks.world // ranks.sequence, budget)
-        return self.run_plan(plans[ranks.rank // ranks.sequence], lr)
+        return [plans[rank // ranks.sequence] for rank in range(ranks.world)]
 
     def run_plan(self, plan: StepPlan, lr: float) -> tuple[Metrics, list[float]]:
         """As `run`, given this rank's share of the step."""
         settings = self.job.algorithm
         self._reducer = MetricReducer(self.policy.ranks)
         self._islands = plan.islands
-        mini_batch_passes = [self._passes(mini_batch) for mini_batch in plan.mini_batches]
+        prepared_images: dict[tuple[str, ...], Inputs] = {}
+        mini_batch_passes = [self._passes(mini_batch, prepared_images) for mini_batch in plan.mini_batches]
 
-        # With one update, the learning pass gives the old log-probs too. Otherwise they need a pass of their own,
-        # and so does a correction that depends on the whole step.
-        if len(plan.mini_batches) > 1 or settings.rejection or settings.normalize_importance:
+        if self.job.scores_before_update:
             all_passes = [one_pass for passes in mini_batch_passes for one_pass in passes]
             self._score_before_update(all_passes)
             if settings.normalize_importance:
@@ -93,14 +96,21 @@ class StepRunner:
                 metrics[name] = total / len(norms)
         return metrics, norms
 
-    def _passes(self, mini_batch: MiniBatchPlan) -> list[Pass]:
-        measured = [Pass(self._micro_batch(trees), learns=False) for trees in mini_batch.measured]
-        learning = [Pass(self._micro_batch(trees), learns=True) for trees in mini_batch.learning]
+    def _passes(self, mini_batch: MiniBatchPlan, prepared_images: dict[tuple[str, ...], Inputs]) -> list[Pass]:
+        measured = [Pass(self._micro_batch(flat, prepared_images), learns=False) for flat in mini_batch.measured]
+        learning = [Pass(self._micro_batch(flat, prepared_images), learns=True) for flat in mini_batch.learning]
         return measured + learning
 
-    def _micro_batch(self, trees: list[PackedGroup]) -> MicroBatch:
-        batch = MicroBatch(trees, self.policy.ranks.device.place)
-        batch.images = self.images(trees[0])
+    def _micro_batch(self, flat: FlatBatch, prepared_images: dict[tuple[str, ...], Inputs]) -> MicroBatch:
+        """Each prompt's images are prepared once, whatever the passes and the models that see them."""
+        batch = MicroBatch(flat, self.policy.ranks.device.place)
+        for tree, digests in flat.image_digests.items():
+            if tuple(digests) not in prepared_images:
+                prompt = flat.inputs[flat.spans(tree)[0]].tolist()
+                images = self.images(PackedGroup(prompt, images=digests))
+                prepared_images[tuple(digests)] = self.policy.prepare_images(images)
+                self.report_progress()
+            batch.images[tree] = prepared_images[tuple(digests)]
         return batch
 
     def _score_before_update(self, passes: list[Pass]) -> None:

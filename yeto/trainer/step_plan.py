@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from yeto.config.job import Job
 from yeto.exchange.samples import Group
-from yeto.trainer.packing import PackedGroup, assign_micro_batches, pack_groups
+from yeto.trainer.packing import FlatBatch, assign_micro_batches, pack_groups
 
 MEASURED_TOKENS = 1024
 """Groups that can give no gradient are skipped, once the step's diagnostics rest on so many sampled tokens."""
@@ -15,9 +15,9 @@ MEASURED_TOKENS = 1024
 class MiniBatchPlan:
     """One rank's share of one optimizer step."""
 
-    measured: list[list[PackedGroup]]
+    measured: list[FlatBatch]
     """Micro-batches that give no gradient, and are scored for the metrics alone."""
-    learning: list[list[PackedGroup]]
+    learning: list[FlatBatch]
     sampled_tokens: int
     """Of the whole mini-batch, on all ranks."""
     answers: int
@@ -34,6 +34,10 @@ class StepPlan:
 
 def _sampled_tokens(group: Group) -> int:
     return sum(sum(answer.mask) for answer in group.answers)
+
+
+def _packed_tokens(group: Group) -> int:
+    return len(group.prompt_tokens) + sum(len(answer.tokens) - 1 for answer in group.answers)
 
 
 def _choose_measured(learning: list[Group], idle: dict[int, Group], job: Job) -> list[int]:
@@ -54,9 +58,12 @@ def _choose_measured(learning: list[Group], idle: dict[int, Group], job: Job) ->
 def _plan_mini_batch(
     groups: Sequence[Group], advantages: Sequence[list[float]], job: Job, ranks: int, budget: int
 ) -> list[MiniBatchPlan]:
-    def assign(indexes: list[int]) -> list[list[list[PackedGroup]]]:
-        trees = pack_groups([groups[index] for index in indexes], job, budget, [advantages[index] for index in indexes])
-        return assign_micro_batches(trees, ranks, budget)
+    def assign(indexes: list[int]) -> list[list[FlatBatch]]:
+        chosen = [groups[index] for index in indexes]
+        # A group that would pass a rank's fair share is split too, or a large budget would leave ranks idle.
+        fair_share = -(-sum(map(_packed_tokens, chosen)) // ranks)
+        trees = pack_groups(chosen, job, min(budget, fair_share), [advantages[index] for index in indexes])
+        return [[FlatBatch.of(batch) for batch in batches] for batches in assign_micro_batches(trees, ranks, budget)]
 
     every_token_learns = job.algorithm.entropy_bonus or job.algorithm.kl_weight
     learning = [index for index in range(len(groups)) if every_token_learns or any(advantages[index])]

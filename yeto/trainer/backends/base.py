@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from yeto.exchange.releases.blocks import BlockLayout
+from yeto.modeling.images import Inputs
 from yeto.quant.layout import Layout
 from yeto.quant.tensor_file import Array
 from yeto.trainer.packing import MicroBatch
@@ -66,6 +67,9 @@ class TrainBackend(ScoringModel, Protocol):
     """The optimizer steps that have been applied."""
     before_update: Callable[[], object]
     """Called before the optimizer changes its state, so that a checkpoint can finish reading it."""
+
+    def prepare_images(self, images: Inputs) -> Inputs:
+        """Do what all of a step's passes can share of one prompt's images. It needs no other rank."""
 
     def forward_backward(
         self, batches: Sequence[MicroBatch], temperature: float, loss: Callable[[int, TokenScores], torch.Tensor]

@@ -6,23 +6,28 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.distributed._composable.checkpoint_activation import checkpoint
+import transformers
 from torch.distributed.tensor import DTensor
 
-from yeto.config.job import Job
+from yeto.config.job import Job, Trainer
 from yeto.exchange.parameter_shapes import is_trained
-from yeto.families import is_packable
+from yeto.families import ADAPTERS_TRANSFORMERS, has_experts, is_packable, trains_packed
+from yeto.families.attention import attention_sizes
+from yeto.hardware.versions import series
 from yeto.modeling.arrays import torch_dtype
 from yeto.modeling.building import Binding, bind, build_empty, owner_of
-from yeto.modeling.experts import stack_expert_rows
+from yeto.modeling.devices import HOST
+from yeto.modeling.experts import expert_modules, routers, stack_expert_rows
 from yeto.modeling.grid import dequantize, quantize_rows, round_inputs_of
 from yeto.modeling.images import Inputs
+from yeto.modeling.kernels.choosing import kernels_for
+from yeto.modeling.recompute import recompute_layer, remember_routing
 from yeto.quant.checkpoint import text_config
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
 from yeto.trainer.backends.base import TokenScores
 from yeto.trainer.backends.fsdp2.scoring import Scorer
-from yeto.trainer.backends.fsdp2.sharding import decoder_layers, shard_by_layer
+from yeto.trainer.backends.fsdp2.sharding import allocate_shards, decoder_layers, shard_parameters
 from yeto.trainer.packing import MicroBatch
 from yeto.trainer.ranks import Ranks
 
@@ -35,20 +40,28 @@ class Shard:
     """This rank's rows of one parameter."""
 
     name: str
-    parameter: DTensor
+    parameter: torch.Tensor
+    """A DTensor, or the whole parameter where every rank holds it."""
     shape: torch.Size
     """As transformers has it, before experts' rows were stacked."""
     rows: range
+    """Of the whole parameter, whichever experts this rank has."""
     binding: Binding
     module: Any
     master: torch.Tensor | None = None
     """None where it is frozen."""
     bits: int | None = None
     """Of the grid that it is on. 0 is none, and None is no values yet."""
+    of_experts: bool = False
+
+    @property
+    def is_replicated(self) -> bool:
+        return not isinstance(self.parameter, DTensor)
 
     @property
     def full_shape(self) -> torch.Size:
-        return self.parameter.shape
+        row = self.parameter.shape[1:]
+        return torch.Size([math.prod(self.shape) // math.prod(row), *row])
 
     def read(self, place: torch.device) -> torch.Tensor:
         """From the base checkpoint, in FP32."""
@@ -71,37 +84,44 @@ class Rounded:
 
 
 class ShardedModel:
-    def __init__(self, source: Source, job: Job, ranks: Ranks, *, frozen: bool = False) -> None:
+    def __init__(
+        self,
+        source: Source,
+        job: Job,
+        ranks: Ranks,
+        *,
+        frozen: bool = False,
+        report_progress: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`report_progress` is called for each layer of a pass, and for each tensor that is loaded or refreshed."""
+        config = source.config
         self.ranks = ranks
         self.device = ranks.device
-        self.packed = is_packable(source.config)
-        self.model = build_empty(source.config, self.device.compute_dtype, packed=self.packed)
-        bindings = bind(self.model, source.weights)
-        layers = text_config(source.config)["num_hidden_layers"]
+        self.report_progress = report_progress
+        self.kernels = kernels_for(self.device, attention_sizes(config), has_experts(config))
+        has_adapters = series(transformers.__version__) >= ADAPTERS_TRANSFORMERS
+        self.packed = trains_packed(config) if has_adapters else is_packable(config)
+        self.model, bindings = self._build(source)
         shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
+
         stack_expert_rows(self.model)
+        layers = text_config(config)["num_hidden_layers"]
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(not frozen and is_trained(name, layers, job.trainer))
-        recomputes = job.trainer.activation_checkpointing
-        if not frozen and (not self.device.is_host if recomputes is None else recomputes):
-            for layer in decoder_layers(self.model):
-                checkpoint(layer)
+        self._freezes_vision = job.trainer.freeze_vision
+        self._prepare_layers(recomputes=not frozen and job.trainer.recomputes(self.device.is_host))
         self._scorer = Scorer(
             self.model,
             packed=self.packed,
             sequence_group=ranks.sequence_group,
             entropy_gradient=bool(job.algorithm.entropy_bonus),
+            kernels=self.kernels,
         )
-        shard_by_layer(self._scorer, self.model, ranks, job.trainer)
+        shard_parameters(self._scorer, self.model, ranks, job.trainer)
+        self._allocate(job.trainer)
+
         self.shards = [
-            Shard(
-                name,
-                parameter,
-                shapes[name],
-                ranks.own_rows(len(parameter)),
-                bindings[name],
-                owner_of(self.model, name),
-            )
+            self._shard(name, parameter, shapes[name], bindings[name])
             for name, parameter in self.model.named_parameters()
         ]
         self.trained = [shard for shard in self.shards if shard.parameter.requires_grad]
@@ -110,6 +130,41 @@ class ShardedModel:
         for name, buffer in self.model.named_buffers():
             if name in bindings:
                 bindings[name].read_into(buffer)
+
+    def _build(self, source: Source) -> tuple[Any, dict[str, Binding]]:
+        model = build_empty(source.config, self.device.compute_dtype, packed=self.packed)
+        return model, bind(model, source.weights)
+
+    def _allocate(self, settings: Trainer) -> None:
+        allocate_shards(self._scorer, self.model, self.ranks, settings)
+
+    def _prepare_layers(self, *, recomputes: bool) -> None:
+        def report_now_and_in_backward(layer: Any, inputs: Any, outputs: Any) -> None:
+            self.report_progress()
+            hidden = outputs[0] if isinstance(outputs, tuple) else outputs
+            if hidden.requires_grad:
+                hidden.register_hook(report_gradient)
+
+        def report_gradient(gradient: torch.Tensor) -> None:
+            self.report_progress()
+
+        for experts in expert_modules(self.model):
+            experts.grouped_product = self.kernels.grouped_product
+        for layer in decoder_layers(self.model):
+            layer.register_forward_hook(report_now_and_in_backward)
+            if recomputes:
+                recompute_layer(layer)
+                for router in routers(layer):
+                    remember_routing(router)
+
+    def _shard(self, name: str, parameter: torch.Tensor, shape: torch.Size, binding: Binding) -> Shard:
+        module = owner_of(self.model, name)
+        of_experts = hasattr(module, "dispatch")
+        row_count = len(parameter) * self.ranks.experts if of_experts else len(parameter)
+        rows = self.ranks.own_rows(row_count, of_experts=of_experts)
+        if not isinstance(parameter, DTensor) and not parameter.requires_grad:
+            rows = range(row_count)  # each rank reads it whole, since it has no master to shard
+        return Shard(name, parameter, shape, rows, binding, module, of_experts=of_experts)
 
     def grid_of(self, layout: Layout | None) -> Grid:
         """The parameters that `layout` quantizes, with their bits."""
@@ -133,12 +188,24 @@ class ShardedModel:
             exact = shard.read(self.device.place) if shard.master is None else shard.master
             rounded = Rounded(exact.to(self.device.place, torch_dtype(shard.binding.weights[0].dtype)))
             served = dequantize(*rounded.on_grid(bits), self.device.compute_dtype) if bits else rounded.values
-            shard.parameter.to_local().copy_(served)
+            if isinstance(shard.parameter, DTensor):
+                shard.parameter.to_local().copy_(served)
+            elif shard.parameter.requires_grad:
+                shard.parameter.copy_(self.ranks.gather_rows(served, len(shard.parameter)))
+            else:
+                shard.parameter.copy_(served)
             if bits or shard.bits:
                 round_inputs_of(shard.module, bool(bits))
             shard.bits = bits
             if take and shard.master is not None:
                 take(shard, rounded)
+            self.report_progress()
+
+    def prepare_images(self, images: Inputs) -> Inputs:
+        row_images = self._scorer.row_images
+        if row_images and self._freezes_vision:
+            return row_images.encode(images, self.device.place)
+        return {name: values.to(HOST) for name, values in images.items()}
 
     def scores(self, batch: MicroBatch, temperature: float, images: Inputs | None = None) -> torch.Tensor:
         """Two rows: the sampled tokens' log-probs, and the entropies there."""
@@ -149,4 +216,4 @@ class ShardedModel:
 
     @torch.no_grad()
     def logprobs(self, batch: MicroBatch, temperature: float) -> TokenScores:
-        return TokenScores(*self.scores(batch, temperature, batch.images))
+        return TokenScores(*self.scores(batch, temperature))

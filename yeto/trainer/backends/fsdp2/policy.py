@@ -5,6 +5,7 @@ gradient of the other.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -21,10 +22,20 @@ from yeto.trainer.backends.fsdp2.snapshot import Snapshotter
 from yeto.trainer.packing import MicroBatch
 from yeto.trainer.ranks import Ranks
 
+_UPDATE_ELEMENTS = 1 << 26
+
 
 class Policy(ShardedModel):
-    def __init__(self, source: Source, grid: Layout | None, job: Job, ranks: Ranks) -> None:
-        super().__init__(source, job, ranks)
+    def __init__(
+        self,
+        source: Source,
+        grid: Layout | None,
+        job: Job,
+        ranks: Ranks,
+        *,
+        report_progress: Callable[[], object] = lambda: None,
+    ) -> None:
+        super().__init__(source, job, ranks, report_progress=report_progress)
         self.settings = job.optimizer
         self.grid = self.grid_of(grid)
         self.updates = 0
@@ -34,7 +45,7 @@ class Policy(ShardedModel):
         self._masters = [shard.read(HOST if offloaded else self.device.place) for shard in self.trained]
         for shard, master in zip(self.trained, self._masters, strict=True):
             shard.master = master
-        self._fused = offloaded or self.device.has_fused_adam
+        self._fused = offloaded or self.kernels.fused_adam
         self._optimizer = torch.optim.AdamW(
             [master for master in self._masters if master.numel()] or [torch.zeros(1)],
             betas=job.optimizer.betas,
@@ -62,19 +73,37 @@ class Policy(ShardedModel):
                     yield f"{shard.name}:{name}", shard, self._optimizer.state[master][name]
 
     def backward(self, loss: torch.Tensor) -> None:
-        """Add this micro-batch's gradient to the masters', in FP32."""
+        """Add this pass's gradient to the masters', in FP32. A replicated parameter keeps it until the step."""
         (loss * self.ranks.world).backward()  # FSDP averages over the ranks, and we want the sum
         for shard, master in zip(self.trained, self._masters, strict=True):
             gradient = shard.parameter.grad
             if isinstance(gradient, DTensor) and master.grad is not None:
-                master.grad += gradient.to_local().to(master.device)
+                # Experts were averaged over their holders only, each of which had a whole group's tokens.
+                weight = 1 / self.ranks.experts if shard.of_experts else 1
+                master.grad.add_(gradient.to_local().to(master.device), alpha=weight)
                 shard.parameter.grad = None
+
+    def _reduce_replicated_gradients(self) -> None:
+        """In one collective for the whole step."""
+        shards = [shard for shard in self.trained if shard.is_replicated]
+        if not shards:
+            return
+        gradients = []
+        for shard in shards:
+            gradient = shard.parameter.grad
+            gradients.append(torch.zeros_like(shard.parameter) if gradient is None else gradient)
+            shard.parameter.grad = None
+        summed = self.ranks.total(torch.cat([gradient.flatten().float() for gradient in gradients]))
+        for shard, flat in zip(shards, summed.split([gradient.numel() for gradient in gradients]), strict=True):
+            assert shard.master is not None and shard.master.grad is not None
+            own = flat.view(shard.parameter.shape)[shard.rows.start : shard.rows.stop]
+            shard.master.grad.add_(own.to(shard.master.device), alpha=1 / self.ranks.world)
 
     def forward_backward(
         self, batches: Sequence[MicroBatch], temperature: float, loss: Callable[[int, TokenScores], torch.Tensor]
     ) -> None:
         for index, batch in enumerate(batches):
-            scores = TokenScores(*self.scores(batch, temperature, batch.images))
+            scores = TokenScores(*self.scores(batch, temperature))
             self.backward(loss(index, scores))
 
     def sync_weights(self) -> None:
@@ -85,6 +114,7 @@ class Policy(ShardedModel):
 
     def optimizer_step(self, lr: float) -> float:
         """Clip and apply the gradient, and return its norm. One that is not finite changes nothing."""
+        self._reduce_replicated_gradients()
         gradients = [master.grad for master in self._masters if master.grad is not None]
         squares = torch.stack([torch.dot(gradient.view(-1), gradient.view(-1)) for gradient in gradients]).sum()
         norm = math.sqrt(self.ranks.total(squares).item() / self.ranks.copies)
@@ -93,8 +123,23 @@ class Policy(ShardedModel):
                 for gradient in gradients:
                     gradient *= self.settings.grad_clip / (norm + 1e-6)
             self.before_update()
-            self._optimizer.param_groups[0]["lr"] = lr
-            self._optimizer.step()
+            self._update(lr)
             self.updates += 1
         self._optimizer.zero_grad(set_to_none=False)
         return norm
+
+    def _update(self, lr: float) -> None:
+        """In portions, each a sign of life. They also bound what an unfused Adam allocates."""
+        group = self._optimizer.param_groups[0]
+        group["lr"] = lr
+        masters = group["params"]
+        portions = defaultdict(list)
+        elements = 0
+        for master in masters:
+            elements += master.numel()
+            portions[elements // _UPDATE_ELEMENTS].append(master)
+        for portion in portions.values():
+            group["params"] = portion
+            self._optimizer.step()
+            self.report_progress()
+        group["params"] = masters

@@ -4,13 +4,17 @@ from typing import Any
 
 import torch
 from torch.nn.functional import linear, pad
-from torch.utils.checkpoint import checkpoint
 
 from yeto.exchange.parameter_shapes import LOGIT_CHUNK
 from yeto.families import is_vision
+from yeto.modeling.adapters import NO_MASKS, adapt_to_packed_rows
 from yeto.modeling.attention import PackedRow
 from yeto.modeling.images import Inputs, image_marks
+from yeto.modeling.kernels import Kernels
+from yeto.modeling.recompute import recomputed
+from yeto.modeling.rows import on_device
 from yeto.trainer.backends.fsdp2.ulysses import SlicedRow
+from yeto.trainer.backends.fsdp2.vision import RowImages
 from yeto.trainer.packing import MicroBatch
 
 _BAND_ELEMENTS = 1 << 20
@@ -53,10 +57,15 @@ class _Scores(torch.autograd.Function):
 class Scorer(torch.nn.Module):
     """FSDP's root, so that the head's weights are whole while it runs."""
 
-    def __init__(self, model: Any, *, packed: bool, sequence_group: Any, entropy_gradient: bool) -> None:
+    def __init__(
+        self, model: Any, *, packed: bool, sequence_group: Any, entropy_gradient: bool, kernels: Kernels | None = None
+    ) -> None:
         super().__init__()
         self.model = model
         self.packed = packed
+        self.row_images = RowImages(model) if packed and hasattr(model.config, "vision_config") else None
+        self._masks = NO_MASKS if packed and adapt_to_packed_rows(model) else None
+        self._kernels = kernels
         self._group = sequence_group
         self._entropy_gradient = entropy_gradient
         text = model.config.get_text_config()
@@ -64,29 +73,42 @@ class Scorer(torch.nn.Module):
         self._cap = getattr(text, "final_logit_softcapping", None)
 
     def forward(self, batch: MicroBatch, temperature: float, images: Inputs) -> torch.Tensor:
-        """Two rows: the log-probs, and the entropies."""
-        if not self.packed:
-            marks = image_marks(self.model, batch.inputs) if images else {}
-            hidden = self._hidden(input_ids=batch.inputs, **images, **marks)
-            return self._head(hidden[batch.predictors], batch.targets, temperature) + self._every_vision_weight()
-        if self._group is None:
-            row = PackedRow(batch.shapes, batch.inputs.device)
-            hidden = self._hidden(input_ids=batch.inputs, position_ids=row.positions, attend=row)
-            return self._head(hidden[batch.predictors], batch.targets, temperature)
-        extra = -batch.inputs.shape[1] % self._group.size()
-        row = PackedRow(batch.shapes + [(extra, [])] * bool(extra), batch.inputs.device)
-        sliced = SlicedRow(row, self._group)
-        own_tokens = sliced.own
-        inputs = pad(batch.inputs, (0, extra))
-        hidden = self._hidden(input_ids=inputs[:, own_tokens], position_ids=row.positions[:, own_tokens], attend=sliced)
-        mine = (batch.predictors >= own_tokens.start) & (batch.predictors < own_tokens.stop)
-        return sliced.joined(
-            self._head(hidden[batch.predictors[mine] - own_tokens.start], batch.targets[mine], temperature), mine
-        )
+        """Two rows: the log-probs, and the entropies. `images`, if there are any, are the first tree's."""
+        images_by_tree = batch.images | {0: images} if images else batch.images
+        if self.packed:
+            scores = self._score_packed(batch, temperature, images_by_tree)
+        else:
+            scores = self._score_sequence(batch, temperature, images_by_tree.get(0, {}))
+        return scores + self._every_vision_weight()
 
-    def _hidden(self, **inputs: Any) -> torch.Tensor:
-        hidden: torch.Tensor = self.model.base_model(**inputs, use_cache=False).last_hidden_state[0]
-        return hidden
+    def _score_sequence(self, batch: MicroBatch, temperature: float, images: Inputs) -> torch.Tensor:
+        inputs = {name: values.to(batch.inputs.device) for name, values in images.items()}
+        if images:
+            inputs |= image_marks(self.model, batch.inputs)
+        hidden = self.model.base_model(input_ids=batch.inputs, **inputs, use_cache=False).last_hidden_state[0]
+        return self._head(hidden[batch.predictors], batch.targets, temperature)
+
+    def _score_packed(self, batch: MicroBatch, temperature: float, images: dict[int, Inputs]) -> torch.Tensor:
+        place = batch.inputs.device
+        padding = -batch.inputs.shape[1] % self._group.size() if self._group else 0
+        whole_row = PackedRow([*batch.shapes, (padding, [])] if padding else batch.shapes, place, self._kernels)
+        row = SlicedRow(whole_row, self._group) if self._group else whole_row
+
+        tokens = pad(batch.inputs, (0, padding))[:, row.own]
+        inputs = {"input_ids": tokens, "position_ids": whole_row.positions[:, row.own]}
+        if images and self.row_images:
+            embeddings = self.model.get_input_embeddings()(inputs.pop("input_ids"))
+            inputs |= self.row_images.decoder_inputs(batch, images, embeddings, row)
+        decoder = self.model.get_decoder()
+        hidden = decoder(**inputs, attention_mask=self._masks, attend=row, use_cache=False).last_hidden_state[0]
+        if not isinstance(row, SlicedRow):
+            return self._head(hidden[batch.predictors], batch.targets, temperature)
+
+        predictors = batch.flat.predictors
+        mine = (predictors >= row.own.start) & (predictors < row.own.stop)
+        own_hidden = hidden[on_device(predictors[mine] - row.own.start, place).long()]
+        own_scores = self._head(own_hidden, on_device(batch.flat.targets[mine], place).long(), temperature)
+        return row.joined(own_scores, on_device(mine, place))
 
     def _every_vision_weight(self) -> torch.Tensor | int:
         """Zero. A rank without an image must still reduce the same gradients as the others."""
@@ -109,6 +131,4 @@ class Scorer(torch.nn.Module):
 
         # The last chunk's gradient comes first, so only its logits are worth keeping.
         *others, last = zip(hidden.split(LOGIT_CHUNK), targets.split(LOGIT_CHUNK), strict=True)
-        return torch.cat(
-            [*(checkpoint(chunk, *arguments, use_reentrant=False) for arguments in others), chunk(*last)], dim=1
-        )
+        return torch.cat([*(recomputed(chunk, *arguments) for arguments in others), chunk(*last)], dim=1)

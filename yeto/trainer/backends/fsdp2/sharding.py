@@ -1,13 +1,18 @@
 """FSDP2, applied to a model from outside."""
 
+import itertools
 from typing import Any
 
 import torch
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from yeto.config.job import Trainer
+from yeto.families import is_vision
+from yeto.modeling.building import owner_of
 from yeto.modeling.devices import HOST
-from yeto.modeling.experts import routers
+from yeto.modeling.experts import expert_modules, routers
+from yeto.trainer.backends.fsdp2.expert_parallel import divide_experts
 from yeto.trainer.ranks import Ranks
 
 
@@ -15,19 +20,80 @@ def decoder_layers(model: Any) -> list[torch.nn.Module]:
     return list(model.get_decoder().layers)
 
 
+def _replicated_names(model: Any, ranks: Ranks, settings: Trainer) -> list[str]:
+    """The parameters that every rank holds whole.
+
+    A unit of FSDP has one dtype, which leaves out the routers and the few that a model keeps in FP32. A frozen vision
+    tower runs on its own, for as many images as each rank happens to have.
+    """
+    routing = {parameter for router in routers(model) for parameter in router.parameters()}
+    return [
+        name
+        for name, parameter in model.named_parameters()
+        if parameter in routing
+        or parameter.dtype != ranks.device.compute_dtype
+        or (settings.freeze_vision and is_vision(name))
+    ]
+
+
+def _set_tensor(model: Any, name: str, tensor: torch.Tensor | None) -> None:
+    setattr(owner_of(model, name), name.rpartition(".")[2], tensor)
+
+
+def _prefetch(units_by_layer: list[list[Any]]) -> None:
+    """Gather each layer while its neighbour computes. FSDP's own guess needs a host that never waits for the card."""
+    for units, next_units in itertools.pairwise(units_by_layer):
+        units[0].set_modules_to_forward_prefetch(next_units)
+        next_units[0].set_modules_to_backward_prefetch(units)
+
+
 def shard_by_layer(root: torch.nn.Module, model: Any, ranks: Ranks, settings: Trainer) -> None:
-    """Along the first dimension: a row's scale needs the whole row. Then the shards get memory, and no values yet."""
-    offload = settings.offload == "full"
+    shard_parameters(root, model, ranks, settings)
+    allocate_shards(root, model, ranks, settings)
+
+
+def shard_parameters(root: torch.nn.Module, model: Any, ranks: Ranks, settings: Trainer) -> None:
+    """Along the first dimension, since a row's scale needs the whole row. The parameters stay on the meta device."""
+    device = ranks.device
     widens = settings.reduce_dtype == "fp32" and ranks.world > 1
     # Rotary tables keep the dtype that the model gave them.
     precision = MixedPrecisionPolicy(reduce_dtype=torch.float32 if widens else None, cast_forward_inputs=False)
-    placement = CPUOffloadPolicy(pin_memory=not ranks.device.is_host) if offload else OffloadPolicy()
-    # A unit has one dtype, so each router is its own. A vision tower stays in the root, as not every pass uses it.
-    for unit in [*routers(model), *decoder_layers(model), root]:
-        sharded = fully_shard(unit, mesh=ranks.mesh, mp_policy=precision, offload_policy=placement)
-        if ranks.device.is_host and ranks.world > 1:  # asked for a mean, torch 2.8's gloo gives the sum
+    placement = CPUOffloadPolicy(pin_memory=not device.is_host) if settings.offload == "full" else OffloadPolicy()
+
+    def shard(unit: torch.nn.Module, mesh: Any) -> Any:
+        fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=placement)
+        sharded: Any = unit
+        if device.is_host and ranks.world > 1:  # asked for a mean, torch 2.8's gloo gives the sum
             sharded.set_force_sum_reduction_for_comms(True)
+        return sharded
+
+    if ranks.experts > 1:
+        divide_experts(model, ranks)
+    # These are hidden from FSDP meanwhile, as torch 2.6 has no `ignored_params`.
+    replicated = {name: model.get_parameter(name) for name in _replicated_names(model, ranks, settings)}
+    for name in replicated:
+        _set_tensor(model, name, None)
+
+    units_by_layer = []
+    for layer in decoder_layers(model):
+        divided = expert_modules(layer) if ranks.experts > 1 else []
+        expert_units = [shard(experts, ranks.expert_mesh) for experts in divided]
+        units_by_layer.append([shard(layer, ranks.mesh), *expert_units])
+    shard(root, ranks.mesh)  # a trained vision tower stays in the root, as not every pass uses it
+    if not device.is_host:
+        _prefetch(units_by_layer)
+
+    for name, parameter in replicated.items():
+        _set_tensor(model, name, parameter)
+
+
+def allocate_shards(root: torch.nn.Module, model: Any, ranks: Ranks, settings: Trainer) -> None:
+    """Give the parameters memory, and no values yet."""
+    place = ranks.device.place
     buffers = dict(model.named_buffers())
-    root.to_empty(device=HOST if offload else ranks.device.place)
-    for name, buffer in model.named_buffers():
-        buffer.data = buffers[name].to(ranks.device.place)
+    root.to_empty(device=HOST if settings.offload == "full" else place)
+    for name, buffer in buffers.items():
+        _set_tensor(model, name, buffer.to(place))
+    for name, parameter in list(model.named_parameters()):
+        if not isinstance(parameter, DTensor):  # FSDP would not bring it back from the host
+            _set_tensor(model, name, torch.nn.Parameter(parameter.detach().to(place), parameter.requires_grad))

@@ -1,6 +1,9 @@
 """Copies each rank's blocks of each release out of the policy. It holds all of publishing's collectives."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -10,7 +13,35 @@ from yeto.modeling.devices import HOST
 from yeto.quant.tensor_file import Array
 from yeto.quant.writer import Piece, render
 from yeto.trainer.backends.base import Snapshot
+from yeto.trainer.backends.fsdp2.block_routes import Routes
 from yeto.trainer.backends.fsdp2.model import Grid, Rounded, Shard, ShardedModel
+
+_Form = tuple[str, int]
+"""Values, codes or scales, and their bits."""
+
+
+class _BlockSource(NamedTuple):
+    """Where a block's elements are in one form of its parameter."""
+
+    number: int
+    dtype: str
+    span: range
+    transposed_part: slice | None
+    """If the checkpoint stores experts transposed, the span is of whole experts, and this is the block's part."""
+
+
+def _block_source(number: int, piece: Piece, shard: Shard, offset: int) -> _BlockSource:
+    """`offset` is where the piece's tensor begins in the parameter."""
+    output = piece.output
+    columns = output.weight.columns
+    unit = columns if output.holds == "codes" else 1
+    first = offset // columns if output.holds == "scales" else offset
+    span = range(first + piece.start * unit, first + piece.stop * unit)
+    if len(output.shape) != 3 or not shard.binding.weights[0].transposed:
+        return _BlockSource(number, output.dtype, span, None)
+    expert = math.prod(shard.shape[1:])
+    experts = range(span.start // expert * expert, -(-span.stop // expert) * expert)
+    return _BlockSource(number, output.dtype, experts, slice(span.start - experts.start, span.stop - experts.start))
 
 
 class Snapshotter:
@@ -20,23 +51,32 @@ class Snapshotter:
         self._policy = policy
         self._grid = grid or {}
         self.block_layout = block_layout
-        self._ranks = policy.ranks
-        self._mine = {
-            number for number, owner in enumerate(block_layout.owners(self._ranks.world)) if owner == self._ranks.rank
-        }
+        ranks = policy.ranks
         places: dict[str, tuple[Shard, int]] = {}
         for shard in policy.trained:
             places |= dict.fromkeys([shard.binding.weights[0].stored.name, *shard.binding.aliases], (shard, 0))
             places |= {weight.name: (shard, offset) for weight, offset in shard.binding.offsets()}
-        self._pieces: dict[int, list[tuple[int, Piece, int]]] = {id(shard): [] for shard in policy.trained}
+
+        self._routes: dict[str, dict[_Form, Routes]] = defaultdict(dict)
+        self._own_blocks: dict[tuple[str, _Form], list[_BlockSource]] = defaultdict(list)
         self._constant: list[int] = []
         """Headers, small files, and tensors that training does not touch, such as a prediction layer."""
-        for number, (content, _, _) in enumerate(block_layout.blocks):
-            if isinstance(content, Piece) and content.output.weight.name in places:
-                shard, offset = places[content.output.weight.name]
-                self._pieces[id(shard)].append((number, content, offset))
-            elif number in self._mine:
-                self._constant.append(number)
+        loads = [0] * ranks.world
+        for number, (content, size, _) in enumerate(block_layout.blocks):
+            if not isinstance(content, Piece) or content.output.weight.name not in places:
+                if number % ranks.world == ranks.rank:
+                    self._constant.append(number)
+                continue
+            shard, offset = places[content.output.weight.name]
+            form = (content.output.holds, content.output.bits)
+            routes = self._routes[shard.name]
+            if form not in routes:
+                routes[form] = Routes(ranks, shard, of_scales=content.output.holds == "scales")
+            source = _block_source(number, content, shard, offset)
+            owner = routes[form].assign(source.span, loads)
+            loads[owner] += size
+            if owner == ranks.rank:
+                self._own_blocks[shard.name, form].append(source)
 
     @property
     def is_training_grid(self) -> bool:
@@ -61,24 +101,18 @@ class Snapshotter:
 
     def take(self, shard: Shard, rounded: Rounded) -> Snapshot:
         """Every rank must call this for every shard, in the same order."""
-        gathered: dict[tuple[str, int], torch.Tensor] = {}
         blocks = {}
-        for number, (output, start, stop), offset in self._pieces[id(shard)]:
-            form = (output.holds, output.bits)
-            if form not in gathered:
-                rows = rounded.values
-                if output.holds != "values":
-                    codes, scales = rounded.on_grid(output.bits)
-                    rows = scales if output.holds == "scales" else codes
-                whole = self._ranks.gather_rows(rows, len(shard.parameter))
-                still_fused = len(output.shape) == 3 and shard.binding.weights[0].transposed
-                gathered[form] = (whole.view(shard.shape).transpose(1, 2) if still_fused else whole).reshape(-1)
-            if number in self._mine:
-                columns = output.weight.columns
-                unit = columns if output.holds == "codes" else 1
-                first = offset // columns if output.holds == "scales" else offset
-                values = gathered[form][first + start * unit : first + stop * unit]
-                blocks[number] = as_bytes(to_numpy(values.to(HOST, torch_dtype(output.dtype), copy=True)))
+        for (holds, bits), routes in self._routes[shard.name].items():
+            rows = rounded.values
+            if holds != "values":
+                codes, scales = rounded.on_grid(bits)
+                rows = scales if holds == "scales" else codes
+            spans = routes.deliver(rows)
+            for source in self._own_blocks[shard.name, (holds, bits)]:
+                values = spans[source.span]
+                if source.transposed_part:
+                    values = values.view(-1, *shard.shape[1:]).mT.reshape(-1)[source.transposed_part]
+                blocks[source.number] = as_bytes(to_numpy(values.to(HOST, torch_dtype(source.dtype), copy=True)))
         return blocks
 
 

@@ -1,0 +1,31 @@
+"""What `yeto rl plan --rehearse` asks of the process that has torch, and what it answers."""
+
+from typing import Any
+
+from yeto.config.job import Format, Job
+from yeto.exchange.records import Part
+
+
+class RehearsalRequest(Part):
+    config: dict[str, Any]
+    job: Job
+    """With the plan's choices."""
+    grid: Format | None
+    ranks: int
+    ranks_per_node: int
+    trees: list[tuple[int, list[int]]]
+    """The fullest pass: each prompt's length, and its answers'."""
+
+
+class Rehearsal(Part):
+    """All but the memory are of one forward and backward pass on the first rank."""
+
+    peak_gib: float
+    tokens: int
+    sequences: int
+    operators: int
+    flops: int
+    collective_bytes: int
+    """Each collective counts as its larger buffer."""
+    inter_node_bytes: int
+    """The part of those buffers that belongs to ranks on other nodes."""

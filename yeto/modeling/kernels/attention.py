@@ -1,0 +1,109 @@
+"""The vendors' attention over sequences of varying length."""
+
+import functools
+import importlib
+from typing import Protocol
+
+import torch
+
+from yeto.modeling.rows import Boundaries
+
+_ASCEND_MASK_SIZE = 2048
+_ASCEND_LOWER_RIGHT_CAUSAL = 3
+_ASCEND_BAND = 4
+
+
+class VarlenAttention(Protocol):
+    def __call__(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        queries: Boundaries,
+        keys: Boundaries,
+        scale: float,
+        window: int | None,
+    ) -> torch.Tensor:
+        """States are [tokens, heads, size]. It is causal, and a sequence's last query stands at its last key."""
+
+
+def torch_varlen_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    queries: Boundaries,
+    keys: Boundaries,
+    scale: float,
+    window: int | None,
+) -> torch.Tensor:
+    output: torch.Tensor = importlib.import_module("torch.nn.attention.varlen").varlen_attn(
+        query,
+        key,
+        value,
+        queries.offsets,
+        keys.offsets,
+        queries.longest,
+        keys.longest,
+        scale=scale,
+        window_size=(-1 if window is None else window - 1, 0),
+        enable_gqa=True,
+    )
+    return output
+
+
+def flash_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    queries: Boundaries,
+    keys: Boundaries,
+    scale: float,
+    window: int | None,
+) -> torch.Tensor:
+    """For an older torch, and for the PPU's port."""
+    output: torch.Tensor = importlib.import_module("flash_attn").flash_attn_varlen_func(
+        query,
+        key,
+        value,
+        cu_seqlens_q=queries.offsets,
+        cu_seqlens_k=keys.offsets,
+        max_seqlen_q=queries.longest,
+        max_seqlen_k=keys.longest,
+        softmax_scale=scale,
+        causal=True,
+        window_size=(-1, -1) if window is None else (window - 1, 0),
+    )
+    return output
+
+
+@functools.cache
+def _ascend_mask(device: torch.device) -> torch.Tensor:
+    """It has this size whatever the sequences' lengths."""
+    return torch.ones(_ASCEND_MASK_SIZE, _ASCEND_MASK_SIZE, dtype=torch.bool, device=device).triu(1)
+
+
+def ascend_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    queries: Boundaries,
+    keys: Boundaries,
+    scale: float,
+    window: int | None,
+) -> torch.Tensor:
+    mode = {"sparse_mode": _ASCEND_LOWER_RIGHT_CAUSAL}
+    if window is not None:
+        mode = {"sparse_mode": _ASCEND_BAND, "pre_tockens": window - 1, "next_tockens": 0}  # the vendor's spelling
+    outputs: tuple[torch.Tensor, ...] = importlib.import_module("torch_npu").npu_fusion_attention(
+        query,
+        key,
+        value,
+        query.shape[1],
+        input_layout="TND",
+        atten_mask=_ascend_mask(query.device),
+        scale=scale,
+        actual_seq_qlen=queries.ends,
+        actual_seq_kvlen=keys.ends,
+        **mode,
+    )
+    return outputs[0]

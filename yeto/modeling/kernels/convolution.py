@@ -1,0 +1,29 @@
+"""The short causal convolution before linear attention, with its SiLU."""
+
+import importlib
+from collections.abc import Callable
+
+import torch
+from torch.nn.functional import conv1d, silu
+
+from yeto.modeling.rows import Boundaries
+
+Convolution = Callable[[torch.Tensor, torch.Tensor, Boundaries], torch.Tensor]
+"""From values [tokens, channels] and a weight [channels, width].
+
+Each sequence begins with `width - 1` tokens of history, whose own outputs are thrown away.
+"""
+
+
+def plain_convolution(values: torch.Tensor, weight: torch.Tensor, boundaries: Boundaries) -> torch.Tensor:
+    """It may ignore the boundaries, since only the history's outputs reach across one."""
+    channels, width = weight.shape
+    mixed = conv1d(values.to(weight.dtype).T[None], weight[:, None], padding=width - 1, groups=channels)
+    return silu(mixed[0, :, : len(values)]).T.to(values.dtype)
+
+
+def fla_convolution(module: str, values: torch.Tensor, weight: torch.Tensor, boundaries: Boundaries) -> torch.Tensor:
+    """`module` is where this version of fla has the call."""
+    convolve = importlib.import_module(module).causal_conv1d
+    mixed: torch.Tensor = convolve(x=values[None], weight=weight, activation="silu", cu_seqlens=boundaries.offsets)[0]
+    return mixed[0]

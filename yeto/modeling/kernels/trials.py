@@ -1,0 +1,96 @@
+"""Small problems on which a fast call must give the plain path's values and gradients."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import logsigmoid
+
+from yeto.families.attention import AttentionSizes
+from yeto.modeling.attention import PackedRow
+from yeto.modeling.devices import HOST, Device
+from yeto.modeling.kernels import Kernels
+from yeto.modeling.kernels.delta_rule import DeltaInputs
+from yeto.modeling.linear_attention import convolve_row, delta_rule_over_row
+
+_TREES = [(70, [9, 66]), (21, [])]
+"""A shared prompt and a lone sequence, none of them a whole number of any kernel's tiles."""
+_TOKENS = 166
+
+
+@dataclass(frozen=True)
+class Trial:
+    input_shapes: Sequence[tuple[int, ...]]
+    compute: Callable[..., torch.Tensor]
+    """From the kernels and the inputs."""
+
+    def results(self, kernels: Kernels, device: Device) -> list[torch.Tensor]:
+        """The output, and its gradient by each input."""
+        randomness = torch.Generator().manual_seed(0)
+
+        def draw(shape: Sequence[int]) -> torch.Tensor:
+            values = torch.randn(shape, generator=randomness).bfloat16()  # the same values in either precision
+            return values.to(device.place, device.compute_dtype)
+
+        inputs = [draw(shape).requires_grad_() for shape in self.input_shapes]
+        with torch.enable_grad():
+            output = self.compute(kernels, *inputs)
+            gradients = torch.autograd.grad(output, inputs, draw(output.shape))
+        return [result.detach().to(HOST, torch.float32) for result in (output, *gradients)]
+
+    def error(self, kernels: Kernels, device: Device) -> float:
+        """The largest relative error against the plain path in FP32 on the host."""
+        pairs = zip(self.results(kernels, device), self.results(Kernels(), Device(HOST, torch.float32)), strict=True)
+        return torch.stack([(result - exact).norm() / exact.norm() for result, exact in pairs]).max().item()
+
+
+def attention_trial(sizes: AttentionSizes) -> Trial:
+    windows = [None, 16] if sizes.has_window else [None]
+
+    def compute(kernels: Kernels, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        row = PackedRow(_TREES, query.device, kernels)
+        return torch.cat([row(0, query, key, value, 0.1, window) for window in windows])
+
+    shapes = [(1, 4, _TOKENS, sizes.key_size), (1, 2, _TOKENS, sizes.key_size), (1, 2, _TOKENS, sizes.value_size)]
+    return Trial(shapes, compute)
+
+
+def grouped_product_trial() -> Trial:
+    def compute(kernels: Kernels, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        # An expert without rows must get a gradient of zero, and not what was in memory before.
+        return kernels.grouped_product(rows, weights, torch.tensor([33, 0, 1, 16], device=rows.device))
+
+    return Trial([(50, 128), (4, 64, 128)], compute)
+
+
+def convolution_trial() -> Trial:
+    def compute(kernels: Kernels, values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return convolve_row(values, weight, PackedRow(_TREES, values.device, kernels))
+
+    return Trial([(_TOKENS, 128), (128, 4)], compute)
+
+
+def delta_rule_trial(sizes: AttentionSizes) -> Trial:
+    def compute(kernels: Kernels, *drawn: torch.Tensor) -> torch.Tensor:
+        query, key, value, decay_logits, beta_logits = drawn
+        inputs = DeltaInputs(query, key, value, logsigmoid(decay_logits.float() + 3), beta_logits.sigmoid())
+        return delta_rule_over_row(inputs, PackedRow(_TREES, query.device, kernels))
+
+    size = sizes.linear_size
+    decay_size = size if sizes.decays_by_channel else 1
+    return Trial([(_TOKENS, 2, last) for last in (size, size, size, decay_size, 1)], compute)
+
+
+class AdamTrial(Trial):
+    def __init__(self) -> None:
+        super().__init__([], torch.Tensor)
+
+    def results(self, kernels: Kernels, device: Device) -> list[torch.Tensor]:
+        """What three steps add to the weights."""
+        start, *gradients = torch.randn(4, 1000, generator=torch.Generator().manual_seed(0))
+        weights = start.to(device.place, copy=True)
+        optimizer = torch.optim.AdamW([weights], lr=0.01, betas=(0.8, 0.9), weight_decay=0.5, fused=kernels.fused_adam)
+        for gradient in gradients:
+            weights.grad = gradient.to(device.place)
+            optimizer.step()
+        return [weights.to(HOST) - start]

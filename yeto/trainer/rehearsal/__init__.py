@@ -1,0 +1,1 @@
+"""The real step at full size, on tensors that have shapes and no values. It leans on private parts of torch."""

@@ -1,0 +1,12 @@
+"""`python -m yeto.trainer.rehearsal`: a RehearsalRequest on stdin, and the Rehearsal on stdout's last line."""
+
+import sys
+
+from yeto.exchange.rehearsals import RehearsalRequest
+from yeto.processes import die_with_parent
+
+if __name__ == "__main__":
+    die_with_parent()
+    from yeto.trainer.rehearsal.step import rehearse
+
+    print("\n" + rehearse(RehearsalRequest.model_validate_json(sys.stdin.read())).model_dump_json())

@@ -1,0 +1,89 @@
+"""Counts what would reach the card: live bytes, operators, arithmetic and traffic."""
+
+import weakref
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from yeto.trainer.rehearsal.fake_device import DEVICE_TYPE
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    if isinstance(values, torch.Tensor):
+        return [values]
+    return [tensor for value in values for tensor in _tensors(value)] if isinstance(values, list | tuple) else []
+
+
+class Meter(TorchDispatchMode):
+    def __init__(self, ranks_per_node: int) -> None:
+        super().__init__()
+        self.peak_bytes = 0
+        self.counts = Counter[str]()
+        self._ranks_per_node = ranks_per_node
+        self._live_bytes = 0
+        self._sizes: dict[int, int] = {}
+        self._watch_resizing()
+
+    def _watch_resizing(self) -> None:
+        """FSDP frees gathered weights by resizing their storage, which no operator shows."""
+        resize = torch.UntypedStorage.resize_
+
+        def watched(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+            resize(storage, size)
+            if id(storage) in self._sizes:
+                self._note(storage)
+            return storage
+
+        torch.UntypedStorage.resize_ = watched  # type: ignore[method-assign, assignment]
+
+    def _note(self, storage: torch.UntypedStorage) -> None:
+        key = id(storage)
+        if key not in self._sizes:
+            weakref.finalize(storage, self._forget, key)
+        size = storage.nbytes()
+        self._live_bytes += size - self._sizes.get(key, 0)
+        self._sizes[key] = size
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+
+    def _forget(self, key: int) -> None:
+        self._live_bytes -= self._sizes.pop(key)
+
+    def _count_collective(self, arguments: Any) -> None:
+        size = max(tensor.nbytes for tensor in _tensors(arguments))
+        boxed = next(argument for argument in arguments if isinstance(argument, torch.ScriptObject))
+        ranks = dist.get_process_group_ranks(dist.ProcessGroup.unbox(boxed))
+        if len(ranks) > 1:
+            self.counts["collective_bytes"] += size
+            self.counts["inter_node_bytes"] += size * sum(rank >= self._ranks_per_node for rank in ranks) // len(ranks)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # it comes back as operators on the local shards
+        if operator is torch.ops.aten._local_scalar_dense.default:
+            return 1  # a norm, a count or a metric: a fake tensor has no value to read
+        options = options or {}
+        result = operator(*arguments, **options)
+        if operator is torch.ops.aten.lift_fresh.default:
+            result.constant = None  # or torch would try to compute with its value, on the card
+        if operator.namespace == "prim":
+            return result
+        if operator.namespace == "c10d":
+            self._count_collective(arguments)
+            return result
+
+        touched = _tensors(result) or _tensors(arguments[:1])
+        on_card = [tensor for tensor in touched if getattr(tensor, "fake_device", tensor.device).type == DEVICE_TYPE]
+        for tensor in on_card:
+            self._note(tensor.untyped_storage())
+        if on_card and not operator.is_view and "empty" not in operator._opname:
+            self.counts["operators"] += 1
+        if operator is torch.ops.aten._grouped_mm.default:
+            self.counts["flops"] += 2 * arguments[0].numel() * arguments[1].shape[-1]
+        elif operator.overloadpacket in flop_registry:
+            self.counts["flops"] += flop_registry[operator.overloadpacket](*arguments, **options, out_val=result)
+        return result

@@ -1,0 +1,88 @@
+"""The trainer's own models, with a stand-in wherever they would read a value: from a file, or from a tensor."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from yeto.config.job import Format, Trainer
+from yeto.families import is_vision, target_patterns
+from yeto.modeling.building import Binding, build_empty
+from yeto.modeling.devices import HOST
+from yeto.modeling.experts import expert_modules
+from yeto.modeling.images import Inputs
+from yeto.quant.grid import WEIGHT_BITS
+from yeto.quant.source import Source
+from yeto.trainer.backends.base import TokenScores
+from yeto.trainer.backends.fsdp2.expert_parallel import ExpertDispatch
+from yeto.trainer.backends.fsdp2.model import Grid, ShardedModel
+from yeto.trainer.backends.fsdp2.policy import Policy
+from yeto.trainer.backends.fsdp2.vision import FEATURES, GRID
+from yeto.trainer.packing import MicroBatch
+from yeto.trainer.rehearsal.meter import Meter
+
+
+class _EvenDispatch(ExpertDispatch):
+    def read_sizes(self, sizes: torch.Tensor, rows: int) -> list[list[int]]:
+        share, rest = divmod(rows, self.ranks)
+        return [[share + (rank < rest) for rank in range(self.ranks)]] * 2
+
+
+class _NoWeights(Binding):
+    def read_into(self, target: torch.Tensor, start: int = 0) -> None:
+        pass
+
+
+class RehearsedModel(ShardedModel):
+    enter_fake_mode: ClassVar[Callable[[], object]]
+    """Called once the model is sharded. Meshes need real numbers, and cutting fake tensors would take minutes."""
+
+    def _build(self, source: Source) -> tuple[Any, dict[str, Binding]]:
+        with torch.device("meta"):
+            model = build_empty(source.config, self.device.compute_dtype, packed=self.packed)
+        stored: Any = SimpleNamespace(dtype="BF16", name="", stored=SimpleNamespace(name=""))
+        return model, {name: _NoWeights([stored], []) for name, _ in model.named_parameters()}
+
+    def _allocate(self, settings: Trainer) -> None:
+        type(self).enter_fake_mode()
+        super()._allocate(settings)
+        for experts in expert_modules(self.model):
+            if hasattr(experts, "dispatch"):
+                experts.dispatch = _EvenDispatch(self.ranks.expert_group)
+        row_images: Any = self._scorer.row_images
+        if row_images:
+            row_images.prompt_positions = lambda prompt, images: np.arange(len(prompt))
+
+    def grid_of_format(self, config: dict[str, Any], format: Format | None) -> Grid:
+        if format is None or format == "bf16":
+            return {}
+        targeted = re.compile("|".join(target_patterns(config, format)))
+        grid = {}
+        for shard in self.shards:
+            is_expert = shard.name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+            if is_expert or (targeted.match(shard.name.removesuffix(".weight")) and not is_vision(shard.name)):
+                grid[shard.name] = WEIGHT_BITS[format]
+        return grid
+
+    def prepare_images(self, images: Inputs) -> Inputs:
+        """A vision tower reads its images' sizes from a tensor, so only its output is rehearsed."""
+        config = self.model.config
+        levels = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
+        shape = (levels, len(images[GRID]), config.text_config.hidden_size)
+        return images | {FEATURES: torch.empty(shape, dtype=self.device.compute_dtype, device=HOST)}
+
+
+class RehearsedPolicy(RehearsedModel, Policy):
+    meter: Meter
+    pass_counts: Counter[str]
+
+    def forward_backward(
+        self, batches: Sequence[MicroBatch], temperature: float, loss: Callable[[int, TokenScores], torch.Tensor]
+    ) -> None:
+        before = self.meter.counts.copy()
+        super().forward_backward(batches, temperature, loss)
+        self.pass_counts = self.meter.counts - before
