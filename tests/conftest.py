@@ -5,6 +5,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+import torch
 
 from tests.support import models
 from tests.support.cli import assert_nothing_left
@@ -14,6 +15,10 @@ from tools.runs import run_processes
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure():
+    torch.set_num_threads(1)  # the models are tiny, and a second thread would spin against the other test worker
 
 
 def pytest_addoption(parser):
@@ -47,6 +52,7 @@ def _own_environment(tmp_path_factory):
             patch.delenv(name)
         for name, value in servers.KEYS.items():
             patch.setenv(name, value)
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each of a run's processes would compile yeto again
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))

@@ -31,19 +31,19 @@ def test_a_program_trains_exports_and_evaluates_and_gets_what_json_prints(tmp_pa
     write_job(tmp_path, tiny("llama"))
     inventory = write_local_inventory(tmp_path, samplers=[{"format": "bf16"}])
     store = f"file://{tmp_path}/store"
-    overrides = {"steps": 2, "optimizer.lr": 1e-3, "data": tmp_path / "rows.jsonl"}
+    overrides = {"steps": 5, "optimizer.lr": 2e-2, "data": tmp_path / "rows.jsonl"}
     assert api.plan(inventory) == yeto_json("rl", "plan", "--node-inventory", inventory)
-    assert api.launch(inventory, overrides=overrides, dry_run=True)["job"]["optimizer"]["lr"] == 1e-3
+    assert api.launch(inventory, overrides=overrides, dry_run=True)["job"]["optimizer"]["lr"] == 2e-2
 
     lines = []
 
     async def in_a_notebook():
         return api.launch(inventory, run="r", overrides=overrides, progress=lines.append)
 
-    assert asyncio.run(in_a_notebook())["state"] == "finished" and "step 2/2" in lines
+    assert asyncio.run(in_a_notebook())["state"] == "finished" and "step 5/5" in lines
     assert api.status("r", store=store) == yeto_json("rl", "status", "r") == api.stop("r")
     assert api.metrics("r", store=store) == yeto_json("rl", "metrics", "r")
-    assert api.export("r", tmp_path / "trained")["step"] == 2
+    assert api.export("r", tmp_path / "trained")["step"] == 5
     assert api.requant(tmp_path / "trained", tmp_path / "converted", scheme="w8a8")["complete"]
 
     prompts = [json.loads(line)["prompt"] for line in (tmp_path / "rows.jsonl").read_text().splitlines()]

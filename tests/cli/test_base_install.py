@@ -6,11 +6,14 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tools.runs import ROOT
 
 SPECIMEN = "import pathlib, yeto.plan.tiny_model as specimen; specimen.write_tiny_job(pathlib.Path(), 1)"
 
 
+@pytest.mark.long
 def test_the_base_install_has_no_torch_and_prepares_a_launch_and_converts(tmp_path):
     def run(*command):
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -151,6 +151,7 @@ def wipe_copies(folder):
         file.write_bytes(bytes(file.stat().st_size))
 
 
+@pytest.mark.long
 def test_a_replay_gives_the_same_weights_and_a_damaged_release_is_replaced(tmp_path, tiny):
     write_job(tmp_path, tiny("qwen3_moe"), steps=2)
     inventory = write_local_inventory(tmp_path)
@@ -208,6 +209,7 @@ def test_a_reward_that_mostly_fails_stops_the_run_with_its_traceback(tmp_path, t
     assert "The reward failed in" in refusal and "line 3, in share_of_digits" in refusal and "restarted" not in refusal
 
 
+@pytest.mark.long
 def test_steps_that_are_not_finite_change_nothing_and_five_fail_the_run(tmp_path, tiny):
     write_job(tmp_path, tiny("llama"), steps=9, algorithm={"normalize_advantages": False})
     (tmp_path / "digit_rules.py").write_text("def share_of_digits(text):\n    return sum(map(ord, text)) * 1e25\n")

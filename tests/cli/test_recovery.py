@@ -42,6 +42,7 @@ def finish_cleanly(launch, run, prompts_per_step=3):
     return audit
 
 
+@pytest.mark.long
 def test_a_run_outlives_each_of_its_processes(tmp_path, tiny):
     settings = {"steps": 100_000, "checkpoint": {"every": 7}, "faults": {"hang_s": 8}, "optimizer": {"lr": 1e-4}}
     write_job(tmp_path, tiny("qwen3_moe"), **settings)
@@ -89,6 +90,7 @@ def test_a_run_outlives_each_of_its_processes(tmp_path, tiny):
     assert len(again) == 2 and len(set(again)) == 1  # the replay gave the same weights
 
 
+@pytest.mark.long
 def test_nodes_join_leave_and_are_replaced_while_the_others_work_on(tmp_path, tiny):
     """The samplers are stand-ins for vLLM, and two of them serve one replica."""
     (program := tmp_path / "vllm").write_text(f'#!/bin/sh\nexec {sys.executable} {FAKE_VLLM} "$@"\n')
@@ -133,6 +135,7 @@ def test_nodes_join_leave_and_are_replaced_while_the_others_work_on(tmp_path, ti
     assert audit["ok"] and audit["trained"] == 3 * len(journal_entries(run, Step))
 
 
+@pytest.mark.long
 def test_under_hybrid_sharding_a_surviving_rank_saves_the_last_step(tmp_path, tiny):
     write_job(tmp_path, tiny("llama"), steps=100_000, checkpoint={"every": 1000}, trainer={"shard_ranks": 1})
     inventory, run = write_local_inventory(tmp_path, trainer={"cards": 2}), open_run(tmp_path / "store", "r")

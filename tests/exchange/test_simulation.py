@@ -17,8 +17,8 @@ def test_no_schedule_breaks_an_invariant_or_deadlocks():
         (grants, "(state.next_prompt - state.dropped)", "state.next_prompt", "deadlock"),
         (grants, "min(released + 1 +", "min(released + 2 +", "budget"),
         (merge, "reversed(places[wanted:])", "()", "a restart would skip a sample"),
-        (merge, "oldest_release) > limit", "oldest_release) > limit + 1", "age"),
-        (restart_policy, 'own.why == "lost" or ', "", "deadlock"),
+        (merge, "age = state.entered_steps - ", "age = state.entered_steps - 1 - ", "age"),
+        (restart_policy, 'exclusion.why == "lost" or ', "", "deadlock"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, module, right, wrong, invariant):

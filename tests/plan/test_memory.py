@@ -21,7 +21,9 @@ EXAMPLES = {
 
 @pytest.fixture(autouse=True)
 def count_in_this_process(monkeypatch):
-    monkeypatch.setattr(report, "read_parameter_shapes", lambda config, _: count(config))  # torch is imported here already
+    monkeypatch.setattr(
+        report, "read_parameter_shapes", lambda config, _: count(config)
+    )  # torch is imported here already
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from tools.runs import ROOT, run_processes
 from tools.servers import KEYS, wait_until
 
 
+@pytest.mark.long
 def test_the_quick_start_runs_on_separate_hosts_without_its_launcher(pool, smol, tmp_path):
     (pool.home("n1") / ".bashrc").write_text("echo welcome; echo '{\"noise\": 1}'\n")
     nodes = [{"ssh": "n1", "role": "trainer"}, {"ssh": "n3", "role": "sampler"}]
@@ -85,6 +86,7 @@ def container_node(isolated_pool, podman):
     return entry, on_node
 
 
+@pytest.mark.long
 def test_a_sampler_in_a_container_is_found_and_removed_by_label(pool, container_node, tiny, tmp_path):
     entry, on_node = container_node
     write_job(tmp_path, tiny("llama"), steps=100_000)
@@ -119,6 +121,7 @@ def test_a_missing_image_is_named(pool, container_node, tmp_path):
     assert "n2: podman cannot find the image localhost/absent:2" in refusal.stderr
 
 
+@pytest.mark.long
 def test_certify_passes_on_the_cpu_pool_and_its_report_has_no_secret(pool, tmp_path):
     nodes = [{"ssh": "n1", "role": "trainer", "env": {"MY_TOKEN": "hunter2hunter2"}}, {"ssh": "n2", "role": "sampler"}]
     inventory = pool.write_inventory(tmp_path / "nodes.yaml", nodes)

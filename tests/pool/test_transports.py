@@ -1,5 +1,7 @@
 """What every transport must do."""
 
+import shlex
+
 import pytest
 
 from yeto.config.nodes import Node
@@ -9,8 +11,12 @@ from yeto.pool.transports.local import LocalTransport
 
 
 @pytest.mark.parametrize("kind", ["local", "ssh"])
-async def test_a_script_gets_its_input_and_gives_its_output_and_status(kind, pool):
-    transport = LocalTransport() if kind == "local" else SshConnector(pool.ssh_config)
+async def test_a_script_gets_its_input_and_gives_its_output_and_status(kind, pool, tmp_path):
+    # The pool's hosts can only be reached from its own network, which the proxy enters.
+    host, port = pool.addresses["n2"]
+    proxy = shlex.join([*pool.inside("head"), "ssh", "-F", str(pool.ssh_config), "-W", f"{host}:{port}", "n2"])
+    (tmp_path / "config").write_text(f"Host n2\n  ProxyCommand {proxy}\nHost *\nInclude {pool.ssh_config}\n")
+    transport = LocalTransport() if kind == "local" else SshConnector(tmp_path / "config")
     node = Node(
         name="n", ssh="local" if kind == "local" else "n2", role="sampler", family="cpu", cards=1, host_memory_gib=1
     )

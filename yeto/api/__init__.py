@@ -47,12 +47,17 @@ def launch(
 
 
 def plan(
-    node_inventory: str | Path, *, job: str | Path | None = None, overrides: Overrides = (), verl: bool = False
+    node_inventory: str | Path,
+    *,
+    job: str | Path | None = None,
+    overrides: Overrides = (),
+    verl: bool = False,
+    rehearse: bool = False,
 ) -> dict[str, Any]:
-    """Estimate a job's memory, transfers and cost. If it does not fit, `fits` is false and `problems` says why."""
+    """Estimate a job's memory, time and cost. If it does not fit, `fits` is false and `problems` says why."""
     from yeto.api.planning import plan_job
 
-    return dict(as_json(plan_job(node_inventory, job, override_texts(overrides), verl=verl).report))
+    return dict(as_json(plan_job(node_inventory, job, override_texts(overrides), verl=verl, rehearse=rehearse).report))
 
 
 def status(

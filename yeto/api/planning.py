@@ -17,11 +17,18 @@ class PlannedJob(NamedTuple):
 
 
 def plan_job(
-    node_inventory: str | Path, job_file: str | Path | None, overrides: Sequence[str], *, verl: bool
+    node_inventory: str | Path,
+    job_file: str | Path | None,
+    overrides: Sequence[str],
+    *,
+    verl: bool,
+    rehearse: bool = False,
 ) -> PlannedJob:
     inventory = load_inventory(Path(node_inventory))
     job = load_job(Path(job_file or inventory.job), overrides)
-    report = make_plan(inventory, job, cache_folder() / "censuses")
+    report = make_plan(inventory, job, cache_folder() / "censuses", rehearse=rehearse)
     if verl:
-        report["verl"] = verl_overrides(report, inventory, job)
+        # verl's FSDP2 has no expert parallelism, so its settings are planned without.
+        whole_layers = job.model_copy(update={"trainer": job.trainer.model_copy(update={"expert_parallel": 1})})
+        report["verl"] = verl_overrides(make_plan(inventory, whole_layers, cache_folder() / "censuses"), inventory, job)
     return PlannedJob(job, report)

@@ -15,14 +15,17 @@ def plan(
     overrides: SetOption = None,
     verl: Annotated[bool, typer.Option("--verl", help="Print the plan as verl's FSDP2 overrides.")] = False,
     as_json: JsonOption = False,
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Also run the real step on fake tensors, as one rank. It takes minutes.")
+    ] = False,
 ) -> None:
-    """Estimate a job's memory, transfers and cost, from the model's config.json alone. It connects to no node.
+    """Choose a job's layout, and estimate its memory, time and cost, from the model's config.json. It uses no node.
 
     Example: yeto rl plan --node-inventory nodes.yaml --set model=Qwen/Qwen3-30B-A3B
     """
     from yeto.api.planning import plan_job
 
-    settings, report = plan_job(node_inventory, job, overrides or (), verl=verl)
+    settings, report = plan_job(node_inventory, job, overrides or (), verl=verl, rehearse=rehearse)
     for warning in report["warnings"]:
         say(f"warning: {warning}")
     if as_json:
@@ -35,6 +38,31 @@ def plan(
 
 def _terms(terms: dict[str, float]) -> str:
     return ", ".join(f"{name} {value:g}" for name, value in terms.items() if value)
+
+
+def _step_lines(report: dict[str, Any]) -> list[str]:
+    step = report["step"]
+    parts = _terms({part: round(seconds, 1) for part, seconds in step["seconds"].items()})
+    lines = [
+        f"A step of longest answers takes the trainer about {duration(report['step_s'])}, bound by {step['bound']}.",
+        f"Seconds, of which gathering overlaps arithmetic: {parts or 'under 0.1'}",
+        f"That takes {step['tflops']:g} TFLOPS a card, {step['link_gb_s']:g} GB/s between cards, and "
+        f"{step['fabric_gbit_s']:g} Gbit/s from a node. The inventory can set each.",
+    ]
+    balance = report["balance"]
+    if balance:
+        lines.append(f"Sampling it takes roughly {duration(balance['sampling_s'])}. {balance['advice']}")
+    rehearsal = report.get("rehearsal")
+    if rehearsal:
+        lines += [
+            "",
+            f"Rehearsal: {rehearsal['peak_gib']:g} GiB at the peak, without the runtime's 3. The fullest pass has "
+            f"{rehearsal['sequences']:,} sequences, and on one rank {rehearsal['tokens']:,} tokens,",
+            f"{rehearsal['operators']:,} operators, {rehearsal['flops'] / 1e12:,.1f} TFLOP, and "
+            f"{size(rehearsal['collective_bytes'])} of collectives, of which "
+            f"{size(rehearsal['inter_node_bytes'])} cross between nodes.",
+        ]
+    return lines
 
 
 def _text(report: dict[str, Any], model: str) -> str:
@@ -58,10 +86,13 @@ def _text(report: dict[str, Any], model: str) -> str:
     lines = [
         f"{model}: {report['parameters']:,} parameters, {report['trained_parameters']:,} trained, "
         f"on {report['ranks']} ranks, in micro-batches of {report['micro_batch_tokens']:,} tokens",
+        f"Expert parallelism {report['expert_parallel']}, sequence parallelism {report['sequence_parallel']}",
         "",
         table(("OFFLOAD", "CARD GiB", "HOST GiB", "FITS"), modes),
         *([f"GiB on a card: {_terms(chosen['device'])}"] if chosen["device"] else []),
         f"GiB on the host, for each rank: {_terms(chosen['host_per_rank'])}",
+        "",
+        *_step_lines(report),
         "",
         table(header, ([sampler.get(column) for column in columns] for sampler in report["samplers"])),
         "",

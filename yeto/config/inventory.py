@@ -115,7 +115,7 @@ def _not_applicable(entry: NodeEntry, family: str | None, role: Role | None) -> 
     """Defaults that are meant for other kinds of node."""
     keys = []
     if family == "cpu":
-        keys += ["card", "hbm_gib"]
+        keys += ["card", "hbm_gib", "tflops", "link_gb_s"]
     if entry.split:
         keys += ["role", "format", "island"]
     elif role == "trainer":
@@ -176,7 +176,7 @@ def _check_card(draft: _NodeDraft, catalog: Catalog) -> None:
     elif entry.family and card.family != entry.family:
         draft.fault("card", f"{entry.card!r} is of family {card.family}, not {entry.family}. Correct one of the two.")
     else:
-        draft.change(card=card.name, hbm_gib=entry.hbm_gib or card.hbm_gib)
+        draft.change(card=card.name, hbm_gib=entry.hbm_gib or card.hbm_gib, tflops=entry.tflops or card.tflops)
 
 
 def _check_split(draft: _NodeDraft) -> None:

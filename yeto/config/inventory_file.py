@@ -76,6 +76,12 @@ class NodeEntry(Section):
     """Jump hosts, separated by commas."""
     fabric: Annotated[Fabric, AnyCase] = "tcp"
     """`tcp`, `roce` or `ib`."""
+    fabric_gbit_s: float | None = Field(default=None, gt=0)
+    """The node's whole bandwidth to other nodes, for the plan. The default is 100 a card, or 25 in all on `tcp`."""
+    link_gb_s: float | None = Field(default=None, gt=0)
+    """What one card can send to the others of its node, in gigabytes a second, for the plan. The default is 100."""
+    tflops: float | None = Field(default=None, gt=0)
+    """Each card's dense BF16 peak, for the plan and the MFU. The default is the catalog's."""
     interface: Interface | None = None
     """The network interface for collectives. The default is the one that SSH arrived on."""
     runtime: Annotated[Runtime, AnyCase] = "host"

@@ -24,6 +24,9 @@ class ParameterShapes(Record):
     shapes: dict[str, tuple[int, int]]
     """Rows, by which the trainer shards a parameter, and the elements in each."""
 
+    def elements(self) -> dict[str, int]:
+        return {name: rows * columns for name, (rows, columns) in self.shapes.items()}
+
     @property
     def parameters(self) -> int:
         return sum(rows * columns for rows, columns in self.shapes.values())

@@ -10,6 +10,7 @@
 - name: 910C
   family: npu
   hbm_gib: 64
+  tflops: 354
   names: [Ascend910_9391, Ascend910_9392, Ascend910_9381, Ascend910_9382, Ascend910_9372, Ascend910_9362]
 - {name: 810E, family: ppu, hbm_gib: 96}
 - {name: M890, family: ppu, hbm_gib: 144, names: [M890P]}

@@ -4,8 +4,14 @@ from typing import Any
 
 from yeto.config.job import Job
 from yeto.exchange.parameter_shapes import LOGIT_CHUNK
-from yeto.families import family_of, is_packable
+from yeto.families import family_of, trains_packed
+from yeto.families.attention import attention_sizes, layer_kinds
+from yeto.plan.passes import longest_sequence, row_tokens
 from yeto.quant.checkpoint import text_config
+
+_SPARSE_BLOCK_ELEMENTS = 1 << 28
+_LINEAR_SEGMENT_BYTES = 6 * 4 << 26
+"""The plain path's segment has about six FP32 tensors of its limit at once."""
 
 
 class Activations:
@@ -14,15 +20,16 @@ class Activations:
     def __init__(self, config: dict[str, Any], job: Job, value_bytes: int = 2) -> None:
         self._bytes = value_bytes
         self._text = text_config(config)
+        self._sizes = attention_sizes(config)
+        self._kinds = layer_kinds(config)
+        self._packed = trains_packed(config)
+        self._sequence_ranks = job.trainer.sequence_parallel
+        self._norms_heads = family_of(config).norms_queries_and_keys
         rollout = job.rollout
-        settings = job.trainer
-        self.length = rollout.max_prompt_tokens + rollout.max_new_tokens
-        step = rollout.prompts_per_step * (
-            rollout.max_prompt_tokens + rollout.answers_per_prompt * rollout.max_new_tokens
-        )
-        packed = min(settings.micro_batch_tokens, step // settings.mini_batches) if is_packable(config) else 0
-        self.tokens = max(packed, -(-self.length // settings.sequence_parallel))
+        self.length = longest_sequence(job)
+        self.tokens = -(-row_tokens(job, self._packed) // self._sequence_ranks)
         self._scored = min(self.tokens, rollout.prompts_per_step * rollout.answers_per_prompt * rollout.max_new_tokens)
+        self._shares_prompts = self.tokens * self._sequence_ranks > self.length
         self.hidden = self._number("hidden_size")
         self.heads = self._number("num_attention_heads")
         self._streams = self._number("hc_mult") or 1
@@ -33,36 +40,51 @@ class Activations:
         )
 
     def layer(self, number: int, has_experts: bool) -> int:
-        norms = 2 * self.hidden * (4 * self._streams + 5 * (self._streams > 1) * self._streams)
+        norms = 2 * self.hidden * (4 + 4 * (self._streams > 1) * self._streams)
         width = self._number("moe_intermediate_size", "intermediate_size")
         shared = self._number("shared_expert_intermediate_size") or self._number("n_shared_experts") * width
         if has_experts:
-            feed_forward = (
-                self._number("num_experts_per_tok") * (3 * self.hidden + 4 * width) + 4 * shared + 2 * self.hidden
-            )
+            feed_forward = self._number("num_experts_per_tok") * (2 * self.hidden + 4 * width)
+            feed_forward += 4 * shared + 2 * self.hidden
         else:
             feed_forward = 4 * self._number("intermediate_size") + self.hidden
-        kinds = self._text.get("layer_types") or ()
-        is_linear = number < len(kinds) and kinds[number] == "linear_attention"
-        attention = self._linear_attention() if is_linear else self._attention()
+        kind = self._kinds[number] if number < len(self._kinds) else "full"
+        if kind == "linear":
+            attention = self._linear_attention()
+        elif kind == "sparse":
+            attention = self._sparse_attention()
+        else:
+            attention = self._attention()
         return self._bytes * self.tokens * (norms + feed_forward + attention)
 
     def _attention(self) -> int:
-        size = self._number("v_head_dim", "head_dim") or self.hidden // self.heads
-        normed = (
-            3 * size * (self.heads + self._number("num_key_value_heads")) * family_of(self._text).norms_queries_and_keys
-        )
+        size = self._sizes.key_size
+        normed = 3 * size * (self.heads + self._sizes.key_heads) * self._norms_heads
         return 6 * self.heads * size + normed
 
+    def _sparse_attention(self) -> int:
+        """The queries before and after the keys' projection, both outputs, and the selected tokens' indexes."""
+        by_head = self._number("qk_nope_head_dim") + 2 * self._sizes.latent_size + self._number("v_head_dim")
+        return self.heads * by_head + 3 * min(self._sizes.selected_tokens, self.length)
+
     def _linear_attention(self) -> int:
-        """transformers' own kernel keeps a few FP32 tensors of 64 values for each channel."""
-        settings = self._text.get("linear_attn_config") or {}
-        channels = settings.get("num_heads", self.heads) * settings.get("head_dim", self.hidden // self.heads)
-        return int(channels * (2 * 64 * 4 + 40) if settings else channels * 60)
+        channels = self._sizes.linear_heads * self._sizes.linear_size
+        return channels * (14 if self._packed else 60)
+
+    def backward_peak(self, has_experts: bool) -> int:
+        """What a layer's backward pass holds beside what the layer kept."""
+        if has_experts:  # the experts' outputs are weighted in FP32
+            return self._bytes * self.tokens * 4 * self._number("num_experts_per_tok") * self.hidden
+        return self._bytes * self.tokens * 2 * self._number("intermediate_size")
 
     @property
     def layer_input(self) -> int:
         return self._bytes * self.tokens * self.hidden * self._streams
+
+    @property
+    def selection(self) -> int:
+        """What one indexer chose. It is kept for the recomputation."""
+        return 4 * self.tokens * min(self._sizes.selected_tokens, self.length) // (self._number("index_kpool") or 1)
 
     @property
     def logits(self) -> int:
@@ -70,9 +92,20 @@ class Activations:
         return 12 * min(self._scored, LOGIT_CHUNK) * self._number("vocab_size")
 
     @property
+    def attention_workspace(self) -> int:
+        """A block of sparse attention, or a segment of linear attention on a node that lacks its kernels."""
+        sizes = self._sizes
+        if not self._packed:
+            return 0
+        gathered = self.tokens * min(sizes.selected_tokens, self.length) * sizes.latent_size
+        sparse = 4 * self._bytes * min(gathered, _SPARSE_BLOCK_ELEMENTS)
+        decays = 64 * sizes.linear_size if sizes.decays_by_channel else 16 * sizes.linear_size
+        return max(sparse, min(6 * 4 * self.tokens * sizes.linear_heads * decays, _LINEAR_SEGMENT_BYTES))
+
+    @property
     def dense_sparse_attention(self) -> int:
-        """transformers computes sparse attention densely: each indexer head's scores in FP32, a table and a mask."""
-        if not self._number("index_topk"):
+        """Without an adapter, transformers computes it densely: each indexer head's scores, a table and a mask."""
+        if self._packed or not self._number("index_topk"):
             return 0
         pooled = self.length // (self._number("index_kpool") or 1)
         return self.length * (2 * 4 * self._number("index_n_heads") * pooled + (4 + 2) * self.length)

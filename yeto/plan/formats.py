@@ -5,7 +5,8 @@ from typing import Any
 from yeto.config.job import Format, Job
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput
-from yeto.families import family_of, has_experts, is_packable, model_type
+from yeto.families import expert_count, family_of, has_experts, model_type, trains_packed
+from yeto.families.attention import attention_sizes
 from yeto.quant.checkpoint import text_config
 from yeto.quant.source import refuse_if_quantized
 
@@ -34,7 +35,8 @@ def _parallelism_problem(job: Job, config: dict[str, Any], trainer: Island) -> s
     settings = job.trainer
     text = text_config(config)
     ranks = sum(len(member.cards) for member in trainer.working)
-    for key, size in (("shard_ranks", settings.shard_ranks or 1), ("sequence_parallel", settings.sequence_parallel)):
+    for key in ("shard_ranks", "sequence_parallel", "expert_parallel"):
+        size = getattr(settings, key) or 1
         if ranks % size:
             return f"trainer.{key} is {size}, which does not divide the trainer's {ranks} ranks. Change one of the two."
         for spare in (member for member in trainer.members if member.node.spare):
@@ -43,14 +45,26 @@ def _parallelism_problem(job: Job, config: dict[str, Any], trainer: Island) -> s
                     f"trainer.{key} is {size}, which would not divide the ranks once the spare {spare.node.name} "
                     "takes over. Give it as many cards as the other trainer nodes."
                 )
-    if settings.sequence_parallel > 1 and not is_packable(config):
+    if settings.sequence_parallel > 1 and not trains_packed(config):
         return (
-            "trainer.sequence_parallel shares out plain attention's heads, and this model has a vision tower, or "
-            "linear, sparse or soft-capped attention, which needs the whole sequence. Remove that key."
+            "trainer.sequence_parallel needs attention that yeto computes itself, and this model's needs the whole "
+            "sequence on one rank. Remove that key."
         )
-    heads = text.get("num_attention_heads", 0)
-    if heads % settings.sequence_parallel:
-        return f"trainer.sequence_parallel is {settings.sequence_parallel}, which does not divide its {heads} heads."
+    for heads in attention_sizes(config).head_counts:
+        if heads % settings.sequence_parallel:
+            return (
+                f"trainer.sequence_parallel is {settings.sequence_parallel}, which does not divide its {heads} heads. "
+                "Choose a divisor, or remove that key."
+            )
+    expert_ranks = settings.expert_parallel or 1
+    if expert_ranks > 1 and not has_experts(config):
+        return f"trainer.expert_parallel is {expert_ranks}, and it has no experts. Remove that key."
+    for count, what in ((expert_count(config), "experts"), (settings.shard_ranks or 0, "trainer.shard_ranks")):
+        if count % expert_ranks:
+            return (
+                f"trainer.expert_parallel is {expert_ranks}, which does not divide the {count} {what}. "
+                "Choose a divisor, or remove that key."
+            )
     layers = text.get("num_hidden_layers", 0)
     if (settings.train_layers or 0) > layers:
         return f"trainer.train_layers is {settings.train_layers}, and it has {layers} layers. Lower that."

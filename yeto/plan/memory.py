@@ -2,17 +2,20 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import Island
-from yeto.exchange.parameter_shapes import ParameterShapes, is_trained, layer_of
+from yeto.exchange.parameter_shapes import ParameterShapes, is_trained
 from yeto.families import has_experts, is_vision, target_patterns
 from yeto.hardware.processor import computes_in_bf16
 from yeto.plan.activations import Activations
+from yeto.plan.shard_sizes import ShardSizes, shard_sizes
 from yeto.quant.checkpoint import text_config
 
+ValueT = TypeVar("ValueT")
 OFFLOADS: tuple[Offload, ...] = ("none", "optimizer", "full")
 _CARD_RUNTIME = 3 << 30
 """The driver's context, collectives' buffers and the allocator's slack. An idle Ascend card already uses that."""
@@ -59,6 +62,10 @@ class TrainerModel:
     on_cpu: bool
     value_bytes: int = 2
     """Of the precision that the trainer computes in."""
+    open_keys: frozenset[str] = frozenset()
+    """The trainer's keys that the job left to the plan."""
+    _memo: dict[tuple[object, ...], Any] = field(default_factory=dict, compare=False, repr=False)
+    """Copies share it, since the plan tries hundreds of layouts on the same parameters."""
 
     @classmethod
     def of(
@@ -81,69 +88,90 @@ class TrainerModel:
         return 12 * sum(rows * columns for rows, columns in map(self.parameter_shapes.shapes.__getitem__, self.trained))
 
     def estimate(self, ranks: int, offload: Offload) -> Estimate:
-        shards = min(self.job.trainer.shard_ranks or ranks, ranks)
-        trained = self.trained
-        held = Counter[int | None]()
-        learning = Counter[int | None]()
-        for name, (rows, columns) in self.parameter_shapes.shapes.items():
-            held[layer_of(name)] += -(-rows // shards) * columns
-            learning[layer_of(name)] += -(-rows // shards) * columns * (name in trained)
+        sizes = self.sizes(ranks)
+        width = self.value_bytes
+        model_copies = 2 if self.job.algorithm.kl_weight else 1
         device = {
-            "weights": self.value_bytes * held.total(),
-            "masters and optimizer": 16 * learning.total(),
-            "reference model": self.value_bytes * held.total() * bool(self.job.algorithm.kl_weight),
+            "weights": width * sizes.held,
+            "masters and optimizer": 16 * sizes.learning,
+            "reference model": width * sizes.held * (model_copies - 1),
+            "replicated weights": (4 * sizes.routers + width * sizes.frozen_vision) * model_copies + 4 * sizes.routers,
         }
-        phases = self._phases(shards, held, learning)
+        phases = self._phases(self.shards(ranks), sizes)
         if offload == "full":
             phases = [{name: size for name, size in phase.items() if name != "gradients"} for phase in phases]
         peak = max(phases, key=lambda phase: sum(phase.values()))
         device |= peak
-        streams = [
-            release_bytes(self.parameter_shapes, self.config, format, trained) // ranks for format in self.formats
-        ]
-        archive = (
-            0 if "bf16" in self.formats else release_bytes(self.parameter_shapes, self.config, "bf16", trained) // ranks
-        )
-        host = {"process": _PROCESS, "snapshots and parents": 2 * sum(streams) + archive}
-        host |= {name: device.pop(name, self.value_bytes * learning.total()) for name in _ON_HOST[offload]}
+
+        snapshots = 2 * sum(map(self._snapshot_bytes, self.formats))
+        if "bf16" not in self.formats:
+            snapshots += self._snapshot_bytes("bf16")
+        host = {"process": _PROCESS, "snapshots and parents": snapshots // ranks}
+        host |= {name: device.pop(name, width * sizes.learning) for name in _ON_HOST[offload]}
         if self.on_cpu:
             host["allocator's slack"] = int(_HEAP_SLACK * (sum(peak.values()) + host["snapshots and parents"]))
             host["process"] += _EXPERT_KERNELS * has_experts(self.config)
             return Estimate({}, dict(Counter(host) + Counter(device)))
         return Estimate({name: size for name, size in device.items() if size} | {"runtime": _CARD_RUNTIME}, host)
 
-    def _phases(self, shards: int, held: Counter[int | None], learning: Counter[int | None]) -> list[dict[str, int]]:
-        """As the backward pass begins, as it ends, and while a release is copied out."""
+    def _phases(self, shards: int, sizes: ShardSizes) -> list[dict[str, int]]:
+        """At the head, in the backward pass of the last layers, as that pass ends, and while a release is copied out."""
         pass_ = Activations(self.config, self.job, self.value_bytes)
         width = self.value_bytes
-        layers = [layer for layer in held if layer is not None]
-        with_experts = {layer_of(name) for name in self.parameter_shapes.shapes if ".experts." in name}
-        first = 0 if learning[None] else min((layer for layer in layers if learning[layer]), default=0)
-        kept = [pass_.layer(layer, layer in with_experts) for layer in layers if layer >= first]
-        recomputes = self.job.trainer.activation_checkpointing
-        if not self.on_cpu if recomputes is None else recomputes:
-            kept = [max(kept), pass_.layer_input * len(kept)]
-        layer = shards * max(held[number] for number in layers)
-        root = shards * held[None]
         reduced = 4 if self.job.trainer.reduce_dtype == "fp32" and shards > 1 else width
-        sizes = {name: rows * columns for name, (rows, columns) in self.parameter_shapes.shapes.items()}
-        # The layer in use and the next, its gradient, the last one's on its way out, and experts' being stacked.
-        gathered = width * (root + 2 * layer) + (width + reduced) * shards * max(learning[number] for number in layers)
-        gathered += width * max((size for name, size in sizes.items() if ".experts." in name), default=0)
-        root_gradient = width * shards * learning[None]
-        largest = max(sizes.values())
+        learning = sizes.gathered_learning
+        first = 0 if learning[None] else min((layer for layer in sizes.layers if learning[layer]), default=0)
+        kept = [pass_.layer(layer, bool(sizes.gathered_experts[layer])) for layer in sizes.layers if layer >= first]
+        one_layer = max(kept) + pass_.backward_peak(bool(sizes.gathered_experts))
+        if self.job.trainer.recomputes(self.on_cpu):
+            indexers = self.remember(
+                ("indexers",), lambda: sum(".indexer.wk." in name for name in self.parameter_shapes.shapes)
+            )
+            at_head = pass_.layer_input * len(kept) + pass_.selection * indexers
+            in_backward = at_head + one_layer
+        else:
+            at_head = sum(kept)
+            in_backward = at_head + one_layer - max(kept)
+
+        layer = max(sizes.gathered[number] for number in sizes.layers)
+        layer_gradient = max(learning[number] for number in sizes.layers)
+        root = width * sizes.gathered[None]
+        # The layer in use and the one before it, its own gradient, and the last one's on its way out.
+        in_a_layer = root + width * 2 * layer + (width + reduced) * layer_gradient
         logits = pass_.logits // 6 * width if self.on_cpu else pass_.logits
+        attention = {"attention workspace": pass_.attention_workspace, "dense DSA terms": pass_.dense_sparse_attention}
         return [
+            {"gathered layers": in_a_layer + width * learning[None], "activations": at_head, "logits": logits},
+            {"gathered layers": in_a_layer + width * learning[None] // 2, "activations": in_backward, **attention},
             {
-                "gathered layers": gathered + root_gradient,
-                "activations": sum(kept),
-                "logits": logits,
-                "dense DSA terms": pass_.dense_sparse_attention,
-            },
-            {
-                "gathered layers": gathered + (width + reduced) * root_gradient // width,
-                "gradients": width * learning.total(),
+                "gathered layers": in_a_layer + (width + reduced) * learning[None],
+                "gradients": width * sizes.learning,
                 "activations": max(kept),
             },
-            {"a release's largest tensor": 2 * largest * (shards > 1) + 11 * largest // shards},
+            {"a release's largest tensor": 11 * sizes.largest_shard},
         ]
+
+    def remember(self, key: tuple[object, ...], compute: Callable[[], ValueT]) -> ValueT:
+        """For what depends only on `key`, the parameters, and which of them are trained."""
+        settings = self.job.trainer
+        key = (*key, id(self.parameter_shapes), settings.train_layers, settings.freeze_vision)
+        if key not in self._memo:
+            self._memo[key] = compute()
+        value: ValueT = self._memo[key]
+        return value
+
+    def with_settings(self, **changes: Any) -> "TrainerModel":
+        return replace(self, job=self.job.model_copy(update={"trainer": self.job.trainer.model_copy(update=changes)}))
+
+    def shards(self, ranks: int) -> int:
+        return min(self.job.trainer.shard_ranks or ranks, ranks)
+
+    def sizes(self, ranks: int) -> ShardSizes:
+        layers = text_config(self.config)["num_hidden_layers"]
+        settings = self.job.trainer
+        shards = self.shards(ranks)
+        key = ("sizes", shards, settings.expert_parallel)
+        return self.remember(key, lambda: shard_sizes(self.parameter_shapes, layers, settings, shards))
+
+    def _snapshot_bytes(self, format: Format) -> int:
+        return self.remember((format,), lambda: release_bytes(self.parameter_shapes, self.config, format, self.trained))

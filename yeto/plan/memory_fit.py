@@ -1,16 +1,27 @@
-"""Whether the trainer fits its nodes, with how much offloading, and on how many nodes it would."""
+"""Whether the trainer fits its nodes, with which settings it is quickest there, and on how many nodes it would fit."""
 
+import bisect
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import Island
 from yeto.exchange.parameter_shapes import ParameterShapes
+from yeto.families import trains_packed
+from yeto.plan.layouts import layouts, ranks_on, steady_divisor
 from yeto.plan.memory import OFFLOADS, Estimate, TrainerModel
+from yeto.plan.passes import longest_sequence
+from yeto.plan.step_time import Speeds, step_time
 
 _MOST_NODES = 4096
 _MOST_HALVINGS = 3
 _USABLE_HOST = 0.95
+_COMFORTABLE = 0.88
+"""The share of a card that the plan fills by choice. Cards report less than their size, and routing is never even."""
+_LARGEST_MICRO_BATCH = 32_768
+"""Beyond this, a pass's fixed costs are too small to matter."""
 
 
 @dataclass(frozen=True)
@@ -23,13 +34,90 @@ class Fit:
 
 
 def divides_ranks(job: Job, ranks: int) -> bool:
-    return not ranks % (job.trainer.shard_ranks or 1) and not ranks % job.trainer.sequence_parallel
+    settings = job.trainer
+    return all(
+        ranks % (size or 1) == 0
+        for size in (settings.shard_ranks, settings.sequence_parallel, settings.expert_parallel)
+    )
+
+
+def _smallest_settings(model: TrainerModel, divisor: int) -> Iterator[TrainerModel]:
+    """Each layout and offload mode that the job leaves open, with a micro-batch of one longest sequence."""
+    offloads = OFFLOADS if "offload" in model.open_keys else [model.job.trainer.offload]
+    for layout in layouts(model, divisor):
+        changes = {}
+        if "micro_batch_tokens" in model.open_keys:
+            changes["micro_batch_tokens"] = -(-longest_sequence(model.job) // layout.job.trainer.sequence_parallel)
+        for offload in offloads:
+            yield layout.with_settings(offload=offload, **changes)
+
+
+def _fits_within(model: TrainerModel, island: Island, nodes: int, share: float) -> bool:
+    result = least_offload(model, island, nodes)
+    card = min(member.node.hbm_gib or member.node.host_memory_gib for member in island.members)
+    return result.fits and result.device_gib <= share * card
+
+
+def _largest_micro_batch(model: TrainerModel, island: Island, nodes: int) -> TrainerModel:
+    """The largest that fits comfortably, up to a rank's share of a mini-batch."""
+    if "micro_batch_tokens" not in model.open_keys or not trains_packed(model.config):
+        return model
+    job = model.job
+    settings = job.trainer
+    answers = -(-job.rollout.prompts_per_step // settings.mini_batches) * job.rollout.answers_per_prompt
+    own_answers = -(-answers * settings.sequence_parallel // ranks_on(island, nodes))
+    own_tokens = -(-own_answers * longest_sequence(job) // settings.sequence_parallel)
+    sizes = [
+        settings.micro_batch_tokens,
+        *range(settings.micro_batch_tokens // 256 * 256 + 256, min(own_tokens + 255, _LARGEST_MICRO_BATCH) + 1, 256),
+    ]
+
+    def is_too_large(tokens: int) -> bool:
+        return not _fits_within(model.with_settings(micro_batch_tokens=tokens), island, nodes, _COMFORTABLE)
+
+    return model.with_settings(micro_batch_tokens=sizes[bisect.bisect_left(sizes, True, lo=1, key=is_too_large) - 1])
+
+
+def _quickest_on_cards(model: TrainerModel, island: Island) -> TrainerModel:
+    """If nothing fits, the settings that come closest."""
+    nodes = len(island.working)
+    ranks = ranks_on(island, nodes)
+    speeds = Speeds.of(island)
+    divisor = steady_divisor(island, nodes)
+
+    def step_seconds(candidate: TrainerModel) -> float:
+        return step_time(candidate, ranks, least_offload(candidate, island, nodes).offload, speeds).seconds
+
+    demands = [(nodes, divisor, _COMFORTABLE), (nodes, divisor, 1.0)]
+    if model.job.faults.shrink and nodes > 1:  # so that it can go on without a node
+        fewer = (nodes - 1, math.gcd(divisor, ranks_on(island, nodes - 1)))
+        demands = [(*fewer, _COMFORTABLE), (*fewer, 1.0), *demands]
+    for fewest_nodes, common_divisor, share in demands:
+        candidates = _smallest_settings(model, common_divisor)
+        fitting = [candidate for candidate in candidates if _fits_within(candidate, island, fewest_nodes, share)]
+        if fitting:
+            return min(
+                (_largest_micro_batch(candidate, island, fewest_nodes) for candidate in fitting), key=step_seconds
+            )
+    return min(
+        _smallest_settings(model, divisor), key=lambda candidate: least_offload(candidate, island, nodes).device_gib
+    )
+
+
+def _halved_to_fit(model: TrainerModel, island: Island) -> TrainerModel:
+    """A processor has nowhere to offload to, and gains nothing from a larger micro-batch."""
+    if "micro_batch_tokens" in model.open_keys:
+        for halvings in range(_MOST_HALVINGS + 1):
+            smaller = model.with_settings(micro_batch_tokens=model.job.trainer.micro_batch_tokens >> halvings)
+            if least_offload(smaller, island, len(island.working)).fits:
+                return smaller
+    return model
 
 
 def fit(model: TrainerModel, island: Island, offload: Offload, nodes: int) -> Fit:
     """On its first `nodes` nodes, and beyond those on more of its smallest."""
     counts = [len(member.cards) for member in island.working[:nodes]]
-    estimate = model.estimate(sum(counts) + min(counts) * (nodes - len(counts)), offload)
+    estimate = model.estimate(ranks_on(island, nodes), offload)
     device = sum(estimate.device.values()) / 2**30
     rank = sum(estimate.host.values()) / 2**30
     fits = all(
@@ -54,28 +142,36 @@ def least_offload(model: TrainerModel, island: Island, nodes: int) -> Fit:
 def fitted_model(
     island: Island, parameter_shapes: ParameterShapes, config: dict[str, Any], job: Job, formats: list[Format]
 ) -> TrainerModel:
-    """A processor has nowhere to offload to, so a micro-batch that the job leaves open is halved until it fits."""
-    model = TrainerModel.of(island, parameter_shapes, config, job, formats)
+    """Its job has the plan's choice for each of the trainer's keys that `job` leaves open."""
     settings = job.trainer
-    if not model.on_cpu or "micro_batch_tokens" in settings.model_fields_set:
-        return model
-    for halvings in range(_MOST_HALVINGS + 1):
-        smaller = settings.model_copy(update={"micro_batch_tokens": settings.micro_batch_tokens >> halvings})
-        trial = replace(model, job=job.model_copy(update={"trainer": smaller}))
-        if least_offload(trial, island, len(island.working)).fits:
-            return trial
-    return model
+    open_keys = {"micro_batch_tokens", "sequence_parallel"} - settings.model_fields_set
+    if settings.expert_parallel is None:
+        open_keys.add("expert_parallel")
+    if settings.offload == "auto":
+        open_keys.add("offload")
+    model = replace(TrainerModel.of(island, parameter_shapes, config, job, formats), open_keys=frozenset(open_keys))
+    if model.on_cpu:
+        return _halved_to_fit(model.with_settings(expert_parallel=settings.expert_parallel or 1), island)
+    return _quickest_on_cards(model, island)
+
+
+def _fits_somehow(model: TrainerModel, island: Island, nodes: int) -> bool:
+    candidates = [model] if model.on_cpu else _smallest_settings(model, steady_divisor(island, nodes))
+    return any(least_offload(candidate, island, nodes).fits for candidate in candidates)
 
 
 def nodes_needed(model: TrainerModel, island: Island) -> int | None:
-    """None if no number will do, as when one gathered layer is too much for a card."""
-    if not least_offload(model, island, _MOST_NODES).fits:
+    """None if no number will do, as when one rank's part of a sequence is too much for a card."""
+    if not _fits_somehow(model, island, _MOST_NODES):
         return None
     too_few = 0
     enough = _MOST_NODES
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
-        too_few, enough = (too_few, middle) if least_offload(model, island, middle).fits else (middle, enough)
+        if _fits_somehow(model, island, middle):
+            enough = middle
+        else:
+            too_few = middle
     return enough
 
 

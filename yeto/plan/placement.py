@@ -34,7 +34,7 @@ def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | 
         span = shape.nodes
         if check_room:
             require_room(island, shape, format)
-    card = inventory.catalog.find(island.members[0].node.card or "")
+
     return IslandSpec(
         name=island.name,
         role=island.role,
@@ -44,7 +44,7 @@ def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | 
         nodes_per_replica=span,
         spares=[member.node.name for member in island.members if member.node.spare],
         sizes=[len(island.working)] if island.role == "trainer" else [],
-        tflops=card.tflops if card else None,
+        tflops=island.members[0].node.tflops,
         price_per_hour=sum(
             (member.node.price_per_hour or 0) * len(member.cards) / member.node.cards for member in island.members
         ),
@@ -58,12 +58,13 @@ def formats_of(islands: list[IslandSpec], job: Job) -> list[Format]:
 
 
 def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
-    """Until the model is counted, the offload mode is provisional."""
+    """Until the model is counted, what the plan chooses for the trainer is provisional."""
     job = inputs.job
     islands = plan_islands(inventory, inputs.config)
     trainer = inventory.trainer
     formats = formats_of(islands, job)
     offload = "none" if job.trainer.offload == "auto" else job.trainer.offload
+    planned_memory_gib = None
     if inputs.parameter_shapes and inputs.config:
         model = fitted_model(trainer, inputs.parameter_shapes, inputs.config, job, formats)
         chosen = least_offload(model, trainer, len(trainer.working))
@@ -71,6 +72,7 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
             raise BadInput(f"{inventory.path}: {shortfall(model, trainer, chosen)} `yeto rl plan` has the details.")
         job = model.job
         offload = chosen.offload
+        planned_memory_gib = round(sum((chosen.estimate.device or chosen.estimate.host).values()) / 2**30, 2)
         counts = {len(member.cards) for member in trainer.members}
         if job.faults.shrink and len(counts) == 1:
             whole = (size for size in range(1, len(trainer.working) + 1) if divides_ranks(job, size * min(counts)))
@@ -87,6 +89,7 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
         formats=formats,
         context=context_length(job, inputs.config or {}),
         offload=offload,
+        planned_memory_gib=planned_memory_gib,
         inventory=[node.without_secrets() for node in inventory.nodes],
     )
 

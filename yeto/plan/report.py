@@ -9,14 +9,17 @@ from yeto.config.job_file import job_warnings
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, YetoError
 from yeto.exchange.parameter_shapes import read_parameter_shapes
+from yeto.plan import rehearsing
+from yeto.plan.balance import balance
 from yeto.plan.engines import context_length
-from yeto.plan.formats import require_trainable
+from yeto.plan.formats import SMALLEST_FIRST, require_trainable
 from yeto.plan.inputs import model_folder
 from yeto.plan.memory import OFFLOADS, TrainerModel, release_bytes
 from yeto.plan.memory_fit import fit, fitted_model, least_offload, nodes_needed, shortfall
 from yeto.plan.placement import formats_of, plan_islands
 from yeto.plan.replicas import memory_share, replica_shape, require_room
 from yeto.plan.sizes import cache_bytes_per_token
+from yeto.plan.step_time import Speeds, step_time
 from yeto.quant.checkpoint import read_config
 from yeto.tasks.preprocess import prepare_data
 
@@ -73,7 +76,7 @@ def _warnings(job: Job, ranks: int) -> list[str]:
     return warnings
 
 
-def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
+def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = False) -> dict[str, Any]:
     config = read_config(model_folder(job.model))
     require_trainable(job, config, inventory)
     islands = plan_islands(inventory, config, check_room=False)
@@ -94,15 +97,29 @@ def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
     problems = [] if chosen.fits else [shortfall(model, trainer, chosen)]
     problems += filter(None, (sampler["problem"] for sampler in samplers))
     writers = max(1, nodes * min(job.trainer.shard_ranks or ranks, ranks) // ranks)
-    return {
+    speeds = Speeds.of(trainer)
+    step = step_time(model, ranks, chosen.offload, speeds)
+    settings = model.job.trainer
+    report = {
         "parameters": parameter_shapes.parameters,
         "trained_parameters": model.checkpoint_bytes // 12,
         "fits": not problems,
         "problems": problems,
-        "warnings": _warnings(job, ranks),
+        "warnings": _warnings(model.job, ranks),
         "ranks": ranks,
         "offload": chosen.offload,
-        "micro_batch_tokens": model.job.trainer.micro_batch_tokens,
+        "micro_batch_tokens": settings.micro_batch_tokens,
+        "sequence_parallel": settings.sequence_parallel,
+        "expert_parallel": settings.expert_parallel,
+        "step_s": round(step.seconds, 3),
+        "step": {
+            "bound": step.bound,
+            "seconds": {part: round(seconds, 3) for part, seconds in step.parts.items()},
+            "tflops": speeds.flops / 1e12,
+            "link_gb_s": speeds.link / 1e9,
+            "fabric_gbit_s": speeds.fabric * 8 / 1e9,
+        },
+        "balance": None if model.on_cpu else balance(job, step.seconds, ranks, samplers),
         "device_gib": chosen.device_gib,
         "host_gib": chosen.host_gib,
         "nodes_needed": nodes_needed(model, trainer),
@@ -130,15 +147,20 @@ def make_plan(inventory: Inventory, job: Job, cache: Path) -> dict[str, Any]:
         ),
         "price_per_hour": sum(node.price_per_hour or 0 for node in inventory.nodes),
     }
+    if rehearse:
+        served = [format for format in SMALLEST_FIRST if any(spec.format == format for spec in islands)]
+        grid = served[0] if served and settings.match_grid else None
+        report["rehearsal"] = rehearsing.rehearse(
+            model, chosen.offload, grid, ranks, speeds.ranks_per_node
+        ).model_dump()
+    return report
 
 
 def verl_overrides(plan: dict[str, Any], inventory: Inventory, job: Job) -> list[str]:
     """verl's `optimizer_offload` does not lower a step's peak, so either of our modes needs its `offload_policy`."""
     settings = job.trainer
     trainer = inventory.trainer
-    recomputes = (
-        trainer.family != "cpu" if settings.activation_checkpointing is None else settings.activation_checkpointing
-    )
+    sequence_ranks = plan.get("sequence_parallel", settings.sequence_parallel)
     actor = {
         "strategy": "fsdp2",
         "fsdp_config.model_dtype": "fp32",
@@ -147,18 +169,18 @@ def verl_overrides(plan: dict[str, Any], inventory: Inventory, job: Job) -> list
         "fsdp_config.optimizer_offload": False,
         "fsdp_config.reshard_after_forward": True,
         "fsdp_config.fsdp_size": settings.shard_ranks or -1,
-        "ulysses_sequence_parallel_size": settings.sequence_parallel,
+        "ulysses_sequence_parallel_size": sequence_ranks,
         "use_dynamic_bsz": True,
         "ppo_max_token_len_per_gpu": max(
             plan["micro_batch_tokens"],
-            -(-(job.rollout.max_prompt_tokens + job.rollout.max_new_tokens) // settings.sequence_parallel),
+            -(-(job.rollout.max_prompt_tokens + job.rollout.max_new_tokens) // sequence_ranks),
         ),
         "ppo_mini_batch_size": job.rollout.prompts_per_step // settings.mini_batches,
         "entropy_from_logits_with_chunking": True,
     }
     others = {
         "ref.strategy": "fsdp2",
-        "model.enable_gradient_checkpointing": recomputes,
+        "model.enable_gradient_checkpointing": settings.recomputes(trainer.family == "cpu"),
         "model.lora_rank": 0,
         "rollout.n": job.rollout.answers_per_prompt,
     }

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.nn.functional import softplus
+from torch.nn.functional import linear, softplus
 
 from yeto.modeling.attention import Row
 from yeto.modeling.kernels.delta_rule import DeltaInputs
@@ -11,7 +11,9 @@ from yeto.modeling.linear_attention import convolve_own_heads, delta_rule_over_r
 from yeto.modeling.recompute import recomputed
 
 
-def _glm_log_decay(gate: Any, logits: torch.Tensor, own_heads: slice) -> torch.Tensor:
+def _glm_log_decay(gate: Any, narrow: torch.Tensor, own_heads: slice) -> torch.Tensor:
+    widening = gate.f_b_proj.weight.unflatten(0, (gate.num_heads, -1))[own_heads]
+    logits = linear(narrow, widening.flatten(0, 1)).unflatten(1, widening.shape[:2])
     biased = logits.float() + gate.dt_bias.float().view(gate.num_heads, -1)[own_heads]
     rate = gate.A_log.float()[own_heads, None].exp()
     if gate.safe_gate_lower_bound is None:
@@ -27,10 +29,9 @@ def glm_delta_attention(layer: Any, hidden_states: torch.Tensor, *, attend: Row,
         convolve_own_heads(project(hidden).view(by_head), weight, attend) for project, weight in projections
     )
 
-    # The gate's logits go round before it is applied, since they are half as wide as its FP32 result.
-    gate = layer.forget_gate
-    decay_logits = attend.split_by_heads(gate.f_b_proj(gate.f_a_proj(hidden)).view(by_head))
-    log_decay = recomputed(_glm_log_decay, gate, decay_logits, attend.own_heads(layer.num_heads))
+    # Only the forget gate's narrow middle goes round, and each rank widens it for its own heads.
+    narrow = attend.all_tokens(layer.forget_gate.f_a_proj(hidden))
+    log_decay = recomputed(_glm_log_decay, layer.forget_gate, narrow, attend.own_heads(layer.num_heads))
     beta = attend.split_by_heads(layer.b_proj(hidden).sigmoid().view(by_head))
 
     output = attend.split_by_tokens(delta_rule_over_row(DeltaInputs(query, key, value, log_decay, beta), attend))

@@ -1,0 +1,43 @@
+"""The fullest pass that a job allows, in which every prompt and every answer has its longest length."""
+
+from yeto.config.job import Job
+
+Tree = tuple[int, list[int]]
+"""A prompt's length, and its answers'."""
+
+
+def longest_sequence(job: Job) -> int:
+    return job.rollout.max_prompt_tokens + job.rollout.max_new_tokens
+
+
+def row_tokens(job: Job, packed: bool) -> int:
+    """The tokens of that pass, over all the ranks that share it."""
+    rollout = job.rollout
+    settings = job.trainer
+    group = rollout.max_prompt_tokens + rollout.answers_per_prompt * rollout.max_new_tokens
+    mini_batch = -(-rollout.prompts_per_step // settings.mini_batches) * group
+    budget = settings.micro_batch_tokens * settings.sequence_parallel if packed else 0
+    return max(longest_sequence(job), min(budget, mini_batch))
+
+
+def fullest_pass(job: Job, packed: bool) -> list[Tree]:
+    """The last answer, or its prompt too, is cut to fill the row."""
+    rollout = job.rollout
+    room = row_tokens(job, packed)
+    trees = []
+    while room > 1:
+        prompt = min(rollout.max_prompt_tokens, room - 1)
+        room -= prompt
+        answers: list[int] = []
+        while room and len(answers) < rollout.answers_per_prompt:
+            answers.append(min(rollout.max_new_tokens, room))
+            room -= answers[-1]
+        trees.append((prompt, answers))
+    return trees
+
+
+def whole_answers_in_a_pass(job: Job, packed: bool) -> int:
+    rollout = job.rollout
+    group = rollout.max_prompt_tokens + rollout.answers_per_prompt * rollout.max_new_tokens
+    groups, room = divmod(row_tokens(job, packed), group)
+    return groups * rollout.answers_per_prompt + max(0, room - rollout.max_prompt_tokens) // rollout.max_new_tokens

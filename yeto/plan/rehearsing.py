@@ -1,0 +1,40 @@
+"""Has another process rehearse the planned step, since that needs torch and changes it for good."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from yeto.config.job import Format, Offload
+from yeto.errors import YetoError, last_lines
+from yeto.exchange.rehearsals import Rehearsal, RehearsalRequest
+from yeto.families import trains_packed
+from yeto.plan.memory import TrainerModel
+from yeto.plan.passes import fullest_pass
+
+
+def rehearse(model: TrainerModel, offload: Offload, grid: Format | None, ranks: int, ranks_per_node: int) -> Rehearsal:
+    recomputes = model.job.trainer.recomputes(model.on_cpu)
+    job = model.with_settings(offload=offload, activation_checkpointing=recomputes).job
+    # An answer's last token is predicted and never fed in, so one more makes the row as full as the plan's.
+    trees = [
+        (prompt, [length + 1 for length in answers])
+        for prompt, answers in fullest_pass(job, trains_packed(model.config))
+    ]
+    request = RehearsalRequest(
+        config=model.config, job=job, grid=grid, ranks=ranks, ranks_per_node=ranks_per_node, trees=trees
+    )
+    result = subprocess.run(
+        [sys.executable, "-m", "yeto.trainer.rehearsal"],
+        input=request.model_dump_json(),
+        capture_output=True,
+        text=True,
+        env=os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "OMP_NUM_THREADS": "1"},
+        cwd=Path(__file__).parents[2],
+    )
+    if result.returncode:
+        raise YetoError(
+            f"The rehearsal of {job.model} failed. It needs torch 2.13 or later, and a model that reads no tensor's "
+            f"values; the plan holds without --rehearse. It ended with:\n{last_lines(result.stderr, 3)[:1000]}"
+        )
+    return Rehearsal.model_validate_json(result.stdout.splitlines()[-1])
