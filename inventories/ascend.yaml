@@ -12,4 +12,9 @@ defaults:
 nodes:
   - {ssh: a3-0.example, role: trainer}
   - {ssh: a3-1.example, role: trainer}
-  - {ssh: a3-2.example, role: sampler, env: {HCCL_BUFFSIZE: 1024}}
+  - {ssh: a3-2.example, role: trainer}
+  - {ssh: a3-3.example, role: trainer}
+  - {ssh: a3-4.example, role: sampler, env: {HCCL_BUFFSIZE: 1024}}
+  - {ssh: a3-5.example, role: sampler, env: {HCCL_BUFFSIZE: 1024}}
+  - {ssh: a3-6.example, role: sampler, env: {HCCL_BUFFSIZE: 1024}}
+  - {ssh: a3-7.example, role: sampler, env: {HCCL_BUFFSIZE: 1024}}

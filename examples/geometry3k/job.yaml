@@ -10,9 +10,10 @@ algorithm: {kl_weight: 0.01}
 rollout:
   prompts_per_step: 64
   answers_per_prompt: 4
-  max_prompt_tokens: 1024
-  max_new_tokens: 8192
+  max_prompt_tokens: 8192
+  max_new_tokens: 32768
   staleness: 2
   max_age: 8
+trainer: {sequence_parallel: 4}
 release: {every: 4}
 validation: {hold_out: 128, every: 20}

@@ -52,7 +52,7 @@ def test_each_example_fits_its_inventory(plan, example):
 def test_a_plan_that_does_not_fit_says_what_would(plan):
     found = plan("nvidia-split", "trainer.offload=none", "algorithm.kl_weight=0.1")
     assert not found["fits"] and f"It would fit on {found['nodes_needed']} such nodes" in found["problems"][0]
-    endless = plan("glm-5.3-flash", "rollout.max_new_tokens=200000")
+    endless = plan("glm-5.3-flash", "rollout.max_new_tokens=200000", "trainer.sequence_parallel=1")
     assert endless["nodes_needed"] is None and "More nodes would not help" in endless["problems"][0]
 
 

@@ -129,6 +129,7 @@ def test_certify_passes_on_the_cpu_pool_and_its_report_has_no_secret(pool, tmp_p
         "nodes", "certify", "--node-inventory", inventory, "-o", tmp_path / "report.json", prefix=pool.inside("head")
     )
     assert report["ok"] and len(report["checks"]) == 6 and 0 < report["islands"][1]["probe_gap"] < 0.1
+    assert report["kernels"]["n1"]["grouped_product"] == "torch grouped_mm"
     text = (tmp_path / "report.json").read_text()
     assert "transformers" in text and "hunter2" not in text and KEYS["AWS_SECRET_ACCESS_KEY"] not in text
     assert_nothing_left("certify-")

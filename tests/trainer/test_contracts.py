@@ -12,6 +12,8 @@ from yeto.exchange.entries import GroupPlace, Step
 from yeto.exchange.samples import Group
 from yeto.families import FAMILIES
 from yeto.trainer import packing
+from yeto.trainer.metrics import WorkCounter
+from yeto.trainer.step_plan import plan_step
 
 ALGORITHMS = ["grpo", "dr_grpo", "dapo", "gspo"]
 
@@ -67,3 +69,19 @@ def test_packing_tries_few_pass_counts(monkeypatch):
     monkeypatch.setattr(packing, "_fill_bins", lambda *arguments: tries.append(1) or fill_bins(*arguments))
     [batches] = packing.assign_micro_batches([packing.PackedGroup([0] * 1100)] * 2048, ranks=1, budget=2048)
     assert len(batches) == 2048 and len(tries) < 15
+
+
+def test_a_large_budget_leaves_no_rank_idle_and_the_mfu_counts_only_what_ran():
+    def group(rewards):
+        return Group(prompt=0, prompt_tokens=[1] * 10, answers=[an_answer([2] * 301, reward) for reward in rewards])
+
+    job = a_job()
+    plans = plan_step(
+        [group([0, 1, 0, 1]), group([1, 1, 1, 1])], [[-1, 1, -1, 1], [0] * 4], job, ranks=4, budget=10_000
+    )
+    assert [[batch.shapes for batch in plan.mini_batches[0].learning] for plan in plans] == [[[(10, [300])]]] * 4
+
+    config = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 8, "vocab_size": 5}
+    work = WorkCounter(config, {"model.layers.0.mlp.up_proj.weight": 1000}, job)
+    sequence = 2 * 1000 * 310 + 2 * 5 * 8 * 301 + 4 * 8 * (310 * 311 // 2)
+    assert work(plans) == 4 * 3 * sequence

@@ -13,6 +13,7 @@ from pydantic import Field
 from yeto.config.job import Format, Job
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput, YetoError
+from yeto.exchange.assignment import with_packages
 from yeto.exchange.folders import FolderSource, download_folder, fingerprint
 from yeto.exchange.parameter_shapes import ParameterShapes, read_parameter_shapes
 from yeto.exchange.prompts import Row
@@ -34,6 +35,7 @@ class ReadinessRequest(Part):
     trains: bool = True
     """Whether the model is one to train, and not one that a sampler serves as it is."""
     count_model: bool = False
+    trainer_packages: str | None = None
     checkpoints: str | None = None
     folders: dict[str, FolderSource] = Field(default_factory=dict)
     formats: list[Format] = Field(default_factory=list)
@@ -111,6 +113,9 @@ def answer(request: ReadinessRequest) -> ReadinessReport:
     release_layouts(source, request.formats, folders.get("template"))  # it refuses what the trainer would
     parameter_shapes = None
     if request.count_model:
+        if request.trainer_packages:
+            sys.path.insert(0, request.trainer_packages)
+            os.environ |= with_packages(request.trainer_packages, os.environ)
         parameter_shapes = read_parameter_shapes(source.config, Path(request.work_dir, "censuses"))
     return ReadinessReport(folders=paths, config=source.config, parameter_shapes=parameter_shapes)
 

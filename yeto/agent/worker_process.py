@@ -21,6 +21,7 @@ from yeto.exchange.assignment import (
     WorkerPlan,
     island_folder,
     last_tick,
+    with_packages,
 )
 from yeto.exchange.entries import Fault
 from yeto.exchange.heartbeats import Worker
@@ -57,7 +58,7 @@ class WorkerProcess:
             with self.log.path.open("ab") as log:
                 self.process = subprocess.Popen(
                     argv,
-                    env=os.environ | plan.env | marks,
+                    env=with_packages(plan.packages, os.environ | plan.env | marks),
                     cwd=self.folder,
                     stdin=subprocess.DEVNULL,
                     stdout=log,

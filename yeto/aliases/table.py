@@ -104,6 +104,7 @@ MEMBERS: dict[str, dict[str, str]] = {
 """Methods and attributes, by today's class."""
 
 ARGUMENTS: dict[str, dict[str, str]] = {
+    "yeto.agent.readiness:ReadinessReport": {"census": "parameter_shapes"},
     "yeto.agent.readiness:answer": {"questions": "request"},
     "yeto.algorithms.correction:kept": {"gap": "log_ratio", "owners": "answer_ids"},
     "yeto.algorithms.correction:raw_weights": {"gap": "log_ratio", "owners": "answer_ids"},

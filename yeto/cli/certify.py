@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +13,7 @@ from yeto.api.calling import json_text
 from yeto.cli.options import InventoryOption, StoreOption
 from yeto.cli.output import JsonOption, print_json, say, show
 from yeto.cli.views import preflight_text
-from yeto.errors import YetoError
+from yeto.errors import YetoError, some
 
 if TYPE_CHECKING:
     from yeto.config.nodes import Inventory
@@ -51,6 +52,15 @@ def _outcome(journal: "Journal", inventory: "Inventory") -> dict[str, Any]:
     lines = [f"[{line.island}@{line.node}] {line.text}" for line in LogReader(journal.run, None).new_lines()]
     outcome = {"checks": checks, "error": status.reason, "islands": status.islands, "metrics": metrics}
     return outcome | {"ok": all(checks.values()), "log": lines[-_LOG_LINES:]}
+
+
+def _show_kernels(kernels: dict[str, dict[str, str]]) -> None:
+    nodes_by_choice = defaultdict(list)
+    for node, calls in kernels.items():
+        for operation, call in calls.items():
+            nodes_by_choice[operation.replace("_", " "), call].append(node)
+    for (operation, call), nodes in nodes_by_choice.items():
+        show(f"kernel  {operation} on {some(nodes)}: {call}")
 
 
 def certify(
@@ -92,20 +102,21 @@ def certify(
             name: node_report.info.versions for name, node_report in preflight.reports.items() if node_report.info
         }
 
+        report["kernels"] = {name: node.kernels for name, node in preflight.reports.items() if node.kernels}
+
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         stack.callback(lambda: output.write_text(json_text(report) + "\n", encoding="utf-8"))
         job = load_job(write_tiny_job(Path(scratch), sum(len(island.members) for island in inventory.samplers)))
         try:
             inputs = read_inputs(job, inventory, cache_folder() / "censuses")
-            report |= _outcome(
-                Journal(Launcher(inventory, inputs, address, f"certify-{new_run_name()}", say, note).launch()),
-                inventory,
-            )
+            launcher = Launcher(inventory, inputs, address, f"certify-{new_run_name()}", say, note, tries_kernels=True)
+            report |= _outcome(Journal(launcher.launch()), inventory)
         except YetoError as error:
             report["error"] = str(error)
     if as_json:
         print_json(report)
         raise typer.Exit(0 if report["ok"] else 1)
+    _show_kernels(report.get("kernels", {}))
     for check, passed in report.get("checks", {}).items():
         show(f"{'ok    ' if passed else 'FAILED'}  {check}")
     if not report["ok"]:

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -52,6 +53,14 @@ class WorkerPlan(Command):
     reload: Reload = "in-place"
     context: int = 0
     """The tokens that they take in one sequence."""
+    packages: str | None = None
+    """A folder that this worker alone imports from, before the node's own."""
+
+
+def with_packages(folder: str | None, variables: Mapping[str, str]) -> dict[str, str]:
+    if not folder:
+        return dict(variables)
+    return {**variables, "PYTHONPATH": os.pathsep.join(filter(None, [folder, variables.get("PYTHONPATH")]))}
 
 
 class CardWatch(Part):

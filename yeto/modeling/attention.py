@@ -201,8 +201,12 @@ class PackedRow:
             size = value.shape[-1]
             if size < key.shape[-1]:  # latent attention's values are narrower, and the kernels take one size
                 value = pad(value, (0, key.shape[-1] - size))
-            own_states = [state.contiguous() for state in (query[call.queries], key[call.keys], value[call.keys])]
-            output = self.kernels.attention(*own_states, call.query_boundaries, call.key_boundaries, scale, window)
+            query, key, value = (
+                state.contiguous() for state in (query[call.queries], key[call.keys], value[call.keys])
+            )
+            output = self.kernels.attention(
+                query, key, value, call.query_boundaries, call.key_boundaries, scale, window
+            )
             return output[..., :size]
 
         calls = self.layout.attention_calls

@@ -104,4 +104,4 @@ def experts_forward(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, we
     rows = permutation.sort(hidden, copies=chosen.shape[-1])
     rows = dispatch(rows, counts, apply) if dispatch else apply(rows, counts)
     by_token = permutation.unsort(rows).view(*chosen.shape, -1)
-    return (by_token * weights.float()[..., None]).sum(1).to(hidden.dtype)
+    return (by_token * weights.to(hidden.dtype)[..., None]).sum(1)

@@ -23,7 +23,7 @@ def convolve_own_heads(states: torch.Tensor, weight: torch.Tensor, row: Row) -> 
     """From [own tokens, heads, size] to [all tokens, own heads, size]. The weight is [heads * size, 1, width]."""
     heads, size = states.shape[1:]
     own_weight = weight.view(heads, size, -1)[row.own_heads(heads)].flatten(0, 1)
-    return convolve_row(row.split_by_heads(states).flatten(1), own_weight, row).unflatten(1, (-1, size))
+    return convolve_row(row.split_by_heads(states).flatten(1), own_weight, row).view(row.layout.length, -1, size)
 
 
 def delta_rule_over_row(inputs: DeltaInputs, row: Row) -> torch.Tensor:

@@ -29,7 +29,7 @@ class Activations:
         self.length = longest_sequence(job)
         self.tokens = -(-row_tokens(job, self._packed) // self._sequence_ranks)
         self._scored = min(self.tokens, rollout.prompts_per_step * rollout.answers_per_prompt * rollout.max_new_tokens)
-        self._shares_prompts = self.tokens * self._sequence_ranks > self.length
+
         self.hidden = self._number("hidden_size")
         self.heads = self._number("num_attention_heads")
         self._streams = self._number("hc_mult") or 1
@@ -73,8 +73,8 @@ class Activations:
 
     def backward_peak(self, has_experts: bool) -> int:
         """What a layer's backward pass holds beside what the layer kept."""
-        if has_experts:  # the experts' outputs are weighted in FP32
-            return self._bytes * self.tokens * 4 * self._number("num_experts_per_tok") * self.hidden
+        if has_experts:  # the gradients of the experts' outputs, and of their weighting
+            return self._bytes * self.tokens * 2 * self._number("num_experts_per_tok") * self.hidden
         return self._bytes * self.tokens * 2 * self._number("intermediate_size")
 
     @property

@@ -19,6 +19,7 @@ class NodeFacts:
     cores: int | None = None
     cache_root: str = "{cache}"
     vllm_ascend: str | None = None
+    trainer_packages: str | None = None
 
 
 def environment(
@@ -64,4 +65,5 @@ def trainer_plan(island: Island, member: Member, facts: NodeFacts, leader: NodeF
         island=island.name,
         argv=torchrun(island, member, leader, "yeto.trainer"),
         env=environment(island, member, facts) | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(round(grace_s))},
+        packages=facts.trainer_packages,
     )

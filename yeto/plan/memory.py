@@ -87,6 +87,31 @@ class TrainerModel:
     def checkpoint_bytes(self) -> int:
         return 12 * sum(rows * columns for rows, columns in map(self.parameter_shapes.shapes.__getitem__, self.trained))
 
+    def remember(self, key: tuple[object, ...], compute: Callable[[], ValueT]) -> ValueT:
+        """For what depends only on `key`, the parameters, and which of them are trained."""
+        settings = self.job.trainer
+        key = (*key, id(self.parameter_shapes), settings.train_layers, settings.freeze_vision)
+        if key not in self._memo:
+            self._memo[key] = compute()
+        value: ValueT = self._memo[key]
+        return value
+
+    def with_settings(self, **changes: Any) -> "TrainerModel":
+        return replace(self, job=self.job.model_copy(update={"trainer": self.job.trainer.model_copy(update=changes)}))
+
+    def shards(self, ranks: int) -> int:
+        return min(self.job.trainer.shard_ranks or ranks, ranks)
+
+    def sizes(self, ranks: int) -> ShardSizes:
+        layers = text_config(self.config)["num_hidden_layers"]
+        settings = self.job.trainer
+        shards = self.shards(ranks)
+        key = ("sizes", shards, settings.expert_parallel)
+        return self.remember(key, lambda: shard_sizes(self.parameter_shapes, layers, settings, shards))
+
+    def _snapshot_bytes(self, format: Format) -> int:
+        return self.remember((format,), lambda: release_bytes(self.parameter_shapes, self.config, format, self.trained))
+
     def estimate(self, ranks: int, offload: Offload) -> Estimate:
         sizes = self.sizes(ranks)
         width = self.value_bytes
@@ -115,63 +140,43 @@ class TrainerModel:
         return Estimate({name: size for name, size in device.items() if size} | {"runtime": _CARD_RUNTIME}, host)
 
     def _phases(self, shards: int, sizes: ShardSizes) -> list[dict[str, int]]:
-        """At the head, in the backward pass of the last layers, as that pass ends, and while a release is copied out."""
+        """What each moment that may be the peak holds, beside what is always there."""
         pass_ = Activations(self.config, self.job, self.value_bytes)
         width = self.value_bytes
         reduced = 4 if self.job.trainer.reduce_dtype == "fp32" and shards > 1 else width
         learning = sizes.gathered_learning
         first = 0 if learning[None] else min((layer for layer in sizes.layers if learning[layer]), default=0)
-        kept = [pass_.layer(layer, bool(sizes.gathered_experts[layer])) for layer in sizes.layers if layer >= first]
-        one_layer = max(kept) + pass_.backward_peak(bool(sizes.gathered_experts))
+        kept = [pass_.layer(layer, layer in sizes.gathered_experts) for layer in sizes.layers if layer >= first]
+        at_head = in_layer = sum(kept)
         if self.job.trainer.recomputes(self.on_cpu):
-            indexers = self.remember(
-                ("indexers",), lambda: sum(".indexer.wk." in name for name in self.parameter_shapes.shapes)
-            )
-            at_head = pass_.layer_input * len(kept) + pass_.selection * indexers
-            in_backward = at_head + one_layer
-        else:
-            at_head = sum(kept)
-            in_backward = at_head + one_layer - max(kept)
+            at_head = pass_.layer_input * len(kept) + pass_.selection * sizes.indexers
+            in_layer = at_head + max(kept)
 
-        layer = max(sizes.gathered[number] for number in sizes.layers)
-        layer_gradient = max(learning[number] for number in sizes.layers)
         root = width * sizes.gathered[None]
-        # The layer in use and the one before it, its own gradient, and the last one's on its way out.
-        in_a_layer = root + width * 2 * layer + (width + reduced) * layer_gradient
-        logits = pass_.logits // 6 * width if self.on_cpu else pass_.logits
+        root_gradient = width * learning[None]
+        layer_gradient = max(learning[number] for number in sizes.layers)
+        # The layer in use and the one that is fetched ahead, and the last one's gradient on its way out.
+        layers = root + 2 * width * max(sizes.gathered[number] for number in sizes.layers) + reduced * layer_gradient
         attention = {"attention workspace": pass_.attention_workspace, "dense DSA terms": pass_.dense_sparse_attention}
+        release = {"a release's largest tensor": 11 * sizes.largest_shard}
+        gradients = {"gradients": width * sizes.learning}
+        if self.on_cpu:  # the heap does not shrink from one moment to the next
+            layers += width * layer_gradient + root_gradient
+            logits = pass_.logits // 6 * width
+            return [
+                {"gathered layers": layers, "activations": in_layer, "logits": logits, **attention},
+                {"gathered layers": layers + reduced * learning[None], "activations": max(kept), **gradients},
+                release,
+            ]
+
+        layers += root_gradient // 2  # the head's
+        in_experts = in_layer + pass_.backward_peak(bool(sizes.gathered_experts))
+        after_experts = in_layer - max(kept) // 4
         return [
-            {"gathered layers": in_a_layer + width * learning[None], "activations": at_head, "logits": logits},
-            {"gathered layers": in_a_layer + width * learning[None] // 2, "activations": in_backward, **attention},
-            {
-                "gathered layers": in_a_layer + (width + reduced) * learning[None],
-                "gradients": width * sizes.learning,
-                "activations": max(kept),
-            },
-            {"a release's largest tensor": 11 * sizes.largest_shard},
+            {"gathered layers": root + root_gradient, "activations": at_head, "logits": pass_.logits},
+            {"gathered layers": layers, "activations": in_experts},
+            {"gathered layers": layers + width * layer_gradient, "activations": after_experts, **attention},
+            {"gathered layers": layers + width * layer_gradient, "activations": max(kept), **gradients},
+            {"gathered layers": root_gradient + reduced * (learning[None] + layer_gradient), **gradients},
+            release,
         ]
-
-    def remember(self, key: tuple[object, ...], compute: Callable[[], ValueT]) -> ValueT:
-        """For what depends only on `key`, the parameters, and which of them are trained."""
-        settings = self.job.trainer
-        key = (*key, id(self.parameter_shapes), settings.train_layers, settings.freeze_vision)
-        if key not in self._memo:
-            self._memo[key] = compute()
-        value: ValueT = self._memo[key]
-        return value
-
-    def with_settings(self, **changes: Any) -> "TrainerModel":
-        return replace(self, job=self.job.model_copy(update={"trainer": self.job.trainer.model_copy(update=changes)}))
-
-    def shards(self, ranks: int) -> int:
-        return min(self.job.trainer.shard_ranks or ranks, ranks)
-
-    def sizes(self, ranks: int) -> ShardSizes:
-        layers = text_config(self.config)["num_hidden_layers"]
-        settings = self.job.trainer
-        shards = self.shards(ranks)
-        key = ("sizes", shards, settings.expert_parallel)
-        return self.remember(key, lambda: shard_sizes(self.parameter_shapes, layers, settings, shards))
-
-    def _snapshot_bytes(self, format: Format) -> int:
-        return self.remember((format,), lambda: release_bytes(self.parameter_shapes, self.config, format, self.trained))

@@ -20,6 +20,7 @@ _MOST_HALVINGS = 3
 _USABLE_HOST = 0.95
 _COMFORTABLE = 0.88
 """The share of a card that the plan fills by choice. Cards report less than their size, and routing is never even."""
+_CLOSE = 1.1
 _LARGEST_MICRO_BATCH = 32_768
 """Beyond this, a pass's fixed costs are too small to matter."""
 
@@ -81,13 +82,7 @@ def _largest_micro_batch(model: TrainerModel, island: Island, nodes: int) -> Tra
 def _quickest_on_cards(model: TrainerModel, island: Island) -> TrainerModel:
     """If nothing fits, the settings that come closest."""
     nodes = len(island.working)
-    ranks = ranks_on(island, nodes)
-    speeds = Speeds.of(island)
     divisor = steady_divisor(island, nodes)
-
-    def step_seconds(candidate: TrainerModel) -> float:
-        return step_time(candidate, ranks, least_offload(candidate, island, nodes).offload, speeds).seconds
-
     demands = [(nodes, divisor, _COMFORTABLE), (nodes, divisor, 1.0)]
     if model.job.faults.shrink and nodes > 1:  # so that it can go on without a node
         fewer = (nodes - 1, math.gcd(divisor, ranks_on(island, nodes - 1)))
@@ -96,12 +91,9 @@ def _quickest_on_cards(model: TrainerModel, island: Island) -> TrainerModel:
         candidates = _smallest_settings(model, common_divisor)
         fitting = [candidate for candidate in candidates if _fits_within(candidate, island, fewest_nodes, share)]
         if fitting:
-            return min(
-                (_largest_micro_batch(candidate, island, fewest_nodes) for candidate in fitting), key=step_seconds
-            )
-    return min(
-        _smallest_settings(model, divisor), key=lambda candidate: least_offload(candidate, island, nodes).device_gib
-    )
+            return _best([_largest_micro_batch(candidate, island, fewest_nodes) for candidate in fitting], island)
+    candidates = _smallest_settings(model, divisor)
+    return min(candidates, key=lambda candidate: least_offload(candidate, island, nodes).device_gib)
 
 
 def _halved_to_fit(model: TrainerModel, island: Island) -> TrainerModel:
@@ -190,3 +182,16 @@ def shortfall(model: TrainerModel, island: Island, found: Fit) -> str:
         f"the trainer does not fit: with offload `{found.offload}` it needs {cards}{found.host_gib:,.1f} GiB of a "
         f"host's {node.host_memory_gib:g}. {fix}"
     )
+
+
+def _best(candidates: list[TrainerModel], island: Island) -> TrainerModel:
+    """The quickest. Of those that the estimate cannot tell apart, the one that relies least on hosts and links."""
+    nodes = len(island.working)
+    speeds = Speeds.of(island)
+    timed = []
+    for candidate in candidates:
+        offload = least_offload(candidate, island, nodes).offload
+        timed.append((step_time(candidate, ranks_on(island, nodes), offload, speeds), offload, candidate))
+    limit = _CLOSE * min(step.seconds for step, _, _ in timed)
+    close = [(step, offload, candidate) for step, offload, candidate in timed if step.seconds <= limit]
+    return min(close, key=lambda entry: (OFFLOADS.index(entry[1]), entry[0].collective_bytes))[2]

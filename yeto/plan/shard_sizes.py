@@ -29,6 +29,8 @@ class ShardSizes:
     gathered_experts: Counter[Unit] = field(default_factory=Counter)
     """The routed experts' part of `gathered`."""
     largest_shard: int = 0
+    indexers: int = 0
+    """How many layers of sparse attention choose their own tokens."""
 
     @property
     def layers(self) -> list[int]:
@@ -42,6 +44,7 @@ def shard_sizes(parameters: ParameterShapes, layers: int, settings: Trainer, sha
         if is_vision(name) and not learns:
             sizes.frozen_vision += rows * columns
             continue
+        sizes.indexers += name.endswith(".indexer.wk.weight")
         own = -(-rows // shards) * columns
         sizes.held += own
         sizes.learning += own * learns

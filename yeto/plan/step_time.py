@@ -14,9 +14,9 @@ _ACHIEVED = 0.5
 """The share of a card's peak that a whole layer is taken to reach."""
 _EXPOSED = 0.25
 """The share of overlapped gathering that is taken to delay the computation even so."""
-_HOST_LINK = 20e9
-_HOST_ADAM = 0.5e9
-"""Bytes a second between a card and its host, and parameters a second that one rank updates there."""
+_HOST_LINK = 5e9
+_HOST_ADAM = 0.2e9
+"""Bytes a second between a card and its host, and parameters a second updated there, while all ranks do the same."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class Speeds:
 class StepTime:
     parts: dict[str, float]
     """Seconds, by what takes them."""
+    collective_bytes: float
 
     @property
     def seconds(self) -> float:
@@ -77,8 +78,8 @@ class StepTime:
         return max(self.parts, key=self.parts.__getitem__)
 
 
-def _gathering_s(model: TrainerModel, ranks: int, speeds: Speeds) -> float:
-    """Of one pass, with its reduction of gradients."""
+def _gathering(model: TrainerModel, ranks: int, speeds: Speeds) -> tuple[float, float]:
+    """The seconds and the bytes of one pass, with its reduction of gradients."""
     settings = model.job.trainer
     sizes = model.sizes(ranks)
     shards = model.shards(ranks)
@@ -89,7 +90,8 @@ def _gathering_s(model: TrainerModel, ranks: int, speeds: Speeds) -> float:
     experts = sizes.gathered_experts.total()
     seconds = speeds.gather_s(element_bytes * (sizes.gathered.total() - experts), shards)
     seconds += speeds.gather_s(element_bytes * experts, max(1, shards // expert_ranks), stride=expert_ranks)
-    return seconds + speeds.gather_s(2 * reduced * sizes.learning, ranks // shards, stride=shards)
+    seconds += speeds.gather_s(2 * reduced * sizes.learning, ranks // shards, stride=shards)
+    return seconds, element_bytes * sizes.gathered.total()
 
 
 def _ulysses_values(model: TrainerModel) -> int:
@@ -125,22 +127,23 @@ def step_time(model: TrainerModel, ranks: int, offload: Offload, speeds: Speeds)
     repeats = settings.recomputes(model.on_cpu) * backward_share
     flops = forward(tree) * (forwards + repeats + 2 * backward_share) + forward.indexing(tree) * forwards
     exchanged_bytes = model.value_bytes * own_tokens * (forwards + repeats + backward_share)
+    expert_ranks = settings.expert_parallel or 1
     routed_values = 2 * len(sizes.gathered_experts) * config_number(model.config, "hidden_size")
     routed_values *= config_number(model.config, "num_experts_per_tok")
+    routed_bytes = exchanged_bytes * routed_values if expert_ranks > 1 else 0
+    ulysses_bytes = exchanged_bytes * _ulysses_values(model) if sequence_ranks > 1 else 0
+    gathering_s, gathered_bytes = _gathering(model, ranks, speeds)
 
     offloading_s = 0.0
     if offload != "none" and not model.on_cpu:
         moved = model.value_bytes * passes * (sizes.learning + (offload == "full") * (forwards + 1) * sizes.held)
         updates = settings.mini_batches * sizes.learning
         offloading_s = (moved + 4 * updates) / _HOST_LINK + updates / _HOST_ADAM
-    return StepTime(
-        {
-            "arithmetic": own_trees * flops / (_ACHIEVED * speeds.flops),
-            "gathering weights": passes * _gathering_s(model, ranks, speeds),
-            "sending tokens to experts": speeds.all_to_all_s(
-                exchanged_bytes * routed_values, settings.expert_parallel or 1
-            ),
-            "sequence parallelism": speeds.all_to_all_s(exchanged_bytes * _ulysses_values(model), sequence_ranks),
-            "offloading": offloading_s,
-        }
-    )
+    parts = {
+        "arithmetic": own_trees * flops / (_ACHIEVED * speeds.flops),
+        "gathering weights": passes * gathering_s,
+        "sending tokens to experts": speeds.all_to_all_s(routed_bytes, expert_ranks),
+        "sequence parallelism": speeds.all_to_all_s(ulysses_bytes, sequence_ranks),
+        "offloading": offloading_s,
+    }
+    return StepTime(parts, passes * gathered_bytes + routed_bytes + ulysses_bytes)

@@ -9,6 +9,7 @@ from yeto.hardware.catalog import Catalog
 from yeto.hardware.health import cards_from, is_faulty
 from yeto.hardware.smi import CardReading, CardToolError
 from yeto.hardware.versions import ascend_mismatches, series
+from yeto.pool.own_transformers import LOWEST
 from yeto.pool.probing import NodeInfo
 from yeto.store.guarantees import MAX_CLOCK_SKEW_S
 
@@ -30,6 +31,10 @@ class NodeReport:
     folders: dict[str, str] = field(default_factory=dict)
     functions: dict[str, str] = field(default_factory=dict)
     """The name there of each reward and tool that was shipped."""
+    trainer_packages: str | None = None
+    """The folder of the transformers that was shipped for its trainer."""
+    kernels: dict[str, str] = field(default_factory=dict)
+    """The call that its trainer would take for each operation, if they have been tried."""
 
     @property
     def seen(self) -> NodeInfo:
@@ -145,8 +150,10 @@ def _needed_packages(node: Node) -> dict[str, tuple[int, ...]]:
             continue
         torch = (2, 8) if node.family == "cpu" else (2, 6)  # FSDP2 came to the CPU later
         floors |= {"torch": torch} | ({"torch-npu": (0,)} if node.family == "npu" else {})
-        if share.role == "trainer" or node.family == "cpu":
-            floors["transformers"] = (5, 14)
+        if share.role == "trainer":  # it gets transformers from the launcher if need be
+            continue
+        if node.family == "cpu":
+            floors["transformers"] = LOWEST
         else:
             floors |= {"vllm": (0, 18)} | ({"vllm-ascend": (0, 18)} if node.family == "npu" else {})
     return floors
@@ -174,7 +181,8 @@ def check_island(island: Island, reports: Mapping[str, NodeReport]) -> None:
     for report in seen[1:]:
         ours = report.seen.versions
         theirs = seen[0].seen.versions
-        for name in sorted(ours.keys() | theirs.keys()):
+        shipped = {"transformers"} if island.role == "trainer" else set()
+        for name in sorted((ours.keys() | theirs.keys()) - shipped):
             if ours.get(name) != theirs.get(name):
                 report.problems.append(
                     f"Its {name} is {ours.get(name, 'absent')}, and that of {seen[0].node.name} in the same island is "

@@ -14,6 +14,8 @@ from yeto.pool.pool_state import PoolState
 from yeto.pool.remote import Remote
 
 _RENDEZVOUS_S = 10
+_KERNELS_S = 900
+"""Triton compiles each of fla's kernels on first use."""
 _ALL_REDUCE_S = 180
 
 
@@ -125,3 +127,24 @@ async def _all_reduce(pool: PoolState, island: Island) -> None:
             pool.bandwidths[island.name] = json.loads(rate_line[0])["all_reduce_gb_per_s"]
 
     await pool.on_each(take_part, members)
+
+
+async def try_kernels(pool: PoolState) -> None:
+    """On one card of each trainer node."""
+    facts = pool.facts
+    trainer = pool.inventory.trainer
+    members = {member.node.name: member for member in trainer.members}
+
+    async def run_trials(report: NodeReport, remote: Remote) -> None:
+        arguments = {
+            "commands": [["{python}", "-m", "yeto.modeling.kernels", trainer.family]],
+            "seconds": _KERNELS_S,
+            "env": environment(trainer, members[report.node.name], facts[report.node.name]),
+        }
+        [result] = await remote.call("run", arguments, seconds=_KERNELS_S + 60)
+        line = re.search(r'^\{"kernels".*', result["output"], re.MULTILINE)
+        if not line:
+            raise YetoError(f"Trying the kernels ended their process:\n{last_lines(result['output'], 6)}")
+        report.kernels = json.loads(line[0])["kernels"]
+
+    await pool.on_each(run_trials, members)

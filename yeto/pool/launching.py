@@ -20,6 +20,7 @@ from yeto.plan.formats import require_trainable
 from yeto.plan.inputs import Inputs, require_images_supported
 from yeto.plan.placement import card_watch, node_identity, plan_launch, plan_workers
 from yeto.plan.resuming import require_resumable, undisturbed_nodes
+from yeto.pool import island_checks
 from yeto.pool.agents import launch_folder, silent_nodes, start_agent, sweep
 from yeto.pool.bundles import Bundle, own_code
 from yeto.pool.checks import NodeReport
@@ -44,6 +45,8 @@ class Launcher:
     name: str
     say: Say
     show: Callable[[Preflight], None]
+    tries_kernels: bool = False
+    """Whether the preflight also tries all of the vendors' fast calls, and not only the trainer those it needs."""
 
     def launch(self) -> Run:
         """Returns once every agent has been heard. Nodes that are going as asked already are left alone."""
@@ -97,6 +100,8 @@ class Launcher:
             await preflight.inspect(may_be_busy=set() if before.end else set(before.agents))
         await preflight.deploy(self.inputs)
         await preflight.check_readiness(self.inputs)
+        if self.tries_kernels and preflight.passed:
+            await island_checks.try_kernels(preflight)
         self.show(preflight)
         preflight.require_passed()
         require_trainable(self.inputs.job, self.inputs.config or {}, self.inventory)

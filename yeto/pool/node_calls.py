@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import glob
 import io
 import os
 import platform
+import re
 import shutil
 import signal
 import socket
@@ -69,6 +71,16 @@ def _packages() -> dict[str, str]:
     return versions
 
 
+def _model_types() -> list[str]:
+    """Those that its transformers knows, from the text of its tables. Importing it would take seconds."""
+    for folder in sys.path:
+        tables = glob.glob(os.path.join(glob.escape(folder), "transformers/models/auto/*.py"))
+        if tables:
+            text = "".join(map(_read, tables))
+            return sorted(set(re.findall(r'\(\s*"([\w.-]+)",\s*"\w+Config",?\s*\)', text)))
+    return []
+
+
 def _interfaces() -> dict[str, str | None]:
     addresses: dict[str, str | None] = {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
@@ -125,6 +137,7 @@ def inspect(commands: list[list[str]], first_port: int, paths: list[str]) -> dic
         "machine": platform.machine(),
         "glibc": platform.libc_ver()[1],
         "packages": _packages(),
+        "model_types": _model_types(),
         "cann": _cann_version(),
         "memory_bytes": _memory_bytes(),
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1,

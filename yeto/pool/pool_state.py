@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 
 from yeto.config.nodes import Inventory
 from yeto.errors import YetoError, some
@@ -35,7 +36,10 @@ class PoolState:
 
     @property
     def facts(self) -> dict[str, NodeFacts]:
-        return {name: report.seen.facts(report.node.interface) for name, report in self.reports.items()}
+        return {
+            name: replace(report.seen.facts(report.node.interface), trainer_packages=report.trainer_packages)
+            for name, report in self.reports.items()
+        }
 
     async def on_each(
         self, work: Callable[[NodeReport, Remote], Awaitable[object]], names: Iterable[str] | None = None

@@ -1,6 +1,7 @@
 """Everything that is checked before a card is used, on all nodes at once. A stage runs only if no node has failed."""
 
 import asyncio
+import functools
 import json
 import os
 from collections.abc import Callable, Set
@@ -19,6 +20,7 @@ from yeto.pool import island_checks
 from yeto.pool.access import Access, address_for, node_access
 from yeto.pool.bundles import Bundle, own_code
 from yeto.pool.checks import NodeReport, check_island, check_node, executables
+from yeto.pool.own_transformers import reason_to_ship, shipped_version, transformers_bundle
 from yeto.pool.pool_state import PoolState
 from yeto.pool.probing import inspect_node
 from yeto.pool.remote import Remote, open_pool
@@ -103,6 +105,28 @@ class Preflight(PoolState):
 
         if self.passed:
             await self.on_each(equip)
+        if inputs and inputs.trains:
+            await self._ship_transformers(inputs)
+
+    async def _ship_transformers(self, inputs: Inputs) -> None:
+        reports = [self.reports[member.node.name] for member in self.inventory.trainer.members]
+        if not self.passed or any(report.trainer_packages for report in reports):
+            return
+        reason = reason_to_ship([report.seen for report in reports], inputs.config)
+        if not reason:
+            return
+        self.say(f"The trainer has {reason}. Shipping transformers {shipped_version()} for it alone.")
+        bundle_for = functools.cache(functools.partial(transformers_bundle, wheelhouse=self.inventory.wheelhouse))
+        fetching = asyncio.Lock()
+
+        async def ship(report: NodeReport, remote: Remote) -> None:
+            async with fetching:
+                bundle = await asyncio.to_thread(bundle_for, Platform.of(report.seen))
+            if bundle:
+                report.trainer_packages, size = await bundle.ship(remote, report.seen)
+                self.shipped_bytes += size
+
+        await self.on_each(ship, [report.node.name for report in reports])
 
     async def check_readiness(self, inputs: Inputs | None) -> None:
         """Run yeto's own checks on the nodes. A folder that a node needs and cannot find is sent through the store."""
@@ -116,6 +140,7 @@ class Preflight(PoolState):
             async def ask(report: NodeReport, remote: Remote) -> None:
                 await self._ask(report, remote, witness, inputs)
 
+            had_config = bool(inputs and inputs.config)
             await self.on_each(ask)
             if not inputs or not self.passed:
                 return
@@ -127,6 +152,12 @@ class Preflight(PoolState):
                     nodes_to_ask_again.update(lacking)
             if self.passed:
                 await self.on_each(ask, nodes_to_ask_again)
+
+            # Where only the nodes have the model, it is known only now which transformers it needs.
+            if inputs.trains and not had_config:
+                await self._ship_transformers(inputs)
+                if self.passed:
+                    await self.on_each(ask, self._model_nodes(inputs)[:1])
 
     def _model_nodes(self, inputs: Inputs) -> list[str]:
         """The nodes that read the model's folder. In a run, samplers get their weights from the trainer."""
@@ -143,7 +174,9 @@ class Preflight(PoolState):
             fields["folders"] = inputs.folders
         if report.node.name in model_nodes and inputs.trains:
             fields["checkpoints"] = inputs.job.checkpoint.store
-            fields["count_model"] = not inputs.parameter_shapes and report.node.name == model_nodes[0]
+            is_first = report.node.name == model_nodes[0]
+            fields["count_model"] = is_first and bool(inputs.config) and not inputs.parameter_shapes
+            fields["trainer_packages"] = report.trainer_packages
             fields["formats"] = plan_launch(self.inventory, inputs).formats if inputs.config else []
         return fields
 

@@ -34,6 +34,8 @@ class NodeInfo(BaseModel):
     present: list[str]
     clock_offset: float
     """The least by which its clock must differ from ours."""
+    model_types: list[str] = []
+    """Those that its transformers knows."""
 
     @property
     def versions(self) -> dict[str, str]:

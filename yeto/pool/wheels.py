@@ -132,8 +132,12 @@ def _fetch_wheels(requirements: list[str], platform: Platform, folder: Path, may
 
 
 def missing_wheels(platform: Platform, wheelhouse: Path | None) -> list[Path]:
+    return wheels_for([*NODE_REQUIREMENTS, *platform.extras], platform, wheelhouse)
+
+
+def wheels_for(wanted: list[str], platform: Platform, wheelhouse: Path | None) -> list[Path]:
     """The wheels of what the node lacks, from the wheelhouse or else from a package index."""
-    requirements = [Requirement(text) for text in (*NODE_REQUIREMENTS, *platform.extras)]
+    requirements = [Requirement(text) for text in wanted]
     lacking = [needed for needed in requirements if platform.needs(needed) and not platform.has(needed)]
     if not lacking:
         return []
@@ -176,7 +180,11 @@ def _files_of(wheel: Path) -> dict[str, bytes]:
 
 
 def wheel_bundle(platform: Platform, wheelhouse: Path | None) -> Bundle | None:
+    return bundle_of("packages", missing_wheels(platform, wheelhouse))
+
+
+def bundle_of(kind: str, wheels: list[Path]) -> Bundle | None:
     files: dict[str, bytes] = {}
-    for wheel in missing_wheels(platform, wheelhouse):
+    for wheel in wheels:
         files |= _files_of(wheel)
-    return Bundle("packages", files) if files else None
+    return Bundle(kind, files) if files else None

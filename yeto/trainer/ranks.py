@@ -62,7 +62,8 @@ class Ranks:
         whole = shard.new_empty(self.shards, -(-rows // self.shards), *shard.shape[1:])
         padded = torch.zeros_like(whole[0])
         padded[: len(shard)] = shard
-        dist.all_gather(list(whole), padded, group=self.shard_group)
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
+        all_gather(whole.flatten(0, 1), padded, group=self.shard_group)
         return whole.flatten(0, 1)[:rows]
 
     def total(self, values: torch.Tensor) -> torch.Tensor:

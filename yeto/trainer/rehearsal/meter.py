@@ -10,7 +10,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from yeto.modeling.devices import HOST
 from yeto.trainer.rehearsal.fake_device import DEVICE_TYPE
+from yeto.trainer.rehearsal.shape_cache import ShapeCache
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:
@@ -21,12 +23,13 @@ def _tensors(values: Any) -> list[torch.Tensor]:
 
 class Meter(TorchDispatchMode):
     def __init__(self, ranks_per_node: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.peak_bytes = 0
         self.counts = Counter[str]()
         self._ranks_per_node = ranks_per_node
         self._live_bytes = 0
         self._sizes: dict[int, int] = {}
+        self._cache = ShapeCache()
         self._watch_resizing()
 
     def _watch_resizing(self) -> None:
@@ -64,20 +67,25 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented  # it comes back as operators on the local shards
+        if operator is torch.ops.prim.device.default:
+            return arguments[0].fake_device
         if operator is torch.ops.aten._local_scalar_dense.default:
             return 1  # a norm, a count or a metric: a fake tensor has no value to read
+        if operator is torch.ops.aten.is_pinned.default:
+            return True
         options = options or {}
-        result = operator(*arguments, **options)
+        if "pin_memory" in options:
+            options["pin_memory"] = False
+        result = self._cache.call(operator, arguments, options)
         if operator is torch.ops.aten.lift_fresh.default:
             result.constant = None  # or torch would try to compute with its value, on the card
-        if operator.namespace == "prim":
-            return result
+
         if operator.namespace == "c10d":
             self._count_collective(arguments)
             return result
 
         touched = _tensors(result) or _tensors(arguments[:1])
-        on_card = [tensor for tensor in touched if getattr(tensor, "fake_device", tensor.device).type == DEVICE_TYPE]
+        on_card = [tensor for tensor in touched if getattr(tensor, "fake_device", HOST).type == DEVICE_TYPE]
         for tensor in on_card:
             self._note(tensor.untyped_storage())
         if on_card and not operator.is_view and "empty" not in operator._opname:
