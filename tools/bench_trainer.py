@@ -11,6 +11,32 @@ from pathlib import Path
 from tools.runs import MODEL, RANDOM_REWARD, ROOT, Outcome, launch, report
 
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
+QUICK_START = {"rollout.staleness": 0.125, "optimizer.lr": 4e-5, "optimizer.schedule": "linear", "checkpoint.every": 5}
+MIXTURE = {
+    "hidden_size": 512,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+    "tie_word_embeddings": True,
+}
+
+
+def save_mixture(folder: Path) -> str:
+    """A random Qwen3-MoE of 184M parameters. Under TRL, no published one would fit in memory."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    config = transformers.Qwen3MoeConfig(vocab_size=len(tokenizer), **ids, **MIXTURE)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def ours(data: Path, steps: int, settings: dict[str, object]) -> Outcome:
@@ -37,10 +63,10 @@ def speed(data: Path, tokens: int, steps: int, settings: dict[str, object]) -> N
     )
 
 
-def theirs(python: Path, data: Path, tokens: int) -> None:
+def theirs(python: Path, model: str, data: Path, tokens: int) -> None:
     """Its micro-batches are the largest that stay well within memory."""
     steps, micro_batch = (3, 16) if tokens < 64 else (2, 8)
-    command = [python, ROOT / "tools/trl_baseline.py", MODEL, data, *map(str, (tokens, steps, micro_batch))]
+    command = [python, ROOT / "tools/trl_baseline.py", model, data, *map(str, (tokens, steps, micro_batch))]
     found = json.loads(subprocess.check_output(command, env=os.environ | ALLOCATOR).splitlines()[-1])
     report(
         "trl",
@@ -68,14 +94,20 @@ def main() -> None:
     parser.add_argument("--steps", type=int)
     parser.add_argument("--trl", type=Path, help="The Python of an environment that has trl.")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--quick-start", action="store_true", help="Take the quick start's settings.")
+    parser.add_argument("--mixture", action="store_true", help="Train a small mixture of experts.")
     options = parser.parse_args()
-    settings = dict(each.split("=", 1) for each in options.set)
+    settings = dict(setting.split("=", 1) for setting in options.set)
+    if options.quick_start:
+        settings = QUICK_START | settings
     if options.part == "memory":
         memory(options.data, options.steps or 200, settings)
         return
-    speed(options.data, options.tokens, options.steps or 8, settings)
-    if options.trl:
-        theirs(options.trl, options.data, options.tokens)
+    with tempfile.TemporaryDirectory() as scratch:
+        model = save_mixture(Path(scratch)) if options.mixture else MODEL
+        speed(options.data, options.tokens, options.steps or 8, {"model": model} | settings)
+        if options.trl:
+            theirs(options.trl, model, options.data, options.tokens)
 
 
 if __name__ == "__main__":

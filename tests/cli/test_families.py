@@ -16,7 +16,9 @@ pytestmark = pytest.mark.usefixtures("leaves_nothing")
 def test_glm_trains_in_bf16_with_divided_experts_and_resumes_under_another_layout(tmp_path, tiny, monkeypatch):
     monkeypatch.setenv("YETO_CPU_BF16", "1")
     base = tiny("glm5_next")
-    write_job(tmp_path, base, steps=2, trainer={"expert_parallel": 2, "sequence_parallel": 2, "profile_steps": 2})
+    layout = {"expert_parallel": 2, "sequence_parallel": 2, "profile_steps": 2}
+    rollout = {"prompts_per_step": 3, "answers_per_prompt": 6, "max_new_tokens": 6, "staleness": 0}
+    write_job(tmp_path, base, steps=2, rollout=rollout, trainer=layout, checkpoint={"every": 2})
     launch = ["rl", "launch", "--node-inventory", write_local_inventory(tmp_path, {"cards": 2}), "--run", "glm"]
 
     yeto(*launch)
@@ -35,7 +37,7 @@ def test_glm_trains_in_bf16_with_divided_experts_and_resumes_under_another_layou
     assert all(any(part in name for name in moved) for part in ("A_log", "conv1d", "gate.weight", "experts.3."))
 
     # With a rate of 0, the next release holds just what the checkpoint did.
-    write_job(tmp_path, base, steps=3, optimizer={"lr": 0})
+    write_job(tmp_path, base, steps=3, rollout=rollout, optimizer={"lr": 0})
     write_local_inventory(tmp_path)
     yeto(*launch)
     assert "restored checkpoint 2" in yeto("rl", "logs").stdout

@@ -47,7 +47,8 @@ def attention(
     ):
         return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)
     scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
-    return scores.masked_fill_(~mask, -torch.inf).softmax(-1) @ value
+    bias = torch.where(mask, 0, -torch.inf).to(scores.dtype)  # adding it is several times as quick as filling
+    return scores.add_(bias).softmax(-1) @ value
 
 
 def _attend_to_block(

@@ -1,4 +1,4 @@
-"""Quantized linears on a processor's integer kernels."""
+"""Linears on a processor's quickest kernels: integer ones, and BF16 ones whose weights are laid out in advance."""
 
 import functools
 
@@ -10,6 +10,7 @@ from yeto.modeling.grid import activation_codes
 from yeto.quant.weights import Weight
 
 _UNSIGNED_ZERO = 128
+_USUAL_ROWS = 64
 
 
 class IntegerLinear(torch.nn.Module):
@@ -74,3 +75,18 @@ def integer_linear(linear: torch.nn.Linear, bits: int) -> IntegerLinear | None:
     if multiplies_int8():
         return IntegerLinear(linear)
     return Int4Linear(linear) if bits == 4 and _multiplies_int4() else None
+
+
+def lay_out_weights(model: torch.nn.Module) -> None:
+    """oneDNN would otherwise copy each BF16 matrix into its own layout for every token. Call it after each load."""
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return
+    for module in model.modules():
+        if type(module) is torch.nn.Linear and module.weight.dtype == torch.bfloat16:
+            laid_out = torch.ops.mkldnn._reorder_linear_weight(module.weight, _USUAL_ROWS)
+            module.forward = functools.partial(_laid_out_linear, laid_out, module.bias)  # type: ignore[method-assign]
+
+
+def _laid_out_linear(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
+    outputs: torch.Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs

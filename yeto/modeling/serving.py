@@ -12,7 +12,7 @@ from yeto.modeling.devices import Device
 from yeto.modeling.experts import expert_modules
 from yeto.modeling.grid import round_inputs_of
 from yeto.modeling.kernels.choosing import kernels_for
-from yeto.modeling.linears import IntegerLinear, integer_linear
+from yeto.modeling.linears import IntegerLinear, integer_linear, lay_out_weights
 from yeto.quant.checkpoint import Checkpoint
 from yeto.quant.quantization_config import WeightBits
 from yeto.quant.weights import model_weights
@@ -27,6 +27,7 @@ class ServedModel:
         self._names = disk_names(self.model)
         bindings = bind(self.model, model_weights(checkpoint), self._names)
         self._int8_activations = int8_activations
+        self._decodes_on_host = packed and device.is_host
         self._widths = self._integer_widths(checkpoint, bindings)
         for name, bits in self._widths.items():
             module = owner_of(self.model, name)
@@ -70,3 +71,5 @@ class ServedModel:
                 module.load(binding.weights[0])
             else:
                 binding.read_into(tensors[name])
+        if self._decodes_on_host:
+            lay_out_weights(self.model)

@@ -92,6 +92,11 @@ class Activations:
         return 12 * min(self._scored, LOGIT_CHUNK) * self._number("vocab_size")
 
     @property
+    def earlier_logits(self) -> int:
+        """Those before the last chunk. A processor keeps them, unless it recomputes its layers too."""
+        return self._bytes * max(0, self._scored - LOGIT_CHUNK) * self._number("vocab_size")
+
+    @property
     def attention_workspace(self) -> int:
         """A block of sparse attention, or a segment of linear attention on a node that lacks its kernels."""
         sizes = self._sizes

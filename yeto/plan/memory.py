@@ -45,6 +45,10 @@ def release_bytes(
     return total
 
 
+def _without(terms: dict[str, int], name: str) -> dict[str, int]:
+    return {other: size for other, size in terms.items() if other != name}
+
+
 @dataclass(frozen=True)
 class Estimate:
     device: dict[str, int]
@@ -124,7 +128,10 @@ class TrainerModel:
         }
         phases = self._phases(self.shards(ranks), sizes)
         if offload == "full":
-            phases = [{name: size for name, size in phase.items() if name != "gradients"} for phase in phases]
+            phases = [_without(phase, "gradients") for phase in phases]
+        elif ranks == 1:  # nothing is gathered, and each gradient goes straight to its master
+            one_gradient = {"gradients": 2 * width * sizes.largest_shard}
+            phases = [_without(phase, "gathered layers") | one_gradient for phase in phases]
         peak = max(phases, key=lambda phase: sum(phase.values()))
         device |= peak
 
@@ -163,6 +170,8 @@ class TrainerModel:
         if self.on_cpu:  # the heap does not shrink from one moment to the next
             layers += width * layer_gradient + root_gradient
             logits = pass_.logits // 6 * width
+            if not self.job.trainer.recomputes(self.on_cpu):
+                logits += pass_.earlier_logits
             return [
                 {"gathered layers": layers, "activations": in_layer, "logits": logits, **attention},
                 {"gathered layers": layers + reduced * learning[None], "activations": max(kept), **gradients},

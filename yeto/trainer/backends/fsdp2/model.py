@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from yeto.config.job import Job, Trainer
@@ -109,13 +110,15 @@ class ShardedModel:
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(not frozen and is_trained(name, layers, job.trainer))
         self._freezes_vision = job.trainer.freeze_vision
-        self._prepare_layers(recomputes=not frozen and job.trainer.recomputes(self.device.is_host))
+        recomputes = not frozen and job.trainer.recomputes(self.device.is_host)
+        self._prepare_layers(recomputes=recomputes)
         self._scorer = Scorer(
             self.model,
             packed=self.packed,
             sequence_group=ranks.sequence_group,
             entropy_gradient=bool(job.algorithm.entropy_bonus),
             kernels=self.kernels,
+            keeps_logits=self.device.is_host and not recomputes,
         )
         shard_parameters(self._scorer, self.model, ranks, job.trainer)
         self._allocate(job.trainer)
@@ -210,8 +213,8 @@ class ShardedModel:
     def scores(self, batch: MicroBatch, temperature: float, images: Inputs | None = None) -> torch.Tensor:
         """Two rows: the sampled tokens' log-probs, and the entropies there."""
         scores: torch.Tensor = self._scorer(batch, temperature, images or {})
-        if not scores.requires_grad:  # the root stays whole for a backward pass, and would miss the next refresh
-            self._scorer.reshard()  # type: ignore[operator]
+        if isinstance(self._scorer, FSDPModule) and not scores.requires_grad:
+            self._scorer.reshard()  # the root stays whole for a backward pass, and would miss the next refresh
         return scores
 
     @torch.no_grad()

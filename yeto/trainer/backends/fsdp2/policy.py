@@ -4,6 +4,7 @@ The optimizer owns FP32 masters, and the model holds them rounded. So the gradie
 gradient of the other.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,13 @@ from yeto.trainer.packing import MicroBatch
 from yeto.trainer.ranks import Ranks
 
 _UPDATE_ELEMENTS = 1 << 26
+
+
+def _move_gradient(master: torch.Tensor, parameter: torch.Tensor) -> None:
+    """With no other rank to wait for, a gradient goes to its master at once, and frees its memory."""
+    assert master.grad is not None and parameter.grad is not None
+    master.grad.add_(parameter.grad.to(master.device))
+    parameter.grad = None
 
 
 class Policy(ShardedModel):
@@ -45,6 +53,8 @@ class Policy(ShardedModel):
         self._masters = [shard.read(HOST if offloaded else self.device.place) for shard in self.trained]
         for shard, master in zip(self.trained, self._masters, strict=True):
             shard.master = master
+            if ranks.world == 1 and shard.is_replicated:
+                shard.parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))  # type: ignore[no-untyped-call]
         self._fused = offloaded or self.kernels.fused_adam
         self._optimizer = torch.optim.AdamW(
             [master for master in self._masters if master.numel()] or [torch.zeros(1)],
@@ -86,7 +96,7 @@ class Policy(ShardedModel):
     def _reduce_replicated_gradients(self) -> None:
         """In one collective for the whole step."""
         shards = [shard for shard in self.trained if shard.is_replicated]
-        if not shards:
+        if not shards or self.ranks.world == 1:
             return
         gradients = []
         for shard in shards:

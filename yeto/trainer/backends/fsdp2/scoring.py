@@ -1,5 +1,6 @@
 """The forward pass: log-probs and entropies of the sampled tokens. No other position gets logits."""
 
+import functools
 from typing import Any
 
 import torch
@@ -17,7 +18,11 @@ from yeto.trainer.backends.fsdp2.ulysses import SlicedRow
 from yeto.trainer.backends.fsdp2.vision import RowImages
 from yeto.trainer.packing import MicroBatch
 
-_BAND_ELEMENTS = 1 << 20
+_BAND_ELEMENTS = 1 << 18
+
+
+def _scaled(logits: torch.Tensor, scale: float) -> torch.Tensor:
+    return logits.float() if scale == 1 else logits.float() * scale
 
 
 class _Scores(torch.autograd.Function):
@@ -32,7 +37,7 @@ class _Scores(torch.autograd.Function):
     def forward(ctx: Any, logits: torch.Tensor, targets: torch.Tensor, scale: float, of_entropy: bool) -> torch.Tensor:
         scores = logits.new_empty(2, len(logits), dtype=torch.float32)
         for band in _Scores._bands(logits):
-            logprobs = (logits[band].float() * scale).log_softmax(-1)
+            logprobs = _scaled(logits[band], scale).log_softmax(-1)
             scores[0, band] = logprobs.gather(1, targets[band, None])[:, 0]
             scores[1, band] = -logprobs.exp().mul_(logprobs).sum(-1)
         ctx.save_for_backward(logits, targets, scores)
@@ -46,7 +51,7 @@ class _Scores(torch.autograd.Function):
         by_logprob, by_entropy = (gradients[0] * ctx.scale)[:, :, None]
         result = torch.empty_like(logits)
         for band in _Scores._bands(logits):
-            scaled = logits[band].float() * ctx.scale
+            scaled = _scaled(logits[band], ctx.scale)
             pull = by_logprob[band]
             if ctx.of_entropy:
                 pull = pull + by_entropy[band] * (scaled.log_softmax(-1) + scores[1, band, None])
@@ -58,7 +63,14 @@ class Scorer(torch.nn.Module):
     """FSDP's root, so that the head's weights are whole while it runs."""
 
     def __init__(
-        self, model: Any, *, packed: bool, sequence_group: Any, entropy_gradient: bool, kernels: Kernels | None = None
+        self,
+        model: Any,
+        *,
+        packed: bool,
+        sequence_group: Any,
+        entropy_gradient: bool,
+        kernels: Kernels | None = None,
+        keeps_logits: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
@@ -66,6 +78,7 @@ class Scorer(torch.nn.Module):
         self.row_images = RowImages(model) if packed and hasattr(model.config, "vision_config") else None
         self._masks = NO_MASKS if packed and adapt_to_packed_rows(model) else None
         self._kernels = kernels
+        self._keeps_logits = keeps_logits
         self._group = sequence_group
         self._entropy_gradient = entropy_gradient
         text = model.config.get_text_config()
@@ -129,6 +142,7 @@ class Scorer(torch.nn.Module):
             scores: torch.Tensor = _Scores.apply(logits, wanted, *how)  # type: ignore[no-untyped-call]
             return scores
 
-        # The last chunk's gradient comes first, so only its logits are worth keeping.
+        # The last chunk's gradient comes first, so its logits are always worth keeping.
         *others, last = zip(hidden.split(LOGIT_CHUNK), targets.split(LOGIT_CHUNK), strict=True)
-        return torch.cat([*(recomputed(chunk, *arguments) for arguments in others), chunk(*last)], dim=1)
+        earlier = chunk if self._keeps_logits else functools.partial(recomputed, chunk)
+        return torch.cat([*(earlier(*arguments) for arguments in others), chunk(*last)], dim=1)

@@ -1,6 +1,7 @@
 """FSDP2, applied to a model from outside."""
 
 import itertools
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -54,6 +55,8 @@ def shard_by_layer(root: torch.nn.Module, model: Any, ranks: Ranks, settings: Tr
 
 def shard_parameters(root: torch.nn.Module, model: Any, ranks: Ranks, settings: Trainer) -> None:
     """Along the first dimension, since a row's scale needs the whole row. The parameters stay on the meta device."""
+    if ranks.world == 1 and settings.offload != "full":  # FSDP would only copy each layer and its gradient
+        return
     device = ranks.device
     widens = settings.reduce_dtype == "fp32" and ranks.world > 1
     # Rotary tables keep the dtype that the model gave them.
@@ -91,9 +94,17 @@ def allocate_shards(root: torch.nn.Module, model: Any, ranks: Ranks, settings: T
     """Give the parameters memory, and no values yet."""
     place = ranks.device.place
     buffers = dict(model.named_buffers())
+    unsharded = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if not isinstance(parameter, DTensor):
+            unsharded[parameter].append(name)
+
     root.to_empty(device=HOST if settings.offload == "full" else place)
     for name, buffer in buffers.items():
         _set_tensor(model, name, buffer.to(place))
-    for name, parameter in list(model.named_parameters()):
-        if not isinstance(parameter, DTensor):  # FSDP would not bring it back from the host
-            _set_tensor(model, name, torch.nn.Parameter(parameter.detach().to(place), parameter.requires_grad))
+    # FSDP would not bring these back from the host, and `to_empty` has undone their ties.
+    for names in unsharded.values():
+        empty = model.get_parameter(names[0])
+        parameter = torch.nn.Parameter(empty.detach().to(place), empty.requires_grad)
+        for name in names:
+            _set_tensor(model, name, parameter)
