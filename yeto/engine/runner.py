@@ -8,11 +8,11 @@ from yeto.engine.batch import Batch, Request
 
 
 class Runner:
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, thread: ThreadPoolExecutor | None = None) -> None:
         self.batch = batch
         self.paused = False
         self._frozen = False
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = thread or ThreadPoolExecutor(1)
         self._changed = asyncio.Condition()
         self._in_flight = 0
 

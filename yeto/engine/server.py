@@ -6,6 +6,7 @@ import random
 import time
 import uuid
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -49,14 +50,17 @@ class Server:
         self.max_length = max_length
         config = read_config(folder)
         packed = is_packable(config)
-        self.served = ServedModel(folder, device, packed=packed)
+        # Each thread that computes gets its own OpenMP team. With two, OpenMP sees more threads than cores, and puts
+        # them to sleep after every operator, which halves the speed of decoding.
+        torch_thread = ThreadPoolExecutor(1)
+        self.served = torch_thread.submit(ServedModel, folder, device, packed=packed).result()
         self.chats = ChatReader(
             folder, device.compute_dtype, sees="vision_config" in config, image_options=image_options
         )
         self.tokenizer = self.chats.tokenizer
         self.stop_tokens = {*stop_tokens(folder), self.tokenizer.eos_token_id} - {None}
         batch_class = Batch if packed else PlainBatch
-        self.runner = Runner(batch_class(self.served.model, device.place, max_sequences))
+        self.runner = Runner(batch_class(self.served.model, device.place, max_sequences), torch_thread)
 
     def application(self) -> web.Application:
         routes: dict[tuple[str, str], Route] = {
