@@ -52,9 +52,8 @@ def sampler_plan(
         engines = _vllm_replicas(island, member, facts, shape, argv, reload != "restart")
     else:
         reload = island.engine.reload or "in-place"
-        engines = [EnginePlan(argv=["{python}", "-m", "yeto.engine", *common], env=island.engine.env)] * len(
-            member.cards
-        )
+        variables = _sharing_cores(member, job) | island.engine.env
+        engines = [EnginePlan(argv=["{python}", "-m", "yeto.engine", *common], env=variables)] * len(member.cards)
     return WorkerPlan(
         island=island.name,
         argv=["{python}", "-m", "yeto.sampler"],
@@ -63,6 +62,14 @@ def sampler_plan(
         reload=reload,
         context=length,
     )
+
+
+def _sharing_cores(member: Member, job: Job) -> dict[str, str]:
+    """While a trainer computes on the same cores, an engine's idle thread must sleep at once, and not spin."""
+    node = member.node
+    beside_trainer = node.is_local or len(node.shares) > 1
+    overlaps = job.rollout.staleness >= 1 and beside_trainer
+    return {"GOMP_SPINCOUNT": "100"} if overlaps and "GOMP_SPINCOUNT" not in node.env else {}
 
 
 def _reload(island: Island, shape: ReplicaShape, format: Format, facts: NodeFacts) -> Reload:
