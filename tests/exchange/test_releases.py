@@ -8,13 +8,14 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.models import rewrite
+from tests.support.models import rewrite, tensors_of
 from yeto.errors import BadInput
 from yeto.exchange.records import Malformed, NewerFormat
 from yeto.exchange.releases import blocks as release_blocks
 from yeto.exchange.releases import codec
 from yeto.exchange.releases.manifest import MANIFEST, Stream, release_name
 from yeto.exchange.releases.mirror import CopyDamaged, Mirror, routes
+from yeto.exchange.releases.patching import PatchingMirror
 from yeto.exchange.releases.publishing import ManifestWriter, upload_share
 from yeto.exchange.releases.requantizer import Recipe, Requantizer
 from yeto.exchange.releases.retention import prune
@@ -242,3 +243,43 @@ def test_follow_can_be_killed_at_any_write_and_ends_with_a_last_pass(trainer, tm
     assert all(file.read_bytes() == (built / file.name).read_bytes() for file in (tmp_path / "converted").iterdir())
     with pytest.raises(BadInput, match="written by a trainer"):
         Requantizer(target, trainer.stream, tmp_path / "scratch", Recipe())
+
+
+def test_a_sampler_holds_one_copy_and_patches_it_where_it_lies(trainer, tmp_path):
+    mirror = PatchingMirror(trainer.stream, tmp_path / "mirror")
+    mirror.commit(mirror.stage(trainer.names[1]))
+    file = mirror.current.folder / "model.safetensors"
+    inode = file.stat().st_ino
+    for before, step in ((1, 2), (2, 5), (5, 6)):
+        staged = mirror.stage(trainer.names[step])
+        assert compare(mirror.current.folder, trainer.checkpoint(before)).identical
+        mirror.commit(staged)
+        assert compare(file.parent, trainer.checkpoint(step)).identical and file.stat().st_ino == inode
+        assert list(mirror.folder.rglob("*.safetensors")) == [file] and not list((mirror.folder / "packs").iterdir())
+        assert staged.copy.digest == staged.copy.manifest.digest
+        old, new = (tensors_of(trainer.checkpoint(number)) for number in (before, step))
+        assert staged.copy.changed == {name for name in new if not new[name].equal(old[name])} != set(new)
+    mirror.verify()
+
+
+def test_a_release_that_would_give_other_bytes_is_never_written(trainer, tmp_path):
+    mirror = PatchingMirror(trainer.stream, tmp_path / "mirror")
+    mirror.commit(mirror.stage(trainer.names[3]))
+    manifest = trainer.stream.manifest(trainer.names[4])
+    files = [file.model_copy(update={"digest": "0"}) for file in manifest.files]
+    key = trainer.stream.key(trainer.names[4], "RELEASE.json")
+    trainer.stream.store.put(key, manifest.model_copy(update={"files": files}).encode())
+    with pytest.raises(Malformed, match="does not match its publisher's digest"):
+        mirror.stage(trainer.names[4])
+    assert compare(mirror.current.folder, trainer.checkpoint(3)).identical
+
+
+@pytest.mark.parametrize("harm", [lambda data: b"rot", lambda data: data[::-1], lambda data: data + b"0", None])
+def test_a_patched_copy_that_rotted_is_repaired_from_the_store(trainer, tmp_path, harm):
+    mirror = PatchingMirror(trainer.stream, tmp_path / "mirror")
+    mirror.commit(mirror.stage(trainer.names[4]))
+    file = mirror.current.folder / "model.safetensors"
+    file.write_bytes(harm(file.read_bytes())) if harm else file.unlink()
+    mirror.commit(mirror.stage(trainer.names[5]))
+    mirror.verify()
+    assert compare(mirror.current.folder, trainer.checkpoint(5)).identical

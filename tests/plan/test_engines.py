@@ -1,17 +1,21 @@
 import json
+import re
 
 import pytest
 import yaml
 
+from tests.support.full_size import GLM, QWEN
 from tests.support.runs import a_job
 from yeto.config.inventory import load_inventory
 from yeto.errors import BadInput
+from yeto.families import target_patterns
 from yeto.hardware.failures import diagnose, signatures
 from yeto.hardware.versions import ascend_mismatches
 from yeto.plan.commands import NodeFacts
 from yeto.plan.engines import sampler_plan
 from yeto.plan.placement import plan_islands
 from yeto.plan.sizes import rough_parameters
+from yeto.plan.vllm_features import routing_notes
 
 DENSE = {"hidden_size": 5120, "num_hidden_layers": 64, "num_attention_heads": 40, "num_key_value_heads": 8}
 DENSE |= {"intermediate_size": 27648, "vocab_size": 152064}
@@ -46,15 +50,16 @@ def flag(engine, name):
 @pytest.mark.parametrize(
     ("config", "node", "format", "width", "reload"),
     [
-        (DENSE, HOPPER, "w8a8", 1, "restart"),
-        (DENSE, HOPPER | {"format": "bf16"}, "bf16", 2, "in-place"),
+        (DENSE, HOPPER | {"engine": {"reload": "restart"}}, "w8a8", 1, "restart"),
+        (DENSE, HOPPER | {"format": "bf16"}, "bf16", 2, "auto"),
+        (DENSE, HOPPER | {"format": "fp8"}, "fp8", 1, "auto"),
         (DENSE, ASCEND | {"engine": {"tensor_parallel": 4, "reload": "auto"}}, "w8a8", 4, "auto"),
-        (MIXTURE, ASCEND, "w4a8", 8, "restart"),
+        (MIXTURE, ASCEND | {"card": "910C", "cards": 16}, "w4a8", 16, "auto"),
     ],
 )
 def test_replicas_are_as_narrow_as_the_model_allows(plans, config, node, format, width, reload):
     found, [plan] = plans(config, node)
-    assert (found, len(plan.engines), plan.reload) == (format, 8 // width, reload)
+    assert (found, len(plan.engines), plan.reload) == (format, node["cards"] // width, reload)
     for engine in plan.engines:
         assert [flag(engine, name) for name in ("--tensor-parallel-size", "--host", "--generation-config")] == [
             str(width),
@@ -65,14 +70,6 @@ def test_replicas_are_as_narrow_as_the_model_allows(plans, config, node, format,
         assert ("--worker-extension-cls" in engine.argv) == (reload == "auto")
         assert (engine.env["VLLM_NO_USAGE_STATS"], engine.env["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
     assert len({engine.first_port // 100 for engine in plan.engines}) == len(plan.engines)
-
-
-@pytest.mark.parametrize(("images", "tools"), [(False, True), (True, False), (True, True)])
-def test_only_tools_beside_images_need_a_recent_vllm(plans, images, tools):
-    job = {"prompts": {"image_options": {"max_pixels": 9}}, "tools": {"functions": ["a.py:f"] * tools}}
-    [engine, *_] = plans(DENSE, HOPPER, job=job, images=images)[1][0].engines
-    assert ("--enable-scale-out" in engine.argv) == (images and tools)
-    assert ('--mm-processor-kwargs {"max_pixels": 9}' in " ".join(engine.argv)) == images
 
 
 def test_a_model_too_large_for_a_node_spans_two(plans):
@@ -100,7 +97,7 @@ def test_ascend_reloads_by_what_its_version_has(plans):
 def test_users_arguments_and_variables_come_last(plans):
     engine = {"args": ["--max-num-seqs 32", "-cc", '{"a": 1}'], "env": {"HCCL_BUFFSIZE": 1024}}
     [engine, *_] = plans(DENSE, ASCEND | {"engine": engine})[1][0].engines
-    assert engine.argv[-4:] == ["--max-num-seqs", "32", "-cc", '{"a": 1}'] and engine.env["HCCL_BUFFSIZE"] == "1024"
+    assert engine.argv[-6:-2] == ["--max-num-seqs", "32", "-cc", '{"a": 1}'] and engine.env["HCCL_BUFFSIZE"] == "1024"
 
 
 @pytest.mark.parametrize(
@@ -113,6 +110,11 @@ def test_users_arguments_and_variables_come_last(plans):
             r"n.yaml:\d+: .*--logprobs-mode, which would change",
         ),
         (HOPPER | {"engine": {"args": ["--override-gen.top_p", "0.9"]}}, "--override-generation-config"),
+        (HOPPER | {"card": "A100", "format": "fp8"}, "needs NVIDIA cards from Ada or Hopper on"),
+        (ASCEND | {"format": "fp8"}, "needs NVIDIA cards"),
+        (HOPPER | {"engine": {"args": ["-sc", '{"rejection_sample_method": "fly"}']}}, "rejection_sample_method fly"),
+        (HOPPER | {"engine": {"args": "-sc.rejection_sample_method=synthetic"}}, "rejection_sample_method synthetic"),
+        (ASCEND | {"engine": {"args": "--additional-config {a"}}, "must be followed by a JSON object"),
         (HOPPER | {"engine": {"args": "-tp 2"}}, "Use `tensor_parallel`"),
         (HOPPER | {"engine": {"env": {"VLLM_SERVER_DEV_MODE": 0}}}, "is yeto's to set"),
         (HOPPER | {"engine": {"tensor_parallel": 3}}, "may be 1 x 1, 2 x 1"),
@@ -151,3 +153,118 @@ def test_a_real_cause_comes_before_a_peers_timeout():
     assert diagnose("Watchdog caught collective operation timeout\nhbm Multi-bit ECC error").kind == "card"
     assert diagnose("all is well") is None
     assert all(diagnose(text) is each for each in signatures() for text in each.text)
+
+
+A3 = ASCEND | {"card": "910C", "cards": 16}
+V2_RUNNER = {"engine": {"env": {"VLLM_USE_V2_MODEL_RUNNER": 1}}}
+
+
+def first_engine(planned):
+    return planned[1][0].engines[0]
+
+
+@pytest.mark.parametrize(
+    ("config", "node", "version", "job", "message"),
+    [
+        (DENSE, ASCEND, "0.30.0", {"rollout": {"temperature": 0.7}}, "log-probs ignore rollout.temperature"),
+        (DENSE, ASCEND, "0.23.0", {}, "does not load w8a8. Use 0.24"),
+        (DENSE, HOPPER, "0.18.0", {}, "does not load w8a8. Use 0.24"),
+        (GLM, A3, "0.27.1rc1", {}, "does not know GLM-5.3"),
+        (QWEN, A3, "0.30.0", {"trainer": {"replay_routing": True}}, "only with VLLM_USE_V2_MODEL_RUNNER=1"),
+    ],
+)
+def test_what_a_version_gets_wrong_is_refused(plans, config, node, version, job, message):
+    with pytest.raises(BadInput, match=message):
+        plans(config, node, job=job, vllm=version, vllm_ascend=version)
+    assert plans(config, node, job=job, vllm="0.35.0", vllm_ascend="0.35.0rc1")
+
+
+def test_int4_experts_must_fit_before_they_are_packed(plans):
+    with pytest.raises(BadInput, match="while it loads them"):
+        plans(GLM, ASCEND | {"card": "910B4"})
+    with pytest.raises(BadInput, match="while it loads them"):
+        plans(GLM, ASCEND | {"cards": 4})
+    engine = first_engine(plans(GLM, ASCEND))
+    assert (flag(engine, "--gpu-memory-utilization"), engine.env["HCCL_BUFFSIZE"]) == ("0.84", "1024")
+    assert "HCCL_BUFFSIZE" in diagnose("HCCL_BUFFSIZE is too SMALL, maxBs = 512").remedy
+
+
+def test_glms_dense_mlps_are_targeted_by_their_fused_name_too():
+    for name in ("model.layers.0.mlp.gate_up_proj", "model.layers.5.mlp.shared_experts.gate_up_proj"):
+        assert any(re.match(pattern, name) for pattern in target_patterns(GLM, "w8a8"))
+        assert not any(re.match(pattern, name) for pattern in target_patterns(GLM, "w4a8"))
+
+
+@pytest.mark.parametrize("card", ["B200", "GB10"])
+def test_blackwell_defaults_to_fp8_and_avoids_the_int8_kernel_that_it_lacks(plans, card):
+    assert plans(DENSE, HOPPER | {"card": card})[0] == "fp8"
+    assert (
+        "Cutlass" in first_engine(plans(DENSE, HOPPER | {"card": card, "format": "w8a8"})).env["VLLM_DISABLED_KERNELS"]
+    )
+    assert "VLLM_DISABLED_KERNELS" not in first_engine(plans(DENSE, HOPPER)).env
+
+
+@pytest.mark.parametrize(
+    ("config", "version", "arguments", "reload", "has_rl_mode"),
+    [
+        (QWEN, "0.26.0", "", "auto", False),
+        (QWEN, "0.27.1", "", "auto", True),
+        (QWEN | {"index_topk": 2048}, "0.27.1", "", "restart", False),
+        (GLM, "0.30.0", "", "restart", False),
+        (GLM, "0.35.0", "", "auto", True),
+        (GLM, "0.35.0", "--enable-eplb", "restart", False),
+    ],
+)
+def test_ascend_changes_weights_in_place_where_its_version_can(plans, config, version, arguments, reload, has_rl_mode):
+    _, [plan] = plans(config, A3 | {"engine": {"args": arguments}}, vllm_ascend=version)
+    engine = plan.engines[0]
+    assert (plan.reload, "rl_config" in engine.argv[-1]) == (reload, has_rl_mode)
+    assert ("VLLM_ASCEND_ENABLE_NZ" in engine.env) == (version == "0.26.0")
+
+
+@pytest.mark.parametrize("arguments", [["--additional-config", '{"a": 1}'], ['--additional_config={"a": 1}']])
+def test_rl_mode_joins_the_inventorys_own_additional_config(plans, arguments):
+    engine = first_engine(plans(DENSE, ASCEND | {"engine": {"args": arguments}}))
+    assert json.loads(engine.argv[-1]) == {"a": 1, "rl_config": {"enabled": True}}
+
+
+def test_a_replica_across_nodes_changes_in_place_and_has_one_api_server(plans):
+    _, workers = plans(MIXTURE, ASCEND | {"format": "w8a8"}, nodes=2)
+    assert [(worker.reload, "--api-server-count" in worker.engines[0].argv) for worker in workers] == [
+        ("auto", True),
+        ("auto", False),
+    ]
+
+
+@pytest.mark.parametrize(("images", "version"), [(False, "0.35.0"), (True, "0.35.0"), (True, "0.30.0")])
+def test_images_go_on_after_an_interruption_and_a_job_without_any_loads_no_tower(plans, images, version):
+    _, [plan] = plans(QWEN, HOPPER, job={"prompts": {"image_options": {"max_pixels": 9}}}, images=images, vllm=version)
+    argv = plan.engines[0].argv
+    assert ("--enable-scale-out" in argv) == plan.abilities.continues_images == (images and version == "0.35.0")
+    assert ('--mm-processor-kwargs {"max_pixels": 9}' in " ".join(argv)) == images != ("--language-model-only" in argv)
+
+
+def test_ascend_captures_decode_graphs_only_keeps_its_cache_and_may_speculate(plans):
+    engine = first_engine(plans(DENSE, ASCEND | {"engine": {"args": ["--speculative-config", '{"method": "mtp"}']}}))
+    assert "FULL_DECODE_ONLY" in flag(engine, "--compilation-config") and engine.env["VLLM_CACHE_ROOT"]
+    assert (
+        "--compilation-config" not in first_engine(plans(DENSE, ASCEND | {"engine": {"args": "--enforce-eager"}})).argv
+    )
+
+
+@pytest.mark.parametrize(
+    ("node", "version", "is_old_runner"),
+    [(A3, "0.30.0", True), (A3 | V2_RUNNER, "0.30.0", False), (A3, "0.35.0", False)],
+)
+def test_ascends_old_runner_gets_one_seed_a_start_and_is_not_asked_for_routes(plans, node, version, is_old_runner):
+    _, [plan] = plans(QWEN, node, vllm_ascend=version)
+    argv = plan.engines[0].argv
+    assert ("{seed}" in argv) == is_old_runner != plan.abilities.takes_seeds
+    assert ("--enable-return-routed-experts" in argv) == plan.abilities.reports_routes != is_old_runner
+
+
+def test_the_plan_says_why_an_islands_routing_is_not_replayed(plans, tmp_path):
+    _, [plan] = plans(QWEN, HOPPER | {"engine": {"args": "--no_enable_prefix_caching"}})
+    islands = load_inventory(tmp_path / "n.yaml").samplers
+    assert routing_notes(islands, a_job(), QWEN) == {"s": "`engine.args` has no-enable-prefix-caching"}
+    assert not plan.abilities.reports_routes and routing_notes(islands, a_job(), DENSE) == {}

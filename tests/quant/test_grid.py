@@ -11,6 +11,7 @@ from tests.support.models import reference_grid
 from yeto.modeling import grid as torch_grid
 from yeto.modeling.arrays import to_numpy, to_torch
 from yeto.quant.api import quantize_rows
+from yeto.quant.grid import FP8
 from yeto.quant.tensor_file import BF16
 from yeto.quant.weights import Fold, _folded
 
@@ -58,7 +59,25 @@ def test_bf16_division_equals_compressed_tensors(values, bits):
     assert same(native(values, bits, "bf16"), (quantize(values, scale, zero, arguments, dtype=torch.int8), scale))
 
 
-@given(matrices(), st.sampled_from([4, 8]), st.sampled_from(["fp32", "bf16"]), st.integers(0, 8), st.integers(1, 8))
+@given(matrices())
+def test_fp8_equals_compressed_tensors(values):
+    arguments = QuantizationArgs(num_bits=8, type="float", symmetric=True, strategy="channel")
+    scale, _ = calculate_qparams(values.amin(1, keepdim=True), values.amax(1, keepdim=True), arguments)
+    theirs = quantize(values, scale, None, arguments, dtype=torch.float8_e4m3fn)
+    codes, scales = native(values, FP8, "bf16")
+    assert same((codes, scales), (theirs.view(torch.int8), scale))
+    assert torch_grid.dequantize(codes, scales, torch.float32, FP8).equal(theirs.float() * scale.float())
+
+
+def test_fp8_activations_are_rounded_as_torch_rounds_them():
+    values = torch.randn(50, 300, generator=torch.Generator().manual_seed(0)) ** 5
+    scales = values.abs().amax(1, keepdim=True) / 448
+    assert torch_grid.round_activations(values, FP8).equal((values / scales).to(torch.float8_e4m3fn).float() * scales)
+
+
+@given(
+    matrices(), st.sampled_from([4, 8, FP8]), st.sampled_from(["fp32", "bf16"]), st.integers(0, 8), st.integers(1, 8)
+)
 def test_torch_and_any_slice_of_rows_equal_the_kernel(values, bits, divide, start, count):
     whole, rows = native(values, bits, divide), slice(start, start + count)
     assert same(torch_grid.quantize_rows(values, bits, divide), whole)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from compressed_tensors.quantization import QuantizationConfig
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,8 @@ from hypothesis import strategies as st
 from tests.support.cli import yeto, yeto_json
 from tests.support.models import MIXTURES, load_reference, reference_grid, rewrite, tensors_of
 from yeto.errors import BadInput, YetoError
+from yeto.modeling.devices import Device
+from yeto.modeling.serving import ServedModel
 from yeto.quant import writer
 from yeto.quant.api import compare, requant
 from yeto.quant.checkpoint import INDEX
@@ -303,3 +306,13 @@ def test_requant_needs_no_torch(source, tmp_path):
     assert "is complete" in subprocess.check_output(
         [sys.executable, "-c", script, "quant", "requant", source, tmp_path / "out"], text=True
     )
+
+
+def test_compressed_tensors_loads_an_fp8_checkpoint_as_yeto_serves_it(tiny, tmp_path):
+    done = yeto_json("quant", "requant", tiny("llama"), tmp_path / "fp8", "--scheme", "fp8")
+    tokens = torch.arange(40)[None]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8", dtype=torch.float32)(tokens).logits
+    served = ServedModel(tmp_path / "fp8", Device(torch.device("cpu"), torch.float32), packed=False).model
+    exact = load_reference(tiny("llama"))(tokens).logits
+    assert done["scheme"] == "fp8" and tensors_of(tmp_path / "fp8")["model.layers.0.mlp.up_proj.weight"].itemsize == 1
+    assert (served(tokens).logits - theirs).norm() < 0.5 * (exact - theirs).norm()

@@ -40,12 +40,12 @@ def functions(tmp_path):
 async def test_tool_tokens_are_masked_and_a_slow_tool_holds_up_only_its_episode(tmp_path, functions):
     fake, asks = FakeVllm(tmp_path), call("calculate", expression="3+4")
     script = [["it came", "late"], ["user:slow", call("wait_for", path=f"{tmp_path}/go")], ["user:loop", asks]]
-    fake.order(script=[*script, ["<tool_response>\n7", "It is 7"], ["user:3+4", asks]])
+    fake.order(routes=True, script=[*script, ["<tool_response>\n7", "It is 7"], ["user:3+4", asks]])
     limits = {
         "rollout": {"max_new_tokens": 500, "max_prompt_tokens": 2000},
         "tools": {"functions": functions, "max_turns": 2},
     }
-    async with a_bench(fake.plan, context=4000, **limits) as bench:
+    async with a_bench(fake.plan, context=4000, abilities={"reports_routes": True}, **limits) as bench:
         await bench.swap(fake.release(0))
         slow = bench.group("slow")
         group = await bench.group()
@@ -57,6 +57,7 @@ async def test_tool_tokens_are_masked_and_a_slow_tool_holds_up_only_its_episode(
         ]
         assert by_mask == ["\nuser:<tool_response>\n7\n</tool_response>\0\nassistant:", f"{asks}\0It is 7\0"]
         assert (answer.reward, answer.tool_turns, answer.releases) == (1, 1, [(0, len(answer.tokens))])
+        assert answer.routes.experts()[:, 0, 0].tolist() == answer.tokens[:-1]
         assert (await bench.group("loop")).answers[0].tool_turns == 2
         (tmp_path / "go").touch()
         assert (await slow).answers[0].text.endswith("late")

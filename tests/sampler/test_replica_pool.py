@@ -1,16 +1,20 @@
 """The replicas against a stand-in that fails in each of vLLM's known ways."""
 
 import asyncio
+import dataclasses
 import signal
 
 import psutil
 import pytest
 
 from tests.support.fleets import FakeVllm, a_bench
+from yeto.sampler import client
 from yeto.sampler.client import WrongReply
 from yeto.sampler.process import CannotStart, point
 from yeto.sampler.replica import ProbeMissed
+from yeto.sampler.temperature import IgnoresTemperature
 from yeto.sampler.weight_updater import rest_after
+from yeto.sampler.weight_updates.in_place import InPlace
 from yeto.sampler.weight_updates.reload import Reload
 from yeto.sampler.weight_updates.restart import Restart
 
@@ -62,30 +66,6 @@ async def test_a_release_that_loads_wrongly_serves_nothing_and_is_reported_with_
         with pytest.raises(ProbeMissed):
             await waiting
     assert not fake.events("seed")
-
-
-@pytest.mark.parametrize(("fault", "starts"), [(None, 2), ("drifts", 4), ("nan", 4)])
-async def test_auto_keeps_the_hot_path_only_if_it_scores_like_a_cold_engine(fake, fault, starts):
-    """A drift of 0.1 passes the probe, and is still not what a cold engine gives."""
-    fake.order(reload=fault)
-    async with a_bench(fake.plan, "auto") as bench:
-        for step in range(4):
-            await bench.swap(fake.release(step))
-            assert logprobs_of(await bench.group()) == {-2 - step}
-    assert len(fake.events("start")) == starts and set(fake.events("rpc")) == {"rpc yeto_reload"}
-
-
-async def test_replicas_restart_one_at_a_time_while_the_other_samples(fake):
-    async with a_bench(fake.plan, "restart", replicas=2) as bench:
-        await bench.swap(fake.release(0))
-        swapping, served = asyncio.ensure_future(bench.swap(fake.release(1))), []
-        while not swapping.done():
-            served += logprobs_of(await bench.group())
-            assert any(slot.serving for slot in bench.replica_pool._slots)
-        assert (
-            served == sorted(served, reverse=True) and set(served) == {-2, -3} and 0 < bench.replica_pool.swap_share < 1
-        )
-    assert not fake.events("rpc")
 
 
 async def test_an_interrupted_answer_goes_on_and_each_token_keeps_its_release(fake):
@@ -164,7 +144,7 @@ def test_a_slow_swap_earns_a_rest():
     assert (rest_after(1), rest_after(60)) == (0, 240)
 
 
-@pytest.mark.parametrize("update", [Restart(), Reload()], ids=["restart", "reload"])
+@pytest.mark.parametrize("update", [Restart(), Reload(), InPlace()], ids=["restart", "reload", "in-place"])
 async def test_every_way_of_updating_leaves_the_engine_on_the_new_weights(fake, update):
     async with a_bench(fake.plan) as bench:
         await bench.swap(fake.release(0))
@@ -174,3 +154,139 @@ async def test_every_way_of_updating_leaves_the_engine_on_the_new_weights(fake, 
         point(replica._link, release.folder)
         await update.apply(replica, release)
         assert await replica.client.score(release.manifest.probe.tokens) == release.manifest.probe.logprobs
+
+
+@pytest.mark.parametrize(
+    ("fault", "failure"),
+    [
+        (None, None),
+        ("does nothing", "generated the same with every weight altered"),
+        ("drifts", "it generated something else"),
+        ("nan", "Out of range float"),
+    ],
+)
+async def test_weights_change_in_place_only_once_that_is_proved(fake, fault, failure):
+    """A drift of 0.1 passes the probe, and is still not what a cold engine gives."""
+    fake.order(reload=fault)
+    async with a_bench(fake.plan, "auto") as bench:
+        for step in range(3):
+            await bench.swap(fake.release(step))
+            assert logprobs_of(await bench.group()) == {-2 - step}
+        [replica] = bench.replica_pool.replicas
+    assert failure in replica.proof_failure if failure else replica.proof_failure is None
+    assert (len(fake.events("start")), len(fake.events("rpc yeto_update"))) == ((4, 0) if fault else (1, 2))
+    assert not replica.restarts
+
+
+async def test_only_the_layers_that_changed_are_loaded(fake):
+    changed = {
+        "model.layers.10.mlp.experts.3.up_proj.weight",
+        "model.layers.9.input_layernorm.weight",
+        "lm_head.weight",
+    }
+    async with a_bench(fake.plan, "auto") as bench:
+        await bench.swap(fake.release(0))
+        second = fake.release(1)
+        await bench.swap(dataclasses.replace(second, changed=frozenset(changed)))
+        await bench.swap(dataclasses.replace(second, changed=frozenset()))
+    assert fake.events("units") == ['units ["layer 00009", "layer 00010", "rest"]']
+
+
+@pytest.mark.parametrize("reload", ["auto", "restart"])
+async def test_all_replicas_change_at_once(fake, reload):
+    async with a_bench(fake.plan, reload, replicas=3) as bench:
+        await bench.swap(fake.release(0))
+        fake.order(reload_s=0.3)
+        swapping = asyncio.ensure_future(bench.swap(fake.release(1)))
+        most_loading = 0
+        while not swapping.done():
+            most_loading = max(most_loading, sum(slot.is_loading for slot in bench.replica_pool._slots))
+            await asyncio.sleep(0.01)
+        assert most_loading == 3 and logprobs_of(await bench.group()) == {-3}
+        assert len(bench.replica_pool.pauses_s) == 3 and min(bench.replica_pool.pauses_s) >= 0.3
+
+
+async def test_replicas_sample_while_the_files_change_and_none_starts_on_them_meanwhile(fake):
+    async with a_bench(fake.plan, "auto") as bench:
+        await bench.swap(fake.release(0))
+
+        async def write_files():
+            assert logprobs_of(await bench.group()) == {-2}
+            engine_of(bench).kill()
+            while bench.replica_pool.replicas[0].process:
+                await asyncio.sleep(0.02)
+            await asyncio.sleep(0.5)
+            assert bench.replica_pool.replicas[0].process is None
+
+        await bench.swap(fake.release(1), write_files)
+        assert logprobs_of(await bench.group()) == {-3}
+
+
+async def test_an_engine_that_maps_its_files_is_idle_while_they_change(fake):
+    fake.order(token_s=0.05)
+    async with a_bench(fake.plan, abilities={"maps_files": True}, rollout={"max_new_tokens": 30}) as bench:
+        await bench.swap(fake.release(0))
+        running = bench.group()
+        while not fake.events("seed"):
+            await asyncio.sleep(0.01)
+
+        async def write_files():
+            before = await bench.replica_pool.replicas[0].client.tokens_processed()
+            await asyncio.sleep(0.3)
+            assert await bench.replica_pool.replicas[0].client.tokens_processed() == before
+
+        await bench.swap(fake.release(1), write_files)
+        assert logprobs_of(await running) == {-2, -3}
+
+
+async def test_a_request_that_meets_a_pause_is_sent_again_and_is_no_fault(fake, monkeypatch):
+    fake.order(unavailable=5)
+    async with a_bench(fake.plan) as bench:
+        await bench.swap(fake.release(0))
+        assert (await bench.group()).answers and not bench.replica_pool.replicas[0].restarts
+        monkeypatch.setattr(client, "UNAVAILABLE_S", 0.1)
+        fake.order(unavailable=10**6)
+        assert "answered 503" in (await bench.group()).dropped
+
+
+async def test_an_engine_whose_logprobs_ignore_the_temperature_is_refused(fake):
+    async with a_bench(fake.plan, rollout={"temperature": 0.7}) as bench:
+        await bench.swap(fake.release(0))
+    fake.order(ignores_temperature=True)
+    async with a_bench(fake.plan, rollout={"temperature": 0.7}) as bench:
+        with pytest.raises(IgnoresTemperature, match=r"Set rollout\.temperature to 1"):
+            await bench.swap(fake.release(1))
+
+
+async def test_an_interrupted_answer_keeps_the_routes_that_each_input_first_got(fake):
+    fake.order(token_s=0.05, routes=True)
+    async with a_bench(fake.plan, abilities={"reports_routes": True}, rollout={"max_new_tokens": 30}) as bench:
+        await bench.swap(fake.release(0))
+        running = bench.group()
+        while not fake.events("seed"):
+            await asyncio.sleep(0.01)
+        await bench.swap(fake.release(1))
+        group = await running
+    assert group.prompt_routes.experts()[:, 0].tolist() == [[token, 202] for token in group.prompt_tokens]
+    for answer in group.answers:
+        # An input was run by the release that drew the token after it.
+        expected = [[token, 200 - logprob] for token, logprob in zip(answer.tokens, answer.logprobs[1:], strict=False)]
+        assert len(answer.releases) == 2 and answer.routes.experts()[:, 0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("orders", "message"), [({}, "no routed experts"), ({"routes": True, "rows_lost": 1}, "shape")]
+)
+async def test_routes_that_never_arrive_or_are_a_token_off_end_the_worker(fake, orders, message):
+    fake.order(**orders)
+    async with a_bench(fake.plan, abilities={"reports_routes": True}) as bench:
+        await bench.swap(fake.release(0))
+        with pytest.raises(WrongReply, match=message):
+            await bench.group()
+
+
+async def test_an_engine_that_is_slow_with_seeds_gets_none(fake):
+    async with a_bench(fake.plan, abilities={"takes_seeds": False}) as bench:
+        await bench.swap(fake.release(0))
+        await bench.group()
+    assert fake.events("seed") == ["seed None n 2"]

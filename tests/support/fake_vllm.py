@@ -5,6 +5,8 @@ that FAKE_VLLM names holds its orders, and is read again for each request. It wr
 """
 
 import asyncio
+import base64
+import io
 import json
 import os
 import subprocess
@@ -35,6 +37,7 @@ def weights_in(folder):
 
 class Server:
     def __init__(self, folder):
+        self.folder = folder
         self.weights, self.state, self.pauses, self.tokens = weights_in(folder), "well", 0, 0
 
     def logprob(self):
@@ -48,6 +51,11 @@ class Server:
         if "prompt_logprobs" in body:
             scores = [{str(token): {"logprob": self.logprob()}} for token in body["prompt"][1:]]
             return {"choices": [{"prompt_logprobs": [None, *scores]}]}
+        if body["temperature"] != 1:
+            tempered = self.logprob() if orders().get("ignores_temperature") else self.logprob() / 2
+            return self.reply(body, [1], [tempered], "length")
+        if note("request") <= orders().get("unavailable", 0):
+            raise web.HTTPServiceUnavailable(text="paused")
         note(f"seed {body['seed']} n {body['n']}")
         said = next((text for cue, text in orders().get("script", []) if cue in self.text(body["prompt"])), None)
         wanted = [*map(ord, said), END] if said else [orders().get("token", ord("7"))] * body["max_tokens"]
@@ -59,7 +67,21 @@ class Server:
         reason = orders().get("finish") or (
             "stop" if tokens[-1] == END else "length" if len(tokens) == body["max_tokens"] else "abort"
         )
+        return self.reply(body, tokens, logprobs, reason)
+
+    def routes(self, body, tokens):
+        """Each input's experts are its own token, and 200 more than the sum of the weights that ran it."""
+        inputs = [*body["prompt"], *tokens][body.get("routed_experts_prompt_start", 0) : -1]
+        import numpy as np  # most starts can do without its tenth of a second
+
+        file = io.BytesIO()
+        rows = [[[token, 200 - round(self.logprob())]] for token in inputs[orders().get("rows_lost", 0) :]]
+        np.save(file, np.array(rows, np.uint16))
+        return base64.b64encode(file.getvalue()).decode()
+
+    def reply(self, body, tokens, logprobs, reason):
         choice = {
+            "routed_experts": self.routes(body, tokens) if orders().get("routes") else None,
             "text": self.text(tokens).rstrip("\0"),
             "finish_reason": reason,
             "logprobs": {"token_logprobs": logprobs},
@@ -72,13 +94,20 @@ class Server:
 
     async def rpc(self, body):
         note(f"rpc {body['method']}")
-        folder, fault = body["kwargs"]["weights_path"], orders().get("reload")
+        folder, fault = body["kwargs"].get("weights_path", self.folder), orders().get("reload")
+        await asyncio.sleep(orders().get("reload_s", 0))
+        if "units" in body["kwargs"]:
+            note(f"units {body['kwargs']['units']}")
+        if fault == "does nothing":
+            return {"results": [None]}
         if fault == "no such path":
             raise web.HTTPInternalServerError(text="not found")
         if fault == "wrong shape":
             self.state = "doomed"
             raise web.HTTPInternalServerError(text="exceeds dimension size")
         loaded = weights_in(folder)
+        if body["method"] == "yeto_load_altered":
+            loaded = {name: 2 * value for name, value in loaded.items()}
         self.weights = {name: loaded.get(name, 0.0) + 0.05 * (fault == "drifts") for name in self.weights}
         self.state = fault if fault in ("noise", "nan") else "well"
         return {"results": [None]}

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.runs import a_job
-from yeto.exchange.assignment import EnginePlan
+from yeto.exchange.assignment import EngineAbilities, EnginePlan
 from yeto.exchange.prompts import Row
 from yeto.exchange.releases.manifest import Manifest, Probe
 from yeto.exchange.releases.mirror import LocalRelease
@@ -65,27 +65,30 @@ class Bench:
             self.running.result()
         return task.result()
 
-    def swap(self, copy):
-        return self.guarded(self.replica_pool.swap_to(copy))
+    def swap(self, copy, write_files=None):
+        return self.guarded(self.replica_pool.swap_to(copy, write_files))
 
     def group(self, prompt="3+4", number=0, answers=2, oldest=0, images=()):
         IMAGES.update(stored := {hashlib.sha256(each).hexdigest(): each for each in images})
         messages = [{"role": "user", "content": prompt}]
         row = Row(messages=messages, ground_truth=7, data_source="sums", images=list(stored))
+        sampling = Sampling(answers, 1.0, keeps_routes=self.rollout_context.abilities.reports_routes)
         return asyncio.ensure_future(
-            self.guarded(Rollout(self.rollout_context, row, Sampling(answers, 1.0), number, oldest).group(0))
+            self.guarded(Rollout(self.rollout_context, row, sampling, number, oldest).group(0))
         )
 
 
 @contextlib.asynccontextmanager
-async def a_bench(plan, reload="in-place", replicas=1, hang_s=60, context=512, **job):
+async def a_bench(plan, reload="in-place", replicas=1, hang_s=60, context=512, abilities=None, **job):
+    abilities = EngineAbilities(**abilities or {})
     job = a_job(**{"rollout": {"max_new_tokens": 8}, **job})
     async with engine_session() as session:
-        settings, links = Settings(reload, job.release.tolerance("bf16"), hang_s), tempfile.TemporaryDirectory()
-        own = [Replica(plan, settings, session, Path(links.name, str(number))) for number in range(replicas)]
-        replica_pool = ReplicaPool(own, interrupts=job.rollout.partial)
+        settings = Settings(reload, job.release.tolerance("bf16"), hang_s, temperature=job.rollout.temperature)
+        links = tempfile.TemporaryDirectory()
+        own = [Replica(plan, settings, session, Path(links.name, "engine")) for _ in range(replicas)]
+        replica_pool = ReplicaPool(own, interrupts=job.rollout.partial, maps_files=abilities.maps_files)
         rollout_context = RolloutContext(
-            job, context, replica_pool, Rewards(job, {}), Prompter(job, ToolRunner(job, {})), IMAGES.get
+            job, context, replica_pool, Rewards(job, {}), Prompter(job, ToolRunner(job, {})), IMAGES.get, abilities
         )
         running = asyncio.create_task(replica_pool.run())
         try:

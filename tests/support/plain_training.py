@@ -1,8 +1,11 @@
 """One step as verl's formulas read, an answer at a time, on transformers' own model. It shares no code with yeto."""
 
+import contextlib
+import functools
 import math
 import statistics
 
+import numpy as np
 import torch
 
 from tests.support.models import load_reference, reference_grid
@@ -26,7 +29,38 @@ def _put_on_the_grid(model):
         module._apply_gate = lambda values, gate=module._apply_gate: _round_tokens(None, [gate(values)])
 
 
+@contextlib.contextmanager
+def _routed_as_sampled(model, group, answer):
+    """Hands each layer's experts the stored choice, with weights as that family's router defines them."""
+    hooks = []
+    if group.prompt_routes:
+        stored = np.concatenate([routes.experts() for routes in (group.prompt_routes, answer.routes) if routes])
+
+        def replace(layer, experts, inputs):
+            hidden, chosen, _ = inputs
+            chosen = torch.cat([torch.from_numpy(stored[:, layer]).long(), chosen[len(stored) :]])
+            router = model.get_decoder().layers[layer].mlp.gate
+            logits = hidden @ router.weight.T
+            is_sigmoid = hasattr(router, "e_score_correction_bias")
+            weights = (logits.sigmoid() if is_sigmoid else logits.softmax(-1)).gather(1, chosen)
+            config = model.config.get_text_config()
+            weights = weights / weights.sum(1, keepdim=True) if config.norm_topk_prob else weights
+            return hidden, chosen, weights * getattr(config, "routed_scaling_factor", 1)
+
+        for number, layer in enumerate(model.get_decoder().layers):
+            if hasattr(layer.mlp, "experts"):
+                hooks.append(layer.mlp.experts.register_forward_pre_hook(functools.partial(replace, number)))
+    yield
+    for hook in hooks:
+        hook.remove()
+
+
 def _scores(model, group, answer, temperature, images):
+    with _routed_as_sampled(model, group, answer):
+        return _free_scores(model, group, answer, temperature, images)
+
+
+def _free_scores(model, group, answer, temperature, images):
     tokens = torch.tensor([group.prompt_tokens + answer.tokens])
     seen = dict(images[group.images[0]]) if group.images else {}
     if seen and hasattr(model.base_model, "get_rope_index"):
@@ -79,7 +113,9 @@ def plain_step(job, groups, reference=None, images=None):
             loss = loss.clamp(max=-advantage * 3) if advantage < 0 and settings.name != "gspo" else loss
             loss = loss * weight / (mean if settings.normalize_importance else 1) - settings.entropy_bonus * entropy
             if settings.kl_weight:
-                distance = _scores(load_reference(reference), group, answer, temperature, images)[0].detach() - logprobs
+                distance = (
+                    _free_scores(load_reference(reference), group, answer, temperature, images)[0].detach() - logprobs
+                )
                 loss = loss + settings.kl_weight * (distance.exp() - distance - 1)
             divisors = {
                 "token-mean": total,

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -18,6 +19,7 @@ from tests.support.runs import an_answer
 from tools.runs import ROOT
 from yeto.config.job import Job
 from yeto.exchange.releases.blocks import BlockLayout
+from yeto.exchange.routes import Routes
 from yeto.exchange.samples import Group
 from yeto.quant.api import requant
 from yeto.quant.source import Source
@@ -34,12 +36,15 @@ class Case:
     images: bool = False
     bf16: bool = False
     vendor: str = ""
+    routes: bool = False
+    """Whether the samples bring experts of their own. They are random, so the routers would choose others."""
 
 
 SMALL = {"micro_batch_tokens": 20}
 AGAIN = {"activation_checkpointing": True}
 EXPERTS = {"expert_parallel": 2}
 ULYSSES = {"sequence_parallel": 2}
+REPLAY = {"replay_routing": True}
 REJECTION = {"rejection": {"token_k1": [0.4, 1.6]}}
 FAMILIES = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3_moe", "granitemoe", "deepseek_v3")
 ADAPTED = ("deepseek_v32", "glm_moe_dsa", "qwen3_5_moe_text", "qwen3_vl_moe", "glm5_next")
@@ -82,6 +87,10 @@ CASES = {
     "expert-parallel-on-the-grid": Case("qwen2_moe", {**EXPERTS, "match_grid": True, **AGAIN}, ranks=(4,)),
     "all-of-glm": Case("glm5_next", {**EXPERTS, "sequence_parallel": 4, **AGAIN}, ranks=(4,), long=True, images=True),
     "all-of-qwen": Case("transposed qwen3_vl_moe", {**EXPERTS, **ULYSSES, **AGAIN}, ranks=(4,), images=True),
+    # Routing replay.
+    "routes": Case("qwen2_moe", {**REPLAY, **SMALL}, {"kl_weight": 0.5}, ranks=(1,), routes=True),
+    "routes-beside-groups-of-experts": Case("deepseek_v3", {**REPLAY, **AGAIN}, ranks=(2,), routes=True),
+    "routes-under-every-layout": Case("glm5_next", {**REPLAY, **EXPERTS, **ULYSSES, **AGAIN}, ranks=(4,), routes=True),
     # The vendors' calls.
     "nvidia-window": Case("mistral", AGAIN, ranks=(1,), vendor="nvidia"),
     "nvidia-gated-delta-net": Case("qwen3_5_moe_text", ranks=(1,), vendor="nvidia"),
@@ -126,7 +135,22 @@ def groups_for(case):
     for index, (digest, inputs) in zip((0, 3), IMAGES.items() if case.images else (), strict=False):
         prompt = [5, VISION_START, *[IMAGE] * (len(inputs["pixel_values"]) // 4), 6]
         groups[index] = groups[index].model_copy(update={"prompt_tokens": prompt, "images": [digest]})
-    return groups
+    return [*map(with_routes, groups[:-1]), groups[-1]] if case.routes else groups
+
+
+def with_routes(group):
+    """The last answer's routes stop short, as after an interruption."""
+    chance = np.random.default_rng(len(group.prompt_tokens))
+
+    def routes(tokens):
+        return Routes.of(chance.random((tokens, 2, 4)).argsort(-1)[..., :2])
+
+    lengths = [len(answer.tokens) - 1 for answer in group.answers[:-1]] + [2]
+    answers = [
+        answer.model_copy(update={"routes": routes(length)})
+        for answer, length in zip(group.answers, lengths, strict=True)
+    ]
+    return group.model_copy(update={"prompt_routes": routes(len(group.prompt_tokens)), "answers": answers})
 
 
 @pytest.fixture(scope="module")
@@ -273,6 +297,7 @@ def test_each_case_exercises_what_it_is_named_for(results):
     assert (plain - on_grid).norm() > 0.1 * plain.norm()
     assert 0.1 < results("rejection")["rollout_corr/rollout_rs_masked_fraction"] < 0.9
     assert all(0 < results(case)["actor/pg_clipfrac"] < 1 for case in ("two-updates", "gspo"))
+    assert results("routes", 1)["routing/replayed"].item() == pytest.approx(3 * 15 / (4 * 19))
     assert results("images")["model.visual.patch_embed.proj.weight"].norm() > 0
     assert "model.layers.0.mlp.up_proj.weight" not in results("last-layer")
 

@@ -141,7 +141,7 @@ def requant(
     source: str | Path,
     destination: str | Path,
     *,
-    scheme: Literal["w4a8", "w8a8"] | None = None,
+    scheme: Literal["w4a8", "w8a8", "fp8"] | None = None,
     template: str | Path | None = None,
     awq: str | Path | None = None,
     divide: Literal["fp32", "bf16"] = "fp32",

@@ -117,6 +117,10 @@ def certify(
         print_json(report)
         raise typer.Exit(0 if report["ok"] else 1)
     _show_kernels(report.get("kernels", {}))
+    for island in report.get("islands", []):
+        if island.reload:
+            how = "change in place" if island.reload == "in-place" else "change by a restart"
+            show(f"weights on {island.name} {how}. {island.proof_failure or ''}".rstrip())
     for check, passed in report.get("checks", {}).items():
         show(f"{'ok    ' if passed else 'FAILED'}  {check}")
     if not report["ok"]:

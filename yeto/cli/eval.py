@@ -24,7 +24,8 @@ def evaluate(
         str | None, typer.Option(metavar="DIR", help="A folder or a hub name. The default is the job's model.")
     ] = None,
     format: Annotated[
-        str | None, typer.Option("--format", metavar="FORMAT", help="bf16, w8a8 or w4a8. The default is the model's.")
+        str | None,
+        typer.Option("--format", metavar="FORMAT", help="bf16, fp8, w8a8 or w4a8. The default is the model's."),
     ] = None,
     store: StoreOption = None,
     overrides: SetOption = None,

@@ -81,8 +81,21 @@ def _text(report: dict[str, Any], model: str) -> str:
         "cache_gib",
         "longest_sequences",
         "disk_gib",
+        "pause_s",
+        "release_s",
     )
-    header = ("SAMPLER", "FORMAT", "REPLICAS", "CARDS EACH", "WEIGHTS GiB", "KV CACHE GiB", "SEQUENCES", "DISK GiB")
+    header = (
+        "SAMPLER",
+        "FORMAT",
+        "REPLICAS",
+        "CARDS EACH",
+        "WEIGHTS GiB",
+        "KV CACHE GiB",
+        "SEQUENCES",
+        "DISK GiB",
+        "PAUSE S",
+        "RELEASE S",
+    )
     lines = [
         f"{model}: {report['parameters']:,} parameters, {report['trained_parameters']:,} trained, "
         f"on {report['ranks']} ranks, in micro-batches of {report['micro_batch_tokens']:,} tokens",

@@ -13,7 +13,7 @@ from yeto.cli.output import JsonOption, byte_progress, print_json, say, show, si
 from yeto.errors import BadInput, quoted, some
 
 app = typer.Typer(help="Convert, compare and measure checkpoints.", no_args_is_help=True)
-Scheme = Enum("Scheme", {name: name for name in ("w4a8", "w8a8")})  # type: ignore[misc]
+Scheme = Enum("Scheme", {name: name for name in ("w4a8", "w8a8", "fp8")})  # type: ignore[misc]
 Divide = Enum("Divide", {name: name for name in ("fp32", "bf16")})  # type: ignore[misc]
 
 Source = Annotated[str, typer.Argument(metavar="SRC", help="An unquantized checkpoint: a folder or a hub name.")]

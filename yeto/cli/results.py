@@ -131,7 +131,7 @@ def audit(
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN")],
     destination: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    format: Annotated[str, typer.Option("--format", metavar="FORMAT", help="bf16, w8a8 or w4a8.")] = "bf16",
+    format: Annotated[str, typer.Option("--format", metavar="FORMAT", help="bf16, fp8, w8a8 or w4a8.")] = "bf16",
     step: Annotated[int | None, typer.Option(min=0, help="A step that is kept. The default is the newest.")] = None,
     store: StoreOption = None,
     node_inventory: MaybeInventory = None,

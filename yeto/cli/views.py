@@ -65,6 +65,20 @@ def _island_row(each: "IslandStatus", grid: str | None) -> tuple[object, ...]:
     )
 
 
+def _weight_changes(islands: list["IslandStatus"]) -> list[str]:
+    lines = []
+    pauses = [pause for island in islands for pause in island.pauses_s]
+    if pauses:
+        reach = max(island.release_s or 0 for island in islands)
+        lines.append(
+            f"A release reaches the last replica in {reach:.1f} s, and pauses a replica for up to {max(pauses):.1f} s."
+        )
+    unproved = next((island for island in islands if island.proof_failure), None)
+    if unproved:
+        lines.append(f"warning: {unproved.name} restarts its engines for each release. {unproved.proof_failure}")
+    return lines
+
+
 def status_text(status: "Status") -> str:
     """One screen, however many islands there are. Those in trouble come first."""
     islands = sorted(
@@ -95,7 +109,8 @@ def status_text(status: "Status") -> str:
     lines += ["", table(header, (_island_row(island, status.grid) for island in islands[:_SHOWN_ISLANDS]))]
     if len(islands) > _SHOWN_ISLANDS:
         lines.append(f"and {len(islands) - _SHOWN_ISLANDS} more, which --json lists")
-    notes = [status.limit, *(f"warning: {warning}" for warning in status.warnings), status.reason]
+    notes = [*_weight_changes(status.islands), status.limit]
+    notes += [*(f"warning: {warning}" for warning in status.warnings), status.reason]
     if status.dropped:
         notes.append(f"{status.dropped} prompts were dropped or filtered; `yeto rl logs` has the drops' reasons.")
     notes += [f"{island.name}: {island.problem}" for island in islands[:_SHOWN_ISLANDS] if island.problem]

@@ -1,5 +1,6 @@
 """A sampler island's `engine:` settings."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -10,11 +11,11 @@ _LOGPROBS = "would change the log-probs that the trainer relies on. Remove it"
 _OWN = "is yeto's to set. Remove it"
 _REFUSED = {
     **dict.fromkeys(("--logprobs-mode", "--generation-config", "--override-generation-config"), _LOGPROBS),
-    **dict.fromkeys(("--logits-processors", "--speculative-config", "-sc", "--enable-lora"), _LOGPROBS),
-    **dict.fromkeys(("--spec-method", "--spec-model", "--spec-tokens"), _LOGPROBS),
+    **dict.fromkeys(("--logits-processors", "--enable-lora"), _LOGPROBS),
     **dict.fromkeys(("--quantization", "-q", "--dtype", "--load-format", "--tokenizer"), _LOGPROBS),
     **dict.fromkeys(("--model", "--host", "--port", "--uds", "--served-model-name", "--api-key"), _OWN),
-    **dict.fromkeys(("--skip-tokenizer-init", "--worker-extension-cls", "--headless"), _OWN),
+    **dict.fromkeys(("--skip-tokenizer-init", "--worker-extension-cls", "--headless", "--api-server-count"), _OWN),
+    "--enable-return-routed-experts": "has a key in the job. Use trainer.replay_routing",
     "--config": "would hide its settings from this check. List them here",
     "--max-model-len": "follows from rollout.max_prompt_tokens and rollout.max_new_tokens. Set those",
     "--mm-processor-kwargs": "would show the trainer other images than the sampler. Use prompts.image_options",
@@ -24,6 +25,7 @@ _REFUSED = {
     **dict.fromkeys(("--pipeline-parallel-size", "-pp"), "is not supported. Use `data_parallel`"),
 }
 _REFUSED_VARIABLES = ("VLLM_SERVER_DEV_MODE", "VLLM_API_KEY", "VLLM_PORT")
+_LOSSY_SPECULATION = re.compile(r"rejection[-_]sample[-_]method\W+(synthetic|fly)\b")
 
 
 def _harmless(arguments: tuple[str, ...]) -> tuple[str, ...]:
@@ -34,6 +36,9 @@ def _harmless(arguments: tuple[str, ...]) -> tuple[str, ...]:
         refused = flag if flag in _REFUSED else next(iter(begun), None)
         if refused:
             raise ValueError(f"has {refused}, which {_REFUSED[refused]}")
+    lossy = _LOSSY_SPECULATION.search(" ".join(arguments))
+    if lossy:
+        raise ValueError(f"has the rejection_sample_method {lossy[1]}, which {_LOGPROBS}")
     return arguments
 
 
@@ -56,7 +61,7 @@ class Engine(Section):
     memory_share: float | None = Field(default=None, gt=0, le=1)
     """The share of each card's memory for vLLM. The default leaves 15% on Ascend, 10% elsewhere, and 3 GiB at least."""
     reload: Annotated[Literal["restart", "auto"], AnyCase] | None = None
-    """`restart`, or `auto`, which tries reloading in place. By default vLLM restarts for a quantized release only."""
+    """`auto`, the default, changes weights in place once that is proved. `restart` starts the engine afresh."""
     args: Annotated[tuple[Text, ...], BeforeValidator(as_words), AfterValidator(_harmless)] = ()
     """More arguments for `vllm serve`. One that would break the log-probs is refused."""
     env: Annotated[Variables, AfterValidator(_not_ours)] = Field(default_factory=dict)

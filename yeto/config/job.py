@@ -7,10 +7,10 @@ from pydantic import BeforeValidator, Field
 from yeto.config.algorithm import Algorithm
 from yeto.config.schema import AnyCase, OneOrMany, Section, Text, typed, written_as
 
-Format = Annotated[Literal["bf16", "w8a8", "w4a8"], AnyCase]
+Format = Annotated[Literal["bf16", "fp8", "w8a8", "w4a8"], AnyCase]
 Offload = Literal["none", "optimizer", "full"]
 Files = Annotated[Text | Annotated[tuple[Text, ...], Field(min_length=1)], written_as("a path, or a list of paths")]
-PROBE_TOLERANCE: dict[Format, float] = {"bf16": 0.15, "w8a8": 0.5, "w4a8": 0.5}
+PROBE_TOLERANCE: dict[Format, float] = {"bf16": 0.15, "fp8": 0.5, "w8a8": 0.5, "w4a8": 0.5}
 _TRUNCATION = "It would cut the distribution that the log-probs describe, and bias every importance weight. Remove it."
 VERL_NAMES = {
     "staleness_threshold": "rollout.staleness",
@@ -141,6 +141,8 @@ class Trainer(Section):
     """Ranks that share each micro-batch, by Ulysses. Unless it is set, the plan chooses it."""
     expert_parallel: int | None = Field(default=None, ge=1)
     """Ranks among which each layer's experts are divided. Unless it is set, the plan chooses it."""
+    replay_routing: bool | None = None
+    """Train each token with the experts that its sampler chose. The default is on wherever an engine reports them."""
     train_layers: int | None = Field(default=None, ge=1)
     """Train only so many of the last layers, and freeze the rest with the embeddings."""
     freeze_vision: bool = True

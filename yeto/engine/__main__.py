@@ -19,6 +19,7 @@ async def _serve(options: argparse.Namespace) -> None:
         options.max_model_len,
         options.max_num_seqs,
         options.mm_processor_kwargs,
+        records_routes=options.enable_return_routed_experts,
     )
     runner = web.AppRunner(server.application(), access_log=None)
     await runner.setup()
@@ -34,6 +35,7 @@ def main() -> None:
     parser.add_argument("--max-model-len", type=int, default=2048)
     parser.add_argument("--max-num-seqs", type=int, default=128)
     parser.add_argument("--mm-processor-kwargs", type=json.loads)
+    parser.add_argument("--enable-return-routed-experts", action="store_true")
     options = parser.parse_args()
     die_with_parent()
     run_worker(lambda: asyncio.new_event_loop().run_until_complete(_serve(options)))

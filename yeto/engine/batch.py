@@ -10,6 +10,7 @@ import torch
 
 from yeto.engine.cache import KeyValueCache
 from yeto.modeling.attention import PackedRow
+from yeto.modeling.routing import RouteRecorder
 
 _PREFILL_TOKENS = 2048
 
@@ -21,6 +22,8 @@ class Choice:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str | None = None
+    routes: list[torch.Tensor] = field(default_factory=list)
+    """The experts of the prompt's tokens, and then of each later input."""
 
 
 @dataclass
@@ -37,14 +40,17 @@ class Request:
     done: Callable[[], object] = lambda: None
     choices: list[Choice] = field(init=False)
     prompt_logprobs: list[float] = field(default_factory=list)
+    first_route: int = 0
+    """The caller has the routes of so many tokens already."""
 
     def __post_init__(self) -> None:
         self.choices = [Choice(self, random.Random(self.seed + index)) for index in range(self.n)]
 
 
 class Batch:
-    def __init__(self, model: Any, device: torch.device, max_sequences: int) -> None:
+    def __init__(self, model: Any, device: torch.device, max_sequences: int, *, records_routes: bool = False) -> None:
         self.model = model
+        self._recorder = RouteRecorder(model) if records_routes else None
         self.device = device
         self.max_sequences = max_sequences
         self.waiting: deque[Request] = deque()
@@ -97,6 +103,7 @@ class Batch:
             use_cache=False,
             attend=self._cache.filling(row, rows),
         ).logits[0]
+        self._keep_routes([request.choices for request in requests], row.lengths)
         last = []
         for request, request_part in zip(
             requests, logits.split([len(request_part) for request_part in kept]), strict=True
@@ -104,6 +111,13 @@ class Batch:
             last.append(request_part[-1:].expand(request.n, -1))
             self._score_prompt(request, request_part)
         self._sample(self.running[first:], torch.cat(last))
+
+    def _keep_routes(self, owners: list[list[Choice]], lengths: list[int]) -> None:
+        """Give each run of the last pass's tokens to the choices that share it."""
+        if self._recorder:
+            for choices, routes in zip(owners, self._recorder.routes().split(lengths), strict=True):
+                for choice in choices:
+                    choice.routes.append(routes)
 
     def _score_prompt(self, request: Request, logits: torch.Tensor) -> None:
         if len(logits) > 1:
@@ -119,6 +133,7 @@ class Batch:
             use_cache=False,
             attend=self._cache.extending(positions),
         ).logits[:, 0]
+        self._keep_routes([[choice] for choice in self.running], [1] * len(self.running))
         self._sample(self.running, logits)
 
     def _sample(self, choices: list[Choice], logits: torch.Tensor) -> None:

@@ -26,6 +26,7 @@ class PlainBatch(Batch):
             choices = self.running[0].request.choices
             last = self._tensor([choice.tokens[-1:] for choice in choices])
             logits = self.model(input_ids=last, use_cache=True, **{self._cache_name: self._past}).logits[:, -1]
+            self._keep_routes([[] if choice.finish_reason else [choice] for choice in choices], [1] * len(choices))
             self._sample(self.running, logits[[row for row, choice in enumerate(choices) if not choice.finish_reason]])
         elif self.waiting:
             self._start()
@@ -38,6 +39,7 @@ class PlainBatch(Batch):
             self.model.base_model.rope_deltas = None
         images = request.images | image_marks(self.model, tokens) if request.images else {}
         output = self.model(input_ids=tokens, use_cache=True, logits_to_keep=0 if request.score_prompt else 1, **images)
+        self._keep_routes([request.choices], [len(request.prompt)])
         self._score_prompt(request, output.logits[0])
         self._past = getattr(output, self._cache_name, None) or output.past_key_values
         self.running = list(request.choices)

@@ -1,7 +1,11 @@
 """The requests and replies of vLLM's API that the built-in engine serves."""
 
+import base64
+import io
 from typing import Annotated, Any, Literal
 
+import numpy as np
+import torch
 from pydantic import AliasPath, BaseModel, ConfigDict, Field
 
 from yeto.engine.batch import Choice
@@ -33,6 +37,7 @@ class SamplingBody(_Body):
     return_tokens_as_token_ids: bool = False
     stop_token_ids: list[int] = Field(default_factory=list)
     ignore_eos: bool = False
+    routed_experts_prompt_start: int = Field(default=0, ge=0)
     # vLLM has these and we don't. Ignoring them would give another distribution than the one asked for.
     top_k: int = Field(default=0, le=0)
     stream: Literal[False] = False
@@ -100,6 +105,7 @@ def choice_reply(index: int, choice: Choice, body: CompletionBody, tokenizer: An
         "token_ids": choice.tokens if body.return_token_ids else None,
         "prompt_token_ids": request.prompt if body.return_token_ids else None,
         "prompt_logprobs": [None, *scored] if request.score_prompt else None,
+        "routed_experts": _routed_experts(choice),
     }
 
 
@@ -116,7 +122,17 @@ def generate_choice_reply(index: int, choice: Choice, tokenizer: Any) -> dict[st
         "logprobs": {"content": [{"token": f"token_id:{token}", "logprob": value} for token, value in scored]},
         "finish_reason": choice.finish_reason,
         "token_ids": choice.tokens,
+        "routed_experts": _routed_experts(choice),
     }
+
+
+def _routed_experts(choice: Choice) -> str | None:
+    """As vLLM writes them: an .npy file in base64."""
+    if not choice.routes:
+        return None
+    file = io.BytesIO()
+    np.save(file, torch.cat(choice.routes)[choice.request.first_route :].numpy().astype(np.uint16))
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _text(choice: Choice, tokenizer: Any) -> str:

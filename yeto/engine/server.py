@@ -43,7 +43,14 @@ Route = Callable[[web.Request], Awaitable[object]]
 
 class Server:
     def __init__(
-        self, folder: Path, name: str, max_length: int, max_sequences: int, image_options: dict[str, Any] | None = None
+        self,
+        folder: Path,
+        name: str,
+        max_length: int,
+        max_sequences: int,
+        image_options: dict[str, Any] | None = None,
+        *,
+        records_routes: bool = False,
     ) -> None:
         device = Device.of("cpu")
         self.name = name
@@ -60,7 +67,8 @@ class Server:
         self.tokenizer = self.chats.tokenizer
         self.stop_tokens = {*stop_tokens(folder), self.tokenizer.eos_token_id} - {None}
         batch_class = Batch if packed else PlainBatch
-        self.runner = Runner(batch_class(self.served.model, device.place, max_sequences), torch_thread)
+        batch = batch_class(self.served.model, device.place, max_sequences, records_routes=records_routes)
+        self.runner = Runner(batch, torch_thread)
 
     def application(self) -> web.Application:
         routes: dict[tuple[str, str], Route] = {
@@ -116,7 +124,15 @@ class Server:
         stops = {*body.stop_token_ids, *(() if body.ignore_eos else self.stop_tokens)}
         max_tokens = min(body.max_tokens, self.max_length - len(prompt))
         return Request(
-            prompt, body.n, max_tokens, body.temperature, seed, stops, body.prompt_logprobs is not None, body.top_p
+            prompt,
+            body.n,
+            max_tokens,
+            body.temperature,
+            seed,
+            stops,
+            body.prompt_logprobs is not None,
+            body.top_p,
+            first_route=body.routed_experts_prompt_start,
         )
 
     async def _completions(self, http: web.Request) -> object:

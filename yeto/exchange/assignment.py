@@ -46,6 +46,18 @@ class EnginePlan(Command):
         return self.first_port is not None
 
 
+class EngineAbilities(Part):
+    """What a sampler's engines were started to do."""
+
+    reports_routes: bool = False
+    continues_images: bool = False
+    """Whether they go on from token ids beside an image."""
+    takes_seeds: bool = True
+    """False where a seed for each request would be slow. Each start of an engine then has its own."""
+    maps_files: bool = False
+    """Whether they may still read the model's files while they run."""
+
+
 class WorkerPlan(Command):
     island: str
     engines: list[EnginePlan] = Field(default_factory=list)
@@ -53,6 +65,7 @@ class WorkerPlan(Command):
     reload: Reload = "in-place"
     context: int = 0
     """The tokens that they take in one sequence."""
+    abilities: EngineAbilities = Field(default_factory=EngineAbilities)
     packages: str | None = None
     """A folder that this worker alone imports from, before the node's own."""
 

@@ -30,6 +30,10 @@ class Progress(Part):
     groups_per_s: float | None = None
     probe_gap: float | None = None
     problem: str | None = None
+    release_s: float | None = None
+    pauses_s: list[float] = Field(default_factory=list)
+    reload: str | None = None
+    proof_failure: str | None = None
 
 
 class Worker(Part):

@@ -11,13 +11,13 @@ Fields = dict[str, Any]
 Migration = Callable[[Fields], Fields]
 
 
-def _without_expert_parallelism(job: Fields) -> Fields:
-    return job | {"trainer": {"expert_parallel": 1, **job.get("trainer", {})}}
+def _as_in_version_1(job: Fields) -> Fields:
+    return job | {"trainer": {"expert_parallel": 1, "replay_routing": False, **job.get("trainer", {})}}
 
 
 JOB_VERSION = 2
 
-JOB_STEPS: dict[int, Migration] = {1: _without_expert_parallelism}
+JOB_STEPS: dict[int, Migration] = {1: _as_in_version_1}
 """By the version that the step starts from."""
 
 RECORD_STEPS: dict[tuple[str, int], Migration] = {}

@@ -9,7 +9,12 @@ from yeto.store.base import Store
 
 RUNS = "runs"
 _LATEST = "latest-run.json"
-STREAMS = {"bf16": "policy-releases", "w8a8": "policy-releases-w8a8", "w4a8": "policy-releases-w4a8"}
+STREAMS = {
+    "bf16": "policy-releases",
+    "fp8": "policy-releases-fp8",
+    "w8a8": "policy-releases-w8a8",
+    "w4a8": "policy-releases-w4a8",
+}
 
 
 class _LatestRun(Record):

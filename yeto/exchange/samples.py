@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, model_validator
 
 from yeto.exchange.records import Part, Record
+from yeto.exchange.routes import Routes
 
 Token = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -23,11 +24,15 @@ class Answer(Part):
     extras: dict[str, float] = Field(default_factory=dict)
     """The other numbers in the reward's dict."""
     tool_turns: int = 0
+    routes: Routes | None = None
+    """For its tokens from the first on. The last is never an input, and has none."""
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> "Answer":
         if not len(self.tokens) == len(self.logprobs) == len(self.mask) == sum(count for _, count in self.releases):
             raise ValueError("tokens, logprobs, mask and releases differ in length")
+        if self.routes and self.routes.tokens >= len(self.tokens):
+            raise ValueError("routes has more rows than the answer has inputs")
         return self
 
 
@@ -45,6 +50,17 @@ class Group(Record):
     """Its share of the time that the sampler was busy."""
     dropped: str | None = None
     """Why there are no answers."""
+    prompt_routes: Routes | None = None
+    release_s: float | None = Field(default=None, ge=0)
+    """How long its sampler's last change of weights took to reach every replica."""
+    pause_s: float | None = Field(default=None, ge=0)
+    """The longest that one of them stood still for it."""
+
+    @model_validator(mode="after")
+    def _routes_fit_the_prompt(self) -> "Group":
+        if self.prompt_routes and self.prompt_routes.tokens != len(self.prompt_tokens):
+            raise ValueError("prompt_routes and prompt_tokens differ in length")
+        return self
 
     @property
     def oldest_release(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 ModelConfig = dict[str, Any]
-Scheme = Literal["w4a8", "w8a8"]
+Scheme = Literal["w4a8", "w8a8", "fp8"]
 
 _PROJECTION = r"(gate|up|down)_proj"
 
@@ -68,6 +68,8 @@ class FamilyLayout:
     norms_queries_and_keys: bool = False
     clamps_up_projection: bool = False
     """Whether it does so even when the config has no `swiglu_limit`."""
+    engine_keeps_gate_up_fused: bool = False
+    """Whether an engine matches a dense MLP by its fused name, and not by the two that the checkpoint has."""
     has_adapter: bool = False
     """Whether `modeling.adapters` computes its linear and sparse attention over a packed row."""
 
@@ -83,6 +85,8 @@ class FamilyLayout:
         dense = [rf".*mlp\.(shared_experts?\.)?{_PROJECTION}$"]
         if scheme == "w4a8":
             return experts or dense
+        if self.engine_keeps_gate_up_fused:
+            dense.append(r".*mlp\.(shared_experts?\.)?gate_up_proj$")
         attention = [r".*self_attn\.[qkvo]_proj$"] if self.plain_attention else []
         return experts + dense + attention
 

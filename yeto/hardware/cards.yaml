@@ -18,17 +18,18 @@
   family: cuda
   hbm_gib: 80
   tflops: 312
+  capability: 8.0
   names: [A100-80GB, A100-SXM4-80GB, A100 80GB PCIe, A100-PCIE-80GB]
-- {name: A100-40GB, family: cuda, hbm_gib: 40, tflops: 312, names: [A100-SXM4-40GB, A100-PCIE-40GB]}
-- {name: A800, family: cuda, hbm_gib: 80, tflops: 312, names: [A800-80GB, A800-SXM4-80GB, A800 80GB PCIe]}
-- {name: H100, family: cuda, hbm_gib: 80, tflops: 989, names: [H100 80GB, H100 80GB HBM3, H100 SXM, H100 PCIe]}
-- {name: H800, family: cuda, hbm_gib: 80, tflops: 989, names: [H800 PCIe]}
-- {name: H20, family: cuda, hbm_gib: 96, tflops: 148}
-- {name: H20-3e, family: cuda, hbm_gib: 141, tflops: 148}
-- {name: H200, family: cuda, hbm_gib: 141, tflops: 989, names: [H200 NVL]}
-- {name: B200, family: cuda, hbm_gib: 180}
-- {name: L20, family: cuda, hbm_gib: 48}
-- {name: L40S, family: cuda, hbm_gib: 48}
-- {name: RTX 4090, family: cuda, hbm_gib: 24, names: ["4090"]}
-- {name: RTX 4090 D, family: cuda, hbm_gib: 24, names: [4090D]}
-- {name: GB10, family: cuda}  # shares the host's memory
+- {name: A100-40GB, family: cuda, capability: 8.0, hbm_gib: 40, tflops: 312, names: [A100-SXM4-40GB, A100-PCIE-40GB]}
+- {name: A800, family: cuda, capability: 8.0, hbm_gib: 80, tflops: 312, names: [A800-80GB, A800-SXM4-80GB, A800 80GB PCIe]}
+- {name: H100, family: cuda, capability: 9.0, hbm_gib: 80, tflops: 989, names: [H100 80GB, H100 80GB HBM3, H100 SXM, H100 PCIe]}
+- {name: H800, family: cuda, capability: 9.0, hbm_gib: 80, tflops: 989, names: [H800 PCIe]}
+- {name: H20, family: cuda, capability: 9.0, hbm_gib: 96, tflops: 148}
+- {name: H20-3e, family: cuda, capability: 9.0, hbm_gib: 141, tflops: 148}
+- {name: H200, family: cuda, capability: 9.0, hbm_gib: 141, tflops: 989, names: [H200 NVL]}
+- {name: B200, family: cuda, capability: 10.0, hbm_gib: 180}
+- {name: L20, family: cuda, capability: 8.9, hbm_gib: 48}
+- {name: L40S, family: cuda, capability: 8.9, hbm_gib: 48}
+- {name: RTX 4090, family: cuda, capability: 8.9, hbm_gib: 24, names: ["4090"]}
+- {name: RTX 4090 D, family: cuda, capability: 8.9, hbm_gib: 24, names: [4090D]}
+- {name: GB10, family: cuda, capability: 12.1}  # shares the host's memory

@@ -25,6 +25,8 @@ class Card:
     hbm_gib: float | None = None
     names: tuple[str, ...] = ()
     tflops: float | None = None
+    capability: float | None = None
+    """NVIDIA's compute capability."""
 
 
 def _bare(name: str) -> str:

@@ -16,7 +16,8 @@
 - {text: [Address already in use, address already in use, EADDRINUSE, EI0019], kind: port, cause: a port is taken, remedy: Stop what holds it}
 - {text: [NPU out of memory, CUDA out of memory, OutOfMemoryError], kind: config, cause: a card ran out of memory, remedy: "Lower the token limits, or give the island more cards"}
 - {text: [No available memory for the cache blocks, KV cache is needed, less than desired GPU memory utilization], kind: config, cause: the weights leave too little memory for the KV cache, remedy: Raise `engine.tensor_parallel` or change `engine.memory_share`}
-- {text: [Stream resources are insufficient], kind: config, cause: too many graph sizes are captured, remedy: Add --enforce-eager to `engine.args`}
+- {text: [Stream resources are insufficient], kind: config, cause: too many graph sizes are captured, remedy: "Capture decode graphs only, which is yeto's default, or else add --enforce-eager to `engine.args`"}
+- {text: [HCCL_BUFFSIZE is too SMALL], kind: config, cause: the buffer for sending tokens to experts is too small, remedy: Raise HCCL_BUFFSIZE under `engine.env`}
 - {text: ["unrecognized arguments: --enable-scale-out"], kind: config, cause: this vLLM cannot continue a tool call beside an image, remedy: Use vLLM 0.32 or later}
 - {text: [unrecognized arguments, "error: argument "], kind: config, cause: this version does not take one of the arguments, remedy: Correct `engine.args`}
 - {text: [ModuleNotFoundError], kind: config, cause: a package is missing, remedy: Install it on the node or name another `image`}

@@ -6,13 +6,24 @@ from collections.abc import Iterator, Mapping
 # By vllm-ascend's major and minor version, which is also vLLM's. What is left out is not known.
 ASCEND_STACKS: dict[str, dict[str, str]] = {
     "0.35": {"torch-npu": "2.13", "CANN": "9.2"},
-    "0.30": {"CANN": "9.2"},
+    "0.30": {"torch-npu": "2.10", "CANN": "9.2"},
     "0.23": {"torch-npu": "2.10", "CANN": "9.1"},
     "0.18": {"torch-npu": "2.9", "CANN": "8.5"},
 }
 FIRST_NPU_RELOAD = (0, 24)
 """Before this, vllm-ascend's worker has no `reload_weights`."""
-FIRST_RL_MODE = (0, 35)
+FIRST_RL_MODE = (0, 27)
+FIRST_SPARSE_RELOAD = (0, 28)
+"""Before this, vllm-ascend frees a matrix of sparse attention that a reload needs."""
+FIRST_GLM = (0, 28)
+FIRST_GLM_RELOAD = (0, 35)
+"""Before this, vllm-ascend caches GLM-5.3's convolutions at the first forward pass."""
+FIRST_PARTLY_QUANTIZED = (0, 24)
+"""Before this, a linear that is neither a target nor ignored keeps either engine from starting."""
+FIRST_ONLY_V2_RUNNER = (0, 35)
+"""Ascend's earlier default runner ignores `--logprobs-mode`, reports no experts, and draws seeded rows one by one."""
+FIRST_ROUTES = (0, 30)
+FIRST_SCALE_OUT = (0, 32)
 
 
 def series(version: str) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from yeto.modeling.evaluation import token_windows
 from yeto.modeling.grid import dequantize, round_activations
 from yeto.modeling.serving import ServedModel
 from yeto.quant.awq import FOLDED_KEY, write_factors
-from yeto.quant.grid import WEIGHT_BITS, Scheme
+from yeto.quant.grid import WEIGHT_BITS, Scheme, activation_bits
 from yeto.quant.hub import locate
 from yeto.quant.kernel import quantize_rows
 from yeto.quant.smoothing import NotFoldable, SmoothingRules
@@ -97,7 +97,8 @@ def _best_factors(readers: list[tuple[Weight, _Inputs]], bits: int) -> torch.Ten
         wanted = sample @ matrix.T
         for at, factors in enumerate(candidates):
             codes, scales = quantize_rows(to_numpy((matrix * factors).bfloat16()), bits)
-            got = round_activations(sample / factors) @ dequantize(to_torch(codes), to_torch(scales), torch.float32).T
+            served = dequantize(to_torch(codes), to_torch(scales), torch.float32, bits)
+            got = round_activations(sample / factors, activation_bits(bits)) @ served.T
             errors[at] += (got - wanted).square().sum() * inputs.count / len(sample)
     best = int(errors.argmin())
     return candidates[best] if best else None

@@ -87,13 +87,13 @@ def _apply_experts(experts: Any, rows: torch.Tensor, counts: torch.Tensor) -> to
     multiply = getattr(experts, "grouped_product", plain_grouped_product)
     inner = experts._apply_gate(multiply(rows, gate_up, counts))
     if getattr(experts, "rounds_activations", False):
-        inner = round_activations(inner)
+        inner = round_activations(inner, experts.activation_bits)
     return multiply(inner, down, counts)
 
 
 def experts_forward(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     if getattr(experts, "rounds_activations", False):
-        hidden = round_activations(hidden)
+        hidden = round_activations(hidden, experts.activation_bits)
     experts_of_rows = chosen.flatten()
     permutation = Permutation(experts_of_rows)
     counts = experts_of_rows.new_zeros(experts.num_experts)

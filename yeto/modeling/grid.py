@@ -4,7 +4,10 @@ from typing import Any
 
 import torch
 
-from yeto.quant.grid import ACTIVATION_BITS, ZERO_ROW_SCALE, Divide, code_range, half_range
+from yeto.quant.grid import ACTIVATION_BITS, FP8, FP8_LIMIT, ZERO_ROW_SCALE, Divide, code_range, half_range
+
+_FP32_EXPONENT = 0x7F800000
+_SMALLEST_NORMAL_FP8 = 2**-6
 
 
 def _divided(values: torch.Tensor, divisor: float) -> torch.Tensor:
@@ -13,50 +16,78 @@ def _divided(values: torch.Tensor, divisor: float) -> torch.Tensor:
 
 
 def quantize_rows(values: torch.Tensor, bits: int, divide: Divide = "fp32") -> tuple[torch.Tensor, torch.Tensor]:
-    """int8 codes, and a BF16 scale for each row of the last dimension."""
+    """int8 codes, and a BF16 scale for each row of the last dimension. FP8 codes come as their bits."""
     exact = values.bfloat16().float()
     scales = _divided(exact.abs().amax(-1, keepdim=True), half_range(bits)).bfloat16()
     scales.masked_fill_(scales == 0, ZERO_ROW_SCALE)
     quotients = exact.div_(scales.float())
     if divide == "bf16":
         quotients = quotients.bfloat16()
+    if bits == FP8:
+        return _fp8_bits(_nearest_fp8(quotients)), scales
     return quotients.round_().clamp_(*code_range(bits)).to(torch.int8), scales
 
 
-def dequantize(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return codes.to(dtype).mul_(scales.to(dtype))
+def dequantize(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype, bits: int = 8) -> torch.Tensor:
+    values = _fp8_values(codes) if bits == FP8 else codes
+    return values.to(dtype).mul_(scales.to(dtype))
 
 
-def activation_codes(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Whole numbers in FP32, and an FP32 scale for each token."""
+def activation_codes(values: torch.Tensor, bits: int = ACTIVATION_BITS) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes' values in FP32, and an FP32 scale for each token."""
     exact = values.to(torch.float32, copy=True)
-    scales = exact.abs().amax(-1, keepdim=True).div_(half_range(ACTIVATION_BITS)).clamp_(min=1e-30)
-    return exact.div_(scales).round_().clamp_(*code_range(ACTIVATION_BITS)), scales
+    scales = exact.abs().amax(-1, keepdim=True).div_(half_range(bits)).clamp_(min=1e-30)
+    quotients = exact.div_(scales)
+    return _nearest_fp8(quotients) if bits == FP8 else quotients.round_().clamp_(*code_range(bits)), scales
 
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor) -> torch.Tensor:
-        codes, scales = activation_codes(values)
+    def forward(ctx: Any, values: torch.Tensor, bits: int) -> torch.Tensor:
+        codes, scales = activation_codes(values, bits)
         return codes.mul_(scales).to(values.dtype)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
-        return gradients[0]
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradients[0], None
 
 
-def round_activations(values: torch.Tensor) -> torch.Tensor:
-    """As an int8 engine sees them. The gradient passes as if nothing had happened."""
-    rounded: torch.Tensor = _StraightThrough.apply(values)  # type: ignore[no-untyped-call]
+def round_activations(values: torch.Tensor, bits: int = ACTIVATION_BITS) -> torch.Tensor:
+    """As an int8 or FP8 engine sees them. The gradient passes as if nothing had happened."""
+    rounded: torch.Tensor = _StraightThrough.apply(values, bits)  # type: ignore[no-untyped-call]
     return rounded
 
 
 def _rounded_input(module: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor] | None:
-    return (round_activations(inputs[0]),) if module.rounds_activations else None
+    return (round_activations(inputs[0], module.activation_bits),) if module.rounds_activations else None
 
 
-def round_inputs_of(module: Any, rounds: bool = True) -> None:
+def round_inputs_of(module: Any, rounds: bool = True, bits: int = ACTIVATION_BITS) -> None:
     """For a linear, or for fused experts, whose forward pass in `modeling.experts` looks for the mark."""
     if isinstance(module, torch.nn.Linear) and not hasattr(module, "rounds_activations"):
         module.register_forward_pre_hook(_rounded_input)
     module.rounds_activations = rounds
+    module.activation_bits = bits
+
+
+def _nearest_fp8(values: torch.Tensor) -> torch.Tensor:
+    """In FP32 throughout, since a trainer's card may have no FP8."""
+    clamped = values.float().clamp(-FP8_LIMIT, FP8_LIMIT)
+    power_of_two = (clamped.view(torch.int32) & _FP32_EXPONENT).view(torch.float32)
+    step = power_of_two.clamp_(min=_SMALLEST_NORMAL_FP8).div_(8)
+    return clamped.div_(step).round_().mul_(step)
+
+
+def _fp8_bits(values: torch.Tensor) -> torch.Tensor:
+    """Of FP32 values that FP8 holds exactly."""
+    size = values.abs()
+    normal = (size.view(torch.int32) >> 20) - (120 << 3)  # the two exponents' biases differ by 120
+    bits = torch.where(size < _SMALLEST_NORMAL_FP8, (size * 512).int(), normal)
+    return (bits - 128 * (values.view(torch.int32) < 0)).to(torch.int8)
+
+
+def _fp8_values(codes: torch.Tensor) -> torch.Tensor:
+    bits = codes.int() & 0x7F
+    normal = ((bits + (120 << 3)) << 20).view(torch.float32)
+    size = torch.where(bits < 8, bits / 512, normal)
+    return torch.where(codes < 0, -size, size)

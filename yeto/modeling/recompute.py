@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 ResultT = TypeVar("ResultT")
@@ -73,25 +72,3 @@ def recompute_layer(layer: Any) -> None:
         return checkpoint(call, *arguments, use_reentrant=False, preserve_rng_state=False, context_fn=record_and_replay)
 
     layer.forward = checkpointed
-
-
-class _RememberedTopK(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        options = options or {}
-        if function not in (torch.topk, torch.Tensor.topk):
-            return function(*arguments, **options)
-        dimension = arguments[2] if len(arguments) > 2 else options.get("dim", -1)
-        indices = remembered(lambda: function(*arguments, **options).indices)
-        return torch.return_types.topk((arguments[0].gather(dimension, indices), indices))
-
-
-def remember_routing(router: Any) -> None:
-    """Every family's router chooses by `topk`, so this needs to know none of them."""
-    forward = router.forward
-
-    @functools.wraps(forward)
-    def route(*arguments: Any, **options: Any) -> Any:
-        with _RememberedTopK():
-            return forward(*arguments, **options)
-
-    router.forward = route

@@ -14,7 +14,8 @@ from yeto.modeling.grid import round_inputs_of
 from yeto.modeling.kernels.choosing import kernels_for
 from yeto.modeling.linears import IntegerLinear, integer_linear, lay_out_weights
 from yeto.quant.checkpoint import Checkpoint
-from yeto.quant.quantization_config import WeightBits
+from yeto.quant.grid import FP8, activation_bits
+from yeto.quant.quantization_config import WeightBits, stored_format
 from yeto.quant.weights import model_weights
 
 
@@ -31,13 +32,12 @@ class ServedModel:
         self._widths = self._integer_widths(checkpoint, bindings)
         for name, bits in self._widths.items():
             module = owner_of(self.model, name)
-            replacement = (
-                integer_linear(module, bits) if device.is_host and isinstance(module, torch.nn.Linear) else None
-            )
+            has_kernel = device.is_host and isinstance(module, torch.nn.Linear) and bits != FP8
+            replacement = integer_linear(module, bits) if has_kernel else None
             if replacement:
                 self.model.set_submodule(name.removesuffix(".weight"), replacement)
             else:
-                round_inputs_of(module)
+                round_inputs_of(module, bits=activation_bits(bits))
         for experts in expert_modules(self.model):
             experts.grouped_product = kernels_for(device, AttentionSizes(), has_experts=True).grouped_product
         allocate(self.model, device.place)
@@ -54,7 +54,9 @@ class ServedModel:
         self._fill(bindings)
 
     def _integer_widths(self, checkpoint: Checkpoint, bindings: dict[str, Binding]) -> dict[str, int]:
-        """The bits of each weight that meets int8 activations. They choose its kernel."""
+        """The bits of each weight that meets rounded activations. They choose its kernel."""
+        if stored_format(checkpoint.config) == "fp8" and self._int8_activations:
+            return {name: FP8 for name, binding in bindings.items() if binding.weights[0].stored.dtype == "F8_E4M3"}
         integer = {
             name: binding.weights[0] for name, binding in bindings.items() if binding.weights[0].stored.dtype == "I8"
         }

@@ -20,6 +20,7 @@ class NodeFacts:
     cache_root: str = "{cache}"
     vllm_ascend: str | None = None
     trainer_packages: str | None = None
+    vllm: str | None = None
 
 
 def environment(

@@ -1,21 +1,25 @@
 """The command and the environment of a sampler node's worker, and of each of its engines."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from yeto.config.job import Format, Job
 from yeto.config.nodes import Island, Member
-from yeto.exchange.assignment import EnginePlan, Reload, WorkerPlan
-from yeto.families import has_experts
-from yeto.hardware.versions import FIRST_NPU_RELOAD, FIRST_RL_MODE, series
+from yeto.errors import BadInput
+from yeto.exchange.assignment import EngineAbilities, EnginePlan, Reload, WorkerPlan
+from yeto.hardware.versions import FIRST_RL_MODE, FIRST_SCALE_OUT
 from yeto.plan.commands import NodeFacts, environment
-from yeto.plan.replicas import ReplicaShape, memory_share, replica_shape
+from yeto.plan.replicas import HCCL_BUFFER_MB, ReplicaShape, divides_experts, memory_share, replica_shape
+from yeto.plan.vllm_features import VllmFeatures, lacks_cutlass_int8
 from yeto.quant.checkpoint import text_config
 from yeto.sampler.client import MODEL_NAME
 from yeto.sampler.process import EXTENSION, PORTS_PER_REPLICA
 
 _FIRST_PORT = 21000
+_ADDITIONAL_CONFIG = "--additional-config"
+_SETS_GRAPHS = re.compile(r"--enforce-eager|--compilation-config|(?<!\S)-cc\b")
 _ALWAYS = (
     *("--host", "127.0.0.1"),  # its control routes ignore any key
     *("--dtype", "bfloat16", "--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"),
@@ -37,21 +41,39 @@ def sampler_plan(
     config: dict[str, Any],
     *,
     images: bool = False,
+    trains: bool = True,
 ) -> WorkerPlan:
     node_facts = facts[member.node.name]
+    features = VllmFeatures(island, member, node_facts, config)
+    abilities = EngineAbilities(
+        reports_routes=trains and features.reports_routes(job),
+        continues_images=images and not (island.runs_vllm and features.is_before(FIRST_SCALE_OUT)),
+        takes_seeds=not features.has_ascends_first_runner,
+        maps_files=island.runs_vllm and island.family == "cpu",
+    )
     length = context_length(job, config)
     common = ["{release}", "--port", "{port}", "--served-model-name", MODEL_NAME, "--max-model-len", str(length)]
     if images and job.prompts.image_options:  # vLLM refuses them in a request
         common += ["--mm-processor-kwargs", json.dumps(job.prompts.image_options)]
+    if abilities.reports_routes:
+        common.append("--enable-return-routed-experts")
+
+    reload: Reload
     if island.runs_vllm:
+        features.require_support(job, format, trains=trains)
         shape = replica_shape(island, format, config)
-        reload = _reload(island, shape, format, node_facts)
-        argv = [*common, *_vllm_arguments(island, shape, reload, config)]
-        if images and job.tools.functions:
+        reload = (island.engine.reload or "auto") if features.can_reload else "restart"
+        argv = [*common, *_vllm_arguments(features, shape, reload)]
+        if abilities.continues_images or (images and job.tools.functions):
             argv.append("--enable-scale-out")
-        engines = _vllm_replicas(island, member, facts, shape, argv, reload != "restart")
+        if not images and "vision_config" in config:  # it would load and profile the vision tower
+            argv.append("--language-model-only")
+        argv += island.engine.args
+        if reload == "auto" and island.family == "npu" and not features.is_before(FIRST_RL_MODE):
+            argv += _in_rl_mode(island.engine.args)
+        engines = _vllm_replicas(features, facts, shape, argv, _vllm_variables(features, shape, format, reload))
     else:
-        reload = island.engine.reload or "in-place"
+        reload = "restart" if island.engine.reload == "restart" else "in-place"
         variables = _sharing_cores(member, job) | island.engine.env
         engines = [EnginePlan(argv=["{python}", "-m", "yeto.engine", *common], env=variables)] * len(member.cards)
     return WorkerPlan(
@@ -61,6 +83,7 @@ def sampler_plan(
         engines=engines,
         reload=reload,
         context=length,
+        abilities=abilities,
     )
 
 
@@ -72,65 +95,94 @@ def _sharing_cores(member: Member, job: Job) -> dict[str, str]:
     return {"GOMP_SPINCOUNT": "100"} if overlaps and "GOMP_SPINCOUNT" not in node.env else {}
 
 
-def _reload(island: Island, shape: ReplicaShape, format: Format, facts: NodeFacts) -> Reload:
-    """vLLM can answer 200 to a reload of quantized weights and then generate noise. A reload names one path, too."""
-    too_old = island.family == "npu" and facts.vllm_ascend and series(facts.vllm_ascend) < FIRST_NPU_RELOAD
-    if shape.nodes > 1 or too_old:
-        return "restart"
-    return island.engine.reload or ("in-place" if format == "bf16" else "restart")
-
-
-def _vllm_arguments(island: Island, shape: ReplicaShape, reload: Reload, config: dict[str, Any]) -> list[str]:
+def _vllm_arguments(features: VllmFeatures, shape: ReplicaShape, reload: Reload) -> list[str]:
+    island = features.island
     argv = [*_ALWAYS, "--tensor-parallel-size", str(shape.tensor)]
     if shape.data > 1:
         argv += ["--data-parallel-size", str(shape.data)]
-    if island.engine.expert_parallel and has_experts(config) and shape.cards > 1:
+    if divides_experts(island, shape, features.config):
         argv.append("--enable-expert-parallel")
     if island.family == "cpu":  # there, a seeded request whose prompt is cut in two kills the engine
         argv.append("--no-enable-chunked-prefill")
     if island.family != "cpu" or island.engine.memory_share:
-        argv += ["--gpu-memory-utilization", str(memory_share(island))]
-    return argv + (["--worker-extension-cls", EXTENSION] if reload == "auto" else [])
+        argv += ["--gpu-memory-utilization", str(memory_share(island, shape))]
+    if island.family == "npu" and not _SETS_GRAPHS.search(features.arguments):
+        argv += ["--compilation-config", '{"cudagraph_mode":"FULL_DECODE_ONLY"}']  # piecewise ones use up its streams
+    if features.has_ascends_first_runner:
+        argv += ["--seed", "{seed}"]
+    if reload == "auto":
+        argv += ["--worker-extension-cls", EXTENSION]
+    return argv
+
+
+def _in_rl_mode(own_arguments: tuple[str, ...]) -> list[str]:
+    """These go after the inventory's own. vLLM keeps only the last `--additional-config`, so that one is taken in."""
+    words = [word for argument in own_arguments for word in _split_flag(argument)]
+    flags = [word.replace("_", "-") for word in words]
+    if any(flag.startswith(f"{_ADDITIONAL_CONFIG}.") for flag in flags):
+        return [f"{_ADDITIONAL_CONFIG}.rl_config.enabled", "true"]
+    settings: dict[str, Any] = {}
+    for flag, value in zip(flags, words[1:], strict=False):
+        if flag == _ADDITIONAL_CONFIG:
+            try:
+                settings = {**json.loads(value)}
+            except (ValueError, TypeError):
+                raise BadInput(f"`engine.args`: {flag} must be followed by a JSON object. Put it in quotes.") from None
+    settings["rl_config"] = {**settings.get("rl_config", {}), "enabled": True}
+    return [_ADDITIONAL_CONFIG, json.dumps(settings, separators=(",", ":"))]
+
+
+def _split_flag(argument: str) -> list[str]:
+    return argument.split("=", 1) if argument.startswith("--") else [argument]
+
+
+def _vllm_variables(features: VllmFeatures, shape: ReplicaShape, format: Format, reload: Reload) -> dict[str, str]:
+    island = features.island
+    variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    if reload == "auto":
+        variables["VLLM_RELOAD_MODE"] = "layerwise"
+    if island.family == "cpu":  # it would take most of the host's memory, and pin its threads
+        variables |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    if format == "w8a8" and lacks_cutlass_int8(island):
+        variables["VLLM_DISABLED_KERNELS"] = "CutlassInt8ScaledMMLinearKernel"
+    if island.family == "npu":
+        variables["VLLM_CACHE_ROOT"] = f"{features.facts.cache_root}/vllm"
+        if divides_experts(island, shape, features.config):
+            variables["HCCL_BUFFSIZE"] = str(HCCL_BUFFER_MB)
+        if reload == "auto" and features.is_before(FIRST_RL_MODE):
+            variables["VLLM_ASCEND_ENABLE_NZ"] = "0"  # weights in the card's own layout can't be loaded over
+    return variables
 
 
 def _vllm_replicas(
-    island: Island,
-    member: Member,
+    features: VllmFeatures,
     facts: Mapping[str, NodeFacts],
     shape: ReplicaShape,
     arguments: list[str],
-    reloads: bool,
+    variables: dict[str, str],
 ) -> list[EnginePlan]:
+    island = features.island
+    member = features.member
     engine = island.engine
-    node_facts = facts[member.node.name]
+    node_facts = features.facts
     width = shape.cards // shape.nodes
     program = [engine.executable] if engine.executable else ["{python}", "-m", "vllm.entrypoints.cli.main"]
-    variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    position = next(position for position, other in enumerate(island.members) if other is member)
+    rank = position % shape.nodes
+    if shape.data > 1 and not rank:  # it would start one for each group, and a pause clears only one's caches
+        arguments = [*arguments, "--api-server-count", "1"]
     if shape.nodes > 1:
-        position = next(position for position, other in enumerate(island.members) if other is member)
-        head = island.members[position - position % shape.nodes]
-        rank = position % shape.nodes
+        head = facts[island.members[position - rank].node.name]
         local = shape.data // shape.nodes
         arguments = [*arguments, "--data-parallel-size-local", str(local)]
-        arguments += [
-            "--data-parallel-address",
-            facts[head.node.name].address,
-            "--data-parallel-rpc-port",
-            "{rpc_port}",
-        ]
+        arguments += ["--data-parallel-address", head.address, "--data-parallel-rpc-port", "{rpc_port}"]
         if rank:
             arguments += ["--headless", "--data-parallel-start-rank", str(rank * local)]
-        variables |= {"VLLM_HOST_IP": node_facts.address} | (
-            {"HCCL_IF_IP": node_facts.address} if island.family == "npu" else {}
-        )
+        variables = variables | {"VLLM_HOST_IP": node_facts.address}
+        if island.family == "npu":
+            variables["HCCL_IF_IP"] = node_facts.address
     else:
-        variables |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    if island.family == "cpu":  # it would take most of the host's memory, and pin its threads
-        variables |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    if island.family == "npu" and reloads:  # weights in the card's own layout can't be loaded over
-        variables["VLLM_ASCEND_ENABLE_NZ"] = "0"
-        has_rl_mode = node_facts.vllm_ascend and series(node_facts.vllm_ascend) >= FIRST_RL_MODE
-        arguments = [*arguments, *(["--additional-config", '{"rl_config":{"enabled":true}}'] if has_rl_mode else [])]
+        variables = variables | {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     variables = {name: value for name, value in variables.items() if name not in member.node.env}
     replicas = []
     for start in range(0, len(member.cards), width):
@@ -138,7 +190,7 @@ def _vllm_replicas(
         slot = len(member.node.shares) + cards[0]  # no island and no other replica has this one
         replicas.append(
             EnginePlan(
-                argv=[*program, "serve", *arguments, *engine.args],
+                argv=[*program, "serve", *arguments],
                 env=environment(island, member, node_facts, cards, slot) | variables | engine.env,
                 first_port=_FIRST_PORT + PORTS_PER_REPLICA * slot,
             )

@@ -7,22 +7,33 @@ from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput
 from yeto.families import expert_count, family_of, has_experts, model_type, trains_packed
 from yeto.families.attention import attention_sizes
+from yeto.plan.vllm_features import has_fp8, lacks_cutlass_int8
 from yeto.quant.checkpoint import text_config
 from yeto.quant.source import refuse_if_quantized
 
-SMALLEST_FIRST: tuple[Format, ...] = ("w4a8", "w8a8", "bf16")
+SMALLEST_FIRST: tuple[Format, ...] = ("w4a8", "w8a8", "fp8", "bf16")
 
 
 def loadable(island: Island, config: dict[str, Any]) -> tuple[Format, ...]:
-    """Ascend takes W4A8 for routed experts only, and vLLM elsewhere has no kernel for it."""
-    takes_w4a8 = not island.runs_vllm or (island.family == "npu" and has_experts(config))
-    return SMALLEST_FIRST if takes_w4a8 else SMALLEST_FIRST[1:]
+    """The default first. Ascend takes W4A8 for routed experts only, and vLLM elsewhere has no kernel for it."""
+    if not island.runs_vllm:
+        return SMALLEST_FIRST
+    if island.family == "npu" and has_experts(config):
+        return ("w4a8", "w8a8", "bf16")
+    if lacks_cutlass_int8(island):
+        return ("fp8", "w8a8", "bf16")
+    return ("w8a8", "fp8", "bf16") if has_fp8(island) else ("w8a8", "bf16")
 
 
 def island_format(island: Island, config: dict[str, Any] | None) -> Format:
     """Without the model's config, the answer is provisional."""
     choices = loadable(island, {"num_experts": 1} if config is None else config)
     if island.format not in (None, *choices):
+        if island.format == "fp8":
+            raise BadInput(
+                f"the island {island.name!r} asks for fp8, which needs NVIDIA cards from Ada or Hopper on. "
+                f"Use `format: {choices[0]}`."
+            )
         kind = "a dense model" if island.family == "npu" else "any model"
         raise BadInput(
             f"the island {island.name!r} asks for {island.format}, which vLLM on {island.family} does not load for "

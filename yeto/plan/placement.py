@@ -17,6 +17,7 @@ from yeto.plan.formats import SMALLEST_FIRST, island_format
 from yeto.plan.inputs import Inputs
 from yeto.plan.memory_fit import divides_ranks, fit, fitted_model, least_offload, shortfall
 from yeto.plan.replicas import replica_shape, require_room
+from yeto.plan.vllm_features import routing_notes
 
 
 def plan_islands(inventory: Inventory, config: dict[str, Any] | None, *, check_room: bool = True) -> list[IslandSpec]:
@@ -79,6 +80,8 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
             islands[0] = islands[0].model_copy(
                 update={"sizes": [size for size in whole if fit(model, trainer, offload, size).fits]}
             )
+    if None in routing_notes(list(inventory.samplers), job, inputs.config or {}).values():
+        job = job.model_copy(update={"trainer": job.trainer.model_copy(update={"replay_routing": True})})
     return Launch(
         yeto_version=__version__,
         job=job,

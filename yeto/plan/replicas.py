@@ -1,19 +1,21 @@
 """How a sampler island's cards are divided into replicas of vLLM."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from yeto.config.job import Format
 from yeto.config.nodes import Island
 from yeto.errors import BadInput
 from yeto.families import has_experts
-from yeto.plan.sizes import served_bytes
+from yeto.plan.sizes import packing_scratch_bytes, served_bytes
 from yeto.quant.checkpoint import text_config
 
 _ROOMY = 0.5
 _TIGHT = 0.75
 """Shares of a card that weights may fill. The KV cache needs the rest."""
 _RESERVE_GIB = 3
+HCCL_BUFFER_MB = 1024
+"""For sending tokens to experts. HCCL allocates it twice."""
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,39 @@ class ReplicaShape:
     """That one replica spans."""
     weights_gib: float
     """On each card."""
+    loading_gib: float = 0
+    """On each card while it starts, if that is more."""
+    outside_gib: float = 0
+    """What each card needs beside vLLM's share, to change weights and to exchange tokens."""
 
     @property
     def cards(self) -> int:
         return self.tensor * self.data
 
 
-def memory_share(island: Island) -> float:
+def memory_share(island: Island, shape: ReplicaShape | None = None) -> float:
     usual = 0.85 if island.family == "npu" else 0.9
     card = island.members[0].node.hbm_gib
-    return island.engine.memory_share or (round(min(usual, max(0.5, 1 - _RESERVE_GIB / card)), 2) if card else 0.5)
+    reserve = _RESERVE_GIB + (shape.outside_gib if shape else 0)
+    return island.engine.memory_share or (round(min(usual, max(0.5, 1 - reserve / card)), 2) if card else 0.5)
+
+
+def divides_experts(island: Island, shape: ReplicaShape, config: dict[str, Any]) -> bool:
+    return island.engine.expert_parallel and has_experts(config) and shape.cards > 1
+
+
+def _shape(island: Island, format: Format, config: dict[str, Any], tensor: int, cards: int, nodes: int) -> ReplicaShape:
+    experts, others = served_bytes(config, format)
+    weights = (experts / cards + others / tensor) / 2**30
+    shape = ReplicaShape(tensor, cards // tensor, nodes, weights)
+    if island.family != "npu":
+        return shape
+    buffers = 2 * HCCL_BUFFER_MB / 1024 * divides_experts(island, shape, config)
+    if format != "w4a8":
+        return replace(shape, outside_gib=buffers)
+    # Ascend loads a byte for each int4 code, and packs them only once the whole model is there.
+    scratch = packing_scratch_bytes(config) / cards / 2**30
+    return replace(shape, loading_gib=weights + experts / cards / 2**30 + scratch, outside_gib=buffers + scratch)
 
 
 def _shapes(island: Island, format: Format, config: dict[str, Any]) -> list[ReplicaShape]:
@@ -42,13 +67,12 @@ def _shapes(island: Island, format: Format, config: dict[str, Any]) -> list[Repl
     text = text_config(config)
     heads = text.get("num_attention_heads") or 0
     shared_heads = text.get("num_key_value_heads") or 1
-    experts, others = served_bytes(config, format)
     widths = {(cards, 1) for cards in range(1, min(counts) + 1) if all(count % cards == 0 for count in counts)}
     if len(counts) == 1:
         total = len(island.members)
         widths |= {(nodes * min(counts), nodes) for nodes in range(2, total + 1) if total % nodes == 0}
     return [
-        ReplicaShape(tensor, cards // tensor, nodes, (experts / cards + others / tensor) / 2**30)
+        _shape(island, format, config, tensor, cards, nodes)
         for cards, nodes in sorted(widths)
         for tensor in range(cards // nodes, 0, -1)
         if cards // nodes % tensor == heads % tensor == 0 and 0 in (shared_heads % tensor, tensor % shared_heads)
@@ -70,15 +94,19 @@ def replica_shape(island: Island, format: Format, config: dict[str, Any]) -> Rep
             f"tensor_parallel x data_parallel may be {usable}."
         )
     card = island.members[0].node.hbm_gib or float("inf")
-    roomy = (shape for shape in shapes if shape.nodes == 1 and shape.weights_gib <= _ROOMY * card)
-    tight = (shape for shape in shapes if shape.weights_gib <= _TIGHT * card)
+    loadable = [shape for shape in shapes if shape.loading_gib <= card - _RESERVE_GIB]
+    roomy = (shape for shape in loadable if shape.nodes == 1 and shape.weights_gib <= _ROOMY * card)
+    tight = (shape for shape in loadable if shape.weights_gib <= _TIGHT * card)
     return next(roomy, None) or next(tight, None) or min(shapes, key=lambda shape: shape.weights_gib)
 
 
 def require_room(island: Island, shape: ReplicaShape, format: Format) -> None:
     card = island.members[0].node.hbm_gib
-    if card and shape.weights_gib > card * memory_share(island):
+    if card and (shape.weights_gib > card * memory_share(island, shape) or shape.loading_gib > card - _RESERVE_GIB):
+        when = " while it loads them" if shape.loading_gib else ""
+        most_gib = max(shape.weights_gib, shape.loading_gib)
         raise BadInput(
-            f"the island {island.name!r} would hold about {shape.weights_gib:.0f} GiB of {format} weights on each card "
-            f"of {card:g} GiB. Group more nodes under one `island:`, or choose a smaller `format`."
+            f"the island {island.name!r} would hold about {most_gib:.0f} GiB of {format} "
+            f"weights on each card of {card:g} GiB{when}. Group more nodes under one `island:`, or choose a smaller "
+            "`format`."
         )

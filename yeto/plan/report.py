@@ -11,6 +11,7 @@ from yeto.errors import BadInput, YetoError
 from yeto.exchange.parameter_shapes import read_parameter_shapes
 from yeto.plan import rehearsing
 from yeto.plan.balance import balance
+from yeto.plan.commands import NodeFacts
 from yeto.plan.engines import context_length
 from yeto.plan.formats import SMALLEST_FIRST, require_trainable
 from yeto.plan.inputs import model_folder
@@ -20,6 +21,8 @@ from yeto.plan.placement import formats_of, plan_islands
 from yeto.plan.replicas import memory_share, replica_shape, require_room
 from yeto.plan.sizes import cache_bytes_per_token
 from yeto.plan.step_time import Speeds, step_time
+from yeto.plan.vllm_features import VllmFeatures, routing_notes
+from yeto.plan.weight_changes import weight_change
 from yeto.quant.checkpoint import read_config
 from yeto.tasks.preprocess import prepare_data
 
@@ -34,19 +37,22 @@ def _gib(size: float) -> float:
 def _sampler(island: Island, format: Format, model: TrainerModel) -> dict[str, Any]:
     size = release_bytes(model.parameter_shapes, model.config, format)
     card = island.members[0].node.hbm_gib
-    sampler = {"name": island.name, "format": format, "disk_gib": _gib(2 * size), "problem": None}
+    sampler = {"name": island.name, "format": format, "disk_gib": _gib(size), "problem": None}
     if not island.runs_vllm:
         return sampler | {
             "replicas": sum(len(member.cards) for member in island.members),
             "cards_per_replica": 1,
             "weights_gib": _gib(size),
+            **weight_change(size, 1, restarts=False)._asdict(),
         }
     shape = replica_shape(island, format, model.config)
     try:
         require_room(island, shape, format)
     except BadInput as error:
         sampler["problem"] = str(error)
-    cache = max(0.0, card * memory_share(island) - shape.weights_gib) if card else None
+    cache = max(0.0, card * memory_share(island, shape) - shape.weights_gib) if card else None
+    can_reload = VllmFeatures(island, island.members[0], NodeFacts(), model.config).can_reload
+    change = weight_change(size, shape.cards, restarts=island.engine.reload == "restart" or not can_reload)
     sequence = cache_bytes_per_token(model.config, shape.tensor) * context_length(model.job, model.config)
     return sampler | {
         "replicas": sum(len(member.cards) for member in island.members) // shape.cards,
@@ -54,6 +60,7 @@ def _sampler(island: Island, format: Format, model: TrainerModel) -> dict[str, A
         "tensor_parallel": shape.tensor,
         "data_parallel": shape.data,
         "weights_gib": round(shape.weights_gib, 2),
+        **change._asdict(),
         "cache_gib": cache and round(cache, 2),
         "longest_sequences": cache and math.floor(cache * 2**30 / sequence) * shape.data,
     }
@@ -100,12 +107,15 @@ def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = F
     speeds = Speeds.of(trainer)
     step = step_time(model, ranks, chosen.offload, speeds)
     settings = model.job.trainer
+    routing = routing_notes(list(inventory.samplers), job, config)
+    unreplayed = [f"The routing of {name} is not replayed: {cause}." for name, cause in routing.items() if cause]
     report = {
         "parameters": parameter_shapes.parameters,
         "trained_parameters": model.checkpoint_bytes // 12,
         "fits": not problems,
         "problems": problems,
-        "warnings": _warnings(model.job, ranks),
+        "warnings": _warnings(model.job, ranks) + unreplayed,
+        "replay_routing": None in routing.values(),
         "ranks": ranks,
         "offload": chosen.offload,
         "micro_batch_tokens": settings.micro_batch_tokens,

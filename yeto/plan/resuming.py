@@ -12,6 +12,7 @@ _MAY_CHANGE = (
     *("rollout.staleness", "rollout.max_age", "rollout.max_prompt_tokens", "rollout.partial", "rollout.reward_"),
     *("trainer.micro_batch_tokens", "trainer.offload", "trainer.reduce_dtype", "trainer.activation_checkpointing"),
     *("trainer.shard_ranks", "trainer.sequence_parallel", "trainer.expert_parallel", "trainer.profile_steps"),
+    "trainer.replay_routing",  # it says what samplers store, and the trainer uses whatever a sample has
     *("algorithm.filter_", "release.full_every", "release.also", "release.probe_tolerance"),
     *("checkpoint.every", "checkpoint.grace_s", "faults.", "validation.", "tools."),
 )

@@ -40,6 +40,13 @@ def served_bytes(config: dict[str, Any], format: Format) -> tuple[int, int]:
     return experts // (2 if format == "w4a8" else 1), others * (2 if experts else 1)
 
 
+def packing_scratch_bytes(config: dict[str, Any]) -> int:
+    """To pack one layer's int4 experts, Ascend holds their codes, and two FP32 copies of the first two projections."""
+    width = config_number(config, "moe_intermediate_size", "intermediate_size")
+    projection = expert_count(config) * config_number(config, "hidden_size") * width
+    return 3 * projection + 2 * 4 * 2 * projection
+
+
 def cache_bytes_per_token(config: dict[str, Any], tensor_parallel: int) -> int:
     """On each card. Latent attention keeps one short vector, whole on every card, and linear attention none."""
     text = text_config(config)

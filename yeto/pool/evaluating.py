@@ -65,7 +65,14 @@ class Evaluator:
         inputs = self.inputs
         has_images = bool(inputs.data.first_with_images)
         plan = sampler_plan(
-            island, member, preflight.facts, self.format, inputs.job, inputs.config or {}, images=has_images
+            island,
+            member,
+            preflight.facts,
+            self.format,
+            inputs.job,
+            inputs.config or {},
+            images=has_images,
+            trains=False,
         )
         request = EvaluationRequest(
             name=self.run.name,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import time
 from collections.abc import Callable
@@ -56,6 +57,7 @@ class Launcher:
         journal = Journal(run)
         before = journal.refresh()
         self._keep_stored_rows(before)
+        self._keep_routing_off(before)
         spec = self._spec(run, before)
         if before.end and before.end.state == "finished" and before.trained_steps == spec.job.steps:
             self.say(f"The run {self.name} has finished already. Raise `steps` to take it further.")
@@ -71,6 +73,13 @@ class Launcher:
             earlier_rows = data.rows.without_tool_calls()
             if earlier_rows.dataset == before.spec.data:
                 data.rows = earlier_rows
+
+    def _keep_routing_off(self, before: RunState) -> None:
+        """A run that has not replayed its routing starts to only if the job says so."""
+        job = self.inputs.job
+        if before.launch and before.spec.job.trainer.replay_routing is False and job.trainer.replay_routing is None:
+            settings = job.trainer.model_copy(update={"replay_routing": False})
+            self.inputs = dataclasses.replace(self.inputs, job=job.model_copy(update={"trainer": settings}))
 
     def _spec(self, run: Run, before: RunState) -> Launch:
         spec = plan_launch(self.inventory, self.inputs)

@@ -58,7 +58,15 @@ class NodeInfo(BaseModel):
         ).hexdigest()[:16]
         address = self.interfaces.get(interface) or self.ssh_address or "127.0.0.1"
         caches = f"{self.work_dir}/compile-caches/{identity}"
-        return NodeFacts(address, interface, self.free_port, self.cores, caches, self.packages.get("vllm-ascend"))
+        return NodeFacts(
+            address,
+            interface,
+            self.free_port,
+            self.cores,
+            caches,
+            self.packages.get("vllm-ascend"),
+            vllm=self.packages.get("vllm"),
+        )
 
 
 def inspection_arguments(commands: list[list[str]], paths: Sequence[str] = ()) -> dict[str, Any]:

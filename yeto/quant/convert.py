@@ -97,7 +97,7 @@ def requant(
     started = time.monotonic()
     if scheme not in (None, *WEIGHT_BITS) or divide not in ("fp32", "bf16"):
         raise BadInput(
-            f"The scheme must be w4a8 or w8a8, and the division fp32 or bf16; got {scheme!r} and {divide!r}."
+            f"The scheme must be w4a8, w8a8 or fp8, and the division fp32 or bf16; got {scheme!r} and {divide!r}."
         )
     if shard and finalize:
         raise BadInput("--finalize comes after every --shard has finished. Run it on its own.")

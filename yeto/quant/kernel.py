@@ -6,7 +6,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from yeto.quant.grid import ZERO_ROW_SCALE, Divide, half_range
+from yeto.quant.grid import FP8, FP8_LIMIT, ZERO_ROW_SCALE, Divide, half_range
 from yeto.quant.tensor_file import BF16, Array
 
 
@@ -88,9 +88,43 @@ def _quantize(values: Any, codes: Any, scales: Any, half: Any, zero_scale: Any, 
     return True
 
 
+@_compiled
+def _fp8_code(quotient: Any) -> Any:
+    """The bits of the nearest E4M3 value, ties to even."""
+    sign = (np.float32(quotient).view(np.uint32) >> np.uint32(24)) & np.uint32(0x80)
+    size = min(abs(quotient), np.float32(FP8_LIMIT))
+    if size < np.float32(2**-6):  # subnormal, in steps of 2^-9
+        return np.uint8(sign | np.uint32(np.rint(size * np.float32(512))))
+    bits = np.float32(size).view(np.uint32)
+    rounded = (bits + np.uint32(0x7FFFF) + ((bits >> np.uint32(20)) & np.uint32(1))) >> np.uint32(20)
+    return np.uint8(sign | (rounded - np.uint32(120 << 3)))  # the two exponents' biases differ by 120
+
+
+@_compiled
+def _quantize_to_fp8(values: Any, codes: Any, scales: Any, half: Any, zero_scale: Any, in_bf16: bool) -> bool:
+    rows, columns = values.shape
+    for row in range(rows):
+        largest = np.uint16(0)
+        for column in range(columns):
+            largest = _larger(largest, values[row, column])
+        if largest >= 0x7F80:
+            return False
+        scale = _round_to_bf16(_widen(largest) / half)
+        if scale == 0:
+            scale = zero_scale
+        scales[row] = np.float32(scale).view(np.uint32) >> 16
+        for column in range(columns):
+            exact = _widen(values[row, column]) / scale
+            codes[row, column] = _fp8_code(_round_to_bf16(exact) if in_bf16 else exact)
+    return True
+
+
 def quantize_rows(values: Array, bits: int, divide: Divide = "fp32", codes: Array | None = None) -> tuple[Array, Array]:
-    """int8 codes [rows, columns] and BF16 scales [rows, 1]. NaN or infinity raises ValueError. Releases the GIL."""
-    if values.ndim != 2 or not 2 <= bits <= 8 or divide not in ("fp32", "bf16"):
+    """int8 codes [rows, columns] and BF16 scales [rows, 1]. NaN or infinity raises ValueError. Releases the GIL.
+
+    FP8 codes come as their bits.
+    """
+    if values.ndim != 2 or bits not in (FP8, *range(2, 9)) or divide not in ("fp32", "bf16"):
         raise ValueError("The grid takes a matrix, 2 to 8 bits, and a division in fp32 or bf16.")
     if codes is None:
         codes = np.empty(values.shape, np.int8)
@@ -98,8 +132,7 @@ def quantize_rows(values: Array, bits: int, divide: Divide = "fp32", codes: Arra
         raise ValueError("The buffer for the codes must be int8, in the matrix's shape.")
     scales = np.empty(len(values), np.uint16)
     rounded = np.ascontiguousarray(values, BF16).view(np.uint16)
-    if not _quantize(
-        rounded, codes, scales, np.float32(half_range(bits)), np.float32(ZERO_ROW_SCALE), divide == "bf16"
-    ):
+    quantize = _quantize_to_fp8 if bits == FP8 else _quantize
+    if not quantize(rounded, codes, scales, np.float32(half_range(bits)), np.float32(ZERO_ROW_SCALE), divide == "bf16"):
         raise ValueError("The values hold NaN or infinity.")
     return codes, scales.view(BF16).reshape(-1, 1)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from yeto.quant.checkpoint import CONFIG, INDEX
+from yeto.quant.grid import FP8
 from yeto.quant.tensor_file import DTYPES, build_header, byte_size
 from yeto.quant.weights import Weight
 
@@ -63,6 +64,8 @@ class Layout:
     @property
     def format(self) -> str:
         narrowest = min((output.bits for output in self.outputs if output.bits), default=None)
+        if narrowest == FP8:
+            return "fp8"
         return f"w{narrowest}a8" if narrowest else "bf16"
 
     def small_files(self) -> dict[str, bytes]:

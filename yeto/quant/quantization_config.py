@@ -6,23 +6,26 @@ from yeto.errors import BadInput
 from yeto.families import VISION, has_experts, target_patterns
 from yeto.quant.awq import is_target, matches
 from yeto.quant.checkpoint import CONFIG, Checkpoint
-from yeto.quant.grid import ACTIVATION_BITS, WEIGHT_BITS, Scheme
+from yeto.quant.grid import ACTIVATION_BITS, FP8, WEIGHT_BITS, Scheme
 
 # Spelt out at both levels: left to infer it, compressed-tensors picks `pack-quantized`, which Ascend refuses.
 _FORMAT = "int-quantized"
+_FP8_FORMAT = "float-quantized"
 
 
 def quantization_config(config: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
-    integers = {"type": "int", "symmetric": True}
+    bits = WEIGHT_BITS[scheme]
+    format = _FP8_FORMAT if bits == FP8 else _FORMAT
+    codes = {"type": "float" if bits == FP8 else "int", "symmetric": True}
     group = {
         "targets": [f"re:{pattern}" for pattern in target_patterns(config, scheme)],
-        "format": _FORMAT,
-        "weights": {"num_bits": WEIGHT_BITS[scheme], **integers, "strategy": "channel", "dynamic": False},
-        "input_activations": {"num_bits": ACTIVATION_BITS, **integers, "strategy": "token", "dynamic": True},
+        "format": format,
+        "weights": {"num_bits": abs(bits), **codes, "strategy": "channel", "dynamic": False},
+        "input_activations": {"num_bits": ACTIVATION_BITS, **codes, "strategy": "token", "dynamic": True},
     }
     return {
         "quant_method": "compressed-tensors",
-        "format": _FORMAT,
+        "format": format,
         "quantization_status": "compressed",
         "ignore": ["lm_head", *([f"re:.*{VISION}.*"] if "vision_config" in config else [])],
         "config_groups": {"group_0": group},
@@ -74,7 +77,10 @@ class WeightBits:
 
 
 def stored_format(config: dict[str, Any]) -> str:
-    """`w4a8` or `w8a8` for what `requant` writes, and `bf16` for any other model."""
-    groups = (config.get("quantization_config") or {}).get("config_groups") or {}
+    """The scheme of what `requant` writes, and `bf16` for any other model."""
+    settings = config.get("quantization_config") or {}
+    if settings.get("format") == _FP8_FORMAT:
+        return "fp8"
+    groups = settings.get("config_groups") or {}
     widths = [group.get("weights", {}).get("num_bits") for group in groups.values()]
     return next((scheme for scheme, bits in WEIGHT_BITS.items() if bits in widths), "bf16")

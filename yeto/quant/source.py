@@ -9,7 +9,7 @@ from yeto.errors import BadInput
 from yeto.families import family_of, is_router, is_vision, target_patterns
 from yeto.quant.awq import FOLDED_KEY, fold_factors
 from yeto.quant.checkpoint import CONFIG, Checkpoint, text_config
-from yeto.quant.grid import WEIGHT_BITS, Scheme
+from yeto.quant.grid import FP8, WEIGHT_BITS, Scheme
 from yeto.quant.layout import Layout, Output
 from yeto.quant.quantization_config import quantization_config
 from yeto.quant.tensor_file import FLOATS
@@ -64,7 +64,9 @@ class Source:
             if name.endswith(".weight") and targeted.match(name.removesuffix(".weight")) and not is_vision(name):
                 require_matrix(weight)
                 bits = WEIGHT_BITS[scheme]
-                outputs.append(Output(name, "I8", weight.shape, file, weight, "codes", bits))
+                outputs.append(
+                    Output(name, "F8_E4M3" if bits == FP8 else "I8", weight.shape, file, weight, "codes", bits)
+                )
                 outputs.append(Output(f"{name}_scale", "BF16", (weight.rows, 1), file, weight, "scales", bits))
             else:
                 outputs.append(

@@ -124,7 +124,9 @@ def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
     for name, tensor in checkpoint.tensors.items():
         weight = Weight(name, tensor.shape, tensor.dtype, tensor)
         is_fp8 = tensor.dtype.startswith("F8")
-        scales = checkpoint.tensors.get(f"{name}_scale_inv" if is_fp8 else f"{name}_scale")
+        scales = checkpoint.tensors.get(f"{name}_scale")
+        if is_fp8 and not (scales and scales.shape == (*tensor.shape[:-1], 1)):
+            scales = checkpoint.tensors.get(f"{name}_scale_inv")
         if is_fp8 or (tensor.dtype == "I8" and scales):
             if scales is None:
                 raise BadInput(
@@ -139,7 +141,9 @@ def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
 
 def _scale_block(checkpoint: Checkpoint, tensor: StoredTensor, scales: StoredTensor) -> tuple[int, int]:
     settings = checkpoint.config.get("quantization_config") or {}
-    block = (1, *tensor.shape[-1:]) if tensor.dtype == "I8" else settings.get("weight_block_size") or (128, 128)
+    block = (
+        (1, *tensor.shape[-1:]) if scales.name.endswith("_scale") else settings.get("weight_block_size") or (128, 128)
+    )
     if (
         len(tensor.shape) > 1
         and isinstance(block, list | tuple)

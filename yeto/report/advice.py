@@ -61,7 +61,7 @@ def limit_sentence(state: RunState, recent: list[Metrics], swap_share: float) ->
     if trainer_idle > _IDLE and swap_share > _IDLE:
         return (
             f"Changing weights limits the run: it takes {swap_share:.0%} of the samplers' time. "
-            "Raise rollout.max_age, or try `engine.reload: auto`."
+            "Raise rollout.max_age or release.every."
         )
     if trainer_idle > _IDLE and sampler_idle > _IDLE:
         return (

@@ -1,7 +1,7 @@
 """How a run stands, from the store alone."""
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from yeto.exchange.entries import Fault, IslandSpec
 from yeto.exchange.heartbeats import STALE_AFTER_S, Beats, Progress, Worker, cost_so_far, recent_heartbeats
@@ -42,6 +42,14 @@ class IslandStatus:
     probe_gap: float | None
     kl: float | None
     """From a sampler to the trainer, in the last step that trained on its answers."""
+    release_s: float | None = None
+    """How long the last change of weights took to reach its last replica."""
+    pauses_s: list[float] = field(default_factory=list)
+    """How long each replica took no request for it."""
+    reload: str | None = None
+    """`in-place` or `restart`."""
+    proof_failure: str | None = None
+    """Why its engines may not change weights in place."""
 
 
 @dataclass(frozen=True)
@@ -225,5 +233,9 @@ def _island(
         problem=next((progress.problem for progress in accounts if progress.problem), None),
         swap_share=_most(accounts, "swap_share"),
         probe_gap=_most(accounts, "probe_gap"),
+        release_s=_most(accounts, "release_s"),
+        pauses_s=[pause for progress in accounts for pause in progress.pauses_s],
+        reload=max(filter(None, (progress.reload for progress in accounts)), default=None),
+        proof_failure=next(filter(None, (progress.proof_failure for progress in accounts)), None),
         kl=next((record[kl_name] for record in reversed(recent) if kl_name in record), None),
     )

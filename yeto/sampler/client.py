@@ -1,18 +1,25 @@
 """The one client for vLLM, vLLM-Ascend and the built-in engine."""
 
 import asyncio
+import base64
+import io
 import json
 import math
 import re
-from dataclasses import dataclass
+import statistics
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import aiohttp
+import numpy as np
 
 from yeto.errors import YetoError
+from yeto.quant.tensor_file import Array
 
 MODEL_NAME = "policy"
+UNAVAILABLE_S = 30.0
 _RENDER = "/v1/chat/completions/render"
 _GENERATE = "/inference/v1/generate"
 _NEEDS_SCALE_OUT = "Tools on rows with images need vLLM 0.32 or later. Upgrade it, or remove the tools."
@@ -37,6 +44,16 @@ class Completion:
     logprobs: list[float]
     text: str
     finish_reason: str
+    routes: Array | None = field(default=None, compare=False)
+    """[inputs, layers, experts a token], from the first input that the request asked for."""
+
+
+def distance(scores: list[float], others: list[float]) -> float:
+    return statistics.fmean(abs(one - other) for one, other in zip(scores, others, strict=True))
+
+
+def _routes(encoded: str | None) -> Array | None:
+    return np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False) if encoded else None
 
 
 def _completion(choice: Any) -> Completion:
@@ -46,7 +63,13 @@ def _completion(choice: Any) -> Completion:
     text = (choice["message"]["content"] or "") if "message" in choice else choice["text"]
     scored = choice["logprobs"]
     logprobs = [entry["logprob"] for entry in scored["content"]] if "content" in scored else scored["token_logprobs"]
-    return Completion(list(choice["token_ids"]), list(map(float, logprobs)), str(text), choice["finish_reason"])
+    return Completion(
+        list(choice["token_ids"]),
+        list(map(float, logprobs)),
+        str(text),
+        choice["finish_reason"],
+        _routes(choice.get("routed_experts")),
+    )
 
 
 def read_completions(reply: Any, prompt: list[int] | None, n: int) -> list[Completion]:
@@ -90,11 +113,19 @@ def read_scores(reply: Any, tokens: list[int]) -> list[float]:
 
 
 def _parameters(
-    *, n: int, max_tokens: int, temperature: float, seed: int, stop_tokens: list[int], top_p: float = 1.0
+    *,
+    n: int,
+    max_tokens: int,
+    temperature: float,
+    seed: int | None,
+    stop_tokens: list[int],
+    top_p: float = 1.0,
+    first_route: int = 0,
 ) -> dict[str, Any]:
     """Answer i uses `seed + i`."""
     drawing = {"temperature": temperature, "top_p": top_p, "seed": seed}
-    return {"n": n, "max_tokens": max_tokens, "stop_token_ids": stop_tokens, **drawing}
+    routing = {"routed_experts_prompt_start": first_route} if first_route else {}
+    return {"n": n, "max_tokens": max_tokens, "stop_token_ids": stop_tokens, **drawing, **routing}
 
 
 def _sampling(**sampling: Any) -> dict[str, Any]:
@@ -111,15 +142,24 @@ class EngineClient:
         self._session = session
         self._url = f"http://127.0.0.1:{port}"
 
-    async def _post(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        try:
+    async def _post_until_taken(self, path: str, body: dict[str, Any] | None) -> tuple[int, str]:
+        """From 0.35 on, vLLM answers 503 to a request that meets a pause. That is no fault."""
+        deadline = time.monotonic() + UNAVAILABLE_S
+        while True:
             async with self._session.post(self._url + path, json=body) as response:
                 text = await response.text()
-            if response.status != 200:
+            if response.status != 503 or time.monotonic() > deadline:
+                return response.status, text
+            await asyncio.sleep(0.05)
+
+    async def _post(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        try:
+            status, text = await self._post_until_taken(path, body)
+            if status != 200:
                 # Weights that give NaN get a 400 as well, and that is no fault of the request.
-                refused = response.status == 400 and "Out of range float" not in text
+                refused = status == 400 and "Out of range float" not in text
                 error_class = RequestRefused if refused else EngineError
-                raise error_class(f"{path} answered {response.status}: {text[:500]}")
+                raise error_class(f"{path} answered {status}: {text[:500]}")
             return json.loads(text)
         except (aiohttp.ClientError, ValueError) as error:
             raise EngineError(f"The engine did not answer {path}: {error}") from None
@@ -187,8 +227,12 @@ class EngineClient:
         await self._post("/resume")
 
     async def reload(self, folder: Path, method: str = "reload_weights") -> None:
+        await self.change_weights(method, weights_path=str(folder))
+
+    async def change_weights(self, method: str, **arguments: str) -> None:
+        """Call a method of every worker of the engine, during a pause."""
         await self._post("/pause?mode=wait")
-        await self._post("/collective_rpc", {"method": method, "kwargs": {"weights_path": str(folder)}})
+        await self._post("/collective_rpc", {"method": method, "kwargs": arguments})
         await self._post("/resume")
         if not (await self._post("/reset_prefix_cache") or {}).get("success", True):
             raise EngineError("The engine kept its prefix cache, which holds the old weights' states.")

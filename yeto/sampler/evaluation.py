@@ -29,7 +29,8 @@ async def _answer(request: EvaluationRequest, run: EvaluationRun, pool: ReplicaP
     prompter = Prompter(job, ToolRunner(job, request.functions))
     await prompter.prepare()
     rewards = Rewards(job, request.functions)
-    context = RolloutContext(job, request.plan.context, pool, rewards, prompter, functools.partial(read_image, run))
+    images = functools.partial(read_image, run)
+    context = RolloutContext(job, request.plan.context, pool, rewards, prompter, images, request.plan.abilities)
 
     manifest = Manifest(format=request.format, step=0, derived_from=0, blocks="none", files=[])
     await pool.swap_to(LocalRelease("model", manifest, Path(request.model_folder), digest=""))

@@ -1,22 +1,27 @@
 """A replica across nodes. Its first node takes the requests, and tells the others through the store what to run."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 import aiohttp
 
 from yeto.config.nodes import slug
 from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.records import Malformed, Record, read
-from yeto.exchange.releases.mirror import Mirror
+from yeto.exchange.releases.patching import PatchingMirror
 from yeto.hardware.failures import signatures
-from yeto.sampler.process import CannotStart, EngineProcess, point
+from yeto.sampler.process import CannotStart, EngineProcess, engine_link, point
+
+ResultT = TypeVar("ResultT")
 
 
 class Cue(Record):
     release: str
-    """To have ready."""
+    """To fetch and check."""
+    commit: str = ""
+    """The release to write into the engine's folder."""
     start: int = 0
     """Goes up whenever the engines must start afresh."""
     serve: str = ""
@@ -29,6 +34,7 @@ class Reply(Record):
     release: str = ""
     damage: str | None = None
     """Why it could not build that release."""
+    commit: str = ""
     start: int = 0
     failure: str | None = None
     """How that start's engine ended."""
@@ -67,6 +73,12 @@ class Head:
             if reply.damage:
                 raise Malformed(f"On {peer},", reply.damage)
 
+    async def commit(self) -> None:
+        """Returns once every peer's folder holds the announced release."""
+        await self._tell(commit=self._cue.release)
+        while any(reply.commit != self._cue.commit for reply in (await self._replies()).values()):
+            pass
+
     async def start(self, release: str, attempt: int, rpc_port: int) -> None:
         await self._tell(start=self._cue.start + 1, serve=release, attempt=attempt, rpc_port=rpc_port)
 
@@ -90,41 +102,38 @@ class Head:
         own_start.result()
 
 
-async def follow_head(context: WorkerContext, head: str, mirror: Mirror, session: aiohttp.ClientSession) -> None:
-    """The whole work of a replica's other nodes."""
+async def follow_head(
+    context: WorkerContext, head: str, mirror: PatchingMirror, session: aiohttp.ClientSession
+) -> None:
+    """The whole work of a replica's other nodes. The head's call to reload reaches their engines by itself."""
     store = context.journal.run.store
     [plan] = context.plan.engines
+    link = engine_link(context.plan.island)
     reply = Reply()
-    built = None
+    staged = None
     engine = None
     while True:
         await asyncio.to_thread(context.journal.refresh)
         context.report_progress()
         cue = await asyncio.to_thread(read, Cue, store, _key(context, head)) or Cue(release="")
         before = reply
-        if cue.start != reply.start:
+        if cue.commit != reply.commit:
+            assert staged and staged.copy.release == cue.commit, "the head waits until it is staged"
+            await _with_progress(context, functools.partial(mirror.commit, staged))
+            point(link, staged.copy.folder)
+            reply = reply.model_copy(update={"commit": cue.commit})
+            context.progress.update(ready=True, release=staged.copy.manifest.step, digest=staged.copy.digest)
+        elif cue.start != reply.start:
             if engine:
                 await engine.stop()
-            if built and built.release == cue.serve:
-                await asyncio.to_thread(mirror.adopt, built)
-                built = None
-            assert mirror.current and mirror.current.release == cue.serve, "the head waits until it is built"
-            link = mirror.folder / "engine"
-            point(link, mirror.current.folder)
             engine = EngineProcess(plan, link, session, cue.attempt, cue.rpc_port)
             reply = reply.model_copy(update={"start": cue.start, "failure": None})
-            context.progress.update(ready=True, release=mirror.current.manifest.step, digest=mirror.current.digest)
         elif cue.release != reply.release:
-            if built:
-                await asyncio.to_thread(mirror.discard, built)
             try:
-                building = asyncio.ensure_future(asyncio.to_thread(mirror.build, cue.release))
-                while not (await asyncio.wait([building], timeout=0.5))[0]:
-                    context.report_progress()
-                built = building.result()
+                staged = await _with_progress(context, functools.partial(mirror.stage, cue.release))
                 damage = None
             except Malformed as error:
-                built = None
+                staged = None
                 damage = str(error)
             reply = reply.model_copy(update={"release": cue.release, "damage": damage})
         elif engine and engine.status is not None:
@@ -134,3 +143,10 @@ async def follow_head(context: WorkerContext, head: str, mirror: Mirror, session
         if reply != before:
             await asyncio.to_thread(store.put, _key(context, context.assignment.node), reply.encode())
         await asyncio.sleep(max(0.25, store.poll_seconds))
+
+
+async def _with_progress(context: WorkerContext, work: Callable[[], ResultT]) -> ResultT:
+    running = asyncio.ensure_future(asyncio.to_thread(work))
+    while not (await asyncio.wait([running], timeout=0.5))[0]:
+        context.report_progress()
+    return running.result()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -15,8 +16,9 @@ from pathlib import Path
 import aiohttp
 import psutil
 
+from yeto.config.nodes import slug
 from yeto.errors import YetoError, last_lines
-from yeto.exchange.assignment import EnginePlan
+from yeto.exchange.assignment import EnginePlan, run_folder
 from yeto.hardware.failures import Signature, diagnose_exit
 from yeto.processes import kill_all, living_descendants, marked
 from yeto.sampler.client import EngineClient, EngineError
@@ -55,8 +57,14 @@ def port_block(plan: EnginePlan, attempt: int) -> int:
 
 def point(link: Path, folder: Path) -> None:
     """An engine starts on a path that stays. It may read its tokenizer later, and its compile cache is keyed by it."""
-    link.with_suffix(".new").symlink_to(folder)
-    link.with_suffix(".new").replace(link)
+    new_link = link.with_name(f"{link.name}.{os.getpid()}")
+    new_link.symlink_to(folder)
+    new_link.replace(link)
+
+
+def engine_link(island: str) -> Path:
+    """One path for all of an island's replicas, restarts and launches, so that they share their compiled graphs."""
+    return run_folder().parent / f"engine-{slug(island)}"
 
 
 def _environment(plan: EnginePlan, attempt: int) -> dict[str, str]:
@@ -79,7 +87,8 @@ class EngineProcess:
     ) -> None:
         port = _free_port()
         self._mark = os.urandom(8).hex()
-        argv = plan.filled(release=folder, port=port, rpc_port=rpc_port or port_block(plan, attempt))
+        rpc_port = rpc_port or port_block(plan, attempt)
+        argv = plan.filled(release=folder, port=port, rpc_port=rpc_port, seed=secrets.randbits(31))
         log.info("starting the engine on port %d", port)
         try:
             self._process = subprocess.Popen(

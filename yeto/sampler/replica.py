@@ -12,14 +12,14 @@ from yeto.errors import YetoError
 from yeto.exchange.assignment import EnginePlan, Reload
 from yeto.exchange.releases.mirror import LocalRelease
 from yeto.sampler.client import EngineClient, EngineError
+from yeto.sampler.client import distance as distance
 from yeto.sampler.multi_node import Head
 from yeto.sampler.process import PORT_ATTEMPTS, CannotStart, EngineProcess, point, port_block
-from yeto.sampler.weight_updates import reload, restart
+from yeto.sampler.temperature import require_tempered_logprobs
+from yeto.sampler.weight_updates import in_place, reload, restart
 from yeto.sampler.weight_updates.base import WeightUpdate
 
 log = logging.getLogger(__name__)
-_COLD_AGREEMENT = 0.1
-"""Of the tolerance. One engine on the same weights should agree with itself far better than with the trainer."""
 
 
 class ProbeMissed(YetoError):
@@ -33,10 +33,7 @@ class Settings:
     hang_s: float
     probes: bool = True
     """False for a model that no trainer published, which comes without a probe."""
-
-
-def distance(scores: list[float], others: list[float]) -> float:
-    return statistics.fmean(abs(one - other) for one, other in zip(scores, others, strict=True))
+    temperature: float = 1.0
 
 
 class Replica:
@@ -46,6 +43,8 @@ class Replica:
         self.plan = plan
         self.settings = settings
         self.reload = settings.reload
+        """`auto` until the first start has proved `in-place`, or has found that it must `restart`."""
+        self.proof_failure: str | None = None
         self._session = session
         self._link = link
         self._head = head
@@ -69,12 +68,37 @@ class Replica:
                 return
             except EngineError as error:
                 log.warning("the reload failed, so the engine is restarted: %s", error)
-                if self.reload != "auto":  # a failed trial is no fault
-                    self.restarts += 1
-                if self.settings.reload == "auto":
+                self.restarts += 1
+                if self._uses_extension:
                     self.reload = "restart"
                 await self.stop(grace=0)
+        is_first_start = self.gap is None
         await self._start_and_probe(copy)
+        if is_first_start and copy.manifest.probe:
+            await self._try_out(copy, copy.manifest.probe.tokens)
+
+    @property
+    def _uses_extension(self) -> bool:
+        return self.settings.reload == "auto" and self.plan.is_vllm
+
+    async def _try_out(self, copy: LocalRelease, tokens: list[int]) -> None:
+        """What the probe cannot see."""
+        if self.settings.temperature != 1:
+            await require_tempered_logprobs(self.client, tokens[:2])
+        if not self._uses_extension:
+            return
+        try:
+            await in_place.prove(self.client, tokens[: len(tokens) // 2])
+            await self._probe(copy)
+        except EngineError as error:
+            log.warning("changing weights in place failed its proof, so each release restarts the engine: %s", error)
+            self.reload = "restart"
+            self.proof_failure = str(error)
+            await self.stop(grace=0)
+            await self._start_and_probe(copy)
+        else:
+            log.info("changing weights in place is proved")
+            self.reload = "in-place"
 
     async def stop(self, **how: float) -> None:
         if self.process:
@@ -102,15 +126,9 @@ class Replica:
                 log.warning("a port is taken, so the engine starts again on others")
 
     async def _reload(self, copy: LocalRelease) -> None:
-        uses_extension = self.settings.reload == "auto" and self.plan.is_vllm
-        update: WeightUpdate = reload.Reload("yeto_reload") if uses_extension else reload.Reload()
+        update: WeightUpdate = in_place.InPlace() if self._uses_extension else reload.Reload()
         await update.apply(self, copy)
-        reloaded_scores = await self._probe(copy)
-        if self.reload == "auto":
-            # The first reload is a trial: it must give what a freshly started engine gives.
-            gap = distance(reloaded_scores, await self._start_and_probe(copy))
-            self.reload = "in-place" if gap <= _COLD_AGREEMENT * self.settings.tolerance else "restart"
-            log.info("reloaded and cold engines differ by %.4f a token, so releases go by: %s", gap, self.reload)
+        await self._probe(copy)
 
     async def _probe(self, copy: LocalRelease) -> list[float]:
         if not self.settings.probes:

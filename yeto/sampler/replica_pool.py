@@ -1,11 +1,11 @@
-"""A node's replicas: which one gets a request, changing their weights in turn, and restarting one that fails."""
+"""A node's replicas: which one gets a request, changing their weights all at once, and restarting one that fails."""
 
 import asyncio
 import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 
 from yeto.exchange.releases.mirror import LocalRelease
@@ -28,18 +28,25 @@ class ReplicaSlot:
     busy: asyncio.Event = field(default_factory=asyncio.Event)
     nudged: asyncio.Event = field(default_factory=asyncio.Event)
     fault: EngineError | None = None
+    is_loading: bool = False
+    """Whether its engine may be reading the model's files."""
+    pause_s: float | None = None
+    """How long it took no request at its last change of weights."""
 
 
 class ReplicaPool:
     """With `interrupts`, a swap does not wait for running answers, and their owners continue them elsewhere."""
 
-    def __init__(self, replicas: list[Replica], *, interrupts: bool, head: Head | None = None) -> None:
+    def __init__(
+        self, replicas: list[Replica], *, interrupts: bool, head: Head | None = None, maps_files: bool = False
+    ) -> None:
         self.replicas = replicas
         self.interrupts = interrupts
         self._head = head
         self._slots = [ReplicaSlot(replica) for replica in replicas]
         self._changed = asyncio.Condition()
-        self._turn = asyncio.Lock()
+        self._maps_files = maps_files
+        self._files_are_changing = False
         self._target: LocalRelease | None = None
         self._waiting: Counter[int] = Counter()
         self._first_served: float | None = None
@@ -61,6 +68,10 @@ class ReplicaPool:
         if self._target and not any(slot.serving for slot in self._slots):
             return f"its engine to load release {self._target.manifest.step}"
         return f"release {self.needed_step}" if self._target and self.needed_step > self._target.manifest.step else None
+
+    @property
+    def pauses_s(self) -> list[float]:
+        return [slot.pause_s for slot in self._slots if slot.pause_s is not None]
 
     async def _notify(self) -> None:
         async with self._changed:
@@ -94,14 +105,35 @@ class ReplicaPool:
                 slot.busy.clear()
             await self._notify()
 
-    async def swap_to(self, copy: LocalRelease) -> None:
-        """Returns once every replica serves it, so that the copy before it can go."""
-        self._target = copy
-        for slot in self._slots:
-            slot.nudged.set()
+    async def swap_to(self, copy: LocalRelease, write_files: Callable[[], Awaitable[object]] | None = None) -> None:
+        """Returns once every replica serves it. `write_files` first patches the folder that they were started on."""
+        if write_files:
+            await self._change_files(copy, write_files)
+        self._aim_at(copy)
         async with self._changed:
             await self._changed.wait_for(lambda: all(slot.serving is copy for slot in self._slots))
         self._first_served = self._first_served or time.monotonic()
+
+    def _aim_at(self, copy: LocalRelease) -> None:
+        self._target = copy
+        for slot in self._slots:
+            slot.nudged.set()
+
+    async def _change_files(self, copy: LocalRelease, write_files: Callable[[], Awaitable[object]]) -> None:
+        """No engine starts on a half-written folder. Those that don't map its files go on sampling meanwhile."""
+
+        def has_let_go(slot: ReplicaSlot) -> bool:
+            return not slot.is_loading and not (self._maps_files and (slot.serving or slot.requests))
+
+        self._files_are_changing = True
+        if self._maps_files:
+            self._aim_at(copy)
+        async with self._changed:
+            await self._changed.wait_for(lambda: all(map(has_let_go, self._slots)))
+        await write_files()
+        self._aim_at(copy)
+        self._files_are_changing = False
+        await self._notify()
 
     async def run(self) -> None:
         await asyncio.gather(*map(self._supervise, self._slots))
@@ -114,8 +146,7 @@ class ReplicaPool:
             elif not slot.replica.process:
                 await self._load(slot)
             elif slot.serving is not self._target:
-                async with self._turn:  # the others go on sampling
-                    await self._swap(slot)
+                await self._swap(slot)
 
     async def _next_event(self, slot: ReplicaSlot) -> None:
         if not slot.fault and (slot.serving is self._target):
@@ -147,17 +178,24 @@ class ReplicaPool:
                     await asyncio.wait_for(self._changed.wait_for(lambda: not slot.requests), 0.5)
 
     async def _swap(self, slot: ReplicaSlot) -> None:
+        started = time.monotonic()
         slot.serving = None
         await self._unless_it_fails(slot, asyncio.create_task(self._drain(slot)))
         if not slot.fault:
             self.last_swap_s = await self._load(slot)
-            self._swapping_s += self.last_swap_s
+            slot.pause_s = time.monotonic() - started
+            self._swapping_s += slot.pause_s if self.interrupts else self.last_swap_s
 
     async def _load(self, slot: ReplicaSlot) -> float:
         started = time.monotonic()
+        async with self._changed:
+            self._changed.notify_all()
+            await self._changed.wait_for(lambda: not self._files_are_changing)
+            slot.is_loading = True
         target = self._target
         assert target
         await slot.replica.load_release(target)
+        slot.is_loading = False
         slot.serving = target
         await self._notify()
         return time.monotonic() - started

@@ -6,12 +6,17 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
+
 from yeto.config.job import Job
+from yeto.exchange.assignment import EngineAbilities
 from yeto.exchange.prompts import Row
 from yeto.exchange.releases.mirror import LocalRelease
+from yeto.exchange.routes import Routes
 from yeto.exchange.samples import Answer, Group
 from yeto.quant.checkpoint import image_token, stop_tokens
-from yeto.sampler.client import Completion, EngineClient, EngineError, RequestRefused
+from yeto.quant.tensor_file import Array
+from yeto.sampler.client import Completion, EngineClient, EngineError, RequestRefused, WrongReply
 from yeto.sampler.image_prompt import ImagePrompt
 from yeto.sampler.prompting import Prompter
 from yeto.sampler.replica_pool import ReplicaPool
@@ -42,6 +47,7 @@ class RolloutContext:
     rewards: Rewards
     prompter: Prompter
     read_image: Callable[[str], bytes]
+    abilities: EngineAbilities = field(default_factory=EngineAbilities)
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class Sampling:
     answers: int
     temperature: float
     top_p: float = 1.0
+    keeps_routes: bool = False
 
 
 @dataclass
@@ -64,6 +71,12 @@ class PartialAnswer:
     finish_reason: str = "abort"
     turn: list[Completion] = field(default_factory=list)
     """The pieces since the last tool results."""
+    routes: list[Array] = field(default_factory=list)
+    """The experts of its inputs so far, from the prompt's first token on. Each keeps those that it first got."""
+
+    @property
+    def routed_tokens(self) -> int:
+        return sum(map(len, self.routes))
 
     def extend(self, tokens: list[int], logprobs: list[float] | None, step: int) -> None:
         """Add tokens that release `step` sampled. Tokens without log-probs are a tool's."""
@@ -104,6 +117,7 @@ class Rollout:
             await self._sample(partials)
             self._require_short_prompt()  # only now is the length of a prompt with images known
             answers = await self._finish_all(partials)
+            prompt_routes = await self._stored_routes(partials[0], slice(len(self._prompt)))  # the answers share it
         except _Dropped as reason:
             return Group(prompt=self.number, row=row_number, dropped=f"row {row_number + 1}: {reason}")
         return Group(
@@ -113,6 +127,7 @@ class Rollout:
             images=self.row.images,
             answers=answers,
             release_digest=self._digest,
+            prompt_routes=prompt_routes,
         )
 
     async def _prepare_prompt(self) -> None:
@@ -128,17 +143,18 @@ class Rollout:
     async def _sample(self, partials: list[PartialAnswer]) -> None:
         """Continue answers that are alike so far, in one request."""
         first = partials[0]
+        abilities = self.rollout_context.abilities
         # No two answers of a run, and no two requests of one answer, share a seed.
         seed = (first.requests << 52) + (self._job.seed << 32) + self.number * self.sampling.answers + first.index
         settings: dict[str, Any] = {
             "n": len(partials),
             "max_tokens": self._tokens_left(first),
-            "seed": seed % 2**62,
+            "seed": seed % 2**62 if abilities.takes_seeds else None,
             "temperature": self.sampling.temperature,
             "top_p": self.sampling.top_p,
+            "first_route": first.routed_tokens,
         }
-        # Only a job with tools asks for a vLLM that can go on from token ids beside an image.
-        can_continue = not self._image_prompt or bool(self._job.tools.functions)
+        can_continue = not self._image_prompt or abilities.continues_images or bool(self._job.tools.functions)
 
         async def request(engine: EngineClient, release: LocalRelease) -> None:
             self._digest = release.digest
@@ -149,8 +165,27 @@ class Rollout:
                 if completion.tokens and (can_continue or completion.finish_reason != "abort"):
                     partial.extend(completion.tokens, completion.logprobs, release.manifest.step)
                     partial.turn.append(completion)
+                    self._add_routes(partial, completion)
 
         await self._ask_engine(request)
+
+    def _add_routes(self, partial: PartialAnswer, completion: Completion) -> None:
+        """Routes that were one token off would be worse than none, so their number must be exact."""
+        if not self.sampling.keeps_routes:
+            return
+        routes = completion.routes
+        if routes is None and completion.finish_reason == "abort":  # the next request asks for them again
+            return
+        wanted = len(self._prompt) + len(partial.tokens) - 1 - partial.routed_tokens
+        if routes is None or routes.ndim != 3 or len(routes) != wanted:
+            got = "no routed experts" if routes is None else f"routed experts of the shape {list(routes.shape)}"
+            raise WrongReply(f"The engine gave {got} for {wanted} tokens. Set trainer.replay_routing to false.")
+        partial.routes.append(routes)
+
+    async def _stored_routes(self, partial: PartialAnswer, inputs: slice) -> Routes | None:
+        if not partial.routes:
+            return None
+        return await asyncio.to_thread(lambda: Routes.of(np.concatenate(partial.routes)[inputs]))
 
     async def _complete(
         self, engine: EngineClient, release: LocalRelease, answer_so_far: list[int], settings: dict[str, Any]
@@ -204,6 +239,7 @@ class Rollout:
                 "text": text,
                 "truncated": partial.finish_reason == "length",
                 "tool_turns": tool_turns,
+                "routes": await self._stored_routes(partial, slice(len(self._prompt), None)),
             }
         )
 

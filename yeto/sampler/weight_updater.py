@@ -9,7 +9,7 @@ from yeto.config.job import Format
 from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.entries import Damaged, ValidationPart
 from yeto.exchange.records import Malformed
-from yeto.exchange.releases.mirror import LocalRelease, Mirror
+from yeto.exchange.releases.patching import PatchingMirror, Staged
 from yeto.sampler.multi_node import Head
 from yeto.sampler.rollout import RolloutContext
 from yeto.sampler.validation import validate
@@ -27,7 +27,12 @@ def rest_after(swap_s: float) -> float:
 
 class WeightUpdater:
     def __init__(
-        self, context: WorkerContext, format: Format, mirror: Mirror, rollout_context: RolloutContext, head: Head | None
+        self,
+        context: WorkerContext,
+        format: Format,
+        mirror: PatchingMirror,
+        rollout_context: RolloutContext,
+        head: Head | None,
     ) -> None:
         self.context = context
         self.format = format
@@ -39,6 +44,9 @@ class WeightUpdater:
         self._name = self.journal.state.spec.island(context.plan.island).sampler_name(context.assignment.node)
         self._rested_at = 0.0
         self.is_validating = False
+        self.release_s: float | None = None
+        """From hearing of a newer release until every replica served one, at the last change of weights."""
+        self._behind_since: float | None = None
 
     def wanted_step(self, oldest_acceptable: int) -> int:
         """Where a swap is quick, a new prompt waits for the newest release."""
@@ -61,6 +69,8 @@ class WeightUpdater:
             part = self._next_validation()
             held = self.mirror.current
             newest = self.journal.state.releases.get(self.format)
+            if held and newest and newest.key != held.release:
+                self._behind_since = self._behind_since or time.monotonic()
             if part and held and held.manifest.step >= part.step:
                 self.is_validating = True
                 await validate(self.journal, self.rollout_context, part, held.manifest.step)
@@ -72,38 +82,51 @@ class WeightUpdater:
             release = next((key for key in wanted if key not in tried), None)
             if release:
                 tried.append(release)
-                copy = await self._build(release)
-                if copy:
-                    await self._serve(copy)
+                staged = await self._stage(release)
+                if staged:
+                    await self._serve(staged)
             else:
                 await asyncio.sleep(0.02)
 
-    async def _serve(self, copy: LocalRelease) -> None:
-        await self.replica_pool.swap_to(copy)
+    async def _serve(self, staged: Staged) -> None:
+        async def write_files() -> None:
+            own = asyncio.to_thread(self.mirror.commit, staged)
+            await (asyncio.gather(own, self.head.commit()) if self.head else own)
+
+        copy = staged.copy
+        replicas = self.replica_pool.replicas
+        await self.replica_pool.swap_to(copy, write_files)
         self._rested_at = time.monotonic() + rest_after(self.replica_pool.last_swap_s)
-        gap = max(replica.gap or 0 for replica in self.replica_pool.replicas)
+        if self._behind_since:
+            self.release_s = time.monotonic() - self._behind_since
+            self._behind_since = None
+        gap = max(replica.gap or 0 for replica in replicas)
         log.info(
             "serving release %d (%s), probe gap %.3f, digest %s", copy.manifest.step, self.format, gap, copy.digest
         )
         self.context.progress.update(
-            ready=True, problem=None, release=copy.manifest.step, digest=copy.digest, probe_gap=gap
+            ready=True,
+            problem=None,
+            release=copy.manifest.step,
+            digest=copy.digest,
+            probe_gap=gap,
+            release_s=self.release_s,
+            pauses_s=self.replica_pool.pauses_s,
+            reload="restart" if any(replica.reload == "restart" for replica in replicas) else "in-place",
+            proof_failure=next(filter(None, (replica.proof_failure for replica in replicas)), None),
         )
-        await asyncio.to_thread(self.mirror.adopt, copy)
 
-    async def _build(self, release: str) -> LocalRelease | None:
-        copy = None
+    async def _stage(self, release: str) -> Staged | None:
         try:
             if self.head:
                 await self.head.announce(release)
-            copy = await asyncio.to_thread(self.mirror.build, release)
+            staged = await asyncio.to_thread(self.mirror.stage, release)
             if self.head:
                 await self.head.wait_until_built()
-            return copy
+            return staged
         except Malformed as damage:
             log.warning("keeping the release in service: %s", damage)
             self.context.progress.update(problem=str(damage))
             report = Damaged(format=self.format, key=release, cause=str(damage))
-        if copy:
-            await asyncio.to_thread(self.mirror.discard, copy)
         await asyncio.to_thread(self.context.journal.append, lambda _: report)
         return None

@@ -12,11 +12,11 @@ from yeto.exchange.assignment import WorkerContext, island_folder
 from yeto.exchange.entries import Grant
 from yeto.exchange.prompts import StoredRows, read_image
 from yeto.exchange.releases.manifest import Stream
-from yeto.exchange.releases.mirror import Mirror
+from yeto.exchange.releases.patching import PatchingMirror
 from yeto.exchange.samples import Group
 from yeto.exchange.state import shard_name
 from yeto.sampler.multi_node import Head, follow_head
-from yeto.sampler.process import CannotStart
+from yeto.sampler.process import CannotStart, engine_link
 from yeto.sampler.prompting import Prompter
 from yeto.sampler.replica import ProbeMissed, Replica, Settings
 from yeto.sampler.replica_pool import ReplicaPool
@@ -30,7 +30,7 @@ _RECENT_GROUPS = 256
 
 
 class Sampler:
-    def __init__(self, context: WorkerContext, mirror: Mirror, session: aiohttp.ClientSession) -> None:
+    def __init__(self, context: WorkerContext, mirror: PatchingMirror, session: aiohttp.ClientSession) -> None:
         self.context = context
         self.journal = context.journal
         spec = self.journal.state.spec
@@ -42,12 +42,16 @@ class Sampler:
         self.rows = StoredRows(self.journal.run, spec.data)
         peers = self.island.replica_nodes(node)[1:]
         head = Head(context, peers) if peers else None
-        settings = Settings(context.plan.reload, self.job.release.tolerance(self.island.format), self.job.faults.hang_s)
-        replicas = [
-            Replica(plan, settings, session, mirror.folder / f"engine-{number}", head)
-            for number, plan in enumerate(context.plan.engines)
-        ]
-        self.replica_pool = ReplicaPool(replicas, interrupts=self.job.rollout.partial, head=head)
+        abilities = context.plan.abilities
+        tolerance = self.job.release.tolerance(self.island.format)
+        settings = Settings(
+            context.plan.reload, tolerance, self.job.faults.hang_s, temperature=self.job.rollout.temperature
+        )
+        link = engine_link(self.island.name)
+        replicas = [Replica(plan, settings, session, link, head) for plan in context.plan.engines]
+        self.replica_pool = ReplicaPool(
+            replicas, interrupts=self.job.rollout.partial, head=head, maps_files=abilities.maps_files
+        )
         places = context.assignment.functions
         self.rollout_context = RolloutContext(
             self.job,
@@ -56,6 +60,7 @@ class Sampler:
             Rewards(self.job, places),
             Prompter(self.job, ToolRunner(self.job, places)),
             functools.partial(read_image, self.journal.run),
+            abilities,
         )
         self.weight_updater = WeightUpdater(context, self.island.format, mirror, self.rollout_context, head)
         self.appending = asyncio.Lock()
@@ -100,7 +105,9 @@ class Sampler:
         self.in_flight += 1
         row = await asyncio.to_thread(self.rows.__getitem__, grant.row)
         settings = self.job.rollout
-        sampling = Sampling(settings.answers_per_prompt, settings.temperature)
+        sampling = Sampling(
+            settings.answers_per_prompt, settings.temperature, keeps_routes=self.context.plan.abilities.reports_routes
+        )
         oldest = self.weight_updater.wanted_step(grant.oldest_release)
         group = await Rollout(self.rollout_context, row, sampling, grant.prompt, oldest).group(grant.row)
         if group.dropped:
@@ -114,7 +121,13 @@ class Sampler:
             before = self.busy_since
             self.busy_since = time.monotonic()
             key = self.journal.run.sample_key(shard_name(self.name, self.journal.incarnation), self.position)
-            signed = group.model_copy(update={"seconds": self.busy_since - before, "island": self.island.name})
+            signature = {
+                "seconds": self.busy_since - before,
+                "island": self.island.name,
+                "release_s": self.weight_updater.release_s,
+                "pause_s": max(self.replica_pool.pauses_s, default=None),
+            }
+            signed = group.model_copy(update=signature)
             await asyncio.to_thread(self.journal.run.store.put, key, signed.encode())
             self.position += 1
             self.recent.append((self.busy_since, signed.seconds))
@@ -133,7 +146,7 @@ async def sample(context: WorkerContext) -> None:
     run = context.journal.run
     island = context.journal.state.spec.island(context.plan.island)
     assert island.format is not None
-    mirror = Mirror(
+    mirror = PatchingMirror(
         Stream(run.store, run.stream(island.format)), island_folder(context.journal.incarnation) / "releases"
     )
     head = island.replica_nodes(context.assignment.node)[0]

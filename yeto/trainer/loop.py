@@ -56,6 +56,7 @@ class Trainer:
         self.peak_flops = (island.tflops or 0) * 1e12 or self.ranks.device.measure_flops()
         folders = {name: Path(folder) for name, folder in context.assignment.folders.items()}
         source = Source.open(folders["model"], folders.get("awq"))
+        self._config = source.config
         formats: list[Format] = list(dict.fromkeys([*spec.formats, "bf16"]))
         layouts: dict[Format, Layout] = release_layouts(source, formats, folders.get("template"))
         grid = layouts[spec.grid] if spec.grid else None
@@ -93,7 +94,8 @@ class Trainer:
         if self.journal.state.entered_steps:  # else the first release does it
             self.policy.sync_weights()
         model = self.policy.model
-        collector = SampleCollector(self.journal, model.get_input_embeddings().num_embeddings, image_token(model))
+        vocabulary = model.get_input_embeddings().num_embeddings
+        collector = SampleCollector(self.journal, vocabulary, image_token(model), self._config)
         coordinator = Coordinator(self.context, collector, self.publisher, self.checkpointer)
         commands = iter(()) if self.ranks.rank else coordinator.commands(restored)
         self.ranks.total(torch.zeros(1)).item()

@@ -40,6 +40,8 @@ def describe(groups: list[Group], step: int) -> Metrics:
         **_spread("staleness", [step - 1 - group.oldest_release for group in groups]),
         "num_turns/mean": statistics.fmean(1 + answer.tool_turns for answer in answers),
         "perf/total_num_tokens": sum(_lengths(groups)),
+        "timing_s/release_to_replicas": max(filter(None, (group.release_s for group in groups)), default=None),
+        "timing_s/replica_pause": max(filter(None, (group.pause_s for group in groups)), default=None),
     }
 
 

@@ -11,6 +11,7 @@ import torch
 
 from yeto.algorithms.advantages import advantages_of
 from yeto.config.job import Job
+from yeto.exchange.routes import FREE, Routes
 from yeto.exchange.samples import Answer, Group
 from yeto.modeling.images import Inputs
 from yeto.modeling.rows import on_device
@@ -29,6 +30,7 @@ class PackedGroup:
     branches: list[Branch] = field(default_factory=list)
     island: str = ""
     images: list[str] = field(default_factory=list)
+    prompt_routes: Routes | None = None
 
     @property
     def tokens(self) -> int:
@@ -52,10 +54,10 @@ def pack_groups(
         advantages = [advantages_of(group, job) for group in groups]
     trees = []
     for group, group_advantages in zip(groups, advantages, strict=True):
-        trees.append(PackedGroup(group.prompt_tokens, [], group.island, group.images))
+        trees.append(PackedGroup(group.prompt_tokens, [], group.island, group.images, group.prompt_routes))
         for answer, advantage in zip(group.answers, group_advantages, strict=True):
             if trees[-1].branches and trees[-1].tokens + len(answer.tokens) - 1 > budget:
-                trees.append(PackedGroup(group.prompt_tokens, [], group.island, group.images))
+                trees.append(PackedGroup(group.prompt_tokens, [], group.island, group.images, group.prompt_routes))
             trees[-1].branches.append(Branch(answer, advantage))
     return trees
 
@@ -112,13 +114,18 @@ class FlatBatch:
     """Of each answer."""
     image_digests: dict[int, list[str]]
     """By the number of each tree that has images."""
+    routes: dict[int, Routes] = field(default_factory=dict)
+    """By the input at which each begins. They stay compressed until the rank that needs them has them."""
 
     @classmethod
     def of(cls, trees: list[PackedGroup]) -> "FlatBatch":
         inputs: list[int] = []
         islands: list[str] = []
         columns: dict[str, list[Array]] = defaultdict(list)
+        routes = {}
         for tree in trees:
+            if tree.prompt_routes:
+                routes[len(inputs)] = tree.prompt_routes
             inputs += tree.prompt
             end_of_prompt = len(inputs) - 1
             for branch in tree.branches:
@@ -132,12 +139,15 @@ class FlatBatch:
                 columns["sampler_logprobs"].append(np.array(answer.logprobs, np.float32)[sampled])
                 columns["mask"].append(mask[sampled])
                 columns["advantages"].append(np.full(len(sampled), branch.advantage, np.float32))
+                if answer.routes and answer.routes.tokens:
+                    routes[len(inputs)] = answer.routes
                 inputs += answer.tokens[:-1]
                 islands.append(tree.island)
         return cls(
             shapes=[(len(tree.prompt), [len(branch.answer.tokens) - 1 for branch in tree.branches]) for tree in trees],
             inputs=np.array(inputs, np.int32),
             islands=islands,
+            routes=routes,
             image_digests={number: tree.images for number, tree in enumerate(trees) if tree.images},
             **{name: np.concatenate(parts) for name, parts in columns.items()},
         )
@@ -147,6 +157,26 @@ class FlatBatch:
         start = sum(prompt + sum(branches) for prompt, branches in self.shapes[:tree])
         prompt, branches = self.shapes[tree]
         return slice(start, start + prompt), slice(start + prompt, start + prompt + sum(branches))
+
+    def routes_of(self, tokens: slice) -> Array | None:
+        """[tokens, layers, experts a token] for a range of inputs, which may reach into the row's padding."""
+        if not self.routes:
+            return None
+        example = next(iter(self.routes.values()))
+        experts = np.full((tokens.stop - tokens.start, example.layers, example.per_token), FREE, np.int16)
+        for start, routes in self.routes.items():
+            first = max(start, tokens.start)
+            last = min(start + routes.tokens, tokens.stop)
+            if first < last:
+                experts[first - tokens.start : last - tokens.start] = routes.experts()[first - start : last - start]
+        return experts
+
+    def replayed(self) -> Array:
+        """For each sampled token, whether the input that predicts it has the sampler's experts."""
+        has_route = np.zeros(len(self.inputs), np.float32)
+        for start, routes in self.routes.items():
+            has_route[start : start + routes.tokens] = (routes.experts()[..., 0] != FREE).any(1)
+        return has_route[self.predictors]
 
 
 class MicroBatch:

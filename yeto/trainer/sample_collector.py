@@ -14,9 +14,12 @@ from yeto.exchange.grants import next_grants
 from yeto.exchange.journal import FencedJournal
 from yeto.exchange.merge import Merge
 from yeto.exchange.records import Malformed, read
+from yeto.exchange.routes import Routes
 from yeto.exchange.samples import Group
 from yeto.exchange.speeds import Speeds
 from yeto.exchange.state import incarnation_of
+from yeto.families import config_number, expert_count
+from yeto.families.base import ModelConfig
 from yeto.trainer.background import Background
 from yeto.trainer.schedule import learning_rate
 
@@ -29,11 +32,14 @@ _IDLE_POLL_EVERY = 20
 
 
 class SampleCollector(Background):
-    def __init__(self, journal: FencedJournal, vocabulary: int, image_token: int | None = None) -> None:
+    def __init__(
+        self, journal: FencedJournal, vocabulary: int, image_token: int | None = None, config: ModelConfig | None = None
+    ) -> None:
         super().__init__()
         self.journal = journal
         self.vocabulary = vocabulary
         self.image_token = image_token
+        self._config = config or {}
         self._merge = Merge()
         self._speeds = Speeds()
         self._lock = threading.Lock()
@@ -112,8 +118,15 @@ class SampleCollector(Background):
             return f"{key} is not a whole group"
         if group.images and any(self.image_token in answer.tokens for answer in group.answers):
             return f"row {group.row + 1}: an answer holds the token that stands for an image"
+        all_routes = [group.prompt_routes, *(answer.routes for answer in group.answers)]
+        if not all(map(self._fits_the_model, filter(None, all_routes))):
+            return f"{key} holds routes that do not fit the model's layers and experts"
         highest = max(max(tokens) for tokens in (group.prompt_tokens, *(answer.tokens for answer in group.answers)))
         return f"{key} holds the token {highest}, which the model lacks" if highest >= self.vocabulary else None
+
+    def _fits_the_model(self, routes: Routes) -> bool:
+        shape = [config_number(self._config, name) for name in ("num_hidden_layers", "num_experts_per_tok")]
+        return [routes.layers, routes.per_token] == shape and routes.highest < expert_count(self._config)
 
     def _filtered(self, group: Group) -> str | None:
         """Before the overlong penalty, which would keep a group of wrong answers alive."""

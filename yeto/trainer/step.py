@@ -12,6 +12,7 @@ from yeto.config.job import Job
 from yeto.exchange.metrics import Metrics, island_kl
 from yeto.exchange.samples import Group
 from yeto.modeling.images import Inputs
+from yeto.modeling.rows import on_device
 from yeto.trainer.backends.base import ScoringModel, TokenScores, TrainBackend
 from yeto.trainer.metric_reducer import MetricReducer
 from yeto.trainer.packing import FlatBatch, MicroBatch, PackedGroup
@@ -202,6 +203,8 @@ class StepRunner:
         for name, values in token_metrics.items():
             self._reducer.mean(name, values, one_pass.mask)
         self._reducer.mean("actor/ppo_kl", one_pass.old - scores.logprobs, one_pass.mask)
+        if self.job.trainer.replay_routing:
+            self._reducer.mean("routing/replayed", on_device(batch.flat.replayed(), batch.mask.device), batch.mask)
 
         answer_lengths = losses.over_answer(one_pass.mask, batch.answer_ids)
         longest = self.job.rollout.max_new_tokens

@@ -5,10 +5,11 @@ import itertools
 import os
 import shutil
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from yeto.exchange.releases.manifest import MANIFEST, Entry, FileBlocks, Manifes
 from yeto.exchange.releases.packs import MAX_PACK_BYTES, TRANSFERS, Frame, frames
 from yeto.quant.tensor_file import Array
 
-_FILES_AT_ONCE = 16
+FILES_AT_ONCE = 16
+ResultT = TypeVar("ResultT")
 
 
 class CopyDamaged(YetoError):
@@ -35,6 +37,8 @@ class LocalRelease:
     folder: Path
     digest: str
     """Of the bytes that were written here."""
+    changed: frozenset[str] | None = None
+    """The tensors that differ from the release which this folder held before. None if that is not known."""
 
 
 class Route(NamedTuple):
@@ -47,10 +51,18 @@ class Route(NamedTuple):
         return sum(pack.size for _, pack in self.packs)
 
 
-class _Piece(NamedTuple):
+class PackedBlock(NamedTuple):
     key: str
     path: Path
     frame: Frame
+
+
+class FilePacks(NamedTuple):
+    file: FileBlocks
+    digest: str
+    """The publisher's."""
+    pieces: list[list[PackedBlock]]
+    """For each block, oldest first."""
 
 
 def routes(stream: Stream, release: str, manifest: Manifest, held: str | None) -> list[Route]:
@@ -101,12 +113,13 @@ class Mirror:
         if manifest.blocks != self._spare_blocks:
             shutil.rmtree(spare, ignore_errors=True)
         try:
-            digest = self._assemble_by_any_route(release, manifest, spare)
+            digest = self._by_any_route(
+                release, manifest, lambda route: self._assemble(release, manifest, route, spare)
+            )
         except BaseException:
             shutil.rmtree(spare, ignore_errors=True)
             raise
-        for pack in (self.folder / "packs").iterdir():
-            pack.unlink()
+        self._remove_packs()
         self._built = LocalRelease(
             release, manifest, spare.rename(self.folder / digest_of(release.encode())[:16]), digest
         )
@@ -120,7 +133,11 @@ class Mirror:
                 if _digest_on_disk(file, copy.folder / file.name) != listed.digest:
                     raise CopyDamaged(f"{copy.folder / file.name} has changed since it was built. Check the disk.")
 
-    def _assemble_by_any_route(self, release: str, manifest: Manifest, spare: Path) -> str:
+    def _remove_packs(self) -> None:
+        for pack in (self.folder / "packs").iterdir():
+            pack.unlink()
+
+    def _by_any_route(self, release: str, manifest: Manifest, follow: Callable[[Route], ResultT]) -> ResultT:
         """If the cheapest way fails, the copy here may be what is damaged, so a way from nothing is tried too."""
         failed: list[tuple[Route, Malformed]] = []
         starting_points = [self.current.release, None] if self.current else [None]
@@ -128,7 +145,7 @@ class Mirror:
             for route in routes(self.stream, release, manifest, held):
                 if all(route != tried for tried, _ in failed):
                     try:
-                        return self._assemble(release, manifest, route, spare)
+                        return follow(route)
                     except Malformed as failure:
                         failed.append((route, failure))
         raise failed[0][1]
@@ -146,7 +163,7 @@ class Mirror:
         self._built = self.current if self._built is copy else self._built
         copy.folder.rename(self.folder / "spare")
 
-    def _fetch(self, release: str, pack: Entry) -> list[_Piece]:
+    def _fetch(self, release: str, pack: Entry) -> list[PackedBlock]:
         key = self.stream.key(release, pack.name)
         path = self.folder / "packs" / digest_of(pack.digest.encode())
         if pack.size > MAX_PACK_BYTES:
@@ -157,11 +174,24 @@ class Mirror:
             if len(data) != pack.size or digest_of(data) != pack.digest:
                 raise Malformed(key, "does not match its digest." if data else "is missing from the store.")
             path.write_bytes(data)
-        return [_Piece(key, path, frame) for frame in frames(data, key)]
+        return [PackedBlock(key, path, frame) for frame in frames(data, key)]
 
     def _assemble(self, release: str, manifest: Manifest, route: Route, spare: Path) -> str:
         """One pass over the files, however many deltas the route has."""
-        pieces: dict[int, list[_Piece]] = defaultdict(list)
+
+        def write(packs: FilePacks) -> str:
+            file = packs.file
+            base = self.current.folder / file.name if route.from_copy and self.current else None
+            digest = _write_file(file, packs.pieces, base, spare / file.name)
+            if digest != packs.digest:
+                raise self._mismatch(release, file)
+            return f"{file.name}:{digest}"
+
+        with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+            return combined(list(pool.map(write, self._fetch_route(release, manifest, route))))
+
+    def _fetch_route(self, release: str, manifest: Manifest, route: Route) -> list[FilePacks]:
+        pieces: dict[int, list[PackedBlock]] = defaultdict(list)
         with ThreadPoolExecutor(TRANSFERS) as pool:
             for fetched in pool.map(lambda pack: self._fetch(*pack), route.packs):
                 for piece in fetched:
@@ -172,22 +202,16 @@ class Mirror:
         if sizes_from_blocks != [(file.name, file.size) for file in manifest.files]:
             raise Malformed(self.stream.key(release, MANIFEST), "lists other files than its blocks make.")
         firsts = itertools.accumulate((len(file.blocks) for file in files), initial=0)
+        return [
+            FilePacks(file, listed.digest, [pieces.get(first + at, []) for at in range(len(file.blocks))])
+            for file, listed, first in zip(files, manifest.files, firsts, strict=False)
+        ]
 
-        def write(file: FileBlocks, listed: Entry, first: int) -> str:
-            base = self.current.folder / file.name if route.from_copy and self.current else None
-            file_pieces = [pieces.get(first + at, []) for at in range(len(file.blocks))]
-            digest = _write_file(file, file_pieces, base, spare / file.name)
-            if digest != listed.digest:
-                raise Malformed(
-                    self.stream.key(release, file.name), "does not match its publisher's digest once built."
-                )
-            return f"{file.name}:{digest}"
-
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            return combined(list(pool.map(write, files, manifest.files, firsts)))
+    def _mismatch(self, release: str, file: FileBlocks) -> Malformed:
+        return Malformed(self.stream.key(release, file.name), "does not match its publisher's digest once built.")
 
 
-def _write_file(file: FileBlocks, pieces: list[list[_Piece]], base: Path | None, path: Path) -> str:
+def _write_file(file: FileBlocks, pieces: list[list[PackedBlock]], base: Path | None, path: Path) -> str:
     path.parent.mkdir(parents=True, exist_ok=True)
     digests = []
     offset = 0
@@ -196,14 +220,7 @@ def _write_file(file: FileBlocks, pieces: list[list[_Piece]], base: Path | None,
         target = stack.enter_context(path.open("r+b" if path.exists() else "wb"))
         source = stack.enter_context(base.open("rb", buffering=0)) if base and base.exists() else None
         for (size, width), block_pieces in zip(file.blocks, pieces, strict=True):
-            block = _read_block(source, offset, scratch[:size])
-            for key, pack, frame in block_pieces:
-                with pack.open("rb", buffering=0) as packed:
-                    payload = os.pread(packed.fileno(), frame.length, frame.offset)
-                try:
-                    block = decode(frame.encoding, payload, size, width, block)
-                except BadBlock as cause:
-                    raise Malformed(key, f"is refused: block {frame.block} {cause}.") from None
+            block = decoded(block_pieces, size, width, read_block(source, offset, scratch[:size]))
             if block is None:
                 return "incomplete"
             digests.append(digest_of(block))
@@ -220,5 +237,17 @@ def _digest_on_disk(file: FileBlocks, path: Path) -> str | None:
     return None
 
 
-def _read_block(source: BinaryIO | None, offset: int, buffer: Array) -> Array | None:
+def decoded(pieces: list[PackedBlock], size: int, width: int, block: Array | None) -> Array | None:
+    """A block after its pieces. Deltas change `block` in place."""
+    for key, pack, frame in pieces:
+        with pack.open("rb", buffering=0) as packed:
+            payload = os.pread(packed.fileno(), frame.length, frame.offset)
+        try:
+            block = decode(frame.encoding, payload, size, width, block)
+        except BadBlock as cause:
+            raise Malformed(key, f"is refused: block {frame.block} {cause}.") from None
+    return block
+
+
+def read_block(source: BinaryIO | None, offset: int, buffer: Array) -> Array | None:
     return buffer if source and os.preadv(source.fileno(), [buffer.data], offset) == buffer.size else None

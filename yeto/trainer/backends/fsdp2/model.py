@@ -18,12 +18,14 @@ from yeto.hardware.versions import series
 from yeto.modeling.arrays import torch_dtype
 from yeto.modeling.building import Binding, bind, build_empty, owner_of
 from yeto.modeling.devices import HOST
-from yeto.modeling.experts import expert_modules, routers, stack_expert_rows
+from yeto.modeling.experts import expert_modules, stack_expert_rows
 from yeto.modeling.grid import dequantize, quantize_rows, round_inputs_of
 from yeto.modeling.images import Inputs
 from yeto.modeling.kernels.choosing import kernels_for
-from yeto.modeling.recompute import recompute_layer, remember_routing
+from yeto.modeling.recompute import recompute_layer
+from yeto.modeling.routing import Steering
 from yeto.quant.checkpoint import text_config
+from yeto.quant.grid import activation_bits
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
 from yeto.trainer.backends.base import TokenScores
@@ -119,6 +121,7 @@ class ShardedModel:
             entropy_gradient=bool(job.algorithm.entropy_bonus),
             kernels=self.kernels,
             keeps_logits=self.device.is_host and not recomputes,
+            steering=None if frozen else Steering(self.model),  # a reference model routes freely
         )
         shard_parameters(self._scorer, self.model, ranks, job.trainer)
         self._allocate(job.trainer)
@@ -157,8 +160,6 @@ class ShardedModel:
             layer.register_forward_hook(report_now_and_in_backward)
             if recomputes:
                 recompute_layer(layer)
-                for router in routers(layer):
-                    remember_routing(router)
 
     def _shard(self, name: str, parameter: torch.Tensor, shape: torch.Size, binding: Binding) -> Shard:
         module = owner_of(self.model, name)
@@ -190,7 +191,7 @@ class ShardedModel:
                 continue
             exact = shard.read(self.device.place) if shard.master is None else shard.master
             rounded = Rounded(exact.to(self.device.place, torch_dtype(shard.binding.weights[0].dtype)))
-            served = dequantize(*rounded.on_grid(bits), self.device.compute_dtype) if bits else rounded.values
+            served = dequantize(*rounded.on_grid(bits), self.device.compute_dtype, bits) if bits else rounded.values
             if isinstance(shard.parameter, DTensor):
                 shard.parameter.to_local().copy_(served)
             elif shard.parameter.requires_grad:
@@ -198,7 +199,7 @@ class ShardedModel:
             else:
                 shard.parameter.copy_(served)
             if bits or shard.bits:
-                round_inputs_of(shard.module, bool(bits))
+                round_inputs_of(shard.module, bool(bits), activation_bits(bits))
             shard.bits = bits
             if take and shard.master is not None:
                 take(shard, rounded)

@@ -13,6 +13,7 @@ from yeto.modeling.attention import PackedRow
 from yeto.modeling.images import Inputs, image_marks
 from yeto.modeling.kernels import Kernels
 from yeto.modeling.recompute import recomputed
+from yeto.modeling.routing import Steering
 from yeto.modeling.rows import on_device
 from yeto.trainer.backends.fsdp2.ulysses import SlicedRow
 from yeto.trainer.backends.fsdp2.vision import RowImages
@@ -71,6 +72,7 @@ class Scorer(torch.nn.Module):
         entropy_gradient: bool,
         kernels: Kernels | None = None,
         keeps_logits: bool = False,
+        steering: Steering | None = None,
     ) -> None:
         super().__init__()
         self.model = model
@@ -79,6 +81,7 @@ class Scorer(torch.nn.Module):
         self._masks = NO_MASKS if packed and adapt_to_packed_rows(model) else None
         self._kernels = kernels
         self._keeps_logits = keeps_logits
+        self._steering = steering
         self._group = sequence_group
         self._entropy_gradient = entropy_gradient
         text = model.config.get_text_config()
@@ -94,7 +97,13 @@ class Scorer(torch.nn.Module):
             scores = self._score_sequence(batch, temperature, images_by_tree.get(0, {}))
         return scores + self._every_vision_weight()
 
+    def _replay_routes(self, batch: MicroBatch, own_tokens: slice) -> None:
+        if self._steering:
+            routes = batch.flat.routes_of(own_tokens)
+            self._steering.force(None if routes is None else on_device(routes, batch.inputs.device))
+
     def _score_sequence(self, batch: MicroBatch, temperature: float, images: Inputs) -> torch.Tensor:
+        self._replay_routes(batch, slice(0, batch.inputs.shape[1]))
         inputs = {name: values.to(batch.inputs.device) for name, values in images.items()}
         if images:
             inputs |= image_marks(self.model, batch.inputs)
@@ -107,6 +116,7 @@ class Scorer(torch.nn.Module):
         whole_row = PackedRow([*batch.shapes, (padding, [])] if padding else batch.shapes, place, self._kernels)
         row = SlicedRow(whole_row, self._group) if self._group else whole_row
 
+        self._replay_routes(batch, row.own)
         tokens = pad(batch.inputs, (0, padding))[:, row.own]
         inputs = {"input_ids": tokens, "position_ids": whole_row.positions[:, row.own]}
         if images and self.row_images:

@@ -112,7 +112,8 @@ class Snapshotter:
                 values = spans[source.span]
                 if source.transposed_part:
                     values = values.view(-1, *shard.shape[1:]).mT.reshape(-1)[source.transposed_part]
-                blocks[source.number] = as_bytes(to_numpy(values.to(HOST, torch_dtype(source.dtype), copy=True)))
+                dtype = torch.int8 if holds == "codes" else torch_dtype(source.dtype)
+                blocks[source.number] = as_bytes(to_numpy(values.to(HOST, dtype, copy=True)))
         return blocks
 
 
@@ -121,4 +122,5 @@ def _untrained(piece: Piece) -> Array:
     if output.holds == "values":
         return render(piece, "fp32")[0]
     rows = Rounded(torch.from_numpy(output.weight.read(piece.start, piece.stop).astype("float32")))
-    return to_numpy(rows.on_grid(output.bits)[output.holds == "scales"].to(torch_dtype(output.dtype)))
+    codes, scales = rows.on_grid(output.bits)
+    return to_numpy(scales.to(torch_dtype(output.dtype)) if output.holds == "scales" else codes)

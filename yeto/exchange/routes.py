@@ -1,0 +1,47 @@
+"""The experts that a sampler chose for each input token, as a sample stores them."""
+
+import base64
+import math
+from typing import Annotated
+
+import numpy as np
+import zstandard
+from pydantic import Field
+
+from yeto.exchange.records import Part
+from yeto.quant.tensor_file import Array
+
+FREE = -1
+"""In place of an expert's number: the trainer's own router chooses."""
+
+
+class Routes(Part):
+    """A row belongs to the position of an input token, and not to the token that it predicts."""
+
+    tokens: Annotated[int, Field(ge=0, le=1 << 24)]
+    layers: Annotated[int, Field(ge=1, le=1024)]
+    """All of the model's. A dense one has zeros, which take no room."""
+    per_token: Annotated[int, Field(ge=1, le=256)]
+    highest: Annotated[int, Field(ge=0, lt=1 << 15)]
+    data: str
+    """Base64 of zstd of the gaps between each row's sorted experts, layer by layer, in two byte planes."""
+
+    @classmethod
+    def of(cls, experts: Array) -> "Routes":
+        """From [tokens, layers, experts a token]."""
+        ordered = np.sort(experts.astype("<i2"), axis=-1).transpose(1, 0, 2)
+        gaps = np.ascontiguousarray(np.diff(ordered, axis=-1, prepend=np.int16(0)))
+        planes = gaps.view(np.uint8).reshape(-1, 2).T
+        data = base64.b64encode(zstandard.compress(planes.tobytes(), 1)).decode()
+        tokens, layers, per_token = experts.shape
+        return cls(tokens=tokens, layers=layers, per_token=per_token, highest=experts.max(initial=0), data=data)
+
+    def experts(self) -> Array:
+        """[tokens, layers, experts a token], in int16. A row that names an expert twice is no choice, and is FREE."""
+        shape = (self.layers, self.tokens, self.per_token)
+        with zstandard.ZstdDecompressor().stream_reader(base64.b64decode(self.data)) as reader:
+            low, high = np.frombuffer(reader.read(2 * math.prod(shape)), np.uint8).reshape(2, *shape)
+        gaps = low + (high.astype(np.int16) << 8)
+        experts: Array = gaps.cumsum(-1, dtype=np.int16)
+        experts[(gaps[..., 1:] == 0).any(-1)] = FREE
+        return experts.transpose(1, 0, 2)

@@ -1,0 +1,45 @@
+"""Reloads a worker's weights, and proves that this works.
+
+With data parallelism only the first engine's results come back, so every fault is raised.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from .checkpoint import NamedTensors, altered, read_units
+from .tensors import keeping_addresses, refuse, weight_digests
+
+
+def own_folder(worker: Any) -> Path:
+    return Path(worker.vllm_config.model_config.model)
+
+
+def _reload(worker: Any, tensors: NamedTensors) -> None:
+    from vllm.config import set_current_vllm_config
+
+    # Ascend's worker does not set the current config itself, and its quantized experts ask for it.
+    with keeping_addresses(worker.model_runner.get_model()), set_current_vllm_config(worker.vllm_config):
+        worker.reload_weights(weights_iterator=tensors)
+
+
+def load(worker: Any, folder: Path, units: list[str] | None) -> None:
+    _reload(worker, read_units(folder, units))
+
+
+def load_altered(worker: Any) -> dict[str, int]:
+    """If every tensor of the checkpoint changes, so must all that derive from them. Returns the digests before."""
+    model = worker.model_runner.get_model()
+    cold = weight_digests(model)
+    _reload(worker, ((name, altered(tensor)) for name, tensor in read_units(own_folder(worker), None)))
+    digests = weight_digests(model)
+    refuse("A reload left these as they were", [name for name in cold if digests.get(name) == cold[name]])
+    return cold
+
+
+def load_true(worker: Any, cold: dict[str, int]) -> None:
+    """The true files must then give what the cold start did."""
+    load(worker, own_folder(worker), None)
+    digests = weight_digests(worker.model_runner.get_model())
+    refuse(
+        "After a reload these differ from a cold start's", [name for name in cold if digests.get(name) != cold[name]]
+    )

@@ -1,0 +1,98 @@
+"""The tensors that an engine's model holds: keeping their addresses through a reload, and taking their digests."""
+
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+_WORKING_MEMORY = re.compile(r"cache|workspace|buffer")
+_FROM_WEIGHTS = re.compile(r"weight|bias|scale|^W_")
+_NEVER_LOADED = re.compile(r"weight_offset$|zero_point$")
+
+
+class Held(NamedTuple):
+    owner: Any
+    attribute: str
+    tensor: torch.Tensor
+    is_plain: bool
+    """Neither a parameter nor a buffer, which are all that vLLM copies back into their old storage."""
+
+
+def refuse(fault: str, names: list[str]) -> None:
+    if names:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        raise RuntimeError(f"yeto: {fault}: {', '.join(names[:3])}{more}.")
+
+
+def held_tensors(model: torch.nn.Module) -> dict[str, Held]:
+    held = {}
+    for path, module in model.named_modules():
+        registered = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        for attribute, tensor in registered:
+            held[f"{path}.{attribute}"] = Held(module, attribute, tensor, is_plain=False)
+        # Attention keeps what it derives from its weights on a plain object.
+        for prefix, owner in ((path, module), (f"{path}.impl", vars(module).get("impl"))):
+            for attribute, value in getattr(owner, "__dict__", {}).items():
+                if isinstance(value, torch.Tensor):
+                    held[f"{prefix}.{attribute}"] = Held(owner, attribute, value, is_plain=True)
+    return {name: entry for name, entry in held.items() if not _WORKING_MEMORY.search(entry.attribute)}
+
+
+@contextmanager
+def keeping_addresses(model: torch.nn.Module) -> Iterator[None]:
+    """Captured graphs read the old addresses, so a tensor that a reload binds anew is copied back to its old one."""
+    before = held_tensors(model)
+    addresses = {name: entry.tensor.data_ptr() for name, entry in before.items() if entry.tensor.numel()}
+    yield
+    after = held_tensors(model)
+    moved = []
+    for name, address in addresses.items():
+        old = before[name]
+        new = after.get(name)
+        if new and new.tensor.data_ptr() == address:
+            continue
+        fits = new is not None and (new.tensor.shape, new.tensor.dtype) == (old.tensor.shape, old.tensor.dtype)
+        if new and fits and old.is_plain and old.tensor.data_ptr() == address:
+            with torch.inference_mode():
+                old.tensor.copy_(new.tensor)
+            setattr(old.owner, old.attribute, old.tensor)
+        else:
+            moved.append(name)
+    refuse("A reload moved these, where a graph would still read the old values", moved)
+
+
+def _digest(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+
+
+def _derives_from_weights(entry: Held) -> bool:
+    if entry.tensor.numel() <= 1 or _NEVER_LOADED.search(entry.attribute):
+        return False
+    return isinstance(entry.tensor, torch.nn.Parameter) or bool(_FROM_WEIGHTS.search(entry.attribute))
+
+
+def _outputs_of_host_linears(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """On a CPU, oneDNN keeps a linear's weights where only its output shows them."""
+    for path, module in model.named_modules():
+        linear: Any = module
+        weight = getattr(linear, "weight", None)
+        if isinstance(weight, torch.Tensor) and weight.is_cpu and hasattr(linear, "input_size_per_partition"):
+            inputs = torch.linspace(-1, 1, linear.input_size_per_partition, dtype=linear.params_dtype)[None]
+            yield f"the output of {path}", linear.quant_method.apply(linear, inputs)
+
+
+@torch.inference_mode()
+def weight_digests(model: torch.nn.Module) -> dict[str, int]:
+    """Each expert has its own, so that a reload cannot skip one unseen."""
+    digests = {name: _digest(output) for name, output in _outputs_of_host_linears(model)}
+    for name, entry in held_tensors(model).items():
+        if not _derives_from_weights(entry):
+            continue
+        if entry.attribute.startswith(("w13_", "w2_")):
+            digests |= {f"{name}[{expert}]": _digest(part) for expert, part in enumerate(entry.tensor.detach().cpu())}
+        else:
+            digests[name] = _digest(entry.tensor)
+    return digests

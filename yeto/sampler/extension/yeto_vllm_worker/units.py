@@ -1,0 +1,16 @@
+"""The parts of a checkpoint that an engine can load alone. The rollout worker imports this too."""
+
+import re
+
+_LAYER = re.compile(r"\blayers\.(\d+)\.")
+_VISION = re.compile(r"(^|\.)(visual|vision_\w+)\.")
+VISION = "vision"
+REST = "rest"
+
+
+def unit_of(name: str) -> str:
+    """A whole decoder layer, since an engine fills a module that gets only some of its tensors with zeros."""
+    if _VISION.search(name):
+        return VISION
+    layer = _LAYER.search(name)
+    return f"layer {int(layer[1]):05d}" if layer else REST
