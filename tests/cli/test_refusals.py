@@ -45,7 +45,8 @@ def test_models_that_cannot_be_trained(launch, tiny, tmp_path):
     (rewrite(tiny("llama"), tmp_path / "bare") / "chat_template.jinja").unlink()
     assert "chat template" in yeto(*launch, "--set", f"model={tmp_path}/bare", status=2).stderr
     write_local_inventory(tmp_path, trainer={"cards": 2})
-    sliced = ["--set", f"model={tiny('glm5_next')}", "--set", "trainer.sequence_parallel=2"]
+    capped = rewrite(tiny("llama"), tmp_path / "capped", attn_logit_softcapping=50.0)
+    sliced = ["--set", f"model={capped}", "--set", "trainer.sequence_parallel=2"]
     assert "needs the whole sequence" in yeto(*launch, *sliced, status=2).stderr
     assert (
         "the hub did not give it"
@@ -71,8 +72,8 @@ def test_the_ppu_and_ascend_example_down_to_its_commands(tmp_path, tiny):
     command = ["rl", "launch", "--dry-run", "--job", tmp_path / "job.yaml", "--node-inventory"]
     plan = yeto_json(*command, ROOT / "inventories/ppu-ascend.yaml")
     first, second, *_, sampler = plan["nodes"]
-    assert [island["format"] for island in plan["islands"]] == [None, "w4a8", "w4a8"]
-    assert {"--nnodes=4", "--nproc-per-node=16", "--node-rank=1", "--max-restarts=0"} <= set(
+    assert [island["format"] for island in plan["islands"]] == [None, *["w4a8"] * 16]
+    assert {"--nnodes=16", "--nproc-per-node=16", "--node-rank=1", "--max-restarts=0"} <= set(
         second["workers"][0]["argv"]
     )
     assert {"--device=/dev/alixpu", "memlock=-1"} <= set(

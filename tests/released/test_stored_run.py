@@ -47,7 +47,8 @@ def test_a_released_run_reads_as_it_did_then(site):
     assert exported == {file.name: file.read_bytes() for file in (site / "printed/export").iterdir()}
 
 
-def test_a_released_run_resumes_on_another_number_of_ranks(site):
+def test_a_released_run_resumes_on_another_number_of_ranks(site, monkeypatch):
+    monkeypatch.setenv("YETO_CPU_BF16", "0")  # the run was made in FP32
     yeto("rl", "launch", "--run", "released", "--set", "steps=7", *WHERE, cwd=site)
 
     assert "restored checkpoint 4" in yeto("rl", "logs", "released", *WHERE, cwd=site).stdout

@@ -1,7 +1,6 @@
 """The trainer's peak memory on its fullest card, and on that card's host."""
 
 import re
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -47,6 +46,11 @@ def release_bytes(
 
 def _without(terms: dict[str, int], name: str) -> dict[str, int]:
     return {other: size for other, size in terms.items() if other != name}
+
+
+def _listed(terms: dict[str, int]) -> dict[str, int]:
+    """Programs read the gathered layers from the plan, so they stay even where there are none."""
+    return {name: size for name, size in terms.items() if size or name == "gathered layers"}
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ class TrainerModel:
             phases = [_without(phase, "gradients") for phase in phases]
         elif ranks == 1:  # nothing is gathered, and each gradient goes straight to its master
             one_gradient = {"gradients": 2 * width * sizes.largest_shard}
-            phases = [_without(phase, "gathered layers") | one_gradient for phase in phases]
+            phases = [phase | {"gathered layers": 0} | one_gradient for phase in phases]
         peak = max(phases, key=lambda phase: sum(phase.values()))
         device |= peak
 
@@ -143,8 +147,8 @@ class TrainerModel:
         if self.on_cpu:
             host["allocator's slack"] = int(_HEAP_SLACK * (sum(peak.values()) + host["snapshots and parents"]))
             host["process"] += _EXPERT_KERNELS * has_experts(self.config)
-            return Estimate({}, dict(Counter(host) + Counter(device)))
-        return Estimate({name: size for name, size in device.items() if size} | {"runtime": _CARD_RUNTIME}, host)
+            return Estimate({}, _listed(host | device))
+        return Estimate(_listed(device) | {"runtime": _CARD_RUNTIME}, _listed(host))
 
     def _phases(self, shards: int, sizes: ShardSizes) -> list[dict[str, int]]:
         """What each moment that may be the peak holds, beside what is always there."""

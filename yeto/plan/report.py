@@ -139,7 +139,7 @@ def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = F
                 "device_gib": mode_fit.device_gib,
                 "host_gib": mode_fit.host_gib,
                 "device": {name: _gib(size) for name, size in mode_fit.estimate.device.items()},
-                "host_per_rank": {name: _gib(size) for name, size in mode_fit.estimate.host.items() if size},
+                "host_per_rank": {name: _gib(size) for name, size in mode_fit.estimate.host.items()},
             }
             for mode_fit in modes
         },

@@ -77,7 +77,7 @@ def _model_types() -> list[str]:
         tables = glob.glob(os.path.join(glob.escape(folder), "transformers/models/auto/*.py"))
         if tables:
             text = "".join(map(_read, tables))
-            return sorted(set(re.findall(r'"([\w.-]+)"[,:]\s*"\w+Config"', text)))
+            return sorted(set(re.findall(r'"(?!CONFIG_)([\w.-]+)"[,:]\s*"\w+Config"', text)))
     return []
 
 
