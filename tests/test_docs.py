@@ -38,3 +38,8 @@ def test_each_scenario_names_a_test_that_exists():
 def test_nodes_are_asked_for_the_versions_that_the_package_declares():
     declared = {Requirement(text) for text in re.findall(r'"([\w-]+>=[\d.]+)"', (ROOT / "pyproject.toml").read_text())}
     assert set(map(Requirement, NODE_REQUIREMENTS)) <= declared
+
+
+def test_the_ascend_extra_has_nothing_that_pins_another_torch():
+    [extra] = re.findall(r"(?m)^ascend = .*", (ROOT / "pyproject.toml").read_text())
+    assert "torch-npu" in extra and "vllm" not in extra

@@ -4,14 +4,14 @@ import argparse
 import statistics
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from tools.finished_runs import FinishedRun, one_rank
 from tools.runs import ROOT, launch, report
 from yeto.engine.batch import Batch, Request
-from yeto.modeling.experts import routers
+from yeto.exchange.routes import Routes
+from yeto.modeling.routing import RouteRecorder, Steering
 from yeto.modeling.serving import ServedModel
 from yeto.quant.source import Source
 from yeto.trainer.backends.fsdp2.model import ShardedModel
@@ -21,54 +21,52 @@ from yeto.trainer.ranks import Ranks
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def _watch(model: Any) -> list[torch.Tensor]:
-    """Each call of a layer's experts adds the sorted choices of its tokens."""
-    chosen: list[torch.Tensor] = []
-    for module in (each for each in model.modules() if hasattr(each, "gate_up_proj")):
-        module.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1].sort().values))
-    return chosen
-
-
 @torch.no_grad()
 def routing(scratch: Path, tokens: int = 17) -> None:
     """The engine decodes token by token from the last release. The trainer's network then scores its answers whole."""
     finished = FinishedRun(scratch / "runs")
     device = one_rank()
     job = finished.job
-    groups = finished.last_groups()
-    source = Source.open(finished.export("bf16", scratch / "bf16"))
     served = ServedModel(finished.export("w4a8", scratch / "w4a8"), device, packed=True).model
-    sampled = _watch(served)
-    layers = len(routers(served))
-    answers = []
-    for group in groups:
-        batch = Batch(served, device.place, 1)
-        request = Request(group.prompt_tokens, 1, tokens, 1.0, 0, set())
-        batch.waiting.append(request)
-        sampled.clear()
-        while batch.waiting or batch.running:
-            batch.advance()
-        answers.append(
-            (
-                group.prompt_tokens + request.choices[0].tokens,
-                torch.stack(sampled[layers:]).view(tokens - 1, layers, -1),
-            )
-        )
+    batch = Batch(served, device.place, 64, records_routes=True)
+    requests = [
+        Request(group.prompt_tokens, 8, tokens, 1.0, 8 * number, set())
+        for number, group in enumerate(finished.last_groups())
+    ]
+    batch.waiting.extend(requests)
+    while batch.waiting or batch.running:
+        batch.advance()
+
+    source = Source.open(finished.export("bf16", scratch / "bf16"))
     network = ShardedModel(source, job, Ranks(device, job.trainer), frozen=True)
-    scored = _watch(network.model)
-    for name, grid in {"on the grid": network.grid_of(source.quantized_layout("w4a8")), "off the grid": {}}.items():
+    steering = Steering(network.model)
+    recorder = RouteRecorder(network.model)
+    on_grid = network.grid_of(source.quantized_layout("w4a8"))
+    for name, grid, replays in (
+        ("replayed", on_grid, True),
+        ("on the grid", on_grid, False),
+        ("off the grid", {}, False),
+    ):
         network.refresh(grid)
         missed = []
-        for sequence, theirs in answers:
-            scored.clear()
-            network.scores(MicroBatch([lone_sequence(sequence)], device.place), 1.0)
-            ours = torch.stack(scored, dim=1)[1 - tokens :]
-            missed.append((ours[..., None] != theirs[..., None, :]).all(-1))
+        log_ratios = []
+        for choice in (choice for request in requests for choice in request.choices):
+            theirs = torch.cat(choice.routes)
+            steering.force(theirs if replays else None)
+            scores = network.scores(
+                MicroBatch([lone_sequence(choice.request.prompt + choice.tokens)], device.place), 1.0
+            )
+            log_ratios.append(scores[0, -tokens:] - torch.tensor(choice.logprobs))
+            missed.append((recorder.routes()[..., None] != theirs[..., None, :]).all(-1)[1 - tokens :])
+        log_ratio = torch.cat(log_ratios)
         report(
             name,
             routings_that_differ=torch.cat(missed).any(-1).float().mean().item(),
             experts_that_differ=torch.cat(missed).float().mean().item(),
+            k3_kl_in_thousandths=1000 * (log_ratio.exp() - log_ratio - 1).mean().item(),
         )
+    stored = [Routes.of(torch.cat(choice.routes).numpy()) for request in requests for choice in request.choices]
+    report("routes", bytes_a_token=sum(len(routes.data) for routes in stored) / sum(routes.tokens for routes in stored))
 
 
 def main() -> None:
@@ -96,6 +94,7 @@ def main() -> None:
                 "reward/mean",
                 "rollout_corr/kl",
                 "rollout_corr/k3_kl",
+                "routing/replayed",
                 "release/changed_codes",
                 "release/bytes",
             )

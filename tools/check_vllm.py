@@ -43,7 +43,8 @@ def quick_start(vllm: Path, format: str, options: argparse.Namespace) -> bool:
         releases_served=len(gaps),
         engine_starts=logs.count("starting the engine on"),
         largest_probe_gap=max(gaps),
-        swap_share=json.loads(status)["islands"][1]["swap_share"],
+        **{key: json.loads(status)["islands"][1][key] for key in ("swap_share", "reload", "proof_failure", "pauses_s")},
+        step_s=statistics.median(outcome.column("timing_s/step")),
         seconds=outcome.seconds,
     )
     return statistics.fmean(rewards[-3:]) > rewards[0] + 0.3

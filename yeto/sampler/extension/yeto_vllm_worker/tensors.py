@@ -65,7 +65,7 @@ def keeping_addresses(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _digest(tensor: torch.Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def _derives_from_weights(entry: Held) -> bool:

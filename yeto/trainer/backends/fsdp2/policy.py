@@ -54,7 +54,7 @@ class Policy(ShardedModel):
         for shard, master in zip(self.trained, self._masters, strict=True):
             shard.master = master
             if ranks.world == 1 and shard.is_replicated:
-                shard.parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))  # type: ignore[no-untyped-call]
+                shard.parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))
         self._fused = offloaded or self.kernels.fused_adam
         self._optimizer = torch.optim.AdamW(
             [master for master in self._masters if master.numel()] or [torch.zeros(1)],
