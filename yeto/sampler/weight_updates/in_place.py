@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 from yeto.exchange.releases.mirror import LocalRelease
 from yeto.sampler.client import EngineClient, EngineError, distance
@@ -9,6 +10,8 @@ from yeto.sampler.extension.yeto_vllm_worker.units import unit_of
 from yeto.sampler.process import START_TIMEOUT_S
 from yeto.sampler.weight_updates.base import Engine
 
+_FINDING = re.compile(r"yeto: ([^'\"]+)")
+"""What the extension raised, inside vLLM's reply."""
 _PROOF_TOKENS = 8
 _AGREEMENT = 0.01
 """One engine on the same weights agrees with itself far better than with the trainer."""
@@ -19,6 +22,9 @@ async def _call(client: EngineClient, method: str, **arguments: str) -> None:
         await asyncio.wait_for(client.change_weights(method, **arguments), START_TIMEOUT_S)
     except asyncio.TimeoutError:
         raise EngineError(f"The reload took more than {START_TIMEOUT_S} s.") from None
+    except EngineError as error:
+        finding = _FINDING.search(str(error))
+        raise (EngineError(finding[1]) if finding else error) from None
 
 
 class InPlace:

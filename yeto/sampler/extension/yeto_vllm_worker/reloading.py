@@ -20,6 +20,14 @@ def _reload(worker: Any, tensors: NamedTensors) -> None:
     # Ascend's worker does not set the current config itself, and its quantized experts ask for it.
     with keeping_addresses(worker.model_runner.get_model()), set_current_vllm_config(worker.vllm_config):
         worker.reload_weights(weights_iterator=tensors)
+        _repack_tied_head(worker.model_runner.get_model())
+
+
+def _repack_tied_head(model: Any) -> None:
+    """On a CPU the head multiplies by a packed copy. If it is tied, no tensor is loaded into it, so vLLM keeps that."""
+    for name, module in model.named_modules():
+        if name.endswith("lm_head") and hasattr(module, "cpu_linear") and module.weight.numel():
+            module.quant_method.process_weights_after_loading(module)
 
 
 def load(worker: Any, folder: Path, units: list[str] | None) -> None:
