@@ -40,9 +40,12 @@ async def prove(client: EngineClient, prompt: list[int]) -> None:
 
     async def generation() -> list[float]:
         # Scoring a prompt would never use the decode graphs.
-        [completion] = await client.complete(
-            prompt, n=1, max_tokens=_PROOF_TOKENS, temperature=0, seed=0, stop_tokens=[]
-        )
+        try:
+            [completion] = await client.complete(
+                prompt, n=1, max_tokens=_PROOF_TOKENS, temperature=0, seed=0, stop_tokens=[]
+            )
+        except EngineError as error:
+            raise EngineError(f"It could not generate around a reload: {error}") from None
         return completion.logprobs
 
     def agree(scores: list[float], others: list[float]) -> bool:
