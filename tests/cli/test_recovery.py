@@ -117,7 +117,10 @@ def test_nodes_join_leave_and_are_replaced_while_the_others_work_on(tmp_path, ti
     after = going_on(inventory, lambda status: status["islands"][1]["kl"] is not None)
     assert after["islands"][0]["pids"] == before["islands"][0]["pids"] and after["islands"][1]["nodes"] == ["w0", "w1"]
     assert not any(map(psutil.pid_exists, before["islands"][1]["pids"]))
-    assert "headless on" in (tmp_path / "orders.events").read_text()
+    # An island's release is that of its slowest node, so both have patched their copies.
+    later = going_on(inventory, lambda status: (status["islands"][1]["release"] or 0) > after["step"] + 1)
+    assert later["islands"][1]["reload"] == "in-place"
+    assert (tmp_path / "orders.events").read_text().count("headless on") == 1
 
     supervisor = process(tmp_path, "torchrun").parent().parent()
     for each in [supervisor, *supervisor.children(recursive=True)]:

@@ -16,6 +16,7 @@ from yeto.plan.engines import sampler_plan
 from yeto.plan.placement import plan_islands
 from yeto.plan.sizes import rough_parameters
 from yeto.plan.vllm_features import routing_notes
+from yeto.sampler.process import engine_link
 
 DENSE = {"hidden_size": 5120, "num_hidden_layers": 64, "num_attention_heads": 40, "num_key_value_heads": 8}
 DENSE |= {"intermediate_size": 27648, "vocab_size": 152064}
@@ -268,3 +269,11 @@ def test_the_plan_says_why_an_islands_routing_is_not_replayed(plans, tmp_path):
     islands = load_inventory(tmp_path / "n.yaml").samplers
     assert routing_notes(islands, a_job(), QWEN) == {"s": "`engine.args` has no-enable-prefix-caching"}
     assert not plan.abilities.reports_routes and routing_notes(islands, a_job(), DENSE) == {}
+
+
+def test_an_islands_engines_start_on_one_path_in_every_launch(monkeypatch):
+    links = set()
+    for launch in ("launch-0", "launch-7"):
+        monkeypatch.setenv("YETO_RUN_FOLDER", f"/work/runs/first/{launch}")
+        links.add(engine_link("npu-0"))
+    assert len(links) == 1 and engine_link("npu-1") not in links

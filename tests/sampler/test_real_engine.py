@@ -138,3 +138,24 @@ async def test_an_episode_with_images_goes_on_from_its_own_tokens(request, plan_
     )
     print(f"gap {own:.3f}, and {swapped:.3f} with the images swapped")
     assert own < 0.08 and swapped > 2 * own
+
+
+async def test_an_interrupted_answer_to_an_image_goes_on_where_it_stopped(request, plan_for, tmp_path):
+    model = tmp_path / "model"
+    shutil.copytree(fetch(SMOL_VLM), model) if request.config.getoption("--vllm") else save_tiny_vlm(model)
+    job = {"prompts": {"image_options": OPTIONS}, "rollout": {"max_prompt_tokens": 400, "max_new_tokens": 150}}
+    image, file = Image.new("RGB", (90, 60), "black"), io.BytesIO()
+    image.save(file, "PNG")
+    plan = plan_for(model, a_job(**job), images=True)
+    async with a_bench(plan, context=600, abilities={"continues_images": True}, **job) as bench:
+        await bench.swap(release(model, 0))
+        newer, client = release(model, 1), bench.replica_pool.replicas[0].client
+        before = await client.tokens_processed()
+        running = bench.group("Describe <image> at length.", images=[file.getvalue()])
+        while await client.tokens_processed() == before:
+            await asyncio.sleep(0.005)
+        await bench.swap(newer)
+        group = await running
+    answer = max(group.answers, key=lambda answer: len(answer.releases))
+    assert [step for step, _ in answer.releases] == [0, 1]
+    assert logprob_gaps(model, [image], group.prompt_tokens, answer).mean() < 0.08
