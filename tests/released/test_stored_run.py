@@ -54,6 +54,7 @@ def test_a_released_run_resumes_on_another_number_of_ranks(site, monkeypatch):
     assert "restored checkpoint 4" in yeto("rl", "logs", "released", *WHERE, cwd=site).stdout
     metrics = yeto_json("rl", "metrics", "released", *WHERE, cwd=site)
     assert [record["step"] for record in metrics] == list(range(1, 8))
+    assert "routing/replayed" not in metrics[-1]  # the run began without it
     steps = journal_entries(open_run(site / "store", "released"), Step)
     assert sorted(group.prompt for step in steps for group in step.groups) == list(range(21))
     assert yeto_json("rl", "audit", "released", *WHERE, cwd=site)["ok"]

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 import time
 from collections.abc import Callable
@@ -79,7 +78,7 @@ class Launcher:
         job = self.inputs.job
         if before.launch and before.spec.job.trainer.replay_routing is False and job.trainer.replay_routing is None:
             settings = job.trainer.model_copy(update={"replay_routing": False})
-            self.inputs = dataclasses.replace(self.inputs, job=job.model_copy(update={"trainer": settings}))
+            self.inputs.job = job.model_copy(update={"trainer": settings})
 
     def _spec(self, run: Run, before: RunState) -> Launch:
         spec = plan_launch(self.inventory, self.inputs)
