@@ -1,4 +1,7 @@
-"""OSS's S3 API over https, with the rules in which it differs from S3. It is also the proxy that leads to it."""
+"""OSS's S3 API over https, with the rules in which it differs from S3. It is also the proxy that leads to it.
+
+With another `create_header` it stands for OBS or COS, which ignore If-None-Match.
+"""
 
 import hashlib
 import ssl
@@ -14,6 +17,7 @@ from tools.servers import write_certificate
 
 HOST = "s3.oss-test.invalid"
 BUCKET = "runs"
+CUSTOM_DOMAIN = "bucket.team.invalid"
 
 
 def _xml(**fields):
@@ -29,7 +33,7 @@ class FakeOss(ThreadingHTTPServer):
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.certificate = write_certificate(folder, HOST, f"{BUCKET}.{HOST}")
+        self.certificate = write_certificate(folder, HOST, f"{BUCKET}.{HOST}", CUSTOM_DOMAIN)
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.tls.load_cert_chain(self.certificate, folder / "private.key")
         self.lock = threading.Lock()
@@ -39,12 +43,14 @@ class FakeOss(ThreadingHTTPServer):
     def reset(self):
         self.objects, self.uploads, self.requests, self.faults = {}, {}, [], []
         self.versioned, self.key_id, self.clock = False, "osskey", 0
+        self.create_header = "x-oss-forbid-overwrite"
+        self.may_list = True
 
     def handle_error(self, request, client_address):
         pass  # clients hang up in mid-reply on purpose
 
     def answer(self, method, key, query, headers, body):
-        if headers["Host"] != f"{BUCKET}.{HOST}":
+        if headers["Host"] not in (f"{BUCKET}.{HOST}", CUSTOM_DOMAIN):
             return _error(403, "SecondLevelDomainForbidden")
         if f"Credential={self.key_id}/" not in headers["Authorization"]:
             return _error(403, "SecurityTokenExpired" if headers["X-Amz-Security-Token"] else "InvalidAccessKeyId")
@@ -52,14 +58,17 @@ class FakeOss(ThreadingHTTPServer):
             return _error(403, "RequestTimeTooSkewed")
         if "aws-chunked" in headers.get("Content-Encoding", "") or headers["X-Amz-Trailer"]:
             return _error(400, "InvalidArgument")
-        if method in ("PUT", "POST") and (headers["If-None-Match"] or headers["If-Match"]):
+        is_conditional = method in ("PUT", "POST") and (headers["If-None-Match"] or headers["If-Match"])
+        if is_conditional and "-oss-" in self.create_header:
             return _error(400, "NotImplemented")
+        if not self.may_list and method in ("GET", "HEAD") and key not in self.objects:
+            return _error(403, "AccessDenied")
         if "uploads" in query or "uploadId" in query:
             return self._multipart(method, key, query, headers, body)
         if not key:
             return self._list(query)
         if method == "PUT":
-            if headers["x-oss-forbid-overwrite"] == "true" and key in self.objects and not self.versioned:
+            if headers[self.create_header] == "true" and key in self.objects and not self.versioned:
                 return _error(409, "FileAlreadyExists")
             return self._keep(key, body, {})
         if method == "DELETE":
@@ -160,8 +169,10 @@ class _Handler(BaseHTTPRequestHandler):
                 if isinstance(fault, tuple)
                 else server.answer(self.command, unquote(url.path[1:]), query, self.headers, body)
             )
-        self.close_connection = fault in ("lose the reply", "cut the body")
-        if fault != "lose the reply":
+        self.close_connection = fault in ("lose the reply", "cut the body", "stall")
+        if fault == "stall":
+            self.rfile.read(1)  # until the client hangs up
+        elif fault != "lose the reply":
             self.send_response(status)
             for name, value in {**headers, "Content-Length": len(reply)}.items():
                 self.send_header(name, value)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from yeto.cli.output import JsonOption, print_json, show, table
+from yeto.cli.output import JsonOption, print_json, say, show, table
 from yeto.errors import BadInput, quoted
 
 if TYPE_CHECKING:
@@ -16,10 +16,13 @@ Url = Annotated[
 ]
 Endpoint = Annotated[str | None, typer.Option(metavar="URL", help="The server.")]
 Region = Annotated[str | None, typer.Option(metavar="NAME", help="The bucket's region.")]
+Addressing = Annotated[str | None, typer.Option(metavar="STYLE", help="path, virtual or domain.")]
 CredentialsFile = Annotated[str | None, typer.Option(metavar="FILE", help="An owner-only JSON file of keys.")]
 
 
-def _open(url: str, endpoint: str | None, region: str | None, credentials_file: str | None) -> "Store":
+def _open(
+    url: str, endpoint: str | None, region: str | None, credentials_file: str | None, addressing: str | None
+) -> "Store":
     from pydantic import ValidationError
 
     from yeto.api.locating import store_address
@@ -27,7 +30,8 @@ def _open(url: str, endpoint: str | None, region: str | None, credentials_file: 
     from yeto.store.opening import open_store
 
     try:
-        access = StoreAccess(endpoint=endpoint, region=region, credentials_file=credentials_file)
+        settings = {"endpoint": endpoint, "region": region, "credentials_file": credentials_file}
+        access = StoreAccess.model_validate(settings | {"addressing": addressing})
     except ValidationError as failure:
         error = failure.errors()[0]
         raise BadInput(
@@ -43,6 +47,7 @@ def check(
     region: Region = None,
     credentials_file: CredentialsFile = None,
     as_json: JsonOption = False,
+    addressing: Addressing = None,
 ) -> None:
     """Test by behaviour that a store guarantees what a run needs.
 
@@ -50,7 +55,7 @@ def check(
     """
     from yeto.store.guarantees import check_guarantees
 
-    results = check_guarantees(_open(url, endpoint, region, credentials_file))
+    results = check_guarantees(_open(url, endpoint, region, credentials_file, addressing))
     passed = not any(guarantee.problem for guarantee in results)
     if as_json:
         print_json({"ok": passed, "checks": results})
@@ -64,6 +69,8 @@ def check(
                 ),
             )
         )
+        for warning in filter(None, (guarantee.warning for guarantee in results)):
+            say(f"warning: {warning}")
     raise typer.Exit(0 if passed else 1)
 
 
@@ -75,6 +82,7 @@ def bench(
     credentials_file: CredentialsFile = None,
     mib: Annotated[int, typer.Option(min=1, max=1 << 20, help="The large file's size.")] = 256,
     as_json: JsonOption = False,
+    addressing: Addressing = None,
 ) -> None:
     """Measure a store's latency and throughput from this machine.
 
@@ -82,7 +90,7 @@ def bench(
     """
     from yeto.store.bench import measure
 
-    results = measure(_open(url, endpoint, region, credentials_file), mib)
+    results = measure(_open(url, endpoint, region, credentials_file, addressing), mib)
     if as_json:
         print_json(results)
     else:

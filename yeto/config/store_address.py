@@ -2,13 +2,15 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import unquote, urlsplit
 
 from pydantic import AfterValidator, field_validator, model_validator
 
-from yeto.config.schema import Section, Text, beside
+from yeto.config.schema import AnyCase, Section, Text, beside
 from yeto.errors import BadInput
+
+Addressing = Literal["path", "virtual", "domain"]
 
 _FORMS = "must be file:///FOLDER, s3://BUCKET[/PREFIX] or oss://BUCKET[/PREFIX]"
 
@@ -45,6 +47,12 @@ class StoreAccess(Section):
     """The bucket's region."""
     credentials_file: Text | None = None
     """An owner-only JSON file of keys, in place of the environment's."""
+    credentials_command: Text | None = None
+    """A shell command that prints such JSON. Each machine runs it, and again when the keys expire."""
+    instance_role: bool | None = None
+    """Let `s3://` take the keys of the machine's own cloud role."""
+    addressing: Annotated[Addressing, AnyCase] | None = None
+    """Where the bucket's name goes: `path`, `virtual` for the host name, or `domain` if the endpoint implies it."""
 
     @field_validator("region")
     @classmethod
@@ -80,7 +88,13 @@ class StoreAddress(StoreAccess):
         return self.model_copy(update=changes)
 
     def reached_by(self, access: StoreAccess | None) -> "StoreAddress":
-        return self.model_copy(update=access.model_dump(exclude_none=True, exclude={"url"})) if access else self
+        if not access:
+            return self
+        changes = access.model_dump(exclude_none=True, exclude={"url"})
+        key_sources = ("credentials_file", "credentials_command", "instance_role")
+        if any(map(changes.get, key_sources)):  # a machine's own source of keys replaces the others
+            changes = dict.fromkeys(key_sources) | changes
+        return self.model_copy(update=changes)
 
 
 def parse_store_url(url: str) -> StoreAddress:

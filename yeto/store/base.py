@@ -1,5 +1,6 @@
 """The interface of every store. It promises no more than OSS does: create-if-absent, and reads that see writes."""
 
+import tempfile
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +36,8 @@ class Store(ABC):
     url: str
     poll_seconds = 0.25
     """A pause between two looks for a key that is expected."""
+    keeps_versions = False
+    """Whether a write has shown that overwritten and deleted objects stay."""
 
     @abstractmethod
     def get_with_age(self, key: str) -> tuple[bytes, float] | None:
@@ -50,7 +53,11 @@ class Store(ABC):
 
     @abstractmethod
     def put(self, key: str, data: bytes) -> None:
-        """Write atomically, over whatever was there."""
+        """Write atomically and durably, over whatever was there."""
+
+    def put_transient(self, key: str, data: bytes) -> None:
+        """`put` for what a power cut may take, so that it need not wait for a busy disk."""
+        self.put(key, data)
 
     @abstractmethod
     def _create(self, key: str, data: bytes) -> bool: ...
@@ -92,3 +99,15 @@ class Store(ABC):
 
     def calibrate_ages(self) -> None:  # noqa: B027  (a bucket's reply states its own time, and needs none)
         """Call before relying on the ages that `get_with_age` gives."""
+
+    def copy_from(self, source: "Store", source_key: str, key: str) -> bool:
+        """False if the object is missing."""
+        with tempfile.TemporaryDirectory(prefix="yeto-copy-") as scratch:
+            file = Path(scratch, "object")
+            if not source.download(source_key, file):
+                return False
+            self.upload(key, file)
+            return True
+
+    def mark(self) -> None:  # noqa: B027  (a bucket cannot be unmounted)
+        """Leave a sign by which the store can be told from its empty mount point."""

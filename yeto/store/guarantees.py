@@ -19,6 +19,7 @@ MAX_CLOCK_SKEW_S = 600
 class Guarantee:
     name: str
     problem: str | None
+    warning: str | None = None
 
 
 @contextlib.contextmanager
@@ -104,9 +105,20 @@ def check_guarantees(store: Store) -> list[Guarantee]:
         for name, check in _CHECKS.items():
             try:
                 check(store, folder)
-                results.append(Guarantee(name, None))
+                warning = versioning_warning(store) if check is _listing_and_deleting else None
+                results.append(Guarantee(name, None, warning))
             except StoreError as error:
                 results.append(Guarantee(name, str(error)))
                 if len(results) == 1:
                     raise
     return results
+
+
+def versioning_warning(store: Store) -> str | None:
+    """It is known only after a `put`."""
+    if not store.keeps_versions:
+        return None
+    return (
+        f"{store.url} keeps old versions, so pruning frees nothing and heartbeats pile up. "
+        "Suspend its versioning, or add a lifecycle rule that expires noncurrent versions."
+    )

@@ -2,17 +2,20 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput, quoted
 from yeto.store.base import Store
+from yeto.store.credentials import environment_keys
 from yeto.store.file import FileStore
+from yeto.store.retrying import Waiting
 
 IMPLEMENTATION_VARIABLE = "YETO_RL_STORE_IMPL"
 COMMAND_PATIENCE = 5.0
 """Seconds of failed retries after which a command that someone waits for gives up."""
 WORKER_PATIENCE = 300.0
-"""The same for a run's own processes, which should outlast a short outage."""
+"""The same for long transfers and for evaluations. A run's processes wait for as long as its job says."""
 
 ENDPOINT_VARIABLES = {"s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"), "oss": ("OSS_ENDPOINT",)}
 _REGION_VARIABLES = {"s3": ("AWS_REGION", "AWS_DEFAULT_REGION"), "oss": ("OSS_REGION",)}
@@ -40,23 +43,38 @@ def with_environment(address: StoreAddress) -> StoreAddress:
 
     region = address.region or first(_REGION_VARIABLES[kind])
     endpoint = address.endpoint or first(ENDPOINT_VARIABLES[kind])
+    if kind == "s3" and not environment_keys(kind):  # whoever keeps keys in a profile keeps the rest there too
+        profile = _aws_profile()
+        region = region or profile.get("region")
+        endpoint = endpoint or profile.get("endpoint_url")
+    if address.addressing == "domain" and not endpoint:
+        raise BadInput(f"{address.url} has `addressing: domain`, and no `endpoint`. Give the custom domain there.")
     if kind == "oss" and not endpoint:
         if not region:
             raise BadInput(f"{address.url} needs a `region` or an `endpoint`, or else OSS_REGION or OSS_ENDPOINT.")
         endpoint = f"https://s3.oss-{region.removeprefix('oss-')}.aliyuncs.com"
     try:
-        return StoreAddress(
-            url=address.url, endpoint=endpoint, region=region, credentials_file=address.credentials_file
-        )
+        return StoreAddress(**{**dict(address), "endpoint": endpoint, "region": region})
     except ValueError:
         names = " and ".join((*ENDPOINT_VARIABLES[kind], *_REGION_VARIABLES[kind]))
         raise BadInput(f"The environment's endpoint or region for {address.url} is malformed. Check {names}.") from None
 
 
-def open_store(address: StoreAddress, patience: float = COMMAND_PATIENCE) -> Store:
+def open_store(address: StoreAddress, patience: float = COMMAND_PATIENCE, waiting: Waiting | None = None) -> Store:
+    """With `waiting`, every kind of error is waited out, and not only those that usually pass."""
     kind = implementation(address)
     if kind == "file":
-        return FileStore(Path(address.location))
-    from yeto.store.bucket import BucketStore  # boto3 takes a quarter of a second to import
+        return FileStore(Path(address.location), patience, waiting)
+    from yeto.store.bucket import BucketStore  # botocore takes a quarter of a second to import
 
-    return BucketStore(with_environment(address), kind, patience)
+    return BucketStore(with_environment(address), kind, patience, waiting)
+
+
+def _aws_profile() -> dict[str, Any]:
+    import botocore.session
+    from botocore.exceptions import BotoCoreError
+
+    try:
+        return dict(botocore.session.get_session().get_scoped_config())
+    except BotoCoreError as error:
+        raise BadInput(f"{error}. Correct AWS_PROFILE, or the AWS config file.") from None

@@ -78,7 +78,7 @@ def upload(client: BucketClient, target: dict[str, str], source: Path, parts: Pa
     with source.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size <= parts.size:
-            client.call(key, lambda s3: s3.put_object(**target, Body=_Window(file.fileno(), 0, size)))
+            client.call(key, lambda s3: s3.put_object(**target, Body=_Window(file.fileno(), 0, size)), is_large=True)
             return
         step = max(parts.size, -(-size // _MAX_PARTS))
         nonce = os.urandom(16).hex()
@@ -89,7 +89,10 @@ def upload(client: BucketClient, target: dict[str, str], source: Path, parts: Pa
             number = offset // step + 1
             length = min(step, size - offset)
             reply = client.call(
-                key, lambda s3: s3.upload_part(**ticket, PartNumber=number, Body=_Window(file.fileno(), offset, length))
+                key,
+                lambda s3: s3.upload_part(**ticket, PartNumber=number, Body=_Window(file.fileno(), offset, length)),
+                answers=["NoSuchUpload"],
+                is_large=True,
             )
             return {"PartNumber": number, "ETag": reply["ETag"]}
 
@@ -97,19 +100,24 @@ def upload(client: BucketClient, target: dict[str, str], source: Path, parts: Pa
             _complete(client, ticket, parts.map(send, range(0, size, step)), nonce)
         except BaseException:
             with contextlib.suppress(StoreError):
-                client.call(key, lambda s3: s3.abort_multipart_upload(**ticket))
+                client.call(key, lambda s3: s3.abort_multipart_upload(**ticket), answers=["NoSuchUpload"])
             raise
 
 
 def _complete(client: BucketClient, ticket: dict[str, str], sent: list[dict[str, Any]], nonce: str) -> None:
     key = ticket["Key"]
     try:
-        client.call(key, lambda s3: s3.complete_multipart_upload(**ticket, MultipartUpload={"Parts": sent}))
+        client.call(
+            key,
+            lambda s3: s3.complete_multipart_upload(**ticket, MultipartUpload={"Parts": sent}),
+            answers=["NoSuchUpload"],
+            is_large=True,
+        )
     except Refused as refusal:
         if refusal.code != "NoSuchUpload":
             raise
         # The first try may have finished after its reply was lost.
-        head = client.call(key, lambda s3: s3.head_object(Bucket=ticket["Bucket"], Key=key))
+        head = client.call(key, lambda s3: s3.head_object(Bucket=ticket["Bucket"], Key=key), answers=["404"])
         if {name.lower(): value for name, value in head["Metadata"].items()}.get("nonce") != nonce:
             raise
 
@@ -135,7 +143,7 @@ class Download:
                 self._fetch()
                 return True
             except Refused as refusal:
-                if refusal.is_missing:
+                if refusal.code == "NoSuchKey":
                     self.partial.unlink(missing_ok=True)
                     self.note.unlink(missing_ok=True)
                     return False
@@ -145,7 +153,9 @@ class Download:
 
     def _fetch(self) -> None:
         # A plain GET tells the size and serves as the first part. OSS ignores a range that passes the end.
-        first = self.client.call(self.target["Key"], lambda s3: s3.get_object(**self.target))
+        first = self.client.call(
+            self.target["Key"], lambda s3: s3.get_object(**self.target), answers=["NoSuchKey"], is_large=True
+        )
         self.size = first["ContentLength"]
         self.etag = first["ETag"]
         self.done = self._resumable()
@@ -194,7 +204,7 @@ class Download:
                     position = position + written
                     chunk = chunk[written:]
 
-        self.client.call(self.target["Key"], receive)
+        self.client.call(self.target["Key"], receive, answers=["NoSuchKey", "PreconditionFailed", "412"], is_large=True)
         if self.size > self.parts.size:
             with self.lock:
                 self.done.add(start)
