@@ -1,4 +1,4 @@
-"""The real grants, merge, fold and restart policy, under seeded faults and delays. Only the processes are pretence."""
+"""The real grants, merge, fold and restart policy, under seeded faults and delays. Processes and store are pretence."""
 
 import argparse
 import random
@@ -7,12 +7,13 @@ from collections import Counter, defaultdict
 from yeto.agent import restart_policy
 from yeto.config.job import Job
 from yeto.exchange import grants, merge
-from yeto.exchange.entries import Dataset, End, Entry, Fault, IslandSpec, Launch, Released, Trained
+from yeto.exchange.entries import Dataset, End, Entry, Fault, IslandSpec, Launch, Released, Start, Trained
 from yeto.exchange.samples import Answer, Group
 from yeto.exchange.speeds import Speeds
 from yeto.exchange.state import RunState, incarnation_of, shard_name
 
 STEPS = 6
+HOLD_S = 30
 STORM_S = 200
 CALM_S = 3000
 """Faults come in the first, and the run must finish within the second. One event takes a second."""
@@ -32,6 +33,7 @@ def _launch(chance: random.Random) -> Launch:
     rollout = {"prompts_per_step": chance.randint(1, 4), "staleness": chance.choice([0, 0.5, 2])}
     rollout |= {"max_age": every - 1 + chance.randint(0, 2)}
     settings = {"rollout": rollout, "release": {"every": every}, "faults": {"silence_s": 20, "max_restarts": 1000}}
+    settings["faults"] |= {"hold_s": HOLD_S}
     job = Job.model_validate({"model": "m", "data": "d", "reward": "r", "steps": STEPS, **settings})
     kind = {"family": "cpu", "role": "sampler", "format": "w4a8"}
     trainer = {
@@ -54,6 +56,11 @@ class World:
         self.state = RunState().after(_launch(self.chance))
         self.job = self.state.spec.job
         self.shards: dict[str, list[Group]] = defaultdict(list)
+        self.lost: set[tuple[str, int]] = set()
+        """The places of the groups that are damaged or gone."""
+        self.outage = range(0)
+        self.freed: dict[int, str] = {}
+        """The incarnations that were ended in a long outage, with their nodes."""
         self.down: dict[str, range] = {}
         self.crashed: dict[int, str] = {}
         self.frozen: set[int] = set()
@@ -69,7 +76,11 @@ class World:
     def works(self, island: str) -> bool:
         nodes = self.state.placements.get(island)
         incarnation = self.state.incarnations.get(island)
-        return bool(nodes and all(map(self.is_up, nodes))) and incarnation not in {*self.crashed, *self.frozen}
+        return bool(nodes and all(map(self.is_up, nodes))) and incarnation not in {
+            *self.crashed,
+            *self.frozen,
+            *self.freed,
+        }
 
     def strike(self) -> None:
         node = self.chance.choice(self.state.spec.nodes)
@@ -83,12 +94,36 @@ class World:
             if any(shard.startswith("b") for shard in self.shards):
                 self.frozen |= set(own)
 
+    def strike_store(self) -> None:
+        """An outage, or damage to a group that the trainer has yet to read."""
+        if self.chance.random() < 0.3:
+            self.outage = range(self.now, self.now + self.chance.randint(1, 2 * HOLD_S))
+            return
+        merging = self.trainer[1] if self.trainer else merge.Merge()
+        unread = [
+            (shard, position)
+            for shard in self.state.positions
+            for position in range(merging.next_position(self.state, shard), len(self.shards.get(shard, ())))
+        ]
+        self.lost.update(self.chance.sample(unread, min(1, len(unread))))
+
+    def free_cards(self) -> None:
+        for island, nodes in self.state.placements.items():
+            if self.works(island):
+                self.freed[self.state.incarnations[island]] = nodes[0]
+
     def agent(self) -> None:
         node = self.chance.choice(self.state.spec.nodes)
         if self.is_up(node):
             faults = {at: Fault(node=node, what="", kind="crash") for at, own in self.crashed.items() if own == node}
+            faults |= {at: Fault(node=node, what="", kind="store") for at, own in self.freed.items() if own == node}
             silence = {peer: self.now - time.start for peer, time in self.down.items() if self.now in time}
-            self.enter(restart_policy.decide(self.state, restart_policy.Seen(node, 0, faults, silence)))
+            before = self.state
+            entry = restart_policy.decide(before, restart_policy.Observations(node, 0, faults, silence))
+            self.enter(entry)
+            if isinstance(entry, Start) and entry.fault and entry.fault.kind == "store":
+                blamed = self.state.failures[entry.island] > before.failures.get(entry.island, 0)
+                require(not blamed, "an outage counts against no island")
 
     def sampler(self) -> None:
         """Now and then an incarnation that is over, and does not know it, writes on."""
@@ -99,6 +134,8 @@ class World:
         is_current = incarnation_of(shard) in self.state.incarnations.values()
         if shard not in self.state.positions or not (self.works(name) if is_current else self.chance.random() < 0.1):
             return
+        if is_current:  # it makes again what is lost
+            self.lost = {place for place in self.lost if place[0] != shard}
         done = {group.prompt for group in self.shards.get(shard, ())}
         mine = [each for each in self.state.open.values() if each.sampler == name and each.prompt not in done]
         if mine:
@@ -121,6 +158,8 @@ class World:
         _, merging, speeds, drained = self.trainer
         for shard in [each for each in self.state.positions if each not in drained and self.chance.random() < 0.7]:
             for group in self.shards.get(shard, [])[merging.next_position(self.state, shard) :]:
+                if (shard, merging.next_position(self.state, shard)) in self.lost:
+                    break
                 merging.receive(self.state, shard, group)
                 speeds.heard(shard.partition("/")[0], 1.0, self.now)
             if incarnation_of(shard) not in self.state.incarnations.values():
@@ -154,8 +193,14 @@ class World:
 
     def run(self) -> None:
         for self.now in range(STORM_S + CALM_S):
+            if self.now in self.outage:
+                if self.now == self.outage.start + HOLD_S:
+                    self.free_cards()
+                continue
             if self.now < STORM_S and self.chance.random() < 0.04:
                 self.strike()
+            if self.now < STORM_S and self.chance.random() < 0.04:
+                self.strike_store()
             if self.now % 600 == 599:  # the watchdog
                 self.crashed |= dict.fromkeys(self.frozen, "a")
             self.chance.choice([self.agent, self.agent, self.sampler, self.sampler, self.sampler, self.train])()

@@ -1,5 +1,6 @@
 """What a launch tells one node. It lies in the node's own folder for the run, and never in the store."""
 
+import contextlib
 import os
 import sys
 import threading
@@ -17,12 +18,20 @@ from yeto.exchange.records import Part, Record, decode
 from yeto.exchange.run import Run
 from yeto.hardware.catalog import Family
 from yeto.store.opening import WORKER_PATIENCE, open_store
+from yeto.store.retrying import Patience, Waiting
 
 FOLDER_VARIABLE = "YETO_RUN_FOLDER"
 """Names the folder that holds the assignment. It also marks the run's processes."""
 ISLAND_VARIABLE = "YETO_ISLAND"
 INCARNATION_VARIABLE = "YETO_INCARNATION"
 FILE = "assignment.json"
+STANDBY_PREFIX = "standby-"
+"""Begins INCARNATION_VARIABLE in a trainer that waits to be needed. Its number then comes in PROMOTION_FILE."""
+PROMOTION_FILE = "promoted"
+TROUBLE_FILE = "store-trouble"
+"""A worker rewrites it with the cause, for as long as it waits for the store."""
+_AGENTS_LEAD_S = 60
+"""A worker waits that much longer than faults.hold_s, so that its agent is the one to end an outage's wait."""
 Reload = Literal["in-place", "restart", "auto"]
 
 
@@ -81,6 +90,8 @@ class CardWatch(Part):
     cards: list[int]
     links: bool
     """Whether the cards' own ports carry the run's traffic."""
+    health: bool = True
+    in_container: bool = False
 
 
 class Assignment(Record):
@@ -94,14 +105,16 @@ class Assignment(Record):
     cards: CardWatch | None = None
     folders: dict[str, str]
     """Where this node has the job's `model`, `template` and `awq`."""
+    hold_s: float = WORKER_PATIENCE
+    """The job's, since it is needed before the store has been read."""
 
     @classmethod
     def load(cls) -> "Assignment":
         path = run_folder() / FILE
         return decode(cls, path.read_bytes(), str(path))
 
-    def open_run(self) -> Run:
-        return Run(open_store(self.store, WORKER_PATIENCE), self.run)
+    def open_run(self, patience: float = WORKER_PATIENCE, waiting: Waiting | None = None) -> Run:
+        return Run(open_store(self.store, patience, waiting), self.run, Patience(patience, waiting))
 
 
 def run_folder() -> Path:
@@ -124,6 +137,7 @@ class ProgressFile:
     def __init__(self, incarnation: int) -> None:
         self.path = island_folder(incarnation) / "progress.json"
         self._current = Progress()
+        self._is_written = True
         self._lock = threading.Lock()
 
     def update(self, **changes: Any) -> None:
@@ -131,8 +145,12 @@ class ProgressFile:
             changed = self._current.model_copy(update=changes)
             if changed != self._current:
                 self._current = changed
-                self.path.with_suffix(".new").write_text(changed.model_dump_json())
-                self.path.with_suffix(".new").replace(self.path)
+                self._is_written = False
+            if not self._is_written:
+                with contextlib.suppress(OSError):  # a disk that is full for a moment ends no worker
+                    self.path.with_suffix(".new").write_text(changed.model_dump_json())
+                    self.path.with_suffix(".new").replace(self.path)
+                    self._is_written = True
 
     def read(self) -> Progress:
         return Progress.model_validate_json(self.path.read_bytes()) if self.path.exists() else Progress()
@@ -146,14 +164,21 @@ class WorkerContext:
     progress: ProgressFile
 
     def report_progress(self) -> None:
-        (island_folder(self.journal.incarnation) / "tick").touch()
+        with contextlib.suppress(OSError):
+            (island_folder(self.journal.incarnation) / "tick").touch()
 
     @classmethod
     def load(cls) -> "WorkerContext":
         assignment = Assignment.load()
         island = os.environ[ISLAND_VARIABLE]
         incarnation = int(os.environ[INCARNATION_VARIABLE])
-        journal = FencedJournal(assignment.open_run(), island, incarnation)
-        journal.refresh()
+
+        def note_trouble(cause: str) -> None:
+            with contextlib.suppress(OSError):
+                (island_folder(incarnation) / TROUBLE_FILE).write_text(cause, encoding="utf-8")
+
+        run = assignment.open_run(assignment.hold_s + _AGENTS_LEAD_S, note_trouble)
+        journal = FencedJournal(run, island, incarnation)
+        journal.require_entry(incarnation)
         plan = next(worker for worker in assignment.workers if worker.island == island)
         return cls(assignment, plan, journal, ProgressFile(incarnation))

@@ -2,14 +2,16 @@
 
 import contextlib
 import itertools
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from yeto.config.job import Job
-from yeto.exchange.entries import Checkpointed
+from yeto.errors import YetoError
+from yeto.exchange.entries import Checkpointed, Launch
 from yeto.exchange.journal import Journal
-from yeto.exchange.records import Malformed, Part, Record, require
-from yeto.exchange.releases.manifest import Entry
+from yeto.exchange.records import Malformed, Part, Record, require, require_digest
+from yeto.exchange.releases.manifest import Entry, digest_of, release_name
 from yeto.exchange.run import Run
 from yeto.store.base import Store
 from yeto.store.file import FileStore
@@ -55,11 +57,55 @@ def rescued_key(folder: str, shard: int) -> str:
 
 
 def checkpoint_store(run: Run, job: Job) -> Store:
-    return FileStore(Path(job.checkpoint.store)) if job.checkpoint.store else run.store
+    return _store_at(run, job.checkpoint.store)
 
 
-def checkpoint_folder(run: Run, key: str = "") -> str:
-    return f"{run.folder}/checkpoints/{key}".rstrip("/")
+def _store_at(run: Run, mount: str | None) -> Store:
+    return FileStore(Path(mount), run.patience.seconds, run.patience.waiting) if mount else run.store
+
+
+def checkpoint_folder(run: Run, key: str = "", run_id: str = "") -> str:
+    return "/".join(filter(None, [run.folder, run_id, "checkpoints", key]))
+
+
+def folder_id(spec: Launch) -> str:
+    """The run's own store needs none, since it has only one run of a name."""
+    return spec.run_id if spec.job.checkpoint.store else ""
+
+
+def folder_of(run: Run, checkpoint: Checkpointed) -> str:
+    return checkpoint_folder(run, checkpoint.key, checkpoint.run_id)
+
+
+def read_index(store: Store, run: Run, checkpoint: Checkpointed) -> Index:
+    return require_digest(Index, store, f"{folder_of(run, checkpoint)}/{INDEX}", checkpoint.digest)
+
+
+def adopt_origin(journal: Journal) -> None:
+    """Copy the checkpoint that the run starts from, so that the other run may be pruned or go on."""
+    run = journal.run
+    state = journal.refresh()
+    origin = state.spec.origin
+    if not origin or state.checkpoints:
+        return
+    source_run = Run(run.store, origin.run)
+    source = _store_at(run, origin.checkpoint_store)
+    store = checkpoint_store(run, state.spec.job)
+    step = origin.checkpoint.step
+    key = release_name(step, 0)
+
+    def copy(file: CheckpointFile) -> None:
+        source_key = f"{folder_of(source_run, origin.checkpoint)}/{file.name}"
+        if not store.copy_from(source, source_key, f"{checkpoint_folder(run, key, folder_id(state.spec))}/{file.name}"):
+            raise Malformed(source_key, "is missing from the store.")
+
+    try:
+        index = read_index(source, source_run, origin.checkpoint)
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(copy, index.files))
+    except Malformed as damage:
+        raise YetoError(f"{damage} Start a new run --from another checkpoint of {origin.run}.") from None
+    commit(journal, store, key, index, CheckpointPosition(step=step, journal=1, positions={}))
 
 
 def adopt_rescued(journal: Journal) -> None:
@@ -67,8 +113,9 @@ def adopt_rescued(journal: Journal) -> None:
     run = journal.run
     state = journal.refresh()
     store = checkpoint_store(run, state.spec.job)
-    for key in reversed(store.folders(checkpoint_folder(run))):
-        folder = checkpoint_folder(run, key)
+    run_id = folder_id(state.spec)
+    for key in reversed(store.folders(checkpoint_folder(run, "", run_id))):
+        folder = checkpoint_folder(run, key, run_id)
         with contextlib.suppress(Malformed):
             first = require(Rescued, store, rescued_key(folder, 0))
             if state.saved_step < first.step <= state.trained_steps:
@@ -79,22 +126,36 @@ def adopt_rescued(journal: Journal) -> None:
 
 
 def commit(journal: Journal, store: Store, key: str, index: Index, place: CheckpointPosition) -> None:
-    store.put(f"{checkpoint_folder(journal.run, key)}/{INDEX}", index.encode())
-    state = journal.append(lambda _: Checkpointed(key=key, **dict(place)))
-    forget_before(journal.run, state.spec.job, state.checkpoints)
+    run = journal.run
+    before = journal.state
+    run_id = folder_id(before.spec)
+    encoded = index.encode()
+    store.put(f"{checkpoint_folder(run, key, run_id)}/{INDEX}", encoded)
+    state = journal.append(lambda _: Checkpointed(key=key, digest=digest_of(encoded), run_id=run_id, **dict(place)))
+    forget_before(run, state.spec.job, state.checkpoints)
+    # Those from before the run had an id lie in a folder that others may share, so only the known ones go.
+    dropped = [old for old in before.checkpoints if old not in state.checkpoints and old.run_id != run_id]
+    _remove(store, [folder_of(run, old) for old in dropped])
+
+
+def _remove(store: Store, folders: Sequence[str]) -> None:
+    objects = itertools.chain.from_iterable(map(store.objects, folders))
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(store.delete, [listed.key for listed in objects]))
+    for folder in folders:
+        store.abort_uploads(folder)
 
 
 def forget_before(run: Run, job: Job, kept: list[Checkpointed]) -> None:
     """Remove every other checkpoint up to the newest, whole or not, and the samples that no replay can need."""
     store = checkpoint_store(run, job)
-    names = {checkpoint.key for checkpoint in kept}
-    folders = [name for name in store.folders(checkpoint_folder(run)) if name not in names and name < kept[-1].key]
+    run_id = kept[-1].run_id
+    kept_keys = {checkpoint.key for checkpoint in kept}
+    outdated = [key for key in store.folders(checkpoint_folder(run, "", run_id)) if key < kept[-1].key]
+    _remove(store, [checkpoint_folder(run, key, run_id) for key in outdated if key not in kept_keys])
+    if len(kept) < job.checkpoint.keep:  # until then, the base model is the fallback
+        return
     with ThreadPoolExecutor(16) as pool:
-        objects = itertools.chain.from_iterable(store.objects(checkpoint_folder(run, name)) for name in folders)
-        list(pool.map(store.delete, [listed.key for listed in objects]))
-        for name in folders:
-            store.abort_uploads(checkpoint_folder(run, name))
-        if len(kept) >= job.checkpoint.keep:  # until then, the base model is the fallback
-            for shard, position in kept[0].positions.items():
-                keys = [listed.key for listed in run.store.objects(f"{run.folder}/shards/{shard}")]
-                list(pool.map(run.store.delete, [key for key in keys if key < run.sample_key(shard, position)]))
+        for shard, position in kept[0].positions.items():
+            keys = [listed.key for listed in run.store.objects(f"{run.folder}/shards/{shard}")]
+            list(pool.map(run.store.delete, [key for key in keys if key < run.sample_key(shard, position)]))

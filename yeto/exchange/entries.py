@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, model_validator
 
+from yeto.config.algorithm import Algorithm
 from yeto.config.inventory_file import Role
 from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import slug
@@ -52,6 +53,38 @@ class Dataset(Part):
     rows: int
 
 
+class Checkpointed(Part):
+    kind: Literal["checkpoint"] = "checkpoint"
+    step: int
+    key: str
+    journal: int
+    """A replay from it begins at this entry."""
+    positions: dict[str, int]
+    digest: str = ""
+    """Of its index, which has those of its files."""
+    run_id: str = ""
+    """Part of its path on a `checkpoint.store` mount, which runs of one name in several stores may share."""
+
+
+class Origin(Part):
+    """The checkpoint of another run that this one starts from, and that run's place in the data."""
+
+    run: str
+    checkpoint: Checkpointed
+    checkpoint_store: str | None
+    next_prompt: int = 0
+    open: list[int] = Field(default_factory=list)
+    """Prompts before `next_prompt` that it had neither trained nor dropped."""
+
+
+class EarlierSettings(Part):
+    """What a replay of the steps up to `last_step` needs, where a later launch has changed it."""
+
+    last_step: int
+    algorithm: Algorithm
+    max_new_tokens: int
+
+
 class Launch(Part):
     """Starts a run, or supersedes its earlier launch."""
 
@@ -82,6 +115,13 @@ class Launch(Part):
     """Of each node's software."""
     planned_memory_gib: float | None = None
     """The plan's estimate for a trainer rank: on its card, or on the host if it has none."""
+    run_id: str = ""
+    """Random, and the same in all of a run's launches."""
+    origin: Origin | None = None
+    earlier_settings: list[EarlierSettings] = Field(default_factory=list)
+    """Oldest first."""
+    is_rented: bool = False
+    """Whether the inventory's `provision` command supplied nodes."""
     job_version: int = migrations.JOB_VERSION
     """Says which keys the job has. A stored launch without it has version 1."""
 
@@ -118,6 +158,19 @@ class Launch(Part):
     def trainer_job(self) -> Job:
         return self.job.model_copy(update={"trainer": self.job.trainer.model_copy(update={"offload": self.offload})})
 
+    def job_at(self, step: int) -> Job:
+        """The trainer's job as it was when that step was first taken."""
+        job = self.trainer_job
+        earlier = next((settings for settings in self.earlier_settings if step <= settings.last_step), None)
+        if earlier is None:
+            return job
+        rollout = job.rollout.model_copy(update={"max_new_tokens": earlier.max_new_tokens})
+        return job.model_copy(update={"algorithm": earlier.algorithm, "rollout": rollout})
+
+    @property
+    def first_step(self) -> int:
+        return self.origin.checkpoint.step + 1 if self.origin else 1
+
     @property
     def grid(self) -> Format | None:
         """The trainer follows the smallest format that a sampler serves, as that one strays the furthest."""
@@ -136,7 +189,7 @@ class Fault(Part):
     node: str
     what: str
     kind: str
-    """`crash`, `hang`, or a failure signature's."""
+    """`crash`, `hang`, `store`, or a failure signature's."""
     remedy: str = ""
     log: str = ""
 
@@ -190,6 +243,8 @@ class GroupPlace(Part):
     prompt: int
     shard: str
     position: int
+    digest: str = ""
+    """Of the stored group."""
 
 
 class Step(Part):
@@ -217,6 +272,7 @@ class Released(Part):
     step: int
     key: str
     digest: str = ""
+    """Of the files that it builds."""
 
 
 class Damaged(Part):
@@ -244,15 +300,6 @@ class End(Part):
 class Stopping(Part):
     kind: Literal["stopping"] = "stopping"
     end: End
-
-
-class Checkpointed(Part):
-    kind: Literal["checkpoint"] = "checkpoint"
-    step: int
-    key: str
-    journal: int
-    """A replay from it begins at this entry."""
-    positions: dict[str, int]
 
 
 class ValidationPart(Part):

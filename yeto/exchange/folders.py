@@ -1,7 +1,10 @@
 """A model, a template or AWQ factors on their way to a node: found at their path, on the hub, or in the store."""
 
+import contextlib
+import fcntl
 import hashlib
 import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -61,14 +64,28 @@ def upload_folder(store: Store, folder: Path) -> list[Entry]:
 
 
 def download_folder(store: Store, files: list[Entry], cache: Path) -> Path:
-    folder = cache / combined(f"{file.name}:{file.digest}" for file in files)[:32]
-    for file in files:
-        path = folder / file.name
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            unchecked = path.with_name(path.name + ".unchecked")
-            if not store.download(_key(file), unchecked) or content_digest(unchecked) != file.digest:
-                unchecked.unlink(missing_ok=True)
-                raise Malformed(_key(file), f"({file.name}) is missing or damaged. Delete that key, and launch again.")
-            unchecked.replace(path)
+    """Nodes may share the cache. One fetches under a lock, and where a mount has no locks, each has its own scratch."""
+    folder = cached_folder(files, cache)
+    folder.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("a") as lock:
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        for file in files:
+            path = folder / file.name
+            if not path.exists():
+                _download_file(store, file, path)
     return folder
+
+
+def _download_file(store: Store, file: Entry, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unchecked = path.with_name(f"{path.name}.{socket.gethostname()}.unchecked")
+    if not store.download(_key(file), unchecked) or content_digest(unchecked) != file.digest:
+        unchecked.unlink(missing_ok=True)
+        store.delete(_key(file))  # or the next launch would take it for whole
+        raise Malformed(_key(file), f"({file.name}) is missing or damaged. Launch again, which sends it anew.")
+    unchecked.replace(path)
+
+
+def cached_folder(files: list[Entry], cache: Path) -> Path:
+    return cache / combined(f"{file.name}:{file.digest}" for file in files)[:32]

@@ -12,7 +12,7 @@ from yeto.exchange.state import RunState
 def _oldest_release(state: RunState, prompt: int, released: int) -> int:
     """What keeps the prompt within the age limit, even if it is trained a step later than its turn."""
     rollout = state.spec.job.rollout
-    turn = max((prompt - state.dropped) // rollout.prompts_per_step, state.entered_steps)
+    turn = max((prompt - state.dropped - state.inherited_surplus) // rollout.prompts_per_step, state.entered_steps)
     return max(0, min(released, turn + 1 - rollout.max_age)) if rollout.staleness else released
 
 
@@ -31,7 +31,7 @@ def next_grants(
     if released is None or not samplers:
         return None
     steps = min(released + 1 + min(job.release.every - 1 + job.rollout.staleness, job.rollout.max_age), job.steps)
-    room = int(steps * job.rollout.prompts_per_step) - (state.next_prompt - state.dropped)
+    room = int(steps * job.rollout.prompts_per_step) - (state.next_prompt - state.dropped) + state.inherited_surplus
     waiting = [grant for grant in state.open.values() if grant.prompt not in delivered]
     backlog = Counter(grant.sampler for grant in waiting)
     # One that has not been measured counts as the fastest, so that it gets its chance.

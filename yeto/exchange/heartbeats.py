@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pydantic import Field
 
-from yeto.exchange.records import Part, Record, decode
+from yeto.exchange.records import Malformed, Part, Record, decode
 from yeto.exchange.run import Run
 from yeto.exchange.state import RunState
 
@@ -42,6 +42,14 @@ class Worker(Part):
     progress: Progress
 
 
+class Outage(Part):
+    """The last time in which a node could not use the store, and so could not say why."""
+
+    cause: str
+    seconds: float
+    is_over: bool
+
+
 class Heartbeat(Record):
     launch: int
     counter: int
@@ -49,6 +57,7 @@ class Heartbeat(Record):
     """By island."""
     exited: bool = False
     """The last one: the node's workers are gone."""
+    outage: Outage | None = None
 
 
 Beats = dict[str, tuple[Heartbeat, float] | None]
@@ -61,7 +70,10 @@ def read_heartbeat(run: Run, node: str, launch: int) -> tuple[Heartbeat, float] 
     if not stored:
         return None
     data, age = stored
-    heartbeat = decode(Heartbeat, data, key)
+    try:
+        heartbeat = decode(Heartbeat, data, key)
+    except Malformed:  # a live agent writes the next within seconds
+        return None
     return (heartbeat, age) if heartbeat.launch == launch else None
 
 
@@ -81,7 +93,7 @@ class _Roll(Record):
 
 def write_roll(run: Run, state: RunState) -> None:
     roll = _Roll(launch=state.launch_number, beats=read_heartbeats(run, state))
-    run.store.put(f"{run.folder}/roll.json", roll.encode())
+    run.store.put_transient(f"{run.folder}/roll.json", roll.encode())
 
 
 def _read_fresh_roll(run: Run, state: RunState) -> Beats | None:
@@ -91,7 +103,10 @@ def _read_fresh_roll(run: Run, state: RunState) -> Beats | None:
     if not stored or stored[1] >= 2 * ROLL_INTERVAL_S:
         return None
     data, roll_age = stored
-    roll = decode(_Roll, data, key)
+    try:
+        roll = decode(_Roll, data, key)
+    except Malformed:
+        return None
     if roll.launch != state.launch_number:
         return None
     return {node: (beat[0], beat[1] + roll_age) if beat else None for node, beat in roll.beats.items()}

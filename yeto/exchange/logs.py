@@ -23,7 +23,7 @@ def log_folder(run: Run, island: str, node: str, incarnation: int) -> str:
 
 def write_chunk(run: Run, island: str, node: str, incarnation: int, number: int, text: str) -> None:
     chunk = LogChunk(island=island, node=node, time=time.time(), text=text)
-    run.store.put(f"{log_folder(run, island, node, incarnation)}/{number:010d}", chunk.encode())
+    run.store.put_transient(f"{log_folder(run, island, node, incarnation)}/{number:010d}", chunk.encode())
     if number >= KEPT_CHUNKS:
         run.store.delete(f"{log_folder(run, island, node, incarnation)}/{number - KEPT_CHUNKS:010d}")
 

@@ -28,9 +28,9 @@ class Merge:
     def delivered(self) -> set[int]:
         return self.waiting.keys() | self._unusable.keys()
 
-    def receive(self, state: RunState, shard: str, group: Group, fault: str | None = None) -> None:
+    def receive(self, state: RunState, shard: str, group: Group, fault: str | None = None, digest: str = "") -> None:
         """Take the shard's next group. The first valid one for a prompt wins."""
-        place = GroupPlace(prompt=group.prompt, shard=shard, position=self.next_position(state, shard))
+        place = GroupPlace(prompt=group.prompt, shard=shard, position=self.next_position(state, shard), digest=digest)
         self._read[shard] = place.position + 1
         if group.prompt not in state.open or group.prompt in self.waiting:
             return

@@ -3,7 +3,7 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
-from yeto.exchange.records import Record, require
+from yeto.exchange.records import Malformed, Record, require
 from yeto.exchange.run import Run
 
 Metrics = dict[str, int | float | None]
@@ -28,5 +28,17 @@ def _read_step(run: Run, step: int) -> Metrics:
 
 
 def read_metrics(run: Run, steps: range) -> list[Metrics]:
+    """A step whose record is lost has only its number."""
+
+    def read_step(step: int) -> Metrics:
+        try:
+            return _read_step(run, step)
+        except Malformed:
+            return {"step": step}
+
     with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(lambda step: _read_step(run, step), steps))
+        return list(pool.map(read_step, steps))
+
+
+def is_lost(record: Metrics) -> bool:
+    return record.keys() == {"step"}

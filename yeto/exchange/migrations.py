@@ -12,7 +12,11 @@ Migration = Callable[[Fields], Fields]
 
 
 def _as_in_version_1(job: Fields) -> Fields:
-    return job | {"trainer": {"expert_parallel": 1, "replay_routing": False, **job.get("trainer", {})}}
+    return job | {
+        "trainer": {"expert_parallel": 1, "replay_routing": False, **job.get("trainer", {})},
+        "rollout": {"reward_memory_gib": 0, **job.get("rollout", {})},
+        "faults": {"hold_s": 300, **job.get("faults", {})},
+    }
 
 
 JOB_VERSION = 2

@@ -32,6 +32,9 @@ class Row(Part):
     """A digest for each `<image>` in the messages."""
 
 
+_LAUNCH_AGAIN = "Launch the run again, which sends it anew."
+
+
 class _Chunk(Record):
     rows: list[Row]
 
@@ -39,10 +42,10 @@ class _Chunk(Record):
 def _rows_in(data: bytes | None, key: str) -> list[Row]:
     try:
         if data is None or not 0 < zstandard.frame_content_size(data) <= _MAX_CHUNK_BYTES:
-            raise Malformed(key, "is missing from the store, or is too large.")
+            raise Malformed(key, f"is missing from the store, or is damaged. {_LAUNCH_AGAIN}")
         return decode(_Chunk, zstandard.decompress(data), key).rows
     except zstandard.ZstdError:
-        raise Malformed(key, "is not valid zstd.") from None
+        raise Malformed(key, f"is not valid zstd. {_LAUNCH_AGAIN}") from None
 
 
 class EncodedRows:
@@ -53,7 +56,7 @@ class EncodedRows:
         self.count = 0
         self._pending: list[dict[str, Any]] = []
         self._digest = hashlib.sha256()
-        self._compressor = zstandard.ZstdCompressor(level=1)
+        self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
 
     def add(self, row: dict[str, Any]) -> None:
         self._pending.append(row)
@@ -76,12 +79,16 @@ class EncodedRows:
         return Dataset(digest=self._digest.hexdigest(), rows=self.count)
 
     def upload(self, run: Run) -> None:
+        """Those chunks that the store lacks, or has with other bytes."""
         dataset = self.dataset
-        keys = [_chunk_key(run, dataset, number) for number in range(len(self.chunks))]
-        if run.store.size(keys[-1]) is None:  # the last one goes last, and so vouches for the rest
-            with ThreadPoolExecutor(8) as pool:
-                list(pool.map(run.store.put, keys[:-1], self.chunks))
-            run.store.put(keys[-1], self.chunks[-1])
+
+        def send(number: int) -> None:
+            key = _chunk_key(run, dataset, number)
+            if run.store.get(key) != self.chunks[number]:
+                run.store.put(key, self.chunks[number])
+
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(send, range(len(self.chunks))))
 
     def without_tool_calls(self) -> "EncodedRows":
         """The rows as the first release of yeto stored them, with only `role` and `content` in a message."""
@@ -127,22 +134,27 @@ class ImageSpool:
             self.digests.add(digest)
         return digest
 
-    def upload(self, run: Run) -> None:
+    def upload(self, run: Run, *, verifies: bool = False) -> None:
+        """A stored image is judged by its size, unless it `verifies`: they may be hundreds of gigabytes."""
+
         def send(digest: str) -> None:
-            run.store.put(f"{run.folder}/images/{digest}", Path(self._folder.name, digest).read_bytes())
+            key = f"{run.folder}/images/{digest}"
+            file = Path(self._folder.name, digest)
+            if sizes.get(key) != file.stat().st_size or (verifies and run.store.get(key) != file.read_bytes()):
+                run.store.put(key, file.read_bytes())
 
         if not self.digests:
             return
-        stored = {listed.key.rpartition("/")[2] for listed in run.store.objects(f"{run.folder}/images")}
+        sizes = dict(run.store.objects(f"{run.folder}/images"))
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(send, self.digests - stored))
+            list(pool.map(send, self.digests))
 
 
 def read_image(run: Run, digest: str) -> bytes:
     key = f"{run.folder}/images/{digest}"
     image = run.store.get(key)
     if image is None or hashlib.sha256(image).hexdigest() != digest:
-        raise Malformed(key, "is missing, or does not match its digest.")
+        raise Malformed(key, f"is missing, or does not match its digest. {_LAUNCH_AGAIN}")
     return image
 
 
@@ -156,3 +168,18 @@ def place_of(prompt: int, rows: int, seed: int | None) -> tuple[int, int]:
     """The epoch and the row of the run's `prompt`th prompt. Without a seed, rows keep their order."""
     epoch, position = divmod(prompt, rows)
     return epoch, position if seed is None else int(_shuffled(rows, seed, epoch)[position])
+
+
+def verify_rows(run: Run, dataset: Dataset) -> None:
+    """Read every row and every image, and raise at the first that is not as it was stored."""
+    digest = hashlib.sha256()
+    images = set()
+    for number in range(-(-dataset.rows // CHUNK_ROWS)):
+        key = _chunk_key(run, dataset, number)
+        data = run.store.get(key)
+        images |= {image for row in _rows_in(data, key) for image in row.images}
+        digest.update(zstandard.decompress(data or b""))
+    if digest.hexdigest() != dataset.digest:
+        raise Malformed(f"{run.folder}/data/{dataset.digest}", f"does not match its digest. {_LAUNCH_AGAIN}")
+    for image in sorted(images):
+        read_image(run, image)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from blake3 import blake3
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from yeto.errors import YetoError
@@ -12,6 +13,15 @@ from yeto.exchange.migrations import migrate_record
 from yeto.store.base import Store
 
 FORMAT_VERSION = 1
+
+
+_SEAL_START = b',"seal":"'
+_SEAL_DIGITS = 32
+_SEAL_BYTES = len(_SEAL_START) + _SEAL_DIGITS + len(b'"}')
+
+
+def _seal_of(content: bytes) -> bytes:
+    return _SEAL_START + blake3(content).hexdigest()[:_SEAL_DIGITS].encode() + b'"}'
 
 
 class Malformed(YetoError):
@@ -36,7 +46,9 @@ class Record(Part):
     format_version: int = FORMAT_VERSION
 
     def encode(self) -> bytes:
-        return self.model_dump_json().encode()
+        """JSON whose last field is a digest of all before it, so that a changed digit is not read as a number."""
+        content = self.model_dump_json().encode().removesuffix(b"}")
+        return content + _seal_of(content)
 
 
 RecordT = TypeVar("RecordT", bound=Record)
@@ -44,6 +56,9 @@ RecordT = TypeVar("RecordT", bound=Record)
 
 def decode(kind: type[RecordT], data: bytes, key: str) -> RecordT:
     """Read a record of today's format or an earlier one."""
+    seal = data[-_SEAL_BYTES:]
+    if seal.startswith(_SEAL_START) and seal != _seal_of(data[:-_SEAL_BYTES]):  # the first release wrote none
+        raise Malformed(key, "is malformed: it does not match its own digest.")
     record = None
     cause = "it has no format version"
     try:
@@ -94,3 +109,22 @@ def await_record(kind: type[RecordT], store: Store, key: str, still_wanted: Call
         still_wanted()
         time.sleep(store.poll_seconds)
     return record
+
+
+def require_digest(kind: type[RecordT], store: Store, key: str, digest: str) -> RecordT:
+    """The very record that the journal names. An entry of the first release has no digest, and takes any."""
+    data = store.get(key)
+    if data is None:
+        raise Malformed(key, "is missing from the store.")
+    record = decode(kind, data, key)
+    if digest and blake3(data).hexdigest() != digest:
+        raise Malformed(key, "is not the one that the journal names.")
+    return record
+
+
+def read_if_whole(kind: type[RecordT], store: Store, key: str) -> RecordT | None:
+    """For bookkeeping, which counts as absent once it is damaged."""
+    try:
+        return read(kind, store, key)
+    except Malformed:
+        return None

@@ -1,11 +1,13 @@
 """A run's place in the store."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from yeto.config.nodes import slug
 from yeto.errors import BadInput, some
-from yeto.exchange.records import Record, read
+from yeto.exchange.records import Record, read_if_whole
 from yeto.store.base import Store
+from yeto.store.opening import COMMAND_PATIENCE
+from yeto.store.retrying import Patience
 
 RUNS = "runs"
 _LATEST = "latest-run.json"
@@ -27,6 +29,8 @@ class Run:
 
     store: Store
     name: str
+    patience: Patience = field(default=Patience(COMMAND_PATIENCE), compare=False)
+    """That of its store, which a mount for its checkpoints gets too."""
 
     @property
     def folder(self) -> str:
@@ -57,10 +61,22 @@ class Run:
 def find_run(store: Store, name: str | None) -> Run:
     """The named run, or the one launched last."""
     if name is None:
-        latest = read(_LatestRun, store, _LATEST)
-        name = latest.name if latest else None
-    if name is not None and store.get(Run(store, name).journal_key(0)) is not None:
+        name = _latest_name(store)
+    if name is not None and _has_journal(Run(store, name)):
         return Run(store, name)
     known = store.folders(RUNS)
     fix = f"It has {some(reversed(known))}." if known else "Check the store, or start one with `yeto rl launch`."
     raise BadInput(f"The store {store.url} has no run{f' named {name!r}' if name else 's'}. {fix}")
+
+
+def _latest_name(store: Store) -> str | None:
+    latest = read_if_whole(_LatestRun, store, _LATEST)
+    if latest:
+        return latest.name
+    first_entries = {name: store.get_with_age(Run(store, name).journal_key(0)) for name in store.folders(RUNS)}
+    ages = {name: entry[1] for name, entry in first_entries.items() if entry}
+    return min(ages, key=ages.__getitem__, default=None)
+
+
+def _has_journal(run: Run) -> bool:
+    return run.store.size(run.journal_key(0)) is not None or bool(run.store.objects(f"{run.folder}/journal"))

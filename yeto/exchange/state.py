@@ -14,6 +14,7 @@ from yeto.exchange.entries import (
     Grant,
     Grants,
     Launch,
+    Origin,
     Readmit,
     Released,
     Start,
@@ -32,6 +33,20 @@ def shard_name(sampler: str, incarnation: int) -> str:
 
 def incarnation_of(shard: str) -> int:
     return int(shard.rpartition("/")[2])
+
+
+def _inherited(origin: Origin, launch: Launch) -> dict[str, object]:
+    """The origin's open prompts belong to no sampler, so they are granted again first."""
+    step = origin.checkpoint.step
+    used_prompts = origin.next_prompt - len(origin.open)
+    return {
+        "entered_steps": step,
+        "trained_steps": step,
+        "pruned_step": step,
+        "next_prompt": origin.next_prompt,
+        "open": {prompt: Grant(prompt=prompt, epoch=0, row=0, sampler="", oldest_release=0) for prompt in origin.open},
+        "inherited_surplus": used_prompts - step * launch.job.rollout.prompts_per_step,
+    }
 
 
 class RunState(Record):
@@ -70,6 +85,12 @@ class RunState(Record):
     """Those that are still to do."""
     last_validations: dict[str, int] = Field(default_factory=dict)
     """By format, the last step for which one was opened."""
+    pruned_step: int = 0
+    """`covered_step` at the last launch, which may have raised checkpoint.keep."""
+    inherited_surplus: int = 0
+    """The prompts that the run's origin had used, less those that its steps would take at this job's batch size."""
+    stops: int = 0
+    """How often it has been told to stop. A launch that sees this rise does not start."""
 
     @property
     def spec(self) -> Launch:
@@ -85,6 +106,17 @@ class RunState(Record):
     @property
     def saved_step(self) -> int:
         return self.checkpoints[-1].step if self.checkpoints else 0
+
+    @property
+    def covered_step(self) -> int:
+        """The samples up to this step may be gone. While it is 0, the base model is a fallback for the checkpoints."""
+        is_pruning = len(self.checkpoints) >= self.spec.job.checkpoint.keep
+        return max(self.pruned_step, self.checkpoints[0].step if is_pruning else 0)
+
+    @property
+    def own_steps(self) -> range:
+        """The completed steps, without those that came before its origin."""
+        return range(self.spec.first_step, self.trained_steps + 1)
 
     @property
     def needs_full_release(self) -> bool:
@@ -144,9 +176,9 @@ class RunState(Record):
             case Validated(part=part):
                 changes = {"validations": [waiting for waiting in self.validations if waiting != part]}
             case Stopping(end=end):
-                changes = {"stopping": end}
+                changes = {"stopping": end, "stops": self.stops + 1}
             case End():
-                changes = {"end": entry}
+                changes = {"end": entry, "stops": self.stops + (entry.state == "stopped" or self.end is not None)}
         return self.model_copy(update={**changes, "entries": self.entries + 1})
 
     def _open_without(self, prompts: set[int]) -> dict[int, Grant]:
@@ -161,7 +193,10 @@ class RunState(Record):
             and kept & island.cards.keys()
             and kept >= set(self.placements[island.name])
         ]
+        inherited = _inherited(launch.origin, launch) if launch.origin and not self.launch else {}
         return {
+            "pruned_step": self.covered_step if self.launch else 0,
+            **inherited,
             "launch": launch,
             "launch_number": self.entries,
             "stopping": None,
@@ -176,12 +211,13 @@ class RunState(Record):
 
     def _started(self, start: Start) -> dict[str, object]:
         name = start.island
+        is_to_blame = start.fault is not None and start.fault.kind != "store"
         samplers = self.spec.island(name).samplers(start.nodes)
         return {
             "incarnations": self.incarnations | {name: self.entries},
             "placements": self.placements | {name: start.nodes},
             "starts": self.starts | {name: self.starts.get(name, 0) + bool(start.nodes)},
-            "failures": self.failures | {name: self.failures.get(name, 0) + bool(start.fault)},
+            "failures": self.failures | {name: self.failures.get(name, 0) + is_to_blame},
             "last_fault": start.fault or self.last_fault,
             "positions": self.positions | {shard_name(sampler, self.entries): 0 for sampler in samplers},
         }
@@ -201,7 +237,7 @@ class RunState(Record):
         job = self.spec.job
         format = release.format
         step = release.step
-        is_due = step in (0, job.steps) or job.has_passed(job.validation.every, step)
+        is_due = step in (self.spec.first_step - 1, job.steps) or job.has_passed(job.validation.every, step)
         if not job.validates or not is_due or step <= self.last_validations.get(format, -1):
             return {}
         count = len(self.samplers(format))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pydantic import Field
 
 from yeto.exchange.entries import ValidationPart
-from yeto.exchange.records import Record, require
+from yeto.exchange.records import Record, read_if_whole
 from yeto.exchange.run import Run
 from yeto.exchange.samples import Answer, Group
 
@@ -43,8 +43,7 @@ def add_up(groups: Iterable[tuple[str, Group]]) -> dict[str, dict[str, float]]:
 
 
 def write_findings(run: Run, findings: Findings) -> None:
-    part = findings.part
-    run.store.put(f"{run.folder}/validations/{part.step:010d}/{part.format}-{part.part:05d}", findings.encode())
+    run.store.put(findings_key(run, findings.part), findings.encode())
 
 
 def _combine(parts: list[Findings], source: str) -> dict[str, object]:
@@ -71,7 +70,7 @@ def read_validations(run: Run, steps: Iterable[int] | None = None) -> list[dict[
     keys = [listed.key for folder in folders for listed in run.store.objects(f"{run.folder}/{folder}")]
     validations: dict[tuple[int, str], list[Findings]] = defaultdict(list)
     with ThreadPoolExecutor(16) as pool:
-        for findings in pool.map(lambda key: require(Findings, run.store, key), keys):
+        for findings in filter(None, pool.map(lambda key: read_if_whole(Findings, run.store, key), keys)):
             validations[findings.part.step, findings.part.format].append(findings)
     records = []
     for parts in validations.values():
@@ -79,3 +78,7 @@ def read_validations(run: Run, steps: Iterable[int] | None = None) -> list[dict[
             sources = sorted({source for findings in parts for source in findings.sums})
             records += [_combine(parts, source) for source in sources]
     return records
+
+
+def findings_key(run: Run, part: ValidationPart) -> str:
+    return f"{run.folder}/validations/{part.step:010d}/{part.format}-{part.part:05d}"

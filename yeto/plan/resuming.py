@@ -3,18 +3,20 @@
 from collections.abc import Set
 
 from yeto.errors import BadInput
-from yeto.exchange.entries import Launch
+from yeto.exchange.entries import EarlierSettings, Launch
 from yeto.exchange.state import RunState
 
-# A replay gives the same weights whatever these are. The journal keeps each step's learning rate.
+# A replay gives the same weights whatever these are. The journal keeps each step's learning rate, and what its
+# algorithm and its longest answer were.
 _MAY_CHANGE = (
     *("steps", "epochs", "reward", "model", "data", "optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps"),
     *("rollout.staleness", "rollout.max_age", "rollout.max_prompt_tokens", "rollout.partial", "rollout.reward_"),
     *("trainer.micro_batch_tokens", "trainer.offload", "trainer.reduce_dtype", "trainer.activation_checkpointing"),
     *("trainer.shard_ranks", "trainer.sequence_parallel", "trainer.expert_parallel", "trainer.profile_steps"),
     "trainer.replay_routing",  # it says what samplers store, and the trainer uses whatever a sample has
-    *("algorithm.filter_", "release.full_every", "release.also", "release.probe_tolerance"),
-    *("checkpoint.every", "checkpoint.grace_s", "faults.", "validation.", "tools."),
+    *("algorithm.", "rollout.max_new_tokens"),
+    *("release.every", "release.full_every", "release.also", "release.probe_tolerance"),
+    *("checkpoint.every", "checkpoint.keep", "checkpoint.grace_s", "faults.", "validation.", "tools."),
 )
 
 
@@ -42,7 +44,8 @@ def require_resumable(name: str, before: Launch, now: Launch, entered_steps: int
         changes.append(f"steps is {now.job.steps}, and {entered_steps} are taken")
     if changes:
         raise BadInput(
-            f"The run {name!r} cannot be resumed: {'; '.join(changes)}. Undo that, or give --run a new name."
+            f"The run {name!r} cannot be resumed: {'; '.join(changes)}. Undo that, or give --run a new name, "
+            f"with `--from {name}` to start from this run's checkpoint."
         )
 
 
@@ -60,7 +63,21 @@ def undisturbed_nodes(before: RunState, now: Launch, alive: Set[str]) -> list[st
         node
         for node in now.nodes
         if node in alive
+        and not (node in before.excluded and before.excluded[node].why == "card")  # a new container may cure it
         and before.spec.identities.get(node) == now.identities[node]
         and [island for island in before.spec.islands if node in island.cards]
         == [island for island in now.islands if node in island.cards]
     ]
+
+
+def earlier_settings(before: RunState, now: Launch) -> list[EarlierSettings]:
+    """What the steps that a replay may still need were taken with, where `now` differs."""
+    old = before.spec.job
+    history = list(before.spec.earlier_settings)
+    if (old.algorithm, old.rollout.max_new_tokens) != (now.job.algorithm, now.job.rollout.max_new_tokens):
+        history.append(
+            EarlierSettings(
+                last_step=before.entered_steps, algorithm=old.algorithm, max_new_tokens=old.rollout.max_new_tokens
+            )
+        )
+    return [settings for settings in history if settings.last_step > before.covered_step]

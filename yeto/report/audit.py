@@ -1,19 +1,20 @@
 """The protocol's invariants, checked from the store alone."""
 
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from yeto.exchange.checkpoints import INDEX, Index, checkpoint_folder, checkpoint_store
-from yeto.exchange.entries import Drop, Entry, GroupPlace, Released, Step
+from yeto.exchange.checkpoints import checkpoint_store, folder_of, read_index
+from yeto.exchange.entries import Drop, Entry, GroupPlace, JournalRecord, Released, Step
 from yeto.exchange.heartbeats import read_heartbeats
 from yeto.exchange.journal import Journal
-from yeto.exchange.records import Malformed, require
+from yeto.exchange.records import Malformed, decode
+from yeto.exchange.releases.checking import build_problems
 from yeto.exchange.releases.manifest import Stream, digest_of
-from yeto.exchange.releases.mirror import routes
+from yeto.exchange.run import Run
 from yeto.exchange.samples import Group
 from yeto.exchange.state import RunState
+from yeto.report import deep_audit
 from yeto.report.recoveries import Recovery, recoveries
 
 
@@ -33,6 +34,10 @@ class Audit:
     ok: bool = True
     problems: list[str] = field(default_factory=list)
     recoveries: list[Recovery] = field(default_factory=list)
+    bad_records: int = 0
+    """Rows, images, metrics and validations. Only a deep audit reads them."""
+    notes: list[str] = field(default_factory=list)
+    """Damage that does no harm, and what could not be checked from this machine."""
 
     def found(self, kind: str, problem: str) -> None:
         setattr(self, kind, getattr(self, kind) + 1)
@@ -41,35 +46,44 @@ class Audit:
             self.problems.append(problem)
 
 
-def audit_run(journal: Journal) -> Audit:
+def audit_run(journal: Journal, *, deep: bool = False) -> Audit:
+    """A live run removes what it no longer needs meanwhile, so each fault is held against its newest state."""
     run = journal.run
     audit = Audit()
-    listed = run.store.objects(f"{run.folder}/journal")
-    records = []
-    try:
-        for record in journal.history(range(int(listed[-1].key.rpartition("/")[2]) + 1)):
-            records.append(record)
-    except Malformed as damage:
-        audit.found("lost", str(damage))
+    records = _read_journal(audit, run)
+    if not audit.ok:
         return audit
     entries = [record.entry for record in records]
     state = RunState()
     limits = {}
     for entry in entries:
+        _check_order(audit, state, entry)
         state = state.after(entry)
         limits[state.entered_steps + 1] = state.spec.job.rollout.max_age
     audit.recoveries = recoveries(records)
     _check_prompts(audit, entries, state)
     _check_samples(audit, journal, entries, state, limits)
-    # A live run removes what it no longer needs meanwhile, so each fault is held against its newest state.
     for release in state.releases.values():
-        for problem in _release_problems(Stream(run.store, run.stream(release.format)), release):
+        for problem in build_problems(Stream(run.store, run.stream(release.format)), release):
             if journal.refresh().releases.get(release.format) == release:
                 audit.found("bad_releases", problem)
-    _check_checkpoints(audit, journal, state)
+    _check_checkpoints(audit, journal, state, deep)
     if state.end:
         _check_nothing_runs(audit, journal, state)
+    if deep:
+        for problem in deep_audit.release_problems(run, entries):
+            if problem not in audit.problems:
+                audit.found("bad_releases", problem)
+        for problem in deep_audit.record_problems(run, state, entries):
+            audit.found("bad_records", problem)
+        audit.notes += deep_audit.harmless_damage(run)
     return audit
+
+
+def _check_order(audit: Audit, state: RunState, entry: Entry) -> None:
+    if isinstance(entry, Step) and entry.step != state.entered_steps + 1:
+        kind = "repeated" if entry.step <= state.entered_steps else "lost"
+        audit.found(kind, f"Entry {state.entries} has step {entry.step}, after step {state.entered_steps}.")
 
 
 def _check_nothing_runs(audit: Audit, journal: Journal, state: RunState) -> None:
@@ -86,7 +100,9 @@ def _check_prompts(audit: Audit, entries: list[Entry], state: RunState) -> None:
     audit.trained = len(trained)
     audit.dropped = len(dropped)
     audit.open = len(state.open)
-    fates = Counter([*trained, *dropped, *state.open])
+    origin = state.spec.origin
+    inherited = set(range(origin.next_prompt)).difference(origin.open) if origin else set()
+    fates = Counter([*inherited, *trained, *dropped, *state.open])
     for prompt in sorted({*range(state.next_prompt), *fates}):
         if fates[prompt] != 1:
             audit.found(
@@ -95,17 +111,13 @@ def _check_prompts(audit: Audit, entries: list[Entry], state: RunState) -> None:
             )
 
 
-def _covered_step(state: RunState) -> int:
-    return state.checkpoints[0].step if len(state.checkpoints) >= state.spec.job.checkpoint.keep else 0
-
-
 def _check_samples(
     audit: Audit, journal: Journal, entries: list[Entry], state: RunState, limits: dict[int, int]
 ) -> None:
     """Those before the oldest kept checkpoint may be gone."""
     run = journal.run
     digests = {entry.digest for entry in entries if isinstance(entry, Released)}
-    covered = _covered_step(state)
+    covered = state.covered_step
     places = [
         (entry.step, at) for entry in entries if isinstance(entry, Step) and entry.step > covered for at in entry.groups
     ]
@@ -113,47 +125,55 @@ def _check_samples(
     def check(step: int, place: GroupPlace) -> tuple[str, str] | None:
         key = run.sample_key(place.shard, place.position)
         try:
-            group = require(Group, run.store, key)
+            data = run.store.get(key)
+            if data is None:
+                raise Malformed(key, "is missing from the store.")
+            group = decode(Group, data, key)
         except Malformed as damage:
-            return ("lost", str(damage)) if step > _covered_step(journal.refresh()) else None
+            return ("lost", str(damage)) if step > journal.refresh().covered_step else None
         if group.prompt != place.prompt or not group.answers:
             return "lost", f"{key} does not hold the answers to prompt {place.prompt}."
         if group.release_digest not in digests:
             return "bad_releases", f"{key} comes from weights that no trainer published."
         age = step - 1 - group.oldest_release
-        return ("too_old", f"{key} was {age} steps old in step {step}.") if age > limits.get(step, age) else None
+        if age > limits.get(step, age):
+            return "too_old", f"{key} was {age} steps old in step {step}."
+        if place.digest and digest_of(data) != place.digest:
+            return "lost", f"{key} is not the one that the journal names."
+        return None
 
     with ThreadPoolExecutor(16) as pool:
         for problem in filter(None, pool.map(lambda located: check(*located), places)):
             audit.found(*problem)
 
 
-def _release_problems(stream: Stream, release: Released) -> Iterator[str]:
-    """The newest one, as a sampler that starts now would fetch it."""
-    try:
-        manifest = stream.manifest(release.key)
-        if manifest.digest != release.digest:
-            yield f"{stream.key(release.key)} does not have the digest that the journal gives it."
-        stream.blocks(manifest.blocks)
-        for name, pack in routes(stream, release.key, manifest, None)[0].packs:
-            if digest_of(stream.store.get(stream.key(name, pack.name)) or b"") != pack.digest:
-                yield f"{stream.key(name, pack.name)} is missing, or does not match its digest."
-    except Malformed as damage:
-        yield str(damage)
-
-
-def _check_checkpoints(audit: Audit, journal: Journal, state: RunState) -> None:
-    """By their sizes, since reading them would take as long as a restart. A mount that is not here is left out."""
-    store = checkpoint_store(journal.run, state.spec.job)
-    if store is not journal.run.store and not store.folders(""):
+def _check_checkpoints(audit: Audit, journal: Journal, state: RunState, deep: bool) -> None:
+    """By their sizes unless it is `deep`, since reading them takes as long as a restart."""
+    run = journal.run
+    store = checkpoint_store(run, state.spec.job)
+    if store is not run.store and state.checkpoints and not store.folders(""):
+        audit.notes.append(f"The checkpoints were not checked: this machine does not see {store.url}.")
         return
     for checkpoint in state.checkpoints:
-        folder = checkpoint_folder(journal.run, checkpoint.key)
+        folder = folder_of(run, checkpoint)
         sizes = dict(store.objects(folder))
         try:
-            for file in require(Index, store, f"{folder}/{INDEX}").files:
-                if sizes.get(f"{folder}/{file.name}") != file.size:
-                    raise Malformed(f"{folder}/{file.name}", "is missing, or has another size than its index says.")
+            for file in read_index(store, run, checkpoint).files:
+                key = f"{folder}/{file.name}"
+                if sizes.get(key) != file.size:
+                    raise Malformed(key, "is missing, or has another size than its index says.")
+                if deep and deep_audit.stored_digest(store, key) != file.digest:
+                    raise Malformed(key, "does not match its digest.")
         except Malformed as damage:
             if checkpoint in journal.refresh().checkpoints:
                 audit.found("bad_checkpoints", str(damage))
+
+
+def _read_journal(audit: Audit, run: Run) -> list[JournalRecord]:
+    journal = Journal(run, passes_damage=True)
+    names = (listed.key.rpartition("/")[2] for listed in run.store.objects(f"{run.folder}/journal"))
+    count = max([journal.state.entries, *(int(name) + 1 for name in names if name.isdecimal())])
+    records = list(journal.history(range(count)))
+    for number in sorted(journal.damage):
+        audit.found("lost", journal.damage[number])
+    return records

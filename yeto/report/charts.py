@@ -32,7 +32,7 @@ class History:
     @classmethod
     def read(cls, journal: Journal) -> "History":
         state = journal.refresh()
-        metrics = read_metrics(journal.run, range(1, state.trained_steps + 1))
+        metrics = read_metrics(journal.run, state.own_steps)
         return cls(
             journal.run.name, metrics, read_validations(journal.run), list(journal.history(range(state.entries)))
         )

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from yeto.errors import BadInput, some, suggestion
+from yeto.errors import BadInput, YetoError, some, suggestion
 from yeto.exchange.journal import Journal
 from yeto.exchange.records import Malformed
+from yeto.exchange.releases.checking import published_manifest
 from yeto.exchange.releases.manifest import Stream
 from yeto.exchange.releases.mirror import Mirror
 from yeto.exchange.run import STREAMS
@@ -43,7 +44,7 @@ def _kept(stream: Stream, newest: str) -> dict[int, str]:
 
 def export_release(journal: Journal, destination: Path, format: Any, step: int | None) -> Export:
     run = journal.run
-    state = journal.refresh()
+    state = journal.look_for_gaps()
     if format not in STREAMS:
         raise BadInput(f"There is no format {format!r}. {suggestion(format, STREAMS)}")
     source = format if format in state.releases else "bf16"
@@ -65,7 +66,15 @@ def export_release(journal: Journal, destination: Path, format: Any, step: int |
         release = kept[step]
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".yeto-export-", dir=destination.parent) as scratch:
-        copy = Mirror(stream, Path(scratch)).build(release)
+        try:
+            if step is None:
+                published_manifest(stream, state.releases[source])
+            copy = Mirror(stream, Path(scratch)).build(release)
+        except Malformed as damage:
+            raise YetoError(
+                f"{damage} Launch the run again, which publishes its weights anew from a checkpoint, "
+                "or export an earlier --step."
+            ) from None
         if source == format:
             copy.folder.replace(destination)
         else:

@@ -3,12 +3,13 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from yeto.errors import YetoError
 from yeto.exchange.heartbeats import read_heartbeats
 from yeto.exchange.journal import Journal
 from yeto.exchange.metrics import read_metrics
 from yeto.exchange.run import RUNS, Run
 from yeto.report.status import overall_state, silent_nodes
-from yeto.store.base import Store
+from yeto.store.base import Store, StoreError
 
 
 @dataclass(frozen=True)
@@ -21,20 +22,32 @@ class RunSummary:
     model: str
     launched: float
     """By the launcher's clock."""
+    problem: str | None = None
 
 
 def _summary(run: Run) -> RunSummary | None:
-    journal = Journal(run)
+    """One run that cannot be read does not keep the others from being listed."""
+    try:
+        return _read_summary(run)
+    except StoreError:
+        raise
+    except YetoError as error:
+        return RunSummary(run.name, "damaged", 0, 0, None, "", 0, str(error))
+
+
+def _read_summary(run: Run) -> RunSummary | None:
+    journal = Journal(run, passes_damage=True)
     state = journal.refresh()
     if not state.launch:
         return None
     silent = [] if state.end else silent_nodes(journal, read_heartbeats(run, state))
-    step = state.trained_steps
     job = state.spec.job
-    reward = read_metrics(run, range(step, step + 1))[0]["reward/mean"] if step else None
-    return RunSummary(
-        run.name, overall_state(state, silent), step, job.steps, reward, job.model, next(journal.records()).time
-    )
+    last_metrics = read_metrics(run, state.own_steps[-1:])
+    reward = last_metrics[0].get("reward/mean") if last_metrics else None
+    launched = next((record.time for record in journal.records()), 0)
+    problem = next(iter(journal.damage.values()), None)
+    overall = overall_state(state, silent)
+    return RunSummary(run.name, overall, state.trained_steps, job.steps, reward, job.model, launched, problem)
 
 
 def list_runs(store: Store) -> list[RunSummary]:

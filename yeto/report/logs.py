@@ -3,7 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from yeto.exchange.logs import chunk_keys, read_chunk
+from yeto.exchange.logs import LogChunk, chunk_keys, read_chunk
+from yeto.exchange.records import Malformed
 from yeto.exchange.run import Run
 
 
@@ -24,5 +25,12 @@ class LogReader:
         keys = [key for key in chunk_keys(self.run, self.island) if key not in self._seen]
         self._seen.update(keys)
         with ThreadPoolExecutor(16) as pool:
-            chunks = sorted(pool.map(lambda key: read_chunk(self.run, key), keys), key=lambda chunk: chunk.time)
+            chunks = sorted(pool.map(self._read, keys), key=lambda chunk: chunk.time)
         return [Line(chunk.island, chunk.node, text) for chunk in chunks for text in chunk.text.splitlines()]
+
+    def _read(self, key: str) -> LogChunk:
+        try:
+            return read_chunk(self.run, key)
+        except Malformed as damage:
+            island, node = key.split("/")[-3:-1]
+            return LogChunk(island=island, node=node, time=0, text=f"(a part of this log is lost: {damage})")

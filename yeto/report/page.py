@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from yeto.errors import BadInput
+from yeto.errors import YetoError
 from yeto.exchange.journal import Journal
 from yeto.report.charts import History, figures
 from yeto.report.recoveries import recoveries
@@ -17,7 +17,7 @@ _SHOWN = 4
 
 
 def _best_and_worst(journal: Journal) -> list[Sample]:
-    with contextlib.suppress(BadInput):  # there may be no step yet
+    with contextlib.suppress(YetoError):  # there may be no step yet, or its samples may be damaged
         samples = sorted(read_samples(journal, None), key=lambda sample: -sample.reward)
         return samples[:_SHOWN] + samples[_SHOWN:][-_SHOWN:]
     return []

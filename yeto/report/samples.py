@@ -6,10 +6,11 @@ from typing import Any
 
 from yeto.algorithms.advantages import step_advantages
 from yeto.errors import BadInput
-from yeto.exchange.entries import Step
+from yeto.exchange.entries import GroupPlace
+from yeto.exchange.history import find_step
 from yeto.exchange.journal import Journal
 from yeto.exchange.prompts import StoredRows
-from yeto.exchange.records import read
+from yeto.exchange.records import Malformed, require_digest
 from yeto.exchange.samples import Group
 
 
@@ -29,34 +30,29 @@ class Sample:
     extras: dict[str, float]
 
 
-def _find_step(journal: Journal, number: int) -> Step:
-    """Steps are appended in order, so the journal can be halved."""
-    low = 0
-    high = journal.state.step_entry + 1
-    while True:
-        middle = (low + high) // 2
-        at, step = next(
-            (at, record.entry)
-            for at, record in enumerate(journal.records(middle), middle)
-            if isinstance(record.entry, Step)
-        )
-        if step.step == number:
-            return step
-        low, high = (at + 1, high) if step.step < number else (low, middle)
-
-
 def read_samples(journal: Journal, number: int | None) -> list[Sample]:
     run = journal.run
     state = journal.refresh()
     number = state.entered_steps if number is None else number
-    if not 1 <= number <= state.entered_steps:
-        raise BadInput(f"The run {run.name} has no step {number}: it has taken {state.entered_steps}.")
-    step = _find_step(journal, number)
+    if not state.spec.first_step <= number <= state.entered_steps:
+        origin = state.spec.origin
+        inherited = f", the first {origin.checkpoint.step} as the run {origin.run}" if origin else ""
+        raise BadInput(f"The run {run.name} has no step {number}: it has taken {state.entered_steps}{inherited}.")
+    _, step = find_step(journal, number)
+
+    def read_group(place: GroupPlace) -> Group | None:
+        try:
+            return require_digest(Group, run.store, run.sample_key(place.shard, place.position), place.digest)
+        except Malformed:
+            return None
+
     with ThreadPoolExecutor(16) as pool:
-        keys = [run.sample_key(place.shard, place.position) for place in step.groups]
-        groups = [group for group in pool.map(lambda key: read(Group, run.store, key), keys) if group]
+        stored = list(pool.map(read_group, step.groups))
+    groups = list(filter(None, stored))
     if not groups:
         raise BadInput(f"The samples of step {number} are gone, as every kept checkpoint is later. Name a later step.")
+    kept_advantages = [advantages for advantages, group in zip(step.advantages, stored, strict=False) if group]
+    step = step.model_copy(update={"advantages": kept_advantages})
     rows = StoredRows(run, state.spec.data)
     return [
         Sample(
@@ -72,6 +68,6 @@ def read_samples(journal: Journal, number: int | None) -> list[Sample]:
             answer.truncated,
             answer.extras,
         )
-        for group, advantages in zip(groups, step_advantages(step, groups, state.spec.job), strict=True)
+        for group, advantages in zip(groups, step_advantages(step, groups, state.spec.job_at(number)), strict=True)
         for answer, advantage in zip(group.answers, advantages, strict=True)
     ]

@@ -3,10 +3,13 @@
 import statistics
 from dataclasses import dataclass, field
 
+from yeto.errors import some
+from yeto.exchange.damage import ways_on
 from yeto.exchange.entries import Fault, IslandSpec
 from yeto.exchange.heartbeats import STALE_AFTER_S, Beats, Progress, Worker, cost_so_far, recent_heartbeats
 from yeto.exchange.journal import Journal
-from yeto.exchange.metrics import Metrics, island_kl, read_metrics
+from yeto.exchange.metrics import Metrics, is_lost, island_kl, read_metrics
+from yeto.exchange.rentals import is_released
 from yeto.exchange.state import RunState, shard_name
 from yeto.exchange.validations import read_validations
 from yeto.report.advice import limit_sentence, warnings_of
@@ -79,6 +82,8 @@ class Status:
     excluded: dict[str, str]
     """The nodes that are lost or in quarantine, and why."""
     islands: list[IslandStatus]
+    idle_nodes: str | None = None
+    """Says so if nodes that cost money are doing nothing."""
 
     @property
     def has_ended(self) -> bool:
@@ -103,7 +108,7 @@ def overall_state(state: RunState, silent: list[str]) -> str:
     working = {island.role for island in state.spec.islands if state.nodes_of(island.name)}
     if len(working) < 2 or any(node in silent for island in state.spec.islands for node in state.nodes_of(island.name)):
         return "stalled"
-    return "running" if state.entered_steps else "starting"
+    return "running" if state.entered_steps >= state.spec.first_step else "starting"
 
 
 def read_status(journal: Journal) -> Status:
@@ -111,9 +116,14 @@ def read_status(journal: Journal) -> Status:
     state = journal.refresh()
     beats = recent_heartbeats(run, state)
     silent = silent_nodes(journal, beats)
+    if overall_state(state, silent) == "stalled" and journal.look_for_gaps().entries > state.entries:
+        state = journal.state
+        beats = recent_heartbeats(run, state)
+        silent = silent_nodes(journal, beats)
     step = state.trained_steps
     steps = state.spec.job.steps
-    recent = read_metrics(run, range(max(1, step - TREND_STEPS + 1), step + 1))
+    records = read_metrics(run, state.own_steps[-TREND_STEPS:])
+    recent = [record for record in records if not is_lost(record)]
     islands = [_island(state, island, beats, silent, recent[-_PACE_STEPS:]) for island in state.spec.islands]
     overall = overall_state(state, silent)
     pace = statistics.median(record["timing_s/step"] or 0 for record in recent[-_PACE_STEPS:]) if recent else None
@@ -121,6 +131,13 @@ def read_status(journal: Journal) -> Status:
     validated = []
     if last_validations:
         validated = read_validations(run, None if state.validations else last_validations)
+    swap_share = max(island.swap_share or 0 for island in islands)
+    trouble = [*_damage_warnings(journal, records), *_outage_warnings(beats)]
+    if overall == "stalled" and silent:
+        trouble.append(
+            f"Nothing is heard from {some(silent)}. A node that cannot use the store waits for it. Its reason is in "
+            f"agent.log, under runs/ in its work_dir. If it is gone, launch again with --run {run.name}."
+        )
     return Status(
         run=run.name,
         store=run.store.url,
@@ -139,12 +156,47 @@ def read_status(journal: Journal) -> Status:
         unmerged=sum(island.unmerged for island in islands),
         grid=state.spec.grid,
         checkpoint=state.checkpoints[-1].step if state.checkpoints else None,
-        limit=limit_sentence(state, recent[-_PACE_STEPS:], max(island.swap_share or 0 for island in islands)),
-        warnings=warnings_of(recent),
+        limit=None if overall == "stalled" else limit_sentence(state, recent[-_PACE_STEPS:], swap_share),
+        warnings=[*trouble, *warnings_of(recent)],
         last_fault=state.last_fault,
         excluded={node: exclusion.fault.what for node, exclusion in state.excluded.items()},
         islands=islands,
+        idle_nodes=_idle_nodes(journal, overall),
     )
+
+
+def _damage_warnings(journal: Journal, records: list[Metrics]) -> list[str]:
+    warnings = []
+    if journal.damage:
+        first = journal.damage[min(journal.damage)]
+        warnings.append(f"{first} The run cannot be resumed without it. {ways_on(journal.run, journal.state)}")
+    lost_steps = [record["step"] for record in records if is_lost(record)]
+    if lost_steps:
+        warnings.append(f"The metrics of step {some(lost_steps)} are lost, and are passed over.")
+    return warnings
+
+
+def _outage_warnings(beats: Beats) -> list[str]:
+    outages = {node: beat[0].outage for node, beat in beats.items() if beat and beat[0].outage}
+    if not outages:
+        return []
+    worst = max(outages.values(), key=lambda outage: (not outage.is_over, outage.seconds))
+    waited = "had to wait" if worst.is_over else "has been waiting"
+    return [f"{some(outages)} {waited} {worst.seconds:.0f} s for the store. {worst.cause}"]
+
+
+def _idle_nodes(journal: Journal, overall: str) -> str | None:
+    state = journal.state
+    name = journal.run.name
+    price = sum(island.price_per_hour for island in state.spec.islands)
+    cost = f", at {price:g} an hour" if price else ""
+    if overall in ("starting", "running"):
+        return None
+    if state.spec.is_rented:
+        if is_released(journal.run, state.launch_number):
+            return None
+        return f"Its rented nodes stand idle{cost}. Release them: yeto rl stop {name} --node-inventory FILE"
+    return f"Its nodes stand idle, unless they have other work{cost}." if price else None
 
 
 def _waiting_for(state: RunState, islands: list[IslandStatus], silent: list[str]) -> str | None:

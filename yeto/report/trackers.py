@@ -51,7 +51,7 @@ class Copier:
     def copy_news(self) -> None:
         """Send each sink the steps and validations that it has not had."""
         state = self._journal.refresh()
-        steps = range(self.steps + 1, state.trained_steps + 1)
+        steps = range(max(self.steps + 1, state.spec.first_step), state.trained_steps + 1)
         news: list[tuple[int, dict[str, Any]]] = []
         for step, record in zip(steps, read_metrics(self._journal.run, steps), strict=True):
             news.append((step, {name: value for name, value in record.items() if value is not None and name != "step"}))

@@ -27,6 +27,7 @@ from yeto.tasks.tools import ToolRunner
 
 log = logging.getLogger(__name__)
 _RECENT_GROUPS = 256
+_LOOK_FOR_LOST_S = 10
 
 
 class Sampler:
@@ -65,6 +66,8 @@ class Sampler:
         self.weight_updater = WeightUpdater(context, self.island.format, mirror, self.rollout_context, head)
         self.appending = asyncio.Lock()
         self.position = self.in_flight = 0
+        self._unmerged: dict[int, int] = {}
+        """By position in the shard, the prompts whose groups no step has taken yet."""
         self.busy_since = 0.0
         self.recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_GROUPS)
         """When each of the last groups was done, and the seconds that it took."""
@@ -72,6 +75,7 @@ class Sampler:
     async def run(self) -> None:
         await self.rollout_context.prompter.prepare()
         tasks = {asyncio.create_task(self.weight_updater.run()), asyncio.create_task(self.replica_pool.run())}
+        tasks.add(asyncio.create_task(self._replace_lost_groups()))
         taken: set[int] = set()
         while True:
             state = await asyncio.to_thread(self.journal.refresh)
@@ -99,10 +103,38 @@ class Sampler:
             swap_share=round(self.replica_pool.swap_share, 3),
         )
 
+    def _sample_key(self, position: int) -> str:
+        return self.journal.run.sample_key(shard_name(self.name, self.journal.incarnation), position)
+
+    async def _replace_lost_groups(self) -> None:
+        """The trainer stops reading at a gap, so a group that has vanished from the store would hold up the run."""
+        store = self.journal.run.store
+        while True:
+            await asyncio.sleep(_LOOK_FOR_LOST_S)
+            merged = self.journal.state.positions[shard_name(self.name, self.journal.incarnation)]
+            self._unmerged = {position: prompt for position, prompt in self._unmerged.items() if position >= merged}
+            for position, prompt in [] if self.in_flight else list(self._unmerged.items()):
+                if await asyncio.to_thread(store.size, self._sample_key(position)) is None:
+                    await self._replace(position, prompt)
+
+    async def _replace(self, position: int, prompt: int) -> None:
+        state = await asyncio.to_thread(self.journal.refresh)
+        if position < state.positions[shard_name(self.name, self.journal.incarnation)]:
+            return  # it was trained on, and pruned
+        log.warning("%s is lost, and is made again", self._sample_key(position))
+        grant = state.open.get(prompt)
+        group = await self._answer(grant) if grant else Group(prompt=prompt, dropped="its prompt is closed")
+        signed = group.model_copy(update={"island": self.island.name})
+        await asyncio.to_thread(self.journal.run.store.put, self._sample_key(position), signed.encode())
+
     async def _serve(self, grant: Grant) -> None:
         if not self.in_flight:
             self.busy_since = time.monotonic()
         self.in_flight += 1
+        await self._append(await self._answer(grant))
+        self.in_flight -= 1
+
+    async def _answer(self, grant: Grant) -> Group:
         row = await asyncio.to_thread(self.rows.__getitem__, grant.row)
         settings = self.job.rollout
         sampling = Sampling(
@@ -112,15 +144,14 @@ class Sampler:
         group = await Rollout(self.rollout_context, row, sampling, grant.prompt, oldest).group(grant.row)
         if group.dropped:
             log.warning("dropping %s", group.dropped)
-        await self._append(group)
-        self.in_flight -= 1
+        return group
 
     async def _append(self, group: Group) -> None:
         """One at a time, since the trainer stops reading at a gap."""
         async with self.appending:
             before = self.busy_since
             self.busy_since = time.monotonic()
-            key = self.journal.run.sample_key(shard_name(self.name, self.journal.incarnation), self.position)
+            key = self._sample_key(self.position)
             signature = {
                 "seconds": self.busy_since - before,
                 "island": self.island.name,
@@ -129,6 +160,7 @@ class Sampler:
             }
             signed = group.model_copy(update=signature)
             await asyncio.to_thread(self.journal.run.store.put, key, signed.encode())
+            self._unmerged[self.position] = group.prompt
             self.position += 1
             self.recent.append((self.busy_since, signed.seconds))
             elapsed = max(self.busy_since - self.recent[0][0] + self.recent[0][1], 1e-3)

@@ -1,13 +1,16 @@
 import contextlib
+import importlib
 import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 
-from yeto.exchange.assignment import WorkerContext, island_folder
+from yeto.exchange.assignment import INCARNATION_VARIABLE, PROMOTION_FILE, STANDBY_PREFIX, WorkerContext, island_folder
 from yeto.exchange.journal import Superseded
 from yeto.hardware.failures import diagnose
 from yeto.processes import die_with_parent, run_worker
@@ -59,8 +62,20 @@ def _node_is_whole() -> bool:
     return False
 
 
+def _stand_by() -> None:
+    """Do the slow imports, which touch no card, and wait until the agent needs a trainer."""
+    for module in ("yeto.trainer.loop", "transformers.modeling_utils", "transformers.models.auto.modeling_auto"):
+        importlib.import_module(module)
+    promotion = Path(PROMOTION_FILE)
+    while not promotion.exists():
+        time.sleep(0.1)
+    os.environ[INCARNATION_VARIABLE] = promotion.read_text()
+
+
 def main() -> None:
     die_with_parent()  # before the slow import of torch, during which torchrun might be killed
+    if os.environ[INCARNATION_VARIABLE].startswith(STANDBY_PREFIX):
+        _stand_by()
     with contextlib.suppress(Superseded):
         context = WorkerContext.load()
         exits = Exits(context)

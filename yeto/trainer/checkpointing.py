@@ -1,5 +1,7 @@
 """Saves and loads the masters and Adam's state, as safetensors with a JSON index. Saving uses no collective."""
 
+import errno
+import functools
 import logging
 import shutil
 import threading
@@ -26,22 +28,38 @@ from yeto.exchange.checkpoints import (
     Rescued,
     checkpoint_folder,
 )
+from yeto.exchange.damage import ways_on
 from yeto.exchange.entries import Checkpointed
-from yeto.exchange.records import Malformed, await_record, require
+from yeto.exchange.records import Malformed, await_record
 from yeto.exchange.releases.manifest import release_name
 from yeto.modeling.devices import HOST
 from yeto.quant.digest import content_digest
 from yeto.store.file import FileStore
-from yeto.trainer.backends.base import TrainBackend
+from yeto.trainer.backends.base import ParameterRows, TrainBackend
 from yeto.trainer.background import Background
 
 log = logging.getLogger(__name__)
 _FILE_BYTES = 256 << 20
-Written = list[tuple[Path, dict[str, tuple[int, int]]]]
+Written = list[tuple[str, dict[str, tuple[int, int]]]]
+"""Each file's name, and its rows of each tensor."""
 
 
 def _chunk(first: int, rows: int, like: torch.Tensor) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(torch.Size([first] + [0] * (like.dim() - 1)), torch.Size([rows, *like.shape[1:]]))
+
+
+def _size_and_digest(path: Path) -> tuple[int, str]:
+    return path.stat().st_size, content_digest(path)
+
+
+def _save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    path.touch()
+    usual_mode = path.stat().st_mode
+    try:
+        save_file(tensors, path)
+    except safetensors.SafetensorError as error:
+        raise OSError(errno.EIO, str(error)) from None
+    path.chmod(usual_mode)  # safetensors leaves it to its owner alone, and a spare node may have another user
 
 
 class Checkpointer(Background):
@@ -55,6 +73,7 @@ class Checkpointer(Background):
         self.report_progress = context.report_progress
         self.job = self.journal.state.spec.job
         self.store = checkpoints.checkpoint_store(self.journal.run, self.job)
+        self._run_id = checkpoints.folder_id(self.journal.state.spec)
         self.scratch = island_folder(self.journal.incarnation) / f"checkpoint-{self.ranks.rank}"
         self._written = threading.Event()
         self._written.set()
@@ -85,11 +104,11 @@ class Checkpointer(Background):
             if not place or not self.job.rescues or self.ranks.copies == 1:
                 return
             step = place.step
-            folder = checkpoint_folder(self.journal.run, release_name(step, self.journal.incarnation))
+            folder = checkpoint_folder(self.journal.run, release_name(step, self.journal.incarnation), self._run_id)
             key = checkpoints.rescued_key(folder, self.ranks.rank % self.ranks.shards)
             if step > self.journal.state.saved_step and self.store.create(f"{key}.claim", b"%d" % self.ranks.rank):
                 with self.ranks.device.aside():
-                    files = self._send(folder, self._write(self._staging(folder)))
+                    files = self._send(folder, self._write(folder))
                 shard = Rescued(
                     step=step, updates=self.policy.updates, files=files, shards=self.ranks.shards, place=place
                 )
@@ -97,11 +116,11 @@ class Checkpointer(Background):
                 log.info("rank %d rescued its shard of step %d", self.ranks.rank, step)
 
     def _save(self, key: str, updates: int, place: CheckpointPosition) -> None:
-        folder = checkpoint_folder(self.journal.run, key)
+        folder = checkpoint_folder(self.journal.run, key, self._run_id)
         rank = self.ranks.rank
         step = place.step
         try:
-            written = self._write(self._staging(folder)) if rank < self.ranks.shards else []
+            written = self._write(folder) if rank < self.ranks.shards else []
         finally:
             self._written.set()
         files = self._send(folder, written)
@@ -116,24 +135,25 @@ class Checkpointer(Background):
         checkpoints.commit(self.journal, self.store, key, Index(step=step, updates=updates, files=files), place)
         log.info("saved checkpoint %d, %d bytes", step, sum(file.size for file in files))
 
-    def _staging(self, folder: str) -> Path:
-        return self.store.root / folder if isinstance(self.store, FileStore) else self.scratch / Path(folder).name
-
     def _send(self, folder: str, written: Written) -> list[CheckpointFile]:
-        files = [
-            CheckpointFile(name=path.name, size=path.stat().st_size, digest=content_digest(path), chunks=chunks)
-            for path, chunks in written
-        ]
-        if written and not isinstance(self.store, FileStore):
-            for path, _ in written:
-                self.store.upload(f"{folder}/{path.name}", path)
-                self.report_progress()
-            shutil.rmtree(self._staging(folder))
+        """Once this returns, the files outlast a power cut."""
+        files = []
+        for name, chunks in written:
+            key = f"{folder}/{name}"
+            if isinstance(self.store, FileStore):
+                self.store.make_durable(key)
+                size, digest = self.store.with_path("read", key, _size_and_digest)
+            else:
+                size, digest = _size_and_digest(self.scratch / key)
+                self.store.upload(key, self.scratch / key)
+                (self.scratch / key).unlink()
+            self.report_progress()
+            files.append(CheckpointFile(name=name, size=size, digest=digest, chunks=chunks))
+        shutil.rmtree(self.scratch / folder, ignore_errors=True)
         return files
 
-    def _write(self, folder: Path) -> Written:
-        """Write this rank's state, in files of about _FILE_BYTES."""
-        folder.mkdir(parents=True, exist_ok=True)
+    def _write(self, folder: str) -> Written:
+        """Write this rank's state, in files of about _FILE_BYTES: into a folder store, or else to this node's disk."""
         files = defaultdict(list)
         size = 0
         for name, shard, tensor in self.policy.state():
@@ -141,17 +161,29 @@ class Checkpointer(Background):
             files[size // _FILE_BYTES].append((name, shard.rows, tensor))
         written = []
         for number, tensors in files.items():
-            path = folder / f"rank-{self.ranks.rank:05d}-{number:05d}.safetensors"
-            save_file({name: tensor.detach().to(HOST) for name, _, tensor in tensors}, path)
+            file_name = f"rank-{self.ranks.rank:05d}-{number:05d}.safetensors"
+            save = functools.partial(_save_tensors, {name: tensor.detach().to(HOST) for name, _, tensor in tensors})
+            if isinstance(self.store, FileStore):
+                self.store.write_file(f"{folder}/{file_name}", save, durable=False)
+            else:
+                (self.scratch / folder).mkdir(parents=True, exist_ok=True)
+                save(self.scratch / folder / file_name)
             self.report_progress()
-            written.append((path, {name: (rows.start, len(rows)) for name, rows, _ in tensors}))
+            written.append((file_name, {name: (rows.start, len(rows)) for name, rows, _ in tensors}))
         return written
+
+    def _reset(self, name: str, shard: ParameterRows, tensor: torch.Tensor) -> None:
+        """To the base model's weights, and to moments that have seen no gradient."""
+        if name == shard.name:
+            tensor.copy_(shard.read(tensor.device))
+        else:
+            tensor.zero_()
 
     def restore(self, candidates: list[Checkpointed]) -> Checkpointed | None:
         """The newest that every rank can read whole. With None, the policy is the base model."""
         for checkpoint in reversed(candidates):
             try:
-                self._load(checkpoint_folder(self.journal.run, checkpoint.key))
+                self._load(checkpoint)
                 damaged = 0.0
             except Malformed as damage:
                 log.warning("passing over checkpoint %d: %s", checkpoint.step, damage)
@@ -160,28 +192,32 @@ class Checkpointer(Background):
                 shutil.rmtree(self.scratch, ignore_errors=True)
             if not self.ranks.total(torch.tensor(damaged)).item():
                 return checkpoint
-        if len(candidates) >= self.job.checkpoint.keep:
+        state = self.journal.state
+        if state.covered_step:
+            advice = ways_on(self.journal.run, state, whole_checkpoint=0)
             raise YetoError(
-                "No kept checkpoint is whole, and the samples before them are gone. Export a release, "
-                "and start a new run from it."
+                "No kept checkpoint is whole, and the samples before them are gone. "
+                f"`yeto rl audit --deep` names what is damaged. {advice}"
             )
         if candidates:
             self.policy.set_updates(0)
             for name, shard, tensor in self.policy.state():
-                if name == shard.name:
-                    tensor.copy_(shard.read(tensor.device))
-                else:
-                    tensor.zero_()
+                self._reset(name, shard, tensor)
         return None
 
-    def _load(self, folder: str) -> None:
-        index = require(Index, self.store, f"{folder}/{INDEX}")
+    def _load(self, checkpoint: Checkpointed) -> None:
+        folder = checkpoints.folder_of(self.journal.run, checkpoint)
+        index = checkpoints.read_index(self.store, self.journal.run, checkpoint)
+        is_inherited = checkpoint.step < self.journal.state.spec.first_step
         reads = defaultdict(list)
         holders: dict[str, list[int]] = defaultdict(list)
         for number, file in enumerate(index.files):
             for name in file.chunks:
                 holders[name].append(number)
         for name, shard, tensor in self.policy.state():
+            if is_inherited and not holders[name]:  # the other run had it frozen
+                self._reset(name, shard, tensor)
+                continue
             chunks = [_chunk(*index.files[number].chunks[name], tensor) for number in holders[name]]
             stored = TensorStorageMetadata(TensorProperties(), shard.full_shape, chunks)
             items: list[Any] = create_read_items_for_chunk_list(
@@ -200,13 +236,18 @@ class Checkpointer(Background):
 
     def _fetch(self, folder: str, file: CheckpointFile) -> Path:
         key = f"{folder}/{file.name}"
+
+        def is_whole(path: Path) -> bool:
+            return path.exists() and content_digest(path) == file.digest
+
         if isinstance(self.store, FileStore):
             path = self.store.root / key
+            is_usable = self.store.with_path("read", key, is_whole)
         else:
             self.scratch.mkdir(parents=True, exist_ok=True)
             path = self.scratch / "fetched"
             path.unlink(missing_ok=True)
-            self.store.download(key, path)
-        if not path.exists() or content_digest(path) != file.digest:
+            is_usable = self.store.download(key, path) and is_whole(path)
+        if not is_usable:
             raise Malformed(key, "is missing, or does not match its digest.")
         return path

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from yeto.errors import YetoError
 from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.checkpoints import CheckpointPosition
+from yeto.exchange.damage import ways_on
 from yeto.exchange.entries import Checkpointed, Step
-from yeto.exchange.records import require
+from yeto.exchange.records import Malformed, require_digest
 from yeto.exchange.samples import Group
 from yeto.trainer.background import Background
 from yeto.trainer.publisher import ReleaseRequest
@@ -68,7 +69,6 @@ class Coordinator:
     def _replay(self, restored: Checkpointed | None) -> Iterator[TrainerCommand]:
         """The steps that an earlier incarnation appended, from the stored samples. Nothing is published on the way."""
         state = self.journal.state
-        run = self.journal.run
         last_step = state.entered_steps
         for record in self.journal.history(range(restored.journal if restored else 0, state.step_entry + 1)):
             if self.journal.state.stopping:
@@ -76,11 +76,22 @@ class Coordinator:
             step = record.entry
             if isinstance(step, Step):
                 self.progress.update(waiting_for=f"its replay, now at step {step.step} of {last_step}")
-                groups = tuple(require(Group, run.store, run.sample_key(at.shard, at.position)) for at in step.groups)
+                groups = self._stored_groups(step, restored.step if restored else 0)
                 yield TrainerCommand(step, groups, completes_step=step.step > state.trained_steps)
         yield TrainerCommand(
             release=ReleaseRequest(last_step, self.journal.incarnation, archives=last_step == self.job.steps)
         )
+
+    def _stored_groups(self, step: Step, restored_step: int) -> tuple[Group, ...]:
+        run = self.journal.run
+        try:
+            return tuple(
+                require_digest(Group, run.store, run.sample_key(place.shard, place.position), place.digest)
+                for place in step.groups
+            )
+        except Malformed as damage:
+            advice = ways_on(run, self.journal.state, whole_checkpoint=restored_step)
+            raise YetoError(f"{damage} Step {step.step} cannot be replayed without it. {advice}") from None
 
     def _new_steps(self) -> Iterator[TrainerCommand]:
         journal = self.journal

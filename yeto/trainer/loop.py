@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 
 from yeto.algorithms.advantages import step_advantages
-from yeto.config.job import Format
+from yeto.config.job import Format, Job
 from yeto.errors import YetoError
 from yeto.exchange.assignment import WorkerContext
-from yeto.exchange.checkpoints import adopt_rescued
-from yeto.exchange.entries import End, Step
+from yeto.exchange.checkpoints import adopt_origin, adopt_rescued
+from yeto.exchange.entries import End, Launch, Step
 from yeto.exchange.metrics import Metrics
 from yeto.exchange.samples import Group
 from yeto.modeling.devices import HOST, join_island
@@ -62,12 +62,13 @@ class Trainer:
         grid = layouts[spec.grid] if spec.grid else None
         self._is_loading = True
         report_progress = throttled(self._report_progress)
-        self.policy = Policy(source, grid, self.job, self.ranks, report_progress=report_progress)
+        widest_job = _job_for_any_step(spec)
+        self.policy = Policy(source, grid, widest_job, self.ranks, report_progress=report_progress)
         if os.environ["LOCAL_RANK"] == "0":
             for operation, call in self.policy.kernels.report.items():
                 log.info("kernel for %s: %s", operation.replace("_", " "), call)
         reference = None
-        if self.job.algorithm.kl_weight:
+        if widest_job.algorithm.kl_weight:
             reference = ShardedModel(source, self.job, self.ranks, frozen=True, report_progress=report_progress)
             reference.refresh(self.policy.grid)
         pixels = Pixels(self.journal.run, folders["model"], self.policy, self.job.prompts.image_options)
@@ -86,6 +87,8 @@ class Trainer:
             self.context.report_progress()
 
     def run(self) -> None:
+        if not self.ranks.rank:
+            adopt_origin(self.journal)
         if self.job.rescues and not self.ranks.rank:
             adopt_rescued(self.journal)
         restored = self.checkpointer.restore(_broadcast(self.journal.state.checkpoints))
@@ -130,7 +133,7 @@ class Trainer:
 
     def _execute(self, command: TrainerCommand) -> None:
         started = time.monotonic()
-        metrics = self._train(command.step, list(command.groups)) if command.step else {}
+        metrics = self._train(command.step, list(command.groups), command.completes_step) if command.step else {}
         if command.place:
             self.checkpointer.settle(command.place)
 
@@ -151,12 +154,17 @@ class Trainer:
         if not command.completes_step and (command.step or command.release):
             self.last_step_ended = time.monotonic()
 
-    def _train(self, step: Step, groups: list[Group]) -> Metrics:
+    def _train(self, step: Step, groups: list[Group], with_metrics: bool) -> Metrics:
         """Only the first rank has the groups, and gets the metrics."""
         ranks = self.ranks
         started = time.monotonic()
-        plans = [] if ranks.rank else self.step_runner.plans(groups, step_advantages(step, groups, self.job))
-        metrics, norms = self.step_runner.run_plan(_scatter(plans), step.lr)
+        job = self.journal.state.spec.job_at(step.step)
+        reference = self.step_runner.reference if job.algorithm.kl_weight else None
+        step_runner = dataclasses.replace(self.step_runner, job=job, reference=reference)
+        plans = []
+        if not ranks.rank:
+            plans = step_runner.plans(groups, step_advantages(step, groups, job), with_metrics=with_metrics)
+        metrics, norms = step_runner.run_plan(_scatter(plans), step.lr)
         seconds = time.monotonic() - started
         peak_gib = ranks.largest(ranks.device.peak_memory() / 2**30)
 
@@ -180,6 +188,14 @@ class Trainer:
         }
         log.info("step %d: reward %.3f, gradient norm %.3g", step.step, metrics["reward/mean"], norms[-1])
         return metrics
+
+
+def _job_for_any_step(spec: Launch) -> Job:
+    """A replayed step may need the entropy's gradient or a reference model, although the job no longer does."""
+    job = spec.trainer_job
+    algorithms = [job.algorithm, *(settings.algorithm for settings in spec.earlier_settings)]
+    largest = {key: max(getattr(algorithm, key) for algorithm in algorithms) for key in ("entropy_bonus", "kl_weight")}
+    return job.model_copy(update={"algorithm": job.algorithm.model_copy(update=largest)})
 
 
 def _broadcast(value: ValueT) -> ValueT:

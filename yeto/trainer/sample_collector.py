@@ -13,7 +13,8 @@ from yeto.exchange.entries import FILTERED, Step
 from yeto.exchange.grants import next_grants
 from yeto.exchange.journal import FencedJournal
 from yeto.exchange.merge import Merge
-from yeto.exchange.records import Malformed, read
+from yeto.exchange.records import Malformed, decode
+from yeto.exchange.releases.manifest import digest_of
 from yeto.exchange.routes import Routes
 from yeto.exchange.samples import Group
 from yeto.exchange.speeds import Speeds
@@ -97,21 +98,28 @@ class SampleCollector(Background):
         superseded = incarnation_of(shard) not in self.journal.state.incarnations.values()
         while True:
             key = run.sample_key(shard, self._merge.next_position(self.journal.state, shard))
-            try:
-                group = read(Group, run.store, key)
-            except Malformed as refusal:
-                raise YetoError(f"The sample {refusal} Delete that key, and launch the run again.") from None
-            if group is None:
+            data = run.store.get(key)
+            group = None if data is None else self._decoded(data, key)
+            if data is None or group is None:
                 if superseded:
                     self._drained.add(shard)
                 return count
             count += 1
             fault = group.dropped or self._fault(group, key) or self._filtered(group)
             with self._lock:
-                self._merge.receive(self.journal.state, shard, group, fault)
+                self._merge.receive(self.journal.state, shard, group, fault, digest_of(data))
                 self._speeds.heard(shard.rpartition("/")[0], group.seconds if group.answers else None, time.monotonic())
                 if not fault:
                     self._drops_in_a_row.clear()
+
+    def _decoded(self, data: bytes, key: str) -> Group | None:
+        """No step has taken a damaged group yet. Once it is gone, a sampler answers its prompt again."""
+        try:
+            return decode(Group, data, key)
+        except Malformed as damage:
+            log.warning("discarding a sample: %s", damage)
+            self.journal.run.store.delete(key)
+            return None
 
     def _fault(self, group: Group, key: str) -> str | None:
         if len(group.answers) != self.journal.state.spec.job.rollout.answers_per_prompt or not group.prompt_tokens:

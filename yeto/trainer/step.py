@@ -61,11 +61,15 @@ class StepRunner:
             advantages = [advantages_of(group, self.job) for group in groups]
         return self.run_plan(self.plans(groups, advantages)[self.policy.ranks.rank], lr)
 
-    def plans(self, groups: Sequence[Group], advantages: Sequence[list[float]]) -> list[StepPlan]:
-        """Each rank's share of the step."""
+    def plans(
+        self, groups: Sequence[Group], advantages: Sequence[list[float]], *, with_metrics: bool = True
+    ) -> list[StepPlan]:
+        """Each rank's share of the step. A replay has its metrics already, and skips the passes that only they need."""
         ranks = self.policy.ranks
         budget = self.job.trainer.micro_batch_tokens * ranks.sequence if self.policy.packed else 0
-        plans = plan_step(groups, advantages, self.job, ranks.world // ranks.sequence, budget)
+        plans = plan_step(
+            groups, advantages, self.job, ranks.world // ranks.sequence, budget, with_metrics=with_metrics
+        )
         return [plans[rank // ranks.sequence] for rank in range(ranks.world)]
 
     def run_plan(self, plan: StepPlan, lr: float) -> tuple[Metrics, list[float]]:

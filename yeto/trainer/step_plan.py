@@ -40,10 +40,12 @@ def _packed_tokens(group: Group) -> int:
     return len(group.prompt_tokens) + sum(len(answer.tokens) - 1 for answer in group.answers)
 
 
-def _choose_measured(learning: list[Group], idle: dict[int, Group], job: Job) -> list[int]:
+def _choose_measured(learning: list[Group], idle: dict[int, Group], job: Job, with_metrics: bool) -> list[int]:
     """Of the groups that give no gradient, those that the metrics or the correction still need."""
     if job.algorithm.rejection or job.algorithm.normalize_importance:
         return list(idle)
+    if not with_metrics:
+        return []
     tokens = sum(map(_sampled_tokens, learning))
     islands = {group.island for group in learning}
     measured = []
@@ -56,7 +58,7 @@ def _choose_measured(learning: list[Group], idle: dict[int, Group], job: Job) ->
 
 
 def _plan_mini_batch(
-    groups: Sequence[Group], advantages: Sequence[list[float]], job: Job, ranks: int, budget: int
+    groups: Sequence[Group], advantages: Sequence[list[float]], job: Job, ranks: int, budget: int, with_metrics: bool
 ) -> list[MiniBatchPlan]:
     def assign(indexes: list[int]) -> list[list[FlatBatch]]:
         chosen = [groups[index] for index in indexes]
@@ -68,7 +70,7 @@ def _plan_mini_batch(
     every_token_learns = job.algorithm.entropy_bonus or job.algorithm.kl_weight
     learning = [index for index in range(len(groups)) if every_token_learns or any(advantages[index])]
     idle = {index: groups[index] for index in sorted(set(range(len(groups))) - set(learning))}
-    measured = _choose_measured([groups[index] for index in learning], idle, job)
+    measured = _choose_measured([groups[index] for index in learning], idle, job, with_metrics)
 
     sampled_tokens = sum(map(_sampled_tokens, groups))
     answers = sum(len(group.answers) for group in groups)
@@ -79,13 +81,19 @@ def _plan_mini_batch(
 
 
 def plan_step(
-    groups: Sequence[Group], advantages: Sequence[list[float]], job: Job, ranks: int, budget: int
+    groups: Sequence[Group],
+    advantages: Sequence[list[float]],
+    job: Job,
+    ranks: int,
+    budget: int,
+    *,
+    with_metrics: bool = True,
 ) -> list[StepPlan]:
     """A plan for each of `ranks` data-parallel ranks, with micro-batches of `budget` tokens at most."""
     count = job.trainer.mini_batches
     mini_batches = []
     for number in range(count):
         part = slice(number * len(groups) // count, (number + 1) * len(groups) // count)
-        mini_batches.append(_plan_mini_batch(groups[part], advantages[part], job, ranks, budget))
+        mini_batches.append(_plan_mini_batch(groups[part], advantages[part], job, ranks, budget, with_metrics))
     islands = sorted({group.island for group in groups if group.island})
     return [StepPlan([by_rank[rank] for by_rank in mini_batches], islands) for rank in range(ranks)]

@@ -81,9 +81,8 @@ class ManifestWriter:
         self.stream = stream
         self.block_layout = block_layout
         self.digests = [""] * len(block_layout.blocks)
-        encoded = block_layout.record.encode()
-        self.blocks = digest_of(encoded)
-        stream.store.put(stream.key("blocks", self.blocks), encoded)
+        self._encoded_blocks = block_layout.record.encode()
+        self.blocks = digest_of(self._encoded_blocks)
 
     def write(self, release: str, shares: list[RankUpload], **fields: Any) -> tuple[Manifest, int]:
         """The manifest, and the bytes that the release put in the store."""
@@ -102,6 +101,8 @@ class ManifestWriter:
         ]
         delta = None if shares[0].delta is None else [pack for share in shares for pack in share.delta or ()]
         full = None if shares[0].full is None else [pack for share in shares for pack in share.full or ()]
+        if full is not None:  # a full release repairs whatever was damaged, this table too
+            self.stream.store.put(self.stream.key("blocks", self.blocks), self._encoded_blocks)
         parent = None if delta is None else fields["previous"]
         manifest = Manifest(blocks=self.blocks, files=files, delta=delta, full=full, parent=parent, **fields)
         encoded = manifest.encode()

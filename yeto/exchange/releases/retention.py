@@ -1,5 +1,6 @@
 """Which releases of a stream no reader can need any more."""
 
+from yeto.exchange.records import Malformed
 from yeto.exchange.releases.manifest import Stream
 from yeto.store.base import Listed
 
@@ -18,7 +19,10 @@ def obsolete(stream: Stream, newest: str, kept: int = KEPT_FULL_RELEASES) -> lis
     release = newest
     fulls = 0
     while release in by_release:
-        manifest = stream.manifest(release)
+        try:
+            manifest = stream.manifest(release)
+        except Malformed:  # the chain ends here, and a later full release does without the rest
+            return [listed for name, objects in by_release.items() if fulls and name <= release for listed in objects]
         fulls += manifest.full is not None
         if fulls == kept:
             return [listed for name, objects in by_release.items() if name < release for listed in objects]

@@ -1,0 +1,74 @@
+"""Where a run that is launched `--from` another one starts."""
+
+import re
+
+from yeto.config.job import Trainer
+from yeto.config.schema import is_name
+from yeto.errors import BadInput, quoted, some
+from yeto.exchange.entries import Checkpointed, Drop, Grants, Launch, Origin, Step
+from yeto.exchange.journal import Journal
+from yeto.exchange.run import find_run
+from yeto.store.base import Store
+
+
+def parse_origin(text: str) -> tuple[str, int | None]:
+    name, colon, step = text.strip().partition(":")
+    if not is_name(name) or (colon and not re.fullmatch(r"[0-9]{1,9}", step)):
+        raise BadInput(f"--from {quoted(text)}: must be RUN or RUN:STEP, such as first:200.")
+    return name, int(step) if colon else None
+
+
+def find_origin(store: Store, text: str, spec: Launch) -> Origin:
+    name, step = parse_origin(text)
+    journal = Journal(find_run(store, name), passes_damage=True)
+    state = journal.look_for_gaps()
+    kept = {checkpoint.step: checkpoint for checkpoint in state.checkpoints}
+    if not kept:
+        raise BadInput(f"--from {text}: that run has no checkpoint. `yeto rl stop {name}` saves one of a live run.")
+    if step is not None and step not in kept:
+        raise BadInput(f"--from {text}: that run keeps checkpoints only of step {some(kept, 20)}. Name one of those.")
+    checkpoint = kept[max(kept) if step is None else step]
+    problem = _conflict(state.spec, spec, checkpoint.step)
+    if problem:
+        raise BadInput(f"--from {text}: {problem}")
+    origin = Origin(run=name, checkpoint=checkpoint, checkpoint_store=state.spec.job.checkpoint.store)
+    if state.spec.data != spec.data:  # other rows are read from their start
+        return origin
+    next_prompt, open_prompts = _place_in_data(journal, checkpoint)
+    return origin.model_copy(update={"next_prompt": next_prompt, "open": open_prompts})
+
+
+def _conflict(source: Launch, spec: Launch, step: int) -> str | None:
+    """A checkpoint holds only the weights that were trained, and those with any AWQ factors folded in."""
+    if source.model_identity != spec.model_identity:
+        return f"that run trained {source.job.model}, whose files differ from this job's model. Name the same model."
+    if bool(source.job.release.awq) != bool(spec.job.release.awq):
+        return f"its weights were trained with release.awq as {source.job.release.awq}. Set the same."
+    if _trains_less(source.job.trainer, spec.job.trainer):
+        return "this job freezes weights that that run trained. Undo trainer.train_layers or trainer.freeze_vision."
+    if spec.job.steps <= step:
+        return f"the new run goes on at step {step + 1}, and `steps` is {spec.job.steps}. Raise it."
+    return None
+
+
+def _trains_less(before: Trainer, now: Trainer) -> bool:
+    fewer_layers = (now.train_layers or float("inf")) < (before.train_layers or float("inf"))
+    return fewer_layers or (now.freeze_vision and not before.freeze_vision)
+
+
+def _place_in_data(journal: Journal, checkpoint: Checkpointed) -> tuple[int, list[int]]:
+    """The first prompt that was never granted by then, and the earlier ones that were still open."""
+    inherited = journal.state.spec.origin
+    next_prompt = inherited.next_prompt if inherited else 0
+    open_prompts = set(inherited.open if inherited else ())
+    for record in journal.history(range(checkpoint.journal)):
+        entry = record.entry
+        if isinstance(entry, Grants):
+            open_prompts.update(grant.prompt for grant in entry.grants)
+            next_prompt = max([next_prompt, *(grant.prompt + 1 for grant in entry.grants)])
+        elif isinstance(entry, Step):
+            open_prompts.difference_update(place.prompt for place in entry.groups)
+            next_prompt = max([next_prompt, *(place.prompt + 1 for place in entry.groups)])
+        elif isinstance(entry, Drop):
+            open_prompts.difference_update(entry.reasons)
+    return next_prompt, sorted(open_prompts)

@@ -1,0 +1,75 @@
+"""What only `audit --deep` reads: every kept release, the rows, and the run's bookkeeping."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from yeto.exchange.entries import Entry, Released, Validated
+from yeto.exchange.heartbeats import Heartbeat
+from yeto.exchange.logs import LogChunk
+from yeto.exchange.metrics import is_lost, read_metrics
+from yeto.exchange.prompts import verify_rows
+from yeto.exchange.records import Malformed, Record, read, require
+from yeto.exchange.releases.checking import own_problems
+from yeto.exchange.releases.manifest import LATEST, Latest, Stream
+from yeto.exchange.run import STREAMS, Run
+from yeto.exchange.samples import Group
+from yeto.exchange.state import RunState
+from yeto.exchange.validations import Findings, findings_key
+from yeto.quant.digest import content_digest
+from yeto.store.base import Store
+from yeto.store.file import FileStore
+
+
+def stored_digest(store: Store, key: str) -> str | None:
+    if isinstance(store, FileStore):
+        return store.with_path("read", key, lambda path: content_digest(path) if path.exists() else None)
+    with tempfile.TemporaryDirectory(prefix="yeto-audit-") as scratch:
+        file = Path(scratch, "object")
+        return content_digest(file) if store.download(key, file) else None
+
+
+def release_problems(run: Run, entries: list[Entry]) -> Iterator[str]:
+    for format in STREAMS:
+        stream = Stream(run.store, run.stream(format))
+        kept = set(run.store.folders(stream.folder))
+        for entry in entries:
+            if isinstance(entry, Released) and entry.format == format and entry.key in kept:
+                problems = list(own_problems(stream, entry))
+                if problems and run.store.objects(stream.key(entry.key)):  # or it has been pruned meanwhile
+                    yield from problems
+
+
+def _failures(check: Callable[[str], object], keys: Iterable[str]) -> Iterator[str]:
+    def failure(key: str) -> str | None:
+        try:
+            check(key)
+        except Malformed as damage:
+            return str(damage)
+        return None
+
+    with ThreadPoolExecutor(16) as pool:
+        yield from filter(None, pool.map(failure, keys))
+
+
+def record_problems(run: Run, state: RunState, entries: list[Entry]) -> Iterator[str]:
+    for dataset in filter(None, (state.spec.data, state.spec.held_out)):
+        try:
+            verify_rows(run, dataset)
+        except Malformed as damage:
+            yield str(damage)
+    for step, record in zip(state.own_steps, read_metrics(run, state.own_steps), strict=True):
+        if is_lost(record):
+            yield f"{run.metrics_key(step)} is missing or damaged. The run can go on without it."
+    validations = (findings_key(run, entry.part) for entry in entries if isinstance(entry, Validated))
+    yield from _failures(lambda key: require(Findings, run.store, key), validations)
+
+
+def harmless_damage(run: Run) -> list[str]:
+    """Of what is written again, or passed over. The samples that a replay needs have a check of their own."""
+    kinds: dict[str, type[Record]] = {f"{run.folder}/snapshot.json": RunState}
+    kinds |= {f"{run.stream(format)}/{LATEST}": Latest for format in STREAMS}
+    for folder, kind in (("heartbeats", Heartbeat), ("logs", LogChunk), ("shards", Group)):
+        kinds |= {listed.key: kind for listed in run.store.objects(f"{run.folder}/{folder}")}
+    return list(_failures(lambda key: read(kinds[key], run.store, key), kinds))
