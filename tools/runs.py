@@ -42,12 +42,13 @@ def run_processes(marker: str) -> list[psutil.Process]:
 
 
 def running(marker: str, kind: str) -> list[psutil.Process]:
-    """Those of one kind."""
+    """Those of one kind, without a trainer that only stands by."""
     command = COMMANDS[kind]
     found = []
     for process in run_processes(marker):
         with contextlib.suppress(psutil.Error):
-            if process.cmdline()[1 : 1 + len(command)] == command:
+            is_standby = Path(process.cwd()).name.startswith("standby-")
+            if process.cmdline()[1 : 1 + len(command)] == command and not is_standby:
                 found.append(process)
     return found
 

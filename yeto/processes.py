@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
@@ -94,3 +95,11 @@ def run_worker(work: Callable[[], None]) -> NoReturn:
     # An ordinary exit would block on a thread that waits in a collective or on the store, and abort
     # if one of gloo's threads frees its last tensor while Python shuts down.
     os._exit(status)
+
+
+def usable_memory() -> int:
+    """The machine's bytes, or its container's."""
+    limit_file = Path("/sys/fs/cgroup/memory.max")
+    limit = limit_file.read_text().strip() if limit_file.exists() else ""
+    total: int = psutil.virtual_memory().total
+    return min(total, int(limit)) if limit.isdigit() else total

@@ -100,3 +100,15 @@ def test_the_loader_takes_a_built_in_a_file_and_a_module(tmp_path, monkeypatch):
     assert load_object("os.path:basename", {})("a/b") == "b"
     with pytest.raises(LookupError, match=r"mine\.py has no function 'twise'\. Did you mean 'twice'"):
         load_object(f"{tmp_path}/mine.py:twise", {})
+
+
+async def test_a_reward_that_takes_too_much_memory_fails_alone(tmp_path):
+    (tmp_path / "greedy.py").write_text("def score(solution_str, **_):\n    return len(bytearray(int(solution_str)))\n")
+    rewards = Rewards(a_job(reward=f"{tmp_path}/greedy.py:score", rollout={"reward_memory_gib": 0.5}), {})
+    row = Row(messages=[], ground_truth=1, data_source="s")
+    try:
+        with pytest.raises(CallFailed, match=r"more than rollout\.reward_memory_gib, 0\.5"):
+            await rewards.score(row, str(1 << 30))
+        assert (await rewards.score(row, "7"))["score"] == 7
+    finally:
+        await rewards.pool.close()

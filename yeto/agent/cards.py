@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from yeto.exchange.assignment import CardWatch
-from yeto.hardware.health import card_commands, cards_from, check_link, is_faulty, link_commands
+from yeto.hardware.health import card_commands, cards_from, check_link, is_faulty, link_commands, retry_commands
 from yeto.hardware.smi import CardToolError
 
 BAD_CHECKS = 2
@@ -18,19 +18,27 @@ def _output(command: list[str]) -> dict[str, Any]:
     try:
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=60, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
-        return {"status": None, "output": f"{command[0]} gave no answer: {error}"}
+        is_missing = isinstance(error, FileNotFoundError)
+        return {"status": None, "missing": is_missing, "output": f"{command[0]} gave no answer: {error}"}
     return {"status": done.returncode, "output": done.stdout.decode(errors="replace")}
 
 
 def find_fault(watch: CardWatch) -> str | None:
+    outputs = list(map(_output, card_commands(watch.family)))
+    outputs += map(_output, retry_commands(watch.family, outputs))
     try:
-        cards = {card.index: card for card in cards_from(watch.family, list(map(_output, card_commands(watch.family))))}
+        cards = {card.index: card for card in cards_from(watch.family, outputs)}
     except CardToolError as error:
+        if watch.in_container and "NVML: Unknown Error" in str(error):
+            return (
+                f"{error}\nThe container has lost its cards, as it does after `systemctl daemon-reload`. "
+                "Launch the run again, which makes the container anew."
+            )
         return str(error)
     for index in watch.cards:
         if index not in cards:
             return f"Card {index} is gone."
-        if is_faulty(cards[index]):
+        if watch.health and is_faulty(cards[index]):
             return f"Card {index} is unhealthy: {cards[index].health}."
         if watch.links:
             problem, _ = check_link(cards[index], [_output(command) for command in link_commands(cards[index])])

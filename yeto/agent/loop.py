@@ -6,8 +6,11 @@ import shutil
 import signal
 import threading
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from yeto.agent.cards import CardWatcher
+from yeto.agent.outages import OutageLog
 from yeto.agent.restart_policy import (
     Observations,
     backoff_s,
@@ -17,6 +20,7 @@ from yeto.agent.restart_policy import (
     on_sigterm,
     watched_node,
 )
+from yeto.agent.standby import Standby, can_stand_by
 from yeto.agent.worker_process import WorkerProcess
 from yeto.errors import YetoError
 from yeto.exchange import heartbeats
@@ -26,11 +30,21 @@ from yeto.exchange.heartbeats import Heartbeat, read_heartbeat
 from yeto.exchange.journal import Journal
 from yeto.exchange.state import RunState
 from yeto.processes import adopt_orphans, sweep_descendants
+from yeto.store.base import StoreError
 
 log = logging.getLogger(__name__)
 GRACE_S = 3.0
 _POLL_S = 0.25
 _OWN_STALL_S = 10.0
+_STORE_PATIENCE_S = 1.0
+"""Of one request. The agent's own loop waits out anything longer, since it must mind its workers meanwhile."""
+LONGEST_OUTAGE_S = 86_400
+"""After it, or after faults.hold_s if that is longer, the store is taken to be gone for good."""
+_LAST_WORDS_S = 60
+_STANDBY_AFTER_S = 30
+"""A worker's own start has the processor to itself for so long."""
+
+T = TypeVar("T")
 
 
 def placed_command(plan: WorkerPlan, state: RunState, node: str) -> list[str]:
@@ -49,35 +63,102 @@ class Agent:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
         self.node = assignment.node
-        self.run = assignment.open_run()
-        self.journal = Journal(self.run)
-        self.faults = self.journal.refresh().spec.job.faults
-        self.cards = CardWatcher(assignment.cards, self.faults.silence_s / 2)
         self.children: dict[str, WorkerProcess] = {}
+        self.standbys: dict[str, Standby] = {}
         self.not_before: dict[int, float] = {}
         self.beats = 0
         self.last_beat = self.last_free = time.monotonic()
         self.heard: tuple[object, float] = (None, time.monotonic())
         self.silence: dict[str, float] = {}
         self.terminated = threading.Event()
+        self.outages = OutageLog()
+        self._worker_waited_at = float("-inf")
+        self.run = assignment.open_run(_STORE_PATIENCE_S, self.outages.note)
+        self.journal = self._outlasting_outages(lambda: Journal(self.run))
+        self.faults = self._outlasting_outages(lambda: self.journal.require_entry(assignment.launch)).spec.job.faults
+        self.cards = CardWatcher(assignment.cards, self.faults.silence_s / 2)
 
     def serve(self) -> None:
         adopt_orphans()  # as well as the supervisor, which may be killed
         signal.signal(signal.SIGTERM, lambda *_: self.terminated.set())
         threading.Thread(target=self._keep_roll, daemon=True).start()
         try:
-            while (state := self._append_decisions()) and self._is_wanted(state):
-                self._match_children(state)
-                if not self.beats or time.monotonic() - self.last_beat > heartbeats.INTERVAL_S:
-                    self._listen(state)
-                    self._beat()
+            while self._outlasting_outages(self._take_turn):
                 time.sleep(_POLL_S)
         except OSError as error:
             fault = Fault(node=self.node, what=f"The agent on {self.node} failed: {error}", kind="node")
-            self.journal.append(lambda state: on_agent_failure(state, fault, self.assignment.launch))
+            self._outlasting_outages(
+                lambda: self.journal.append(lambda state: on_agent_failure(state, fault, self.assignment.launch))
+            )
         finally:
             self._end_children()
-        self._beat(exited=True)
+        self._outlasting_outages(lambda: self._beat(exited=True), _LAST_WORDS_S)
+
+    def _take_turn(self) -> bool:
+        """False once this node is to leave the run."""
+        state = self._append_decisions()
+        if not state or not self._is_wanted(state):
+            return False
+        self._match_children(state)
+        if not self.beats or time.monotonic() - self.last_beat > heartbeats.INTERVAL_S:
+            self._listen(state)
+            self._beat()
+        return True
+
+    def _outlasting_outages(self, work: Callable[[], T], longest_s: float | None = None) -> T:
+        """Whatever is wrong with the store, try until it is back. The cards are freed after faults.hold_s."""
+        started = time.monotonic()
+        hold_s = self.assignment.hold_s
+        are_cards_free = False
+        while True:
+            try:
+                return work()
+            except StoreError as error:
+                waited = time.monotonic() - started
+                if self.terminated.is_set() or waited > (longest_s or max(LONGEST_OUTAGE_S, hold_s)):
+                    raise
+                if waited > hold_s and not are_cards_free:
+                    log.warning("freeing the cards after %.0f s: %s", waited, error)
+                    self._free_cards(str(error), waited)
+                    are_cards_free = True
+                self.outages.note(str(error))
+            time.sleep(1)
+            self._excuse_everyone()
+
+    def _free_cards(self, cause: str, seconds: float) -> None:
+        for child in self.children.values():
+            child.blame_store(cause, seconds)
+        self._kill_children()
+
+    def _excuse_everyone(self) -> None:
+        """Others can't be blamed for time in which we could not look."""
+        now = time.monotonic()
+        self.heard = (None, now)
+        self.silence = {}
+        self.last_free = now
+        for child in self.children.values():
+            child.excuse()
+
+    def _keep_standby(self, child: WorkerProcess) -> None:
+        island = child.plan.island
+        is_settled = child.is_running and time.monotonic() - child.started_at > _STANDBY_AFTER_S
+        if is_settled and island not in self.standbys and can_stand_by(child.plan):
+            with contextlib.suppress(OSError):  # a restart is only slower without it
+                self.standbys[island] = Standby(child.plan)
+
+    def _start_child(self, plan: WorkerPlan, state: RunState, incarnation: int) -> None:
+        standby = self.standbys.pop(plan.island, None)
+        if standby and standby.process.poll() is not None:
+            standby = None
+        argv = placed_command(plan, state, self.node)
+        self.children[plan.island] = WorkerProcess(plan, argv, incarnation, self.run, self.node, standby)
+
+    def _kill_children(self) -> None:
+        sweep_descendants()
+        self.standbys.clear()
+        for child in self.children.values():
+            for folder in filter(lambda path: path.is_dir(), child.folder.glob("*")):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _keep_roll(self) -> None:
         while True:
@@ -99,12 +180,11 @@ class Agent:
             state = self.journal.append(lambda state: on_sigterm(state, self.node))
             if not state.stopping:
                 return None
-        if now - self.last_beat > _OWN_STALL_S:  # others can't be blamed for time in which we could not look
-            self.heard = (None, now)
-            self.silence = {}
-            self.last_free = now
-            for child in self.children.values():
-                child.excuse()
+        if now - self.last_beat > _OWN_STALL_S:
+            self._excuse_everyone()
+        for cause in filter(None, [child.new_store_trouble() for child in self.children.values()]):
+            self.outages.note(cause)
+            self._worker_waited_at = now
         if not self._is_wanted(state) or not is_halted(state):
             self.last_free = now
         faults = {}
@@ -133,15 +213,15 @@ class Agent:
                 if rescues and child.is_leaving(state.spec.job.checkpoint.grace_s):
                     continue
                 del self.children[plan.island]
-                child.remove(list(self.children.values()))
+                child.remove([*self.children.values(), *self.standbys.values()])
+            elif child:
+                self._keep_standby(child)
             if wanted is not None and plan.island not in self.children and not state.stopping:
                 if rescues and self._rendezvous_is_taken(state):
                     continue
                 delay = backoff_s(state.failures.get(plan.island, 0))
                 if self.not_before.setdefault(wanted, time.monotonic() + delay) <= time.monotonic():
-                    self.children[plan.island] = WorkerProcess(
-                        plan, placed_command(plan, state, self.node), wanted, self.run, self.node
-                    )
+                    self._start_child(plan, state, wanted)
 
     def _rendezvous_is_taken(self, state: RunState) -> bool:
         """Whether the first node's old torchrun still holds the port, because its ranks are still saving."""
@@ -167,24 +247,25 @@ class Agent:
         self.silence = {peer: now - self.heard[1]}
 
     def _beat(self, exited: bool = False) -> None:
-        self.beats = self.beats + 1
-        self.last_beat = time.monotonic()
+        started = time.monotonic()
         for child in self.children.values():
             child.ship_log()
         if self.journal.state.agents.get(self.node) in (None, self.assignment.launch):  # or the key is a newer agent's
             workers = {island: child.report() for island, child in self.children.items()}
-            heartbeat = Heartbeat(launch=self.assignment.launch, counter=self.beats, workers=workers, exited=exited)
-            self.run.store.put(self.run.heartbeat_key(self.node), heartbeat.encode())
+            outage = self.outages.report(workers_wait=started - self._worker_waited_at < _OWN_STALL_S)
+            heartbeat = Heartbeat(
+                launch=self.assignment.launch, counter=self.beats + 1, workers=workers, exited=exited, outage=outage
+            )
+            self.run.store.put_transient(self.run.heartbeat_key(self.node), heartbeat.encode())
+        self.beats += 1
+        self.last_beat = started
 
     def _end_children(self) -> None:
         # Workers leave by themselves once they see the end, and a signal would fill their logs with noise.
         deadline = time.monotonic() + (GRACE_S if self.journal.state.end else 0)
         while time.monotonic() < deadline and any(child.is_running for child in self.children.values()):
             time.sleep(0.05)
-        sweep_descendants()
-        for child in self.children.values():
-            for folder in filter(lambda path: path.is_dir(), child.folder.glob("*")):
-                shutil.rmtree(folder, ignore_errors=True)
+        self._kill_children()
 
 
 def main() -> None:

@@ -1,28 +1,30 @@
 """The checks that need yeto's code on the node: the store as seen from there, the reward, and the model's files."""
 
 import asyncio
+import contextlib
 import os
-import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from pydantic import Field
 
+from yeto.agent.model_files import HubFailed, ModelFinder, NoRoom
+from yeto.agent.store_check import check_store
+from yeto.config.checks import Check
 from yeto.config.job import Format, Job
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput, YetoError
 from yeto.exchange.assignment import with_packages
-from yeto.exchange.folders import FolderSource, download_folder, fingerprint
+from yeto.exchange.folders import FolderSource
 from yeto.exchange.parameter_shapes import ParameterShapes, read_parameter_shapes
 from yeto.exchange.prompts import Row
 from yeto.exchange.records import Part
-from yeto.quant import hub
 from yeto.quant.convert import release_layouts
 from yeto.quant.source import Source
-from yeto.store.base import Store
-from yeto.store.opening import COMMAND_PATIENCE, WORKER_PATIENCE, open_store
+from yeto.store.file import FileStore
+from yeto.store.opening import WORKER_PATIENCE, open_store
 from yeto.tasks.smoke_test import try_functions
 
 
@@ -39,10 +41,19 @@ class ReadinessRequest(Part):
     checkpoints: str | None = None
     folders: dict[str, FolderSource] = Field(default_factory=dict)
     formats: list[Format] = Field(default_factory=list)
+    times_visibility: bool = False
+    skipped: tuple[Check, ...] = ()
+    downloads: bool = True
+    """False once the preflight has failed, and goes on only to find the other problems."""
+    model_bytes: int = 0
+    working_bytes: int = 0
 
 
 class ReadinessReport(Part):
     problem: str | None = None
+    """One that no check has the name of."""
+    problems: list[tuple[Check, str]] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
     folders: dict[str, str] = Field(default_factory=dict)
     """Those that the node has, with their paths."""
     config: dict[str, Any] | None = None
@@ -50,65 +61,67 @@ class ReadinessReport(Part):
     parameter_shapes: ParameterShapes | None = None
 
 
-def _check_store(address: StoreAddress, witness: str) -> None:
-    store = open_store(address, COMMAND_PATIENCE)
-    if store.get(witness) is None:
-        fix = "Check its endpoint."
-        if address.scheme == "file":
-            fix = "Mount it at the same path on every node, or use s3:// or oss://."
-        raise BadInput(f"It does not share the store {store.url}: what the launcher wrote there is not visible. {fix}")
-    store.put(f"{witness}-{os.urandom(8).hex()}", b"")
-
-
-def _hub_answers() -> bool:
-    """Where packets vanish, the hub's client would wait for minutes."""
-    if any(os.environ.get(name) for name in ("HTTPS_PROXY", "https_proxy", "HF_HUB_OFFLINE")):
-        return True
-    url = urlsplit(os.environ.get("HF_ENDPOINT", "https://huggingface.co"))
-    try:
-        socket.create_connection((url.hostname, url.port or (80 if url.scheme == "http" else 443)), timeout=3).close()
-    except OSError:
-        return False
-    return True
-
-
-def _find(source: FolderSource, store: Store, cache: Path) -> Path | None:
-    if source.files is not None:
-        return download_folder(store, source.files, cache)
-    if not source.on_hub:
-        path = Path(source.name)
-        return path if os.access(path, os.R_OK) and source.identity in (None, fingerprint(path)) else None
-    if not _hub_answers():
-        os.environ["HF_HUB_OFFLINE"] = "1"
-    try:
-        folder = hub.fetch(source.name, source.identity)
-        Source.open(folder)  # an offline cache may hold only part of it
-    except (YetoError, ImportError):
-        return None
-    return folder
-
-
 def answer(request: ReadinessRequest) -> ReadinessReport:
     if request.store is None:
         return ReadinessReport()
-    _check_store(request.store, request.witness)
-    if request.trial:
-        asyncio.run(try_functions(*request.trial))
-    if request.checkpoints and not os.access(request.checkpoints, os.W_OK | os.X_OK):
-        raise BadInput(
-            f"It cannot write to checkpoint.store, {request.checkpoints}. Make that folder, and mount it there."
-        )
+    report = ReadinessReport()
 
-    store = open_store(request.store, WORKER_PATIENCE)
-    folders = {}
-    for name, folder_source in request.folders.items():
-        path = _find(folder_source, store, Path(request.work_dir, "models"))
-        if path:
-            folders[name] = path
-    paths = {name: str(path) for name, path in folders.items()}
+    @contextlib.contextmanager
+    def noting(check: Check) -> Iterator[None]:
+        try:
+            yield
+        except YetoError as error:
+            report.problems.append((check, str(error)))
+
+    if "store" not in request.skipped:
+        with noting("store"):
+            warnings = check_store(request.store, request.witness, times_visibility=request.times_visibility)
+            report.warnings.extend(warnings)
+    if request.checkpoints:
+        with noting("store"):
+            _mark_checkpoint_mount(request.checkpoints)
+    if request.trial and "reward" not in request.skipped:
+        with noting("reward"):
+            asyncio.run(try_functions(*request.trial))
+    try:
+        _find_folders(request, request.store, report)
+        return _with_model_checked(request, report)
+    except (YetoError, OSError) as error:
+        return report.model_copy(update={"problem": str(error)})
+
+
+def _mark_checkpoint_mount(folder: str) -> None:
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise BadInput(f"It cannot write to checkpoint.store, {folder}. Make that folder, and mount it there.")
+    FileStore(Path(folder)).mark()
+
+
+def _find_folders(request: ReadinessRequest, address: StoreAddress, report: ReadinessReport) -> None:
+    if not request.folders:
+        return
+    reserved_bytes = None if "disk" in request.skipped else request.working_bytes
+    finder = ModelFinder(
+        lambda: open_store(address, WORKER_PATIENCE), Path(request.work_dir), reserved_bytes=reserved_bytes
+    )
+    downloads = request.downloads and not report.problems
+    for name, source in request.folders.items():
+        try:
+            path = finder.find(
+                source, downloads=downloads, expected_bytes=request.model_bytes if name == "model" else 0
+            )
+        except HubFailed as cause:
+            report.warnings.append(f"It could not fetch the {name} itself. {cause}")
+        except NoRoom as error:
+            report.problems.append(("disk", str(error)))
+        else:
+            if path:
+                report.folders[name] = str(path)
+
+
+def _with_model_checked(request: ReadinessRequest, report: ReadinessReport) -> ReadinessReport:
+    folders = {name: Path(path) for name, path in report.folders.items()}
     if not folders or folders.keys() != request.folders.keys() or not request.trains:
-        return ReadinessReport(folders=paths)
-
+        return report
     source = Source.open(folders["model"], folders.get("awq"))
     release_layouts(source, request.formats, folders.get("template"))  # it refuses what the trainer would
     parameter_shapes = None
@@ -117,7 +130,7 @@ def answer(request: ReadinessRequest) -> ReadinessReport:
             sys.path.insert(0, request.trainer_packages)
             os.environ |= with_packages(request.trainer_packages, os.environ)
         parameter_shapes = read_parameter_shapes(source.config, Path(request.work_dir, "censuses"))
-    return ReadinessReport(folders=paths, config=source.config, parameter_shapes=parameter_shapes)
+    return report.model_copy(update={"config": source.config, "parameter_shapes": parameter_shapes})
 
 
 if __name__ == "__main__":

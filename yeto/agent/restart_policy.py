@@ -124,6 +124,8 @@ def _about_faults(state: RunState, faults: Mapping[str, Fault]) -> Entry | None:
     """The smallest step that may work: the island again where it is, then without the node, then none."""
     for island, fault in faults.items():
         failures = state.failures.get(island, 0)
+        if fault.kind == "store":
+            return Start(island=island, nodes=state.placements[island], fault=fault)
         if fault.kind == "config":
             return End(state="failed", reason=str(fault))
         if (fault.kind == "card" or failures >= state.spec.job.faults.max_restarts) and _can_work(state, fault.node):

@@ -2,22 +2,14 @@
 
 import codecs
 import os
-import re
 from pathlib import Path
 
+from yeto.config.secrets import without_secrets
 from yeto.exchange.logs import write_chunk
 from yeto.exchange.run import Run
 
 _CHUNK_BYTES = 1 << 20
 _FILE_BYTES = 64 << 20
-_SECRET_NAME = re.compile(r"SECRET|TOKEN$|PASSWORD|ACCESS_KEY|API_KEY", re.IGNORECASE)
-
-
-def _without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name):
-            text = text.replace(value, f"<{name}>")
-    return text
 
 
 class WorkerLog:
@@ -33,7 +25,7 @@ class WorkerLog:
             return ""
         with self.path.open("rb") as log:
             log.seek(max(0, self.path.stat().st_size - 65536))
-            return _without_secrets(log.read().decode(errors="replace"))
+            return without_secrets(log.read().decode(errors="replace"), os.environ)
 
     def ship(self, still_running: bool) -> None:
         """Whole lines only while it runs, so that no secret is cut in two."""
@@ -48,6 +40,6 @@ class WorkerLog:
                 data = data[: data.rfind(b"\n") + 1]
             if not data:
                 return
-            write_chunk(self._run, *self._owner, self._chunks, _without_secrets(self._decoder.decode(data)))
+            write_chunk(self._run, *self._owner, self._chunks, without_secrets(self._decoder.decode(data), os.environ))
             self._shipped = self._shipped + len(data)
             self._chunks = self._chunks + 1

@@ -12,22 +12,23 @@ from collections.abc import Iterable
 
 import psutil
 
+from yeto.agent.standby import LOG_FILE, Standby, start_worker
 from yeto.agent.worker_log import WorkerLog
 from yeto.errors import last_lines
 from yeto.exchange.assignment import (
     INCARNATION_VARIABLE,
-    ISLAND_VARIABLE,
+    TROUBLE_FILE,
     ProgressFile,
     WorkerPlan,
     island_folder,
     last_tick,
-    with_packages,
 )
 from yeto.exchange.entries import Fault
 from yeto.exchange.heartbeats import Worker
 from yeto.exchange.run import Run
 from yeto.hardware.failures import diagnose, diagnose_exit
 from yeto.processes import FINAL_WORD, RETRY_WORD, STACK_SIGNAL, kill_all, living_descendants
+from yeto.store.base import StoreError
 
 START_PATIENCE_S = 3600
 """Before its first sign of life, a worker may be reading hundreds of gigabytes."""
@@ -37,47 +38,64 @@ _FOLLOW_ON_DELAY_S = 5
 _TORCHRUN_EPILOGUE = re.compile(r"^[WE]\d{4} .*torch/distributed/elastic", re.MULTILINE)
 
 
+def _tree(process: subprocess.Popen[bytes] | None) -> list[int]:
+    if not process or process.poll() is not None:
+        return []
+    return [process.pid, *(child.pid for child in living_descendants(process.pid))]
+
+
 class WorkerProcess:
-    def __init__(self, plan: WorkerPlan, argv: list[str], incarnation: int, run: Run, node: str) -> None:
+    def __init__(
+        self, plan: WorkerPlan, argv: list[str], incarnation: int, run: Run, node: str, standby: Standby | None = None
+    ) -> None:
         self.plan = plan
         self.incarnation = incarnation
         self.node = node
         self.folder = island_folder(incarnation)
-        self.log = WorkerLog(self.folder / "worker.log", run, plan.island, node, incarnation)
+        self.log = WorkerLog(self.folder / LOG_FILE, run, plan.island, node, incarnation)
         self.process: subprocess.Popen[bytes] | None = None
+        self.mark = standby.mark if standby else str(incarnation)
+        """What its processes have in INCARNATION_VARIABLE."""
+        self.started_at = time.monotonic()
         self._tick = last_tick(incarnation)
         self._ticked_at = time.monotonic()
+        self._trouble_stamp = 0
         self._fault: tuple[Fault, float] | None = None
         self._dismissed_at: float | None = None
         self._never_started = "lost its agent"
         if self.folder.exists():  # an agent before this one started it, and the supervisor has swept it
             return
-        marks = {ISLAND_VARIABLE: plan.island, INCARNATION_VARIABLE: str(incarnation), "PYTHONUNBUFFERED": "1"}
         try:
-            self.folder.mkdir()
-            with self.log.path.open("ab") as log:
-                self.process = subprocess.Popen(
-                    argv,
-                    env=with_packages(plan.packages, os.environ | plan.env | marks),
-                    cwd=self.folder,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                )
+            if standby:
+                standby.promote(self.folder, incarnation)
+            self.process = standby.process if standby else start_worker(plan, argv, self.folder, self.mark)
         except OSError as error:
             self._never_started = f"could not be started: {error}"
+
+    def new_store_trouble(self) -> str | None:
+        """Why the worker has waited for the store since the last look, if it has. That wait is no hang."""
+        file = self.folder / TROUBLE_FILE
+        with contextlib.suppress(OSError):
+            stamp = file.stat().st_mtime_ns
+            if stamp != self._trouble_stamp:
+                self._trouble_stamp = stamp
+                self.excuse()
+                return file.read_text(encoding="utf-8")
+        return None
+
+    def blame_store(self, cause: str, seconds: float) -> None:
+        """Its agent is about to end it, to free the cards."""
+        what = f"The worker of {self.plan.island} on {self.node} was ended after {seconds:.0f} s without the store."
+        self._fault = Fault(node=self.node, what=what, kind="store", remedy=cause), time.monotonic()
 
     @property
     def is_running(self) -> bool:
         return self.process is not None and self.process.poll() is None
 
-    def _pids(self) -> list[int]:
-        if not self.process or not self.is_running:
-            return []
-        return [self.process.pid, *(child.pid for child in living_descendants(self.process.pid))]
-
     def report(self) -> Worker:
-        return Worker(incarnation=self.incarnation, pids=self._pids(), progress=ProgressFile(self.incarnation).read())
+        return Worker(
+            incarnation=self.incarnation, pids=_tree(self.process), progress=ProgressFile(self.incarnation).read()
+        )
 
     def ship_log(self) -> None:
         if self.process:
@@ -105,7 +123,7 @@ class WorkerProcess:
 
     def _hang(self, seconds: float) -> Fault:
         stopped = []
-        for pid in self._pids():
+        for pid in _tree(self.process):
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 words = process.cmdline()
@@ -163,10 +181,11 @@ class WorkerProcess:
             self.process.terminate()
         return self.is_running and time.monotonic() - (self._dismissed_at or 0) < grace_s
 
-    def remove(self, others: Iterable["WorkerProcess"]) -> None:
-        """Kill all that is below the agent and is not another island's, since an orphan shows no parent."""
-        spared = {pid for other in others for pid in other._pids()}
-        marks = {str(other.incarnation) for other in others}
+    def remove(self, others: Iterable["WorkerProcess | Standby"]) -> None:
+        """Kill all that is below the agent and is not another worker's, since an orphan shows no parent."""
+        others = list(others)
+        spared = {pid for other in others for pid in _tree(other.process)}
+        marks = {other.mark for other in others}
 
         def is_ours(process: psutil.Process) -> bool:
             with contextlib.suppress(psutil.Error):
@@ -179,5 +198,6 @@ class WorkerProcess:
             if self.process:
                 self.process.poll()
             psutil.wait_procs(leftovers, timeout=0.2)
-        self.ship_log()
+        with contextlib.suppress(StoreError):
+            self.ship_log()
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from yeto.config.job import Prompts
+from yeto.config.schema import matching_paths
 from yeto.errors import BadInput, quoted, some
 from yeto.exchange.prompts import IMAGE_MARK, ImageSpool
 from yeto.tasks.files import PROMPT_COLUMNS, read_records
@@ -27,7 +28,7 @@ def data_files(names: str | Sequence[str]) -> list[Path]:
         if Path(name).exists() or not glob.has_magic(name):
             files.append(Path(name))
             continue
-        matches = sorted(glob.glob(name, recursive=True))
+        matches = matching_paths(name)
         if not matches:
             raise BadInput(f"{name}: matches no file. Correct the job; the pattern is relative to the job file.")
         files.extend(map(Path, matches))

@@ -13,6 +13,7 @@ from typing import Any, TextIO, cast
 
 from yeto.processes import die_with_parent
 from yeto.tasks.built_in import BUILT_IN
+from yeto.tasks.memory_limit import limit_own_memory
 from yeto.user_code import file_of, load_object
 
 _MAX_EXTRAS = 64
@@ -114,6 +115,7 @@ def _exit_status(error: BaseException) -> int:
 
 def main() -> None:
     die_with_parent()
+    memory_gib = limit_own_memory()
     worker_pid = os.getpid()
     requests, replies = _take_pipes()
     actions: dict[str, Callable[..., Any]] = {"score": score, "describe": describe, "use": use}
@@ -124,6 +126,8 @@ def main() -> None:
             reply = {"result": actions[action](load_object(name, BUILT_IN), arguments)}
         except (Exception, SystemExit) as error:
             reply = _failure(error, name)
+            if isinstance(error, MemoryError) and memory_gib:
+                reply["error"] = f"MemoryError: it needs more than rollout.reward_memory_gib, {memory_gib:.3g}"
             status = _exit_status(error)
         if os.getpid() != worker_pid:  # the function forked, and its child came back here
             os._exit(status)

@@ -28,12 +28,19 @@ def reward_for(job: Job, source: str) -> str:
 class Rewards:
     """`places` gives a function's name on this node, where that differs from the job's."""
 
-    def __init__(self, job: Job, places: Mapping[str, str], *, quiet: bool = False) -> None:
+    def __init__(
+        self, job: Job, places: Mapping[str, str], *, quiet: bool = False, env: Mapping[str, str] | None = None
+    ) -> None:
         self._job = job
         self._places = places
         settings = job.rollout
         self.pool = WorkerPool(
-            settings.reward_timeout_s, "rollout.reward_timeout_s", settings.reward_workers, quiet=quiet
+            settings.reward_timeout_s,
+            "rollout.reward_timeout_s",
+            settings.reward_workers,
+            quiet=quiet,
+            memory_gib=settings.reward_memory_gib,
+            env=env,
         )
         self._recent: deque[CallFailed | None] = deque(maxlen=_WINDOW)
 

@@ -1,5 +1,6 @@
 """Tries a job's rewards and tools before any card is used."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from yeto.config.job import Job
@@ -9,15 +10,27 @@ from yeto.tasks.rewards import Rewards, reward_for
 from yeto.tasks.tools import ToolRunner
 from yeto.tasks.workers import CallFailed
 
+_LACKS_SOMETHING = re.compile(r"(Key|Import|OS|FileNotFound|Permission|Connection\w*|URL)Error\b")
 
-class LacksModule(BadInput):
+
+class FunctionFails(BadInput):
+    """A reward or a tool raised, hung or died."""
+
+
+class LacksSomething(FunctionFails):
+    """A variable, a file or a service. Another machine may have it."""
+
+
+class LacksModule(LacksSomething):
     """Another machine may have it."""
 
 
-async def try_functions(job: Job, places: Mapping[str, str], rows: Sequence[Row]) -> None:
+async def try_functions(
+    job: Job, places: Mapping[str, str], rows: Sequence[Row], env: Mapping[str, str] | None = None
+) -> None:
     """Each row's own truth is scored as if it were an answer."""
-    rewards = Rewards(job, places, quiet=True)
-    tool_runner = ToolRunner(job, places, quiet=True)
+    rewards = Rewards(job, places, quiet=True, env=env)
+    tool_runner = ToolRunner(job, places, quiet=True, env=env)
     try:
         for row in rows:
             what = f"The reward {reward_for(job, row.data_source)} fails on the first row of {row.data_source}"
@@ -33,8 +46,8 @@ async def try_functions(job: Job, places: Mapping[str, str], rows: Sequence[Row]
             hint = "A tool is a function with a type for each parameter."
             await tool_runner.schema(name)
     except CallFailed as failure:
-        refusal = LacksModule if failure.lacks_module else BadInput
-        raise refusal(f"{what}: {failure}\n{hint}") from None
+        refusal = LacksSomething if _LACKS_SOMETHING.match(failure.error) else FunctionFails
+        raise (LacksModule if failure.lacks_module else refusal)(f"{what}: {failure}\n{hint}") from None
     finally:
         await rewards.pool.close()
         await tool_runner.pool.close()

@@ -37,10 +37,19 @@ def shortened(text: str, limit: int) -> str:
 
 
 class ToolRunner:
-    def __init__(self, job: Job, places: Mapping[str, str], *, quiet: bool = False) -> None:
+    def __init__(
+        self, job: Job, places: Mapping[str, str], *, quiet: bool = False, env: Mapping[str, str] | None = None
+    ) -> None:
         self.settings = job.tools
         self._places = places
-        self.pool = WorkerPool(job.tools.timeout_s, "tools.timeout_s", job.rollout.reward_workers, quiet=quiet)
+        self.pool = WorkerPool(
+            job.tools.timeout_s,
+            "tools.timeout_s",
+            job.rollout.reward_workers,
+            quiet=quiet,
+            memory_gib=job.rollout.reward_memory_gib,
+            env=env,
+        )
         self._by_name = {function.rpartition(":")[2]: function for function in job.tools.functions}
 
     async def schema(self, function: str) -> dict[str, Any]:

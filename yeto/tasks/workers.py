@@ -8,10 +8,12 @@ import os
 import signal
 import sys
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from yeto.errors import YetoError
+from yeto.tasks.memory_limit import MEMORY_VARIABLE
 from yeto.user_code import file_of
 
 _GROWTH_WAIT_S = 0.05
@@ -31,7 +33,8 @@ class CallFailed(YetoError):
 class _FolderWorkers:
     """The processes that run one folder's functions. Their number grows with the demand, up to `limit`."""
 
-    def __init__(self, limit: int, quiet: bool) -> None:
+    def __init__(self, limit: int, quiet: bool, env: Mapping[str, str]) -> None:
+        self._env = env
         self._limit = limit
         self._quiet = quiet
         self._idle: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
@@ -52,6 +55,7 @@ class _FolderWorkers:
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.DEVNULL if self._quiet else None,
+                env={**os.environ, **self._env},
                 start_new_session=True,
                 limit=_MAX_REPLY_BYTES,
             )
@@ -81,10 +85,22 @@ class WorkerPool:
     With `quiet`, the workers' output is discarded. `setting` is the job key of the time limit.
     """
 
-    def __init__(self, timeout: float, setting: str, workers: int = 1, *, quiet: bool = False) -> None:
+    def __init__(
+        self,
+        timeout: float,
+        setting: str,
+        workers: int = 1,
+        *,
+        quiet: bool = False,
+        memory_gib: float | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         self.timeout = timeout
         self._setting = setting
-        self._by_folder: dict[Path | None, _FolderWorkers] = defaultdict(lambda: _FolderWorkers(workers, quiet))
+        variables = {**(env or {}), MEMORY_VARIABLE: "" if memory_gib is None else str(memory_gib)}
+        self._by_folder: dict[Path | None, _FolderWorkers] = defaultdict(
+            lambda: _FolderWorkers(workers, quiet, variables)
+        )
         self._request_numbers = itertools.count()
 
     async def call(self, action: str, function: str, arguments: dict[str, Any]) -> Any:
