@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := -n 2 --dist loadfile --no-loadscope-reorder --durations 15 --tb short
 export PYTHON
 
-.PHONY: demo test test-all test-lowest lint servers vllm-ascend check-vllm
+.PHONY: demo test test-all test-lowest lint servers vllm-ascend aarch64 check-vllm
 
 demo: .venv/.train
 	$(BIN)/yeto rl launch --node-inventory inventories/local.yaml
@@ -12,7 +12,7 @@ demo: .venv/.train
 test: .venv/.train,dev servers vllm-ascend
 	$(BIN)/python -m pytest $(PYTEST) -m "not long" $(TESTS)
 
-test-all: .venv/.train,dev servers vllm-ascend
+test-all: .venv/.train,dev servers vllm-ascend aarch64
 	$(BIN)/python -m pytest $(PYTEST) $(TESTS)
 
 test-lowest: servers
@@ -30,6 +30,9 @@ lint: .venv/.train,dev
 
 servers:
 	bash tools/fetch_servers.sh
+
+aarch64:
+	bash tools/fetch_aarch64.sh
 
 vllm-ascend: .venv/.train,dev
 	bash tools/fetch_vllm_ascend.sh

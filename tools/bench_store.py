@@ -25,12 +25,14 @@ from yeto.quant.source import Source
 from yeto.store.file import FileStore
 
 TURN_STEPS = 4
-TRANSFER = """import sys, pathlib
+TRANSFER = """import sys, pathlib, time
 from yeto.config.store_address import StoreAddress
 from yeto.quant.digest import content_digest
 from yeto.store.opening import open_store
 store, path = open_store(StoreAddress(url="s3://runs", endpoint=sys.argv[1])), pathlib.Path(sys.argv[3])
+started = time.perf_counter()
 getattr(store, sys.argv[2])("ours", path)
+print(time.perf_counter() - started, file=(path.parent / f"{sys.argv[2]}-seconds").open("a"))
 print(content_digest(path))
 """
 
@@ -144,6 +146,9 @@ def transfers(rounds: int = 4) -> None:
                     # A virtual machine hands freed pages back within seconds. Only a quick starter would find them.
                     time.sleep(4)
                     results[name].append(timed(commands[name], env))
+        for way in ("upload", "download"):
+            seconds = map(float, (folder / f"{way}-seconds").read_text().split())
+            report(f"yeto's {way} without its start and the digest", seconds=statistics.median(seconds))
         for name, found in results.items():
             report(
                 name,

@@ -82,9 +82,9 @@ class Site:
             return Path(f"/proc/{process.pid}/ns/net").stat().st_ino == self.pool.namespace(node).stat().st_ino
         return False
 
-    def on_node(self, node: str, *command: str) -> None:
+    def on_node(self, node: str, *command: str) -> str:
         ssh = [*self.head, "ssh", "-F", self.pool.ssh_config, node, shlex.join(command)]
-        subprocess.run(ssh, check=True)
+        return subprocess.check_output(ssh, text=True)
 
     @property
     def keys(self) -> Path:

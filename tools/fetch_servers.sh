@@ -43,3 +43,6 @@ fi
 if [ "$(id -u)" = 0 ] && [ ! -x root/usr/bin/podman ]; then
   unpack iproute2 podman crun || echo "warning: apt-get could not fetch podman, so the container tests are left out." >&2
 fi
+if [ "$(id -u)" = 0 ] && ! compgen -G 'root/usr/sbin/slurmctld*' >/dev/null; then
+  unpack slurmctld slurmd slurm-client munge || echo "warning: apt-get could not fetch Slurm, so its tests are left out." >&2
+fi

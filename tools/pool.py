@@ -5,6 +5,7 @@ reaches n1 and n2, and n3 only through n1. Otherwise the nodes are sshds on loop
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import pwd
@@ -53,10 +54,17 @@ class Pool:
             for name, address in NODES.items()
         }
         self.endpoint = ""
+        self._sshds: dict[str, subprocess.Popen[bytes]] = {}
 
     def inside(self, name: str) -> list[str]:
         """What to put before a command to run it on that host's network."""
         return ["nsenter", f"--net={self.namespace(name)}"] if self.isolated else []
+
+    def enter(self, name: str) -> None:
+        """Moves the calling thread to that host's network."""
+        with self.namespace(name).open() as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), "setns failed")
 
     def namespace(self, name: str) -> Path:
         return Path(f"/run/netns/{self.prefix}-{name}")
@@ -71,6 +79,25 @@ class Pool:
         finally:
             for port in ports:
                 self._ip("switch", f"link set {port} {back}")
+
+    @contextlib.contextmanager
+    def sshd_settings(self, name: str, *lines: str) -> Iterator[None]:
+        """For new connections to the node, until the block ends."""
+        file = self.folder / name / "sshd_config"
+        log = self.folder / name / "sshd.log"
+
+        def apply(text: str) -> None:
+            starts = log.read_text().count("Server listening")
+            file.write_text(text)
+            self._sshds[name].send_signal(signal.SIGHUP)
+            servers.wait_until(lambda: log.read_text().count("Server listening") > starts, "sshd to read its config")
+
+        usual = file.read_text()
+        apply("\n".join([*lines, usual]))
+        try:
+            yield
+        finally:
+            apply(usual)
 
     def home(self, name: str) -> Path:
         """The node's home, as this machine sees it. Its `bin` is first on the node's PATH."""
@@ -180,7 +207,7 @@ class Pool:
                 f"  Port {port}",
                 *(["  ProxyJump n1"] if name == "n3" else []),
             ]
-            stack.enter_context(
+            self._sshds[name] = stack.enter_context(
                 servers.serving(self._node_command(name), self.folder / name / "sshd.log", "Server listening")
             )
         (self.folder / "known_hosts").write_text("\n".join(known) + "\n")

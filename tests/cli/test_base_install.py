@@ -25,9 +25,9 @@ def test_the_base_install_has_no_torch_and_prepares_a_launch_and_converts(tmp_pa
     shutil.copytree(ROOT / "yeto", tmp_path / "source/yeto")
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path / "source")
-    run(sys.executable, "-m", "venv", "base")
-    run("base/bin/pip", "install", "--quiet", "--no-compile", "./source")
-    assert "torch" not in run("base/bin/pip", "freeze")
+    run(sys.executable, "-m", "venv", "--without-pip", "base")  # as uv makes one
+    run(sys.executable, "-m", "pip", "--python", "base/bin/python", "install", "--quiet", "--no-compile", "./source")
+    assert "torch" not in run("base/bin/python", "-m", "pip", "freeze")  # yeto needs pip, for the nodes' wheels
 
     run("base/bin/yeto", "init", "first")
     plan = run("base/bin/yeto", "rl", "launch", "--dry-run", "--node-inventory", "first/local.yaml", "--json")

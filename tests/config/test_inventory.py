@@ -188,3 +188,12 @@ def test_a_spare_trainer_with_fewer_cards_is_refused(load):
     with pytest.raises(BadInput, match=r"nodes\.yaml:7: nodes\[2\]\.cards: the spare 'x' has 4, .* trains on 16"):
         load(CLEAN + THIRD + "role: trainer, spare: true}\n")
     assert load(CLEAN + THIRD.replace("cards: 4", "cards: 16") + "role: trainer, spare: true}\n").nodes[2].spare
+
+
+def test_a_count_gives_nodes_named_by_role_and_one_message_for_their_fault(load):
+    text = "defaults: {family: cpu, host_memory_gib: 8}\n"
+    text += "nodes: [{role: trainer, count: 2}, {role: sampler, count: 1}]"
+    assert [node.name for node in load(text).nodes] == ["trainer-0", "trainer-1", "sampler-0"]
+    with pytest.raises(BadInput) as refusal:
+        load(text.replace("count: 2", "count: 50, family: cuda, card: H20"))
+    assert len(str(refusal.value).splitlines()) == 1 and "has no `cards`" in str(refusal.value)

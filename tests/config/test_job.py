@@ -3,6 +3,7 @@ import pytest
 from yeto.config.job_file import job_warnings, load_job
 from yeto.config.text import read_text
 from yeto.errors import BadInput
+from yeto.tasks.dataset import data_files
 
 
 @pytest.fixture
@@ -94,3 +95,18 @@ def test_the_standard_library_still_tells_encodings_apart(tmp_path, encoding):
     """json.detect_encoding is not documented, so nothing else would notice a change."""
     (tmp_path / "text").write_bytes("a: naïve 一".encode(encoding))
     assert read_text(tmp_path / "text", 1) == "a: naïve 一"
+
+
+def test_a_pattern_is_matched_in_a_folder_whose_name_looks_like_one(tmp_path):
+    folder = tmp_path / "exp [1]"
+    folder.mkdir()
+    (folder / "rows.jsonl").touch()
+    (folder / "job.yaml").write_text('model: m\ndata: "*.jsonl"\nreward: exact_number\nsteps: 1\n')
+    assert data_files(load_job(folder / "job.yaml").data) == [folder / "rows.jsonl"]
+
+
+def test_aliases_count_by_their_text_too(tmp_path):
+    options = f"{{a: &a {'x' * 1_000_000}, b: [{'*a, ' * 5000}]}}"
+    (tmp_path / "job.yaml").write_text(f"prompts: {{template_options: {options}}}")
+    with pytest.raises(BadInput, match="MiB of text, with aliases expanded"):
+        load_job(tmp_path / "job.yaml")

@@ -42,7 +42,7 @@ def brief(cards):
 
 
 def test_every_published_sample(shared):
-    samples = sorted(shared.glob("samples/*-smi/*.txt"))
+    samples = sorted([*shared.glob("samples/*-smi/*.txt"), *shared.glob("cases/cards/*-smi/*.txt")])
     assert len(samples) > 30
     for path in samples:
         expected = json.loads(path.with_suffix(".json").read_text())["cards"]
@@ -128,3 +128,20 @@ def test_any_text_gives_cards_or_the_tools_error(tool, text):
         assert read_cards(tool, text)
     except CardToolError as error:
         assert tool in str(error)
+
+
+@given(st.permutations(["NVIDIA L20", "46068", "[N/A]", "00000000:18:00.0", "P0"]), st.integers(0, 3))
+def test_columns_without_a_header_are_found_in_any_order_and_number(columns, missing):
+    kept = [cell for cell in columns if cell not in ["[N/A]", "00000000:18:00.0", "P0"][:missing]]
+    assert brief(read_cards("nvidia-smi", ", ".join(kept))) == [(0, "NVIDIA L20", 46068, None, None)]
+
+
+@pytest.mark.parametrize("error", ["ERR!", "[Unknown Error]", "[GPU requires reset]", "[N/A]"])
+def test_error_text_is_no_name(error):
+    [card] = read_cards("nvidia-smi", f"index, name, memory.total [MiB]\n0, {error}, 46068 MiB")
+    assert (card.name, card.memory_total_mib) == (None, 46068)
+
+
+def test_a_map_without_logic_ids_goes_by_npu_ids():
+    text = "NPU ID  Slot ID  Chip ID  Chip Phy-ID  Chip Name\n0  4  0  4  Ascend950PR\n1  5  0  5  Ascend950PR"
+    assert [(card.index, card.physical_id) for card in read_cards("npu-smi", text)] == [(0, 4), (1, 5)]

@@ -43,14 +43,17 @@ def check(pool, tmp_path):
 def accelerators(pool, tmp_path):
     """n1 has PPUs, and n2 and n3 are one Ascend island."""
     cards.install_packages(tmp_path / "vendor", torch_npu="2.10.0", vllm="0.30.0", vllm_ascend="0.30.0")
+    replies = {"*memory.total*": cards.query_rows(2, "PPU-ZW810E", 98304), "*ecc*": "0, 0\n1, 0"}
     for tool in ("ppu-smi", "nvidia-smi"):
-        cards.install_tool(pool.home("n1") / "bin", tool, {"*memory.total*": cards.query_rows(2, "PPU-ZW810E", 98304)})
+        cards.install_tool(pool.home("n1") / "bin", tool, replies)
     for name in ("n2", "n3"):
         cards.install_tool(pool.home(name) / "bin", "npu-smi", {"info": cards.npu_table(2, first_id=4)})
         cards.install_tool(
             pool.home(name) / "bin", "hccn_tool", {f'"-i "[45]{query}': reply for query, reply in HEALTHY_PORT.items()}
         )
     (tmp_path / "setup.sh").write_text(f"set -eu\necho noise\nexport PYTHONPATH={tmp_path}/vendor\n")
+    # Whether memory may be locked depends on who runs the tests.
+    ppus = {"family": "ppu", "card": "810E", "cards": 2, "fabric": "roce", "skip_checks": "limits"}
     ascend = {
         "role": "sampler",
         "family": "npu",
@@ -60,7 +63,7 @@ def accelerators(pool, tmp_path):
         "setup": f"{tmp_path}/setup.sh",
     }
     yield [
-        {"ssh": "n1", "role": "trainer", "family": "ppu", "card": "810E", "cards": 2, "fabric": "roce"},
+        {"ssh": "n1", "role": "trainer", **ppus},
         {"ssh": "n2", **ascend},
         {"ssh": "n3", **ascend},
     ]
@@ -109,6 +112,10 @@ def test_a_launch_on_cards_starts_torchrun_in_the_islands_environment(pool, neig
         ]
         for name in ("n3", "n2")
     }
+    dry_run = yeto_json("rl", "launch", "--node-inventory", inventory, "--dry-run")
+    [shown] = next(node["workers"] for node in dry_run["nodes"] if node["name"] == "n2")
+    assert [engine["argv"] for engine in shown["engines"]] == [engine["argv"] for engine in plans["n2"]["engines"]]
+    assert dry_run["assumed"] == []
     interface = "eth0" if pool.isolated else "lo"
     assert (
         plans["n3"]["env"].items()
@@ -245,3 +252,24 @@ def test_discover_writes_an_inventory_that_passes_unchanged(pool, accelerators, 
     ]
     assert found == [("ppu", "810E", 2, "trainer"), ("npu", "910B3", 2, "sampler"), ("npu", "Ascend990X", 2, "sampler")]
     assert yeto("nodes", "check", "--node-inventory", tmp_path / "found.yaml", **user).stdout.count(" ok") == 3
+
+
+def test_links_in_state_init_or_without_their_tool_only_warn(pool, check, neighbours):
+    replies = {**HEALTHY_PORT, "*-net_health*": "net health status: Init"}
+    cards.install_tool(pool.home("n1") / "bin", "hccn_tool", replies)
+    (pool.home("n2") / "bin/hccn_tool").unlink()
+    warnings = {node["name"]: " ".join(node["warnings"]) for node in check(neighbours)[1]["nodes"]}
+    assert "in the state Init" in warnings["n1"] and "are not checked" in warnings["n2"]
+
+
+def test_a_firewall_that_opens_only_the_rendezvous_port_is_found(isolated_pool, check):
+    """A routing rule stands for the firewall: n1 cannot reach the ports that n2's kernel picks."""
+    island = [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "trainer"}, {"ssh": "n3", "role": "sampler"}]
+    rules = [*isolated_pool.inside("n1"), servers.program("ip"), "rule"]
+    rule = ["to", "10.77.0.12", "ipproto", "tcp", "dport", "32768-65534", "prohibit"]
+    subprocess.run([*rules, "add", *rule], check=True)
+    try:
+        problems, _ = check(island, status=1)
+    finally:
+        subprocess.run([*rules, "del", *rule], check=True)
+    assert "would hang" in problems["n1"] and "firewall-cmd --zone=trusted --add-source=10.77.0.11" in problems["n1"]

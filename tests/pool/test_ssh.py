@@ -1,5 +1,6 @@
 """SSH as users have it."""
 
+import getpass
 import os
 import shutil
 import subprocess
@@ -119,3 +120,47 @@ def test_when_one_host_does_not_answer_nothing_starts_anywhere(pool, tiny, tmp_p
         and "Traceback" not in refusal
     )
     assert not (pool.home("n1") / "untouched").exists()
+
+
+def test_a_live_master_serves_where_yeto_has_no_key(pool, tmp_path):
+    """As after a login with two factors."""
+    config = tmp_path / "config"
+    keyless = pool.ssh_config.read_text().replace(f"{pool.folder}/id", "/dev/null")
+    config.write_text(f"{keyless}  ControlPath /tmp/{pool.prefix}-%h-%p\n")
+    nodes = [{"ssh": "local", "role": "trainer", "work_dir": str(tmp_path)}, {"ssh": "n2", "role": "sampler"}]
+    inventory = pool.write_inventory(tmp_path / "nodes.yaml", nodes, ssh_config=str(config))
+    check = ["nodes", "check", "--node-inventory", inventory]
+    assert "first run: ssh -MNf n2" in yeto(*check, status=1, prefix=pool.inside("head")).stderr
+
+    ssh = [*pool.inside("head"), "ssh", "-F", config]
+    subprocess.run([*ssh, "-i", pool.folder / "id", "-MNf", "n2"], check=True, stderr=subprocess.DEVNULL)
+    try:
+        yeto(*check, prefix=pool.inside("head"))
+    finally:
+        subprocess.run([*ssh, "-O", "exit", "n2"], check=True, capture_output=True)  # so yeto has left it open
+
+
+def test_a_login_that_asks_for_a_secret_asks_once(pool, tmp_path):
+    """A key's passphrase stands for a password or a code, since the pool's sshd has no PAM."""
+    shutil.copy(pool.folder / "id", tmp_path)
+    subprocess.run(["ssh-keygen", "-q", "-p", "-N", "123456", "-f", tmp_path / "id"], check=True, capture_output=True)
+    config = tmp_path / "config"
+    config.write_text(pool.ssh_config.read_text().replace(f"{pool.folder}/id", f"{tmp_path}/id"))
+    (tmp_path / "ask").write_text(f"#!/bin/sh\necho asked >>{tmp_path}/questions\necho 123456\n")
+    (tmp_path / "ask").chmod(0o755)
+    nodes = [{"ssh": "local", "role": "trainer", "work_dir": str(tmp_path)}, {"ssh": "n2", "role": "sampler"}]
+    inventory = pool.write_inventory(tmp_path / "nodes.yaml", nodes, ssh_config=str(config))
+    asking = {"SSH_ASKPASS": str(tmp_path / "ask"), "SSH_ASKPASS_REQUIRE": "force"}
+    yeto("nodes", "check", "--node-inventory", inventory, prefix=pool.inside("head"), env=asking)
+    assert (tmp_path / "questions").read_text() == "asked\n"
+
+
+def test_a_certificate_logs_in_through_a_jump_host(pool, check_with, tmp_path):
+    for name in ("authority", "user"):
+        servers.write_key(tmp_path / name)
+    sign = ["ssh-keygen", "-q", "-s", tmp_path / "authority", "-I", "ops", "-n", getpass.getuser()]
+    subprocess.run([*sign, tmp_path / "user.pub"], check=True)
+    identity = f"Host n3\n  IdentityFile {tmp_path}/user\n  CertificateFile {tmp_path}/user-cert.pub"
+    with pool.sshd_settings("n3", "AuthorizedKeysFile none", f"TrustedUserCAKeys {tmp_path}/authority.pub"):
+        check_with(identity, {"ssh": "n3"})
+        assert "refused every key" in check_with("", {"ssh": "n3"}, status=1)

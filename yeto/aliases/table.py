@@ -61,6 +61,12 @@ NAMES: dict[str, dict[str, str]] = {
     "yeto.pool.node_calls": {"probe": "inspect"},
     "yeto.pool.pool_state": {"Survey": "PoolState"},
     "yeto.pool.probing": {"Probe": "NodeInfo", "probe": "inspect_node", "probe_arguments": "inspection_arguments"},
+    "yeto.pool.scripts": {
+        "RUN_LABEL": "yeto.pool.containers:RUN_LABEL",
+        "container_arguments": "yeto.pool.containers:container_arguments",
+        "container_script": "yeto.pool.containers:container_script",
+        "remove_containers_script": "yeto.pool.containers:remove_containers_script",
+    },
     "yeto.pool.transports.asyncssh": {"Dialer": "SshConnector"},
     "yeto.report.listing": {"Listed": "RunSummary"},
     "yeto.sampler.image_prompt": {"PicturedPrompt": "ImagePrompt"},

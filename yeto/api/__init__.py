@@ -31,19 +31,26 @@ def launch(
     overrides: Overrides = (),
     detach: bool = False,
     dry_run: bool = False,
+    from_run: str | None = None,
+    skip_checks: Sequence[str] = (),
     progress: Callable[[str], None] = _ignore,
 ) -> dict[str, Any]:
     """Start or resume a run, wait for its end unless `detach` is set, and return its status."""
-    from yeto.api import launching, watching
+    from yeto.api import holding, launching, watching
     from yeto.exchange.journal import Journal
     from yeto.report.status import read_status
 
-    prepared = launching.prepare_launch(node_inventory, job, run, store, override_texts(overrides), progress)
+    prepared = launching.prepare_launch(
+        node_inventory, job, run, store, override_texts(overrides), progress, origin=from_run, skip_checks=skip_checks
+    )
     if dry_run:
         return dict(as_json(launching.describe_launch(prepared)))
-    journal = Journal(launching.start_run(prepared, progress))
-    last_status = read_status(journal) if detach else watching.wait_for_end(journal, progress)
-    return dict(as_json(launching.conclude(journal, last_status, prepared.inventory, progress)))
+    with holding.holding_nodes(prepared, progress, detach=detach) as placed:
+        journal = Journal(launching.start_run(placed, progress), passes_damage=True)
+        with holding.minding(journal, placed, progress):
+            last_status = read_status(journal) if detach else watching.wait_for_end(journal, progress)
+        last_status = launching.conclude(journal, last_status, placed.inventory, progress)
+    return dict(as_json(read_status(journal) if prepared.inventory.provision else last_status))
 
 
 def plan(
@@ -85,7 +92,7 @@ def metrics(
     journal = open_journal(run, store, node_inventory)
     if validation:
         return list(as_json(read_validations(journal.run)))
-    return list(as_json(read_metrics(journal.run, range(1, journal.refresh().trained_steps + 1))))
+    return list(as_json(read_metrics(journal.run, journal.refresh().own_steps)))
 
 
 @outside_event_loop

@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from yeto.config.secrets import without_password
-
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -19,7 +17,7 @@ def json_text(value: Any) -> str:
             return dataclasses.asdict(inner)
         return inner.model_dump() if hasattr(inner, "model_dump") else str(inner)
 
-    return without_password(json.dumps(value, indent=2, default=plain))
+    return json.dumps(value, indent=2, default=plain)
 
 
 def as_json(value: Any) -> Any:

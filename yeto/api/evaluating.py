@@ -28,6 +28,8 @@ from yeto.pool.evaluating import Evaluator
 from yeto.pool.home import cache_folder
 from yeto.pool.launching import new_run_name
 from yeto.pool.preflight import Say
+from yeto.pool.renting import require_own_nodes
+from yeto.pool.slurm import with_allocated_hosts
 from yeto.quant.checkpoint import read_config
 from yeto.quant.convert import requant
 from yeto.quant.quantization_config import stored_format
@@ -44,6 +46,8 @@ def evaluate_model(
     say: Say,
 ) -> dict[str, Any]:
     inventory = load_inventory(Path(node_inventory), needed_roles=["sampler"])
+    require_own_nodes(inventory)
+    inventory = with_allocated_hosts(inventory, say)
     if model:
         overrides = [*overrides, f"model={json.dumps(str(model), ensure_ascii=False)}"]
     job = load_job(Path(job_file or inventory.job), overrides)

@@ -7,21 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from yeto.api.locating import store_address
+from yeto.config.checks import parse_checks
 from yeto.config.inventory import load_inventory
 from yeto.config.job_file import job_warnings, load_job
 from yeto.config.nodes import Inventory
 from yeto.config.schema import NAME_RULE, is_name
+from yeto.config.secrets import MASK
 from yeto.config.store_address import StoreAddress
-from yeto.errors import BadInput, YetoError, quoted
+from yeto.errors import BadInput, YetoError, quoted, some
 from yeto.exchange.journal import Journal
 from yeto.exchange.run import Run
 from yeto.plan.commands import NodeFacts
 from yeto.plan.inputs import Inputs, read_inputs
-from yeto.plan.placement import plan_launch, plan_workers
+from yeto.plan.origins import parse_origin
+from yeto.plan.placement import plan_launch, plan_workers, shown_worker
+from yeto.pool import known_versions
+from yeto.pool.containers import container_arguments
 from yeto.pool.home import cache_folder
 from yeto.pool.launching import Launcher, new_run_name
 from yeto.pool.preflight import Preflight, Say
-from yeto.pool.scripts import container_arguments
 from yeto.pool.stopping import clear_nodes
 from yeto.report.status import Status, read_status
 from yeto.store.opening import with_environment
@@ -33,6 +37,7 @@ class PreparedLaunch:
     inventory: Inventory
     inputs: Inputs
     address: StoreAddress
+    origin: str | None = None
 
 
 def prepare_launch(
@@ -42,17 +47,22 @@ def prepare_launch(
     store: str | None,
     overrides: Sequence[str],
     say: Say,
+    *,
+    origin: str | None = None,
+    skip_checks: Sequence[str] = (),
 ) -> PreparedLaunch:
     """Read and check everything that needs no node and no store."""
     if run is not None and not is_name(run):
         raise BadInput(f"--run {quoted(run)}: a run's name {NAME_RULE}.")
-    inventory = load_inventory(Path(node_inventory))
+    if origin is not None:
+        parse_origin(origin)
+    inventory = load_inventory(Path(node_inventory)).skipping(parse_checks(list(skip_checks)))
     job = load_job(Path(job_file or inventory.job), overrides)
     address = with_environment(store_address(store, inventory))
     inputs = read_inputs(job, inventory, cache_folder() / "censuses")
     for warning in job_warnings(job):
         say(f"warning: {warning}")
-    return PreparedLaunch(run or new_run_name(), inventory, inputs, address)
+    return PreparedLaunch(run or new_run_name(), inventory, inputs, address, origin)
 
 
 def describe_launch(prepared: PreparedLaunch) -> dict[str, Any]:
@@ -60,14 +70,18 @@ def describe_launch(prepared: PreparedLaunch) -> dict[str, Any]:
     inventory = prepared.inventory
     inputs = prepared.inputs
     spec = plan_launch(inventory, inputs)
-    workers = plan_workers(inventory, inputs, spec, {node.name: NodeFacts() for node in inventory.nodes})
+    known_facts = {node.name: known_versions.recall(node) for node in inventory.nodes}
+    workers = plan_workers(inventory, inputs, spec, {name: facts or NodeFacts() for name, facts in known_facts.items()})
+    store = prepared.address.model_dump(exclude_none=True)
+    if prepared.address.credentials_command:
+        store["credentials_command"] = MASK
     nodes = [
         {
             "name": node.name,
             "ssh": node.ssh,
             "container": container_arguments(node),
             "own_variables": sorted(node.env),  # their values may be secrets
-            "workers": [worker.model_dump() for worker in workers[node.name]],
+            "workers": list(map(shown_worker, workers[node.name])),
         }
         for node in inventory.nodes
     ]
@@ -82,8 +96,38 @@ def describe_launch(prepared: PreparedLaunch) -> dict[str, Any]:
         "price_per_hour": sum(node.price_per_hour or 0 for node in inventory.nodes),
         "deferred": inputs.deferred,
         "nodes": nodes,
-        "store": prepared.address.model_dump(exclude_none=True),
+        "store": store,
+        "assumed": _assumptions(prepared, {name for name, facts in known_facts.items() if facts}),
     }
+
+
+def _assumptions(prepared: PreparedLaunch, checked_nodes: set[str]) -> list[str]:
+    """Where the launch may yet differ from the dry run."""
+    vllm_islands = [island for island in prepared.inventory.samplers if island.runs_vllm]
+    vllm_nodes = dict.fromkeys(member.node.name for island in vllm_islands for member in island.members)
+    unchecked = [name for name in vllm_nodes if name not in checked_nodes]
+    assumptions = []
+    if unchecked:
+        assumptions.append(f"that {some(unchecked)} has a current vLLM. After `yeto nodes check`, its own counts")
+    if vllm_islands and not prepared.inputs.config:
+        assumptions.append(
+            "that the model is an MoE, for the samplers' formats. Its config.json is not on this machine"
+        )
+    return assumptions
+
+
+def launcher_for(
+    prepared: PreparedLaunch, say: Say, show_preflight: Callable[[Preflight], None] = lambda _: None
+) -> Launcher:
+    return Launcher(
+        prepared.inventory,
+        prepared.inputs,
+        prepared.address,
+        prepared.name,
+        say,
+        show_preflight,
+        origin=prepared.origin,
+    )
 
 
 def _data_text(inputs: Inputs) -> str:
@@ -99,8 +143,10 @@ def start_run(prepared: PreparedLaunch, say: Say, show_preflight: Callable[[Pref
     inputs = prepared.inputs
     job = inputs.job
     say(f"Run {prepared.name}: {job.model} on {_data_text(inputs)}, for {job.steps} steps. Checking the nodes.")
-    run = Launcher(prepared.inventory, inputs, prepared.address, prepared.name, say, show_preflight).launch()
-    spec = Journal(run).refresh().spec
+    run = launcher_for(prepared, say, show_preflight).launch()
+    spec = Journal(run, passes_damage=True).refresh().spec
+    if prepared.origin and spec.origin:
+        say(f"It starts from the checkpoint of {spec.origin.run} at step {spec.origin.checkpoint.step}.")
     if len({island.format for island in spec.islands if island.format}) > 1:
         say(
             f"The samplers' formats differ. The trainer follows {spec.grid or 'no'} grid, "

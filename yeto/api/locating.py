@@ -43,9 +43,9 @@ def _with_known_access(
 
 
 def open_named_store(url: str | None, inventory_file: str | Path | None) -> Store:
-    inventory = load_inventory(Path(inventory_file)) if inventory_file else None
+    inventory = load_inventory(Path(inventory_file), needs_sizes=False) if inventory_file else None
     return open_store(store_address(url, inventory))
 
 
 def open_journal(run: str | None, url: str | None, inventory_file: str | Path | None) -> Journal:
-    return Journal(find_run(open_named_store(url, inventory_file), run))
+    return Journal(find_run(open_named_store(url, inventory_file), run), passes_damage=True)

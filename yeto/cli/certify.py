@@ -43,7 +43,7 @@ def _outcome(journal: "Journal", inventory: "Inventory") -> dict[str, Any]:
     samplers = [island for island in status.islands if island.role == "sampler" and island.nodes]
     checks = {
         "the trainer took every step": status.state == "finished",
-        "the weights moved": any(record["actor/grad_norm"] for record in metrics),
+        "the weights moved": any(record.get("actor/grad_norm") for record in metrics),
         "each engine loaded, changed weights and passed the probe": all(sampler.release for sampler in samplers),
         "nothing had to be restarted": not any(island.restarts for island in status.islands),
         "a checkpoint was saved": status.checkpoint is not None,
@@ -82,9 +82,13 @@ def certify(
     from yeto.pool.home import cache_folder
     from yeto.pool.launching import Launcher, new_run_name
     from yeto.pool.preflight import Preflight
+    from yeto.pool.renting import require_own_nodes
+    from yeto.pool.slurm import with_allocated_hosts
     from yeto.store.opening import with_environment
 
     inventory = load_inventory(node_inventory)
+    require_own_nodes(inventory)
+    inventory = with_allocated_hosts(inventory, say)
     address = with_environment(store_address(store, inventory))
     nodes = [node.model_dump(include=set(_SHARED_KEYS)) for node in inventory.nodes]
     report: dict[str, Any] = {

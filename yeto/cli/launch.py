@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from yeto.cli.options import InventoryOption, JobOption, SetOption, StoreOption
+from yeto.cli.options import InventoryOption, JobOption, SetOption, SkipCheckOption, StoreOption
 from yeto.cli.output import JsonOption, print_json, say, show, size
 
 if TYPE_CHECKING:
@@ -25,29 +25,39 @@ def launch(
         bool, typer.Option("--dry-run", help="Print what would run, without connecting to a node or the store.")
     ] = False,
     as_json: JsonOption = False,
+    origin: Annotated[
+        str | None, typer.Option("--from", metavar="RUN[:STEP]", help="Start a new run from that run's checkpoint.")
+    ] = None,
+    skip_checks: SkipCheckOption = None,
 ) -> None:
     """Check the nodes, start a run, and follow it to its end.
 
     Example: yeto rl launch --node-inventory inventories/local.yaml --set steps=4
     """
-    from yeto.api import launching
+    from yeto.api import holding, launching
     from yeto.cli.watch import follow, how_to_go_on
     from yeto.exchange.journal import Journal
     from yeto.report.status import read_status
 
-    prepared = launching.prepare_launch(node_inventory, job, run, store, overrides or (), say)
+    prepared = launching.prepare_launch(
+        node_inventory, job, run, store, overrides or (), say, origin=origin, skip_checks=skip_checks or ()
+    )
     if dry_run:
         _show_dry_run(launching.describe_launch(prepared), as_json)
         return
 
-    journal = Journal(launching.start_run(prepared, say, _show_preflight))
     tell = say if as_json else show
-    try:
-        status = read_status(journal) if detach else follow(journal, tell)
-    except KeyboardInterrupt:
-        say("\n" + how_to_go_on(journal.run))
-        raise
-    status = launching.conclude(journal, status, prepared.inventory, say)
+    with holding.holding_nodes(prepared, say, detach=detach) as placed:
+        journal = Journal(launching.start_run(placed, say, _show_preflight), passes_damage=True)
+        try:
+            with holding.minding(journal, placed, say):
+                status = read_status(journal) if detach else follow(journal, tell)
+        except KeyboardInterrupt:
+            say("\n" + how_to_go_on(journal.run))
+            raise
+        status = launching.conclude(journal, status, placed.inventory, say)
+    if prepared.inventory.provision:
+        status = read_status(journal)
     if status.has_ended:
         tell(f"The run {status.run} has {status.state} at step {status.step}.")
     else:

@@ -12,6 +12,7 @@ import typer
 from yeto import __version__
 from yeto.cli import certify, eval, init, launch, nodes, plan, quant, reports, results, runs, store
 from yeto.cli.output import print_json, say
+from yeto.config.secrets import without_password
 from yeto.errors import YetoError
 
 INTERRUPTED = 130
@@ -50,6 +51,7 @@ def _options(
 
 
 def _refuse(message: str, status: int) -> NoReturn:
+    message = without_password(message)
     if "--json" in sys.argv[1:]:
         print_json({"ok": False, "error": message})
     say(f"error: {message}")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from yeto.cli.options import InventoryOption, MaybeInventory, StoreOption
+from yeto.cli.options import InventoryOption, MaybeInventory, SkipCheckOption, StoreOption
 from yeto.cli.output import JsonOption, print_json, say, show, table
 from yeto.cli.views import preflight_text
 from yeto.errors import BadInput, quoted, some
@@ -29,17 +29,19 @@ def check(
     offline: Annotated[bool, typer.Option("--offline", help="Validate the inventory alone.")] = False,
     deep: Annotated[bool, typer.Option("--deep", help="Also run an all-reduce on each island's cards.")] = False,
     as_json: JsonOption = False,
+    skip_checks: SkipCheckOption = None,
 ) -> None:
     """Check that every node is as the inventory says, and ready for a run.
 
     Example: yeto nodes check --node-inventory nodes.yaml --deep
     """
     from yeto.api.locating import store_address
+    from yeto.config.checks import parse_checks
     from yeto.config.inventory import load_inventory
 
     if offline and deep:
         raise BadInput("--deep uses the nodes, and --offline connects to none. Give one of the two.")
-    inventory = load_inventory(node_inventory)
+    inventory = load_inventory(node_inventory).skipping(parse_checks(skip_checks or []))
     if offline:
         islands = [
             {"name": island.name, "role": island.role, "nodes": [m.node.name for m in island.members]}
@@ -66,6 +68,7 @@ def check(
             "name": name,
             "ok": not report.problems,
             "problems": report.problems,
+            "failed_checks": list(dict.fromkeys(report.failed_checks)),
             "warnings": report.warnings,
             "cards": report.cards,
         }

@@ -25,4 +25,7 @@ JobOption = Annotated[
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a job key by its dotted path.")
 ]
+SkipCheckOption = Annotated[
+    list[str] | None, typer.Option("--skip-check", metavar="NAME", help="Pass over one of the preflight's checks.")
+]
 RunArgument = Annotated[str | None, typer.Argument(metavar="[RUN]", help="The run's name. The default is the latest.")]

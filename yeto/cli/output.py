@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from yeto.api.calling import json_text
-from yeto.config.secrets import without_password
+from yeto.config.secrets import without_url_logins
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else on stdout.")]
 _PLAIN_PROGRESS_EVERY_S = 10
@@ -20,12 +20,12 @@ def printable(text: str) -> str:
     return re.sub(
         r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]",
         lambda found: ascii(found[0])[1:-1],
-        without_password(text),
+        text,
     )
 
 
 def say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    print(printable(without_url_logins(text)), file=sys.stderr, flush=True)
 
 
 def show(text: str) -> None:

@@ -16,21 +16,30 @@ app = typer.Typer()
 @app.command()
 def report(
     runs: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="The default is the latest.")] = None,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("report.html"),
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The default is report.html, or report.zip.")
+    ] = None,
     store: StoreOption = None,
     node_inventory: MaybeInventory = None,
     as_json: JsonOption = False,
+    bundle: Annotated[bool, typer.Option("--bundle", help="Write a zip file for a bug report instead.")] = False,
 ) -> None:
     """Write one HTML file of charts, faults and answers, which works offline. Several runs overlay.
 
     Example: yeto rl report first second -o compared.html
     """
     from yeto.api.locating import open_journal
+    from yeto.config.inventory import load_inventory
+    from yeto.report.bundle import write_bundle
     from yeto.report.page import render_page
 
     names: list[str | None] = [*dict.fromkeys(runs)] if runs else [None]
     journals = [open_journal(name, store, node_inventory) for name in names]
-    output.write_text(render_page(journals), encoding="utf-8")
+    output = output or Path("report.zip" if bundle else "report.html")
+    if bundle:
+        write_bundle(journals, output, load_inventory(node_inventory, needs_sizes=False) if node_inventory else None)
+    else:
+        output.write_text(render_page(journals), encoding="utf-8")
     if as_json:
         print_json({"path": output, "runs": [journal.run.name for journal in journals]})
     else:

@@ -95,6 +95,7 @@ def audit(
     store: StoreOption = None,
     node_inventory: MaybeInventory = None,
     as_json: JsonOption = False,
+    deep: Annotated[bool, typer.Option("--deep", help="Also check every stored byte against its digest.")] = False,
 ) -> None:
     """Check that no prompt is lost or repeated and no release is bad, and list the recoveries.
 
@@ -103,7 +104,7 @@ def audit(
     from yeto.api.locating import open_journal
     from yeto.report.audit import audit_run
 
-    result = audit_run(open_journal(run, store, node_inventory))
+    result = audit_run(open_journal(run, store, node_inventory), deep=deep)
     if as_json:
         print_json(result)
         raise typer.Exit(0 if result.ok else 1)
@@ -123,6 +124,8 @@ def audit(
     ]
     if rows:
         show(table(("WHEN", "SECONDS LOST", "ACTION", "WHY", "WHAT"), rows))
+    for note in result.notes:
+        show(f"note: {note}")
     if not result.ok:
         raise YetoError("\n".join(["The audit failed.", *result.problems]))
 

@@ -73,6 +73,9 @@ def list_(store: StoreOption = None, node_inventory: MaybeInventory = None, as_j
         print_json(runs)
     else:
         show(table(("RUN", "STATE", "STEP", "REWARD", "LAUNCHED", "MODEL"), rows))
+        for summary in runs:
+            if summary.problem:
+                say(f"warning: {summary.problem.splitlines()[0]}")
 
 
 @app.command()
@@ -151,19 +154,24 @@ def prune(
     Example: yeto rl prune my-run --all --yes
     """
     from yeto.api.locating import open_journal
-    from yeto.report.pruning import removable, remove
+    from yeto.report.pruning import mount_of, mounted_checkpoints, removable, remove, remove_mounted
 
     if everything and run is None:
         raise BadInput("--all removes a whole run, so name it: yeto rl prune RUN --all")
     journal = open_journal(run, store, node_inventory)
     objects = removable(journal, everything=everything)
-    total = sum(listed.size for listed in objects)
-    if objects and not as_json:
-        show(table(("KEY", "SIZE"), ((listed.key, size(listed.size)) for listed in objects)))
+    mount = mount_of(journal) if everything else None
+    mounted = mounted_checkpoints(journal) if mount else []
+    if mount and not mounted and journal.state.checkpoints:
+        say(f"warning: this machine does not see the run's checkpoints under {mount}. Remove them there by hand.")
+    sizes = dict(objects) | {f"{mount}/{listed.key}": listed.size for listed in mounted}
+    total = sum(sizes.values())
+    if sizes and not as_json:
+        show(table(("KEY", "SIZE"), ((key, size(byte_count)) for key, byte_count in sizes.items())))
+    if yes:
+        remove_mounted(journal, mounted)
     aborted = remove(journal, objects) if yes else 0
     if as_json:
-        print_json(
-            {"removed": yes, "bytes": total, "keys": [listed.key for listed in objects], "aborted_uploads": aborted}
-        )
+        print_json({"removed": yes, "bytes": total, "keys": list(sizes), "aborted_uploads": aborted})
     else:
-        say(f"{'Removed' if yes else 'With --yes, this removes'} {len(objects)} objects, {size(total)}.")
+        say(f"{'Removed' if yes else 'With --yes, this removes'} {len(sizes)} objects, {size(total)}.")

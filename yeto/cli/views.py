@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from yeto.cli.output import duration, figure, size, table
+from yeto.errors import some
 
 if TYPE_CHECKING:
     from yeto.exchange.metrics import Metrics
@@ -109,7 +110,7 @@ def status_text(status: "Status") -> str:
     lines += ["", table(header, (_island_row(island, status.grid) for island in islands[:_SHOWN_ISLANDS]))]
     if len(islands) > _SHOWN_ISLANDS:
         lines.append(f"and {len(islands) - _SHOWN_ISLANDS} more, which --json lists")
-    notes = [*_weight_changes(status.islands), status.limit]
+    notes = [*_weight_changes(status.islands), status.limit, status.idle_nodes]
     notes += [*(f"warning: {warning}" for warning in status.warnings), status.reason]
     if status.dropped:
         notes.append(f"{status.dropped} prompts were dropped or filtered; `yeto rl logs` has the drops' reasons.")
@@ -155,7 +156,11 @@ def preflight_text(pool: "PoolState") -> str:
             map(_row, pool.reports.values()),
         )
     ]
-    lines += [f"warning: {name}: {warning}" for name, report in pool.reports.items() for warning in report.warnings]
+    nodes_by_warning: dict[str, list[str]] = {}
+    for name, report in pool.reports.items():
+        for warning in report.warnings:
+            nodes_by_warning.setdefault(warning, []).append(name)
+    lines += [f"warning: {some(names)}: {warning}" for warning, names in nodes_by_warning.items()]
     for island, rate in pool.bandwidths.items():
         lines.append(
             f"{island}: the all-reduce is right"

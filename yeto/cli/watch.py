@@ -1,6 +1,7 @@
 """Follows a run until it ends."""
 
 import contextlib
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -48,8 +49,9 @@ def follow(journal: Journal, tell: Callable[[str], None]) -> Status:
             for record in read_metrics(
                 journal.run, range((status.step if shown is None else shown) + 1, status.step + 1)
             ):
-                line = progress_text(replace(status, step=int(record["step"] or 0), reward=record["reward/mean"]))
-                tell(line + ("" if record["rollout_corr/kl"] is None else f"  kl {record['rollout_corr/kl']:.3f}"))
+                line = progress_text(replace(status, step=int(record["step"] or 0), reward=record.get("reward/mean")))
+                kl = record.get("rollout_corr/kl")
+                tell(line if kl is None else f"{line}  kl {kl:.3f}")
             shown = status.step
             news = [*map(validation_text, status.validation), *status.excluded.values()]
             if status.last_fault and not status.has_ended and str(status.last_fault) not in told:
@@ -58,6 +60,11 @@ def follow(journal: Journal, tell: Callable[[str], None]) -> Status:
             for line in [line for line in dict.fromkeys(news) if line not in told]:
                 told.add(line)
                 tell(line)
+            for warning in status.warnings:
+                kind = re.sub(r"[\d.]+", "", warning)  # its figures change with every step
+                if kind not in told:
+                    told.add(kind)
+                    say(f"warning: {warning}")
             doing = status.state + (f": waiting for {status.waiting_for}" if status.waiting_for else "")
             if draw:
                 draw(f"{progress_text(status)}  {doing}")

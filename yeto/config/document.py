@@ -17,6 +17,7 @@ from yeto.errors import BadInput, quoted
 MAX_MIB = 2
 MAX_DEPTH = 16
 MAX_VALUES = 100_000
+MAX_CHARACTERS = 8 << 20
 USERS_OWN_KEYS = ("env", "reward", "template_options", "image_options")
 """Below these, keys are the user's names and not yeto's, so their spelling matters."""
 _MAX_FAULTS_SHOWN = 50
@@ -73,14 +74,16 @@ class _Builder:
     def __init__(self, document: Document, events: Iterator[Any]) -> None:
         self.document = document
         self.events = events
-        self.anchors: dict[str, tuple[Any, int]] = {}
+        self.anchors: dict[str, tuple[Any, int, int]] = {}
         self.count = 0
+        self.characters = 0
 
     def refusal(self, event: Any, message: str) -> BadInput:
         return BadInput(f"{self.document.source}:{event.start_mark.line + 1}: {message}")
 
     def value(self, event: Any, place: Place) -> Any:
         before = self.count
+        characters_before = self.characters
         self.count += 1
         value: Any
         if len(place) > MAX_DEPTH:
@@ -88,12 +91,14 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise self.refusal(event, f"*{event.anchor} has no anchor before it. Define it, or quote the value.")
-            value, size = self.anchors[event.anchor]
+            value, size, characters = self.anchors[event.anchor]
             self.count += size
+            self.characters += characters
         elif event.tag not in (None, "!") and not re.search(r":(str|int|float|bool|seq|map)$", event.tag):
             raise self.refusal(event, f"the tag {quoted(event.tag)} is not supported. Quote the value.")
         elif isinstance(event, yaml.ScalarEvent):
             value = None if not event.style and event.value in ("", "~", "null", "Null", "NULL") else event.value
+            self.characters += len(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []
             while not isinstance(item := next(self.events), yaml.SequenceEndEvent):
@@ -103,8 +108,10 @@ class _Builder:
             value = self.mapping(place)
         if self.count > MAX_VALUES:
             raise self.refusal(event, f"more than {MAX_VALUES:,} values, with aliases expanded. Use fewer.")
+        if self.characters > MAX_CHARACTERS:
+            raise self.refusal(event, f"more than {MAX_CHARACTERS >> 20} MiB of text, with aliases expanded. Use less.")
         if event.anchor and not isinstance(event, yaml.AliasEvent):
-            self.anchors[event.anchor] = value, self.count - before
+            self.anchors[event.anchor] = value, self.count - before, self.characters - characters_before
         return value
 
     def mapping(self, place: Place) -> dict[str, Any]:
@@ -115,6 +122,7 @@ class _Builder:
             if not isinstance(event, yaml.ScalarEvent):
                 raise self.refusal(event, "a key must be plain text. Quote a value that starts with a bracket.")
             key = event.value
+            self.characters += len(key)
             line = event.start_mark.line + 1  # type: ignore[union-attr]
             inner = (*place, plain_key(key))
             identity = key if set(place) & set(USERS_OWN_KEYS) else plain_key(key)

@@ -1,21 +1,24 @@
 """Reads an inventory, and finds all of its faults at once."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from yeto.config.document import Document, Place, load_mapping
 from yeto.config.engine import Engine
 from yeto.config.inventory_file import InventoryFile, NodeEntry, Role
-from yeto.config.nodes import Inventory, Island, Member, Node
+from yeto.config.nodes import Inventory, Island, Member, Node, Source
 from yeto.config.schema import beside, plain_keys, validate
+from yeto.config.slurm_sizes import allocated_cards, allocated_memory_gib
 from yeto.config.ssh_target import parse_target
 from yeto.errors import suggestion
 from yeto.hardware.catalog import Card, Catalog
 
+MAX_SUPPLIED_NODES = 4096
 _HOW_TO_GIVE = {
-    "ssh": "[USER@]HOST[:PORT], or `local`",
+    "ssh": "[USER@]HOST[:PORT], or `local`, or a `count` of nodes from Slurm",
     "family": "ppu, npu, cuda or cpu",
     "host_memory_gib": "the node's main memory in GiB",
     "role": "trainer or sampler, or use `split`",
@@ -33,6 +36,7 @@ class _NodeDraft:
     place: Place
     entry: NodeEntry
     faulty: set[str]
+    source: Source | None = None
 
     def fault(self, key: str, message: str, *inner: str | int) -> None:
         inherited = not self.document.has((*self.place, key)) and self.document.has(("defaults", key))
@@ -42,26 +46,32 @@ class _NodeDraft:
     def require(self, *keys: str) -> None:
         for key in keys:
             if getattr(self.entry, key) is None and key not in self.faulty:
-                who = f"node {self.entry.name!r}" if self.entry.name else "this node"
+                # The copies of a counted entry share one message.
+                who = f"node {self.entry.name!r}" if self.entry.name and not self.source else "this node"
                 self.document.fault((*self.place, key), f"{who} has no `{key}`. Give {_HOW_TO_GIVE[key]}.")
 
     def change(self, **values: Any) -> None:
         self.entry = self.entry.model_copy(update=values)
 
 
-def load_inventory(path: Path, *, needed_roles: Sequence[Role] = ("trainer", "sampler")) -> Inventory:
+def load_inventory(
+    path: Path, *, needed_roles: Sequence[Role] = ("trainer", "sampler"), needs_sizes: bool = True
+) -> Inventory:
+    """Without `needs_sizes`, an inventory that leaves its nodes' sizes to Slurm can be read outside a job too."""
     document = load_mapping(path)
     file, faulty = validate(InventoryFile, document.root, document)
     assert file is not None  # no key is required
     catalog = Catalog(Card(card.name, card.family, card.hbm_gib, card.names, card.tflops) for card in file.cards)
-    drafts = _drafts(file, document)
+    entries = _drafts(file, document)
+    drafts = _with_counts_expanded(entries, file, needs_sizes)
+    _check_renting(file, drafts, document)
     for draft in drafts:
         _check_keys(draft)
         _check_card(draft, catalog)
         _check_split(draft)
     _check_repeats(drafts)
     islands = _islands(drafts)
-    unsure = "nodes" in faulty or len(drafts) < len(file.nodes) or any({"role", "split"} & d.faulty for d in drafts)
+    unsure = "nodes" in faulty or len(entries) < len(file.nodes) or any({"role", "split"} & d.faulty for d in drafts)
     for island in islands:
         island.members.sort(key=lambda member: member.node.spare)
         _check_spares(island, drafts)
@@ -80,6 +90,8 @@ def load_inventory(path: Path, *, needed_roles: Sequence[Role] = ("trainer", "sa
         job=beside(path, file.job),
         wheelhouse=beside(path, file.wheelhouse) if file.wheelhouse else None,
         ssh_config=beside(path, file.ssh_config) if file.ssh_config else None,
+        provision=file.provision,
+        release=file.release,
     )
 
 
@@ -111,6 +123,56 @@ def _drafts(file: InventoryFile, document: Document) -> list[_NodeDraft]:
     return drafts
 
 
+def _with_counts_expanded(entries: list[_NodeDraft], file: InventoryFile, needs_sizes: bool) -> list[_NodeDraft]:
+    """Their names do not depend on the machines, so a run can be resumed on others."""
+    source: Source = "rented" if file.provision else "slurm"
+    numbers = Counter[str]()
+    drafts = []
+    for draft in entries:
+        entry = draft.entry
+        if entry.ssh and entry.count:
+            draft.fault("count", "a node with `ssh` is one machine. Remove one of the two.")
+        if "count" in draft.faulty and not entry.ssh:
+            draft.faulty.add("ssh")
+        if entry.ssh or "ssh" in draft.faulty or not (entry.count or file.provision):
+            drafts.append(draft)
+            continue
+        if sum(numbers.values()) + (entry.count or 1) > MAX_SUPPLIED_NODES:
+            draft.fault("count", f"that makes more than {MAX_SUPPLIED_NODES:,} nodes. Use fewer.")
+            draft.document.refuse_if_faulty()
+        if source == "slurm":
+            _fit_to_slurm(draft, needs_sizes)
+        prefix = entry.name or entry.role or "node"
+        for _ in range(entry.count or 1):
+            drafts.append(replace(draft, source=source))
+            drafts[-1].change(name=f"{prefix}-{numbers[prefix]}", ssh=f"{{{source}}}", count=None)
+            numbers[prefix] += 1
+    return drafts
+
+
+def _fit_to_slurm(draft: _NodeDraft, needs_sizes: bool) -> None:
+    entry = draft.entry
+    if entry.runtime != "host":
+        draft.fault(
+            "runtime", "a container would not be held to a Slurm job's cards or its end. Use `setup` or `python`."
+        )
+    cards = entry.cards or (None if entry.family == "cpu" else allocated_cards())
+    memory = entry.host_memory_gib or allocated_memory_gib()
+    if not needs_sizes:
+        cards = cards or 256
+        memory = memory or 1
+    draft.change(cards=cards, host_memory_gib=memory)
+
+
+def _check_renting(file: InventoryFile, drafts: list[_NodeDraft], document: Document) -> None:
+    if file.provision and not file.release:
+        document.fault(("provision",), "nothing would give these nodes back. Add a `release` command.")
+    elif file.release and not file.provision:
+        document.fault(("release",), "there is no `provision` command. Add one, or remove this.")
+    elif file.provision and not any(draft.source for draft in drafts):
+        document.fault(("provision",), "every node has `ssh`, so none is rented. Give `count` in its place.")
+
+
 def _not_applicable(entry: NodeEntry, family: str | None, role: Role | None) -> list[str]:
     """Defaults that are meant for other kinds of node."""
     keys = []
@@ -126,6 +188,10 @@ def _not_applicable(entry: NodeEntry, family: str | None, role: Role | None) -> 
         keys += ["image", "mounts", "container_args"]
     if entry.ssh == "local":
         keys.append("jump")
+    if entry.ssh:
+        keys.append("count")
+    if entry.count:
+        keys.append("ssh")
     return keys
 
 
@@ -206,7 +272,7 @@ def _check_repeats(drafts: list[_NodeDraft]) -> None:
         if first is not draft:
             line = draft.document.line(first.place)
             draft.fault("name", f"the name {name!r} is repeated, first on line {line}. Give each node its own.")
-        if ssh and ssh != "local":
+        if ssh and ssh != "local" and not draft.source:
             target = parse_target(ssh)
             machine = (target.host.lower(), target.port or 22, draft.entry.jump)
             first = targets.setdefault(machine, draft)
@@ -222,7 +288,7 @@ def _islands(drafts: list[_NodeDraft]) -> list[Island]:
     for draft in drafts:
         if not draft.entry.role and not draft.entry.split:
             continue
-        node = Node.model_construct(**{**dict(draft.entry), "cards": draft.entry.cards or 1})
+        node = Node.model_construct(**{**dict(draft.entry), "cards": draft.entry.cards or 1, "source": draft.source})
         several = sum(share.role == "sampler" for share in node.shares) > 1
         for slot, share in enumerate(node.shares):
             key = "split" if node.split else "island"

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from yeto.config.checks import Check
 from yeto.config.engine import Engine
 from yeto.config.job import Format
 from yeto.config.schema import AnyCase, OneOrMany, Section, Text, Variables, matching
@@ -49,7 +50,11 @@ class NodeEntry(Section):
     name: Name | None = None
     """The node's name in reports. The default is its host."""
     ssh: Annotated[Text, AfterValidator(_target)] | None = None
-    """Required. `[USER@]HOST[:PORT]`, an alias from your SSH config, or `local`."""
+    """Required, unless `count` is given. `[USER@]HOST[:PORT]`, an alias from your SSH config, or `local`."""
+    count: int | None = Field(default=None, ge=1, le=4096)
+    """So many nodes of this kind, from [a Slurm allocation or from `provision`](sites.md)."""
+    transport: Annotated[Literal["auto", "builtin", "system"], AnyCase] = "auto"
+    """Whose SSH client connects: yeto's own, or the system's `ssh`. `auto` goes by your SSH config."""
     role: Annotated[Role, AnyCase] | None = None
     """`trainer` or `sampler`. Required, unless `split` is given."""
     family: Annotated[Family, AnyCase] | None = None
@@ -92,6 +97,8 @@ class NodeEntry(Section):
     """`/HOST[:/CONTAINER][:ro]` for each folder that the container needs."""
     container_args: Annotated[tuple[Text, ...], OneOrMany] = ()
     """More arguments for `docker run` or `podman run`."""
+    container_user: Annotated[Literal["image", "login"], AnyCase] = "image"
+    """Whom the container runs as: the image's own user, or `login` for your account and its groups."""
     python: Text | None = None
     """The interpreter. The default is `python3`, or yeto's own on `local`."""
     setup: Text | None = None
@@ -103,7 +110,9 @@ class NodeEntry(Section):
     price_per_hour: float | None = Field(default=None, ge=0)
     """What the node costs. `plan` and `status` add the prices up."""
     store: StoreAccess | None = None
-    """This node's `endpoint`, `region` or `credentials_file` for the store."""
+    """This node's own [settings for the store](stores.md), such as `endpoint` or `credentials_file`."""
+    skip_checks: Annotated[tuple[Annotated[Check, AnyCase], ...], OneOrMany] = ()
+    """Names of [the preflight's checks](#the-preflight) that are passed over on this node."""
 
 
 class CardEntry(Section):
@@ -127,7 +136,7 @@ class InventoryFile(Section):
     defaults: dict[str, Any] = Field(default_factory=dict)
     """Values for each node key that a node leaves out. `env`, `store` and `engine` are merged key by key."""
     store: StoreAddress | None = None
-    """A URL, or a mapping of `url`, `endpoint`, `region` and `credentials_file`."""
+    """A URL, or a mapping of `url` and [its settings](stores.md)."""
     job: Text = "job.yaml"
     """The job file that `--job` defaults to."""
     cards: tuple[CardEntry, ...] = ()
@@ -136,3 +145,7 @@ class InventoryFile(Section):
     """A folder of wheels for nodes that lack yeto's light dependencies, in place of a download."""
     ssh_config: Text | None = None
     """An SSH config file to read in place of `~/.ssh/config`."""
+    provision: str | None = None
+    """A shell command that [rents nodes](sites.md#rented-nodes), and prints an SSH target for each."""
+    release: str | None = None
+    """A shell command that gives them back."""

@@ -79,6 +79,8 @@ class Rollout(Section):
     """The time limit of one call of the reward."""
     reward_workers: int = Field(default=32, ge=1, le=1024)
     """The most processes that a sampler node starts for the rewards of one folder, and as many for its tools."""
+    reward_memory_gib: float | None = Field(default=None, ge=0, le=1 << 20)
+    """The memory of each process of a reward or a tool. The default is a quarter of the node's, and 0 is no limit."""
 
 
 class Prompts(Section):
@@ -192,6 +194,8 @@ class Faults(Section):
     """A node without a heartbeat for so long is lost. Cards are checked twice in that time."""
     shrink: bool = False
     """Let the trainer go on with fewer nodes when no spare is left, if the plan still fits."""
+    hold_s: float = Field(default=1800, ge=1)
+    """How long workers keep their cards while the store is in trouble. They start again once it is back."""
 
 
 class Job(Section):
@@ -201,7 +205,7 @@ class Job(Section):
     }
 
     model: Text
-    """A Hugging Face hub name, or a folder."""
+    """A Hugging Face hub name, `modelscope:ORG/NAME`, or a folder."""
     data: Files
     """JSON Lines, JSON, CSV or parquet: a file, a glob, or a list of them."""
     reward: Annotated[

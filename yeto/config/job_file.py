@@ -1,6 +1,5 @@
 """Reads a job file: applies overrides, refuses keys that conflict, and makes its paths absolute."""
 
-import glob
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from yeto.config.algorithm import Algorithm
 from yeto.config.document import USERS_OWN_KEYS, Document, load_mapping, parse_yaml, plain_key
 from yeto.config.job import Job
-from yeto.config.schema import beside, plain_keys, validate
+from yeto.config.schema import beside, matching_paths, plain_keys, validate
 from yeto.errors import BadInput, quoted
 from yeto.user_code import is_module_name
 
@@ -69,7 +68,7 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
 
 
 def _exists(path: Path) -> bool:
-    return path.exists() or bool(glob.glob(str(path)))
+    return path.exists() or bool(matching_paths(str(path)))
 
 
 class _Paths:

@@ -2,15 +2,20 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from yeto.config.checks import Check
 from yeto.config.engine import Engine
 from yeto.config.inventory_file import CardShare, NodeEntry, Role
 from yeto.config.job import Format
+from yeto.config.secrets import MASK, masked_arguments
 from yeto.config.store_address import StoreAddress
 from yeto.hardware.catalog import Catalog, Family
+
+Source = Literal["slurm", "rented"]
 
 
 def slug(name: str) -> str:
@@ -21,9 +26,15 @@ def slug(name: str) -> str:
     return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-def _masked(value: Any) -> Any:
+def _masked(value: Any, key: str = "") -> Any:
+    if key == "env":
+        return dict.fromkeys(value, MASK)
+    if key in ("container_args", "args"):
+        return masked_arguments(value)
+    if key == "credentials_command":
+        return value and MASK
     if isinstance(value, dict):
-        return {key: dict.fromkeys(inner, "***") if key == "env" else _masked(inner) for key, inner in value.items()}
+        return {name: _masked(inner, name) for name, inner in value.items()}
     return [_masked(inner) for inner in value] if isinstance(value, list) else value
 
 
@@ -33,17 +44,30 @@ class Node(NodeEntry):
     family: Family
     cards: int
     host_memory_gib: float
+    source: Source | None = None
+    """Who supplies the machine. Until that is done, `ssh` is this word in braces."""
 
     @property
     def is_local(self) -> bool:
         return self.ssh == "local"
 
     def without_secrets(self) -> dict[str, Any]:
-        """A variable's value may be one, and so may a container's argument."""
+        """A variable's value may be one, and so may an argument or a command."""
         shown: dict[str, Any] = _masked(self.model_dump(mode="json"))
-        return shown | {
-            "container_args": [re.sub(r"(?s)([A-Z_]{2,}=).*", r"\1***", argument) for argument in self.container_args]
-        }
+        return shown
+
+    @property
+    def used_cards(self) -> list[int]:
+        return sorted(card for share in self.shares for card in share.cards)
+
+    @property
+    def passes_some_cards(self) -> bool:
+        """An NPU serves only one container, so ours gets no more than it uses."""
+        return self.family == "npu" and self.runtime != "host" and len(self.used_cards) < self.cards
+
+    def runtime_index(self, card: int) -> int:
+        """A container counts the cards that it was given from 0."""
+        return self.used_cards.index(card) if self.passes_some_cards else card
 
     def engine_of(self, share: CardShare) -> Engine:
         return (share.engine or self.engine or Engine()) if share.role == "sampler" else Engine()
@@ -97,6 +121,28 @@ class Inventory:
     job: Path
     wheelhouse: Path | None
     ssh_config: Path | None
+    provision: str | None = None
+    release: str | None = None
+
+    def with_nodes_changed(self, change: Callable[[Node], Node]) -> "Inventory":
+        nodes = {node.name: change(node) for node in self.nodes}
+        islands = [
+            replace(island, members=[replace(member, node=nodes[member.node.name]) for member in island.members])
+            for island in self.islands
+        ]
+        return replace(self, nodes=list(nodes.values()), islands=islands)
+
+    def skipping(self, checks: Sequence[Check]) -> "Inventory":
+        return self.with_nodes_changed(
+            lambda node: node.model_copy(update={"skip_checks": (*node.skip_checks, *checks)})
+        )
+
+    def supplied_by(self, source: Source) -> list[Node]:
+        return [node for node in self.nodes if node.source == source]
+
+    def with_hosts(self, hosts: dict[str, str]) -> "Inventory":
+        """`hosts` are by the nodes' names."""
+        return self.with_nodes_changed(lambda node: node.model_copy(update={"ssh": hosts.get(node.name, node.ssh)}))
 
     @property
     def trainer(self) -> Island:

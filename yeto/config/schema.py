@@ -1,5 +1,6 @@
 """Strict models over a document, with every fault worded for its author."""
 
+import glob
 import json
 import re
 import shlex
@@ -186,3 +187,10 @@ def beside(file: Path, path: str) -> Path:
         return (file.parent / Path(path).expanduser()).resolve()
     except RuntimeError:  # `~name` of no user, or a loop of links
         return file.parent.absolute() / path
+
+
+def matching_paths(pattern: str) -> list[str]:
+    """Folders that exist are taken as they are written, so that one named `exp [1]` is no pattern."""
+    path = Path(pattern)
+    folder = next((parent for parent in path.parents if parent.is_dir()), Path())
+    return sorted(glob.glob(str(Path(glob.escape(str(folder))) / path.relative_to(folder)), recursive=True))

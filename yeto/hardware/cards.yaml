@@ -12,6 +12,9 @@
   hbm_gib: 64
   tflops: 354
   names: [Ascend910_9391, Ascend910_9392, Ascend910_9381, Ascend910_9382, Ascend910_9372, Ascend910_9362]
+# Each 950 also comes with less memory, 112 and 84 GiB. An idle one uses up to 5,900 MiB.
+- {name: 950PR, family: npu, hbm_gib: 128, tflops: 432, busy_mib: 7168}
+- {name: 950DT, family: npu, hbm_gib: 96, tflops: 486, busy_mib: 7168}
 - {name: 810E, family: ppu, hbm_gib: 96}
 - {name: M890, family: ppu, hbm_gib: 144, names: [M890P]}
 - name: A100

@@ -27,6 +27,8 @@ class Card:
     tflops: float | None = None
     capability: float | None = None
     """NVIDIA's compute capability."""
+    busy_mib: int | None = None
+    """The used memory above which someone holds it, where that is not its family's."""
 
 
 def _bare(name: str) -> str:

@@ -13,9 +13,12 @@ class ContainerAccess:
     flags: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
     mounts: tuple[str, ...] = ()
+    exclusive_devices: tuple[str, ...] = ()
+    """Each serves only the first container that has it."""
 
 
 _ASCEND = ContainerAccess(
+    exclusive_devices=("/dev/davinci[0-9]*",),
     devices=(
         "/dev/davinci[0-9]*",
         "/dev/davinci_manager",
@@ -37,7 +40,7 @@ _ASCEND = ContainerAccess(
 
 
 def container_access(family: Family, fabric: Fabric, runtime: str) -> ContainerAccess:
-    """Every card goes in, and the island's environment selects among them: device numbers need not match indexes."""
+    """For all of a node's cards. The island's environment selects among them: device numbers need not match indexes."""
     if family == "cpu":
         return ContainerAccess()
     if family == "npu":
@@ -48,6 +51,8 @@ def container_access(family: Family, fabric: Fabric, runtime: str) -> ContainerA
         devices = ("/dev/alixpu", "/dev/alixpu_ctl", "/dev/alixpu_ppu[0-9]*")
     else:
         flags = ("--gpus", "all") if runtime == "docker" else ("--device", "nvidia.com/gpu=all")
+        if runtime == "docker":  # systemd takes back, at each reload, the devices that only the hook had allowed
+            devices = ("/dev/nvidia[0-9]*", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
     if fabric != "tcp":
         flags = (*flags, "--ulimit", "memlock=-1")
         devices = (*devices, "/dev/infiniband/*")

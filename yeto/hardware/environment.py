@@ -18,6 +18,12 @@ VENDOR_SCRIPTS: dict[Family, list[list[str]]] = {
     ],
 }
 
+VISIBLE_DEVICES: dict[Family, str] = {
+    "cuda": "CUDA_VISIBLE_DEVICES",
+    "ppu": "CUDA_VISIBLE_DEVICES",
+    "npu": "ASCEND_RT_VISIBLE_DEVICES",
+}
+FIRST_HCCL_PORT = 60000
 # Islands that share a node take neighbouring blocks of ports.
 _PORT_BLOCK = 100
 
@@ -58,7 +64,7 @@ def island_environment(
 
 
 def _hccl(interface: str | None, slot: int) -> dict[str, str]:
-    host = 60000 + slot * _PORT_BLOCK
+    host = FIRST_HCCL_PORT + slot * _PORT_BLOCK
     card = 16666 + slot * _PORT_BLOCK
     variables = {
         # The default of 120 s is shorter than the spread of ranks that load a large model.

@@ -24,6 +24,9 @@
 - {text: [are not supported for now, Transformers does not recognize this architecture], kind: config, cause: this version does not know the model, remedy: Use a newer image}
 - {text: [Current vLLM config is not set], kind: config, cause: this version cannot reload quantized weights, remedy: "Set `engine.reload: restart`"}
 - {text: ["Error: failed to extend"], kind: config, cause: shared memory is too small, remedy: Enlarge /dev/shm}
+- {text: ["can't start new thread"], kind: node, cause: the container may start no more threads, remedy: "On Docker before 20.10.10 add --security-opt=seccomp=unconfined to `container_args`, or else raise the limit on processes"}
+- {text: [Too many open files], kind: node, cause: the limit on open files is too low, remedy: Raise the hard limit that `ulimit -Hn` shows}
+- {text: ["Failed to initialize NVML: Unknown Error"], kind: node, cause: the container has lost its cards as it does after `systemctl daemon-reload`, remedy: "Launch the run again, which makes the container anew"}
 - {text: [init HGML error], kind: node, cause: the PPU driver is not loaded, remedy: Load alipci and alixpu}
 - {text: [Call to ibv_reg_mr failed], kind: node, cause: memory cannot be registered for RDMA, remedy: "Check the peer-memory module, the IOMMU and the memlock limit"}
 - {text: [Driver/library version mismatch], kind: node, cause: the driver's library and module differ, remedy: Reboot the node}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from yeto.config.nodes import Island, Member
 from yeto.exchange.assignment import WorkerPlan
-from yeto.hardware.environment import island_environment
+from yeto.hardware.environment import VISIBLE_DEVICES, island_environment
 
 FIRST_RENDEZVOUS_PORT = 29500
 
@@ -21,6 +21,8 @@ class NodeFacts:
     vllm_ascend: str | None = None
     trainer_packages: str | None = None
     vllm: str | None = None
+    granted_devices: tuple[str, ...] = ()
+    """What a scheduler calls the node's cards, if it has given the job only some of the machine's."""
 
 
 def environment(
@@ -28,14 +30,17 @@ def environment(
 ) -> dict[str, str]:
     node = member.node
     alone_on_cpu = len(island.members) == 1 and island.family == "cpu"
+    indexes = [node.runtime_index(card) for card in cards or member.cards]
     variables = island_environment(
         node.family,
-        cards or member.cards,
+        indexes,
         fabric=node.fabric,
         interface=node.interface or ("lo" if alone_on_cpu else facts.interface),
         slot=slot or member.slot,
         cache_root=facts.cache_root,
     )
+    if facts.granted_devices and node.family != "cpu":
+        variables[VISIBLE_DEVICES[node.family]] = ",".join(facts.granted_devices[index] for index in indexes)
     if facts.cores:
         variables["OMP_NUM_THREADS"] = str(max(1, facts.cores // node.cards))
     # The node's own are set already, by a way that keeps them off command lines and out of reports.

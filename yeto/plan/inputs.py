@@ -18,7 +18,7 @@ from yeto.quant.source import Source
 from yeto.tasks.function_files import function_files, split_function
 from yeto.tasks.lengths import TokenCounter, chat_template
 from yeto.tasks.preprocess import Data, prepare_data
-from yeto.tasks.smoke_test import LacksModule, try_functions
+from yeto.tasks.smoke_test import FunctionFails, LacksSomething, try_functions
 
 
 @dataclass
@@ -73,14 +73,21 @@ def _collect_functions(inputs: Inputs) -> None:
 
 
 def _try_functions_here(inputs: Inputs, inventory: Inventory) -> None:
+    """A failure counts only if the first sampler would meet it too. The preflight tries them on every sampler."""
+    node = inventory.samplers[0].members[0].node
+    if "reward" in node.skip_checks:
+        return
+    is_this_machine = node.is_local and node.runtime == "host"
+    has_other_environment = bool(node.setup or (node.env and not is_this_machine))
+    rows = list(inputs.data.trials.values())
     try:
-        asyncio.run(try_functions(inputs.job, {}, list(inputs.data.trials.values())))
-    except LacksModule as failure:
-        if _all_here(inventory, "sampler"):
+        asyncio.run(try_functions(inputs.job, {}, rows, node.env if is_this_machine else None))
+    except FunctionFails as failure:
+        may_have_more = isinstance(failure, LacksSomething) and not _all_here(inventory, "sampler")
+        if not has_other_environment and not may_have_more:
             raise
-        inputs.deferred.append(
-            f"the reward and the tools, which need a module that this machine lacks ({str(failure).splitlines()[0]})"
-        )
+        cause = str(failure).splitlines()[0]
+        inputs.deferred.append(f"the reward and the tools, which need something that this machine lacks ({cause})")
 
 
 def require_images_supported(inputs: Inputs) -> None:

@@ -2,12 +2,13 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from yeto import __version__
 from yeto.config.job import Format, Job
 from yeto.config.nodes import Inventory, Island, Node
+from yeto.config.secrets import MASK, is_secret, masked_arguments
 from yeto.errors import BadInput
 from yeto.exchange.assignment import CardWatch, WorkerPlan
 from yeto.exchange.entries import IslandSpec, Launch
@@ -94,6 +95,7 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
         offload=offload,
         planned_memory_gib=planned_memory_gib,
         inventory=[node.without_secrets() for node in inventory.nodes],
+        is_rented=bool(inventory.provision),
     )
 
 
@@ -104,7 +106,8 @@ def _slow_digest(text: str, salt: str) -> bytes:
 
 def node_identity(node: Node, run: str, *more: object) -> str:
     """It goes to the store, so what may be secret is hashed slowly, to make it hard to guess."""
-    private = repr([node.env, node.container_args, [node.engine_of(share).env for share in node.shares]])
+    engines = [node.engine_of(share) for share in node.shares]
+    private = repr([node.env, node.container_args, node.store, [(engine.env, engine.args) for engine in engines]])
     return hashlib.sha256(repr([node.without_secrets(), _slow_digest(private, run), *more]).encode()).hexdigest()
 
 
@@ -132,9 +135,26 @@ def _spans_nodes(island: IslandSpec) -> bool:
     return len(island.usual_nodes) > 1 if island.role == "trainer" else island.nodes_per_replica > 1
 
 
-def card_watch(node: Node, launch: Launch) -> CardWatch | None:
-    if node.family == "cpu":
+def card_watch(node: Node, launch: Launch, granted_devices: Sequence[str] = ()) -> CardWatch | None:
+    if node.family == "cpu" or "cards" in node.skip_checks:
         return None
     is_linked = any(_spans_nodes(island) for island in launch.islands if node.name in island.cards)
-    cards = sorted(index for share in node.shares for index in share.cards)
-    return CardWatch(family=node.family, cards=cards, links=is_linked and node.family == "npu")
+    cards = [node.runtime_index(card) for card in node.used_cards]
+    if granted_devices and all(map(str.isdecimal, granted_devices)):
+        cards = [int(granted_devices[card]) for card in cards]
+    return CardWatch(
+        family=node.family,
+        cards=cards,
+        links=is_linked and node.family == "npu" and "links" not in node.skip_checks,
+        health="health" not in node.skip_checks,
+        in_container=node.runtime != "host",
+    )
+
+
+def shown_worker(worker: WorkerPlan) -> dict[str, Any]:
+    """As a dry run and a report show it. An engine's own variables and arguments may hold secrets."""
+    shown = worker.model_dump()
+    for command in (shown, *shown["engines"]):
+        command["argv"] = masked_arguments(command["argv"])
+        command["env"] = {name: MASK if is_secret(name, value) else value for name, value in command["env"].items()}
+    return shown

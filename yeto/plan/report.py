@@ -12,6 +12,7 @@ from yeto.exchange.parameter_shapes import read_parameter_shapes
 from yeto.plan import rehearsing
 from yeto.plan.balance import balance
 from yeto.plan.commands import NodeFacts
+from yeto.plan.disk import checkpoint_writers
 from yeto.plan.engines import context_length
 from yeto.plan.formats import SMALLEST_FIRST, require_trainable
 from yeto.plan.inputs import model_folder
@@ -103,7 +104,7 @@ def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = F
     ]
     problems = [] if chosen.fits else [shortfall(model, trainer, chosen)]
     problems += filter(None, (sampler["problem"] for sampler in samplers))
-    writers = max(1, nodes * min(job.trainer.shard_ranks or ranks, ranks) // ranks)
+    writers = checkpoint_writers(trainer, job)
     speeds = Speeds.of(trainer)
     step = step_time(model, ranks, chosen.offload, speeds)
     settings = model.job.trainer

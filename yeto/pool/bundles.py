@@ -28,12 +28,13 @@ class Bundle:
                 archive.writestr(name, content)
         return buffer.getvalue()
 
-    async def ship(self, remote: Remote, info: NodeInfo) -> tuple[str, int]:
+    async def ship(self, remote: Remote, info: NodeInfo, subfolder: str | None = None) -> tuple[str, int]:
         """Its folder on the node, and the bytes sent: none if the node has it."""
-        payload = b"" if self.name in info.deployed else self._zipped
-        if payload:
-            await remote.call("unpack", {"name": self.name}, payload=payload, seconds=1800)
-        return f"{info.work_dir}/shipped/{self.name}", len(payload)
+        if self.name in info.deployed:
+            return f"{info.work_dir}/shipped/{self.name}", 0
+        name = f"{subfolder}/{self.name}" if subfolder else self.name
+        await remote.call("unpack", {"name": name}, payload=self._zipped, seconds=1800)
+        return f"{info.work_dir}/shipped/{name}", len(self._zipped)
 
 
 @functools.cache

@@ -37,12 +37,10 @@ class Evaluator:
         """Returns once each row's group is in the store, and no process is left on a node."""
         async with open_pool(self.inventory.nodes, self.inventory.ssh_config) as remotes:
             preflight = Preflight(self.inventory, remotes, self.address, self.say)
-            await preflight.inspect()
-            await preflight.deploy(self.inputs)
-            await preflight.check_readiness(self.inputs)
+            await preflight.check_all(self.inputs)
             preflight.require_passed()
-            self.inputs.data.images.upload(self.run)
-            self.rows.upload(self.run)
+            await asyncio.to_thread(self.inputs.data.images.upload, self.run)
+            await asyncio.to_thread(self.rows.upload, self.run)
 
             samplers = [(island, member) for island in self.inventory.samplers for member in island.members]
             parts = [
@@ -93,7 +91,9 @@ class Evaluator:
             "stdin": request.model_dump_json(),
         }
         try:
-            [result] = await preflight.remotes[node].call("run", arguments, variables=access.variables, seconds=None)
+            [result] = await preflight.remotes[node].call(
+                "run", arguments, variables=access.variables, seconds=None, repeatable=False
+            )
         except YetoError as error:
             raise YetoError(f"The evaluation failed on {node}. {error}") from None
         if result["status"] != 0:

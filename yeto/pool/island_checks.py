@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from yeto.config.nodes import Island
 from yeto.errors import YetoError, last_lines, some
-from yeto.hardware.health import check_link, link_commands
+from yeto.hardware.health import check_link, link_commands, link_is_unconfirmed
 from yeto.plan.commands import environment, torchrun
 from yeto.pool.checks import NodeReport
 from yeto.pool.pool_state import PoolState
@@ -25,7 +25,7 @@ def _nodes(island: Island) -> list[str]:
 
 async def _on_each_island(pool: PoolState, check: Callable[[PoolState, Island], Awaitable[None]]) -> None:
     """One after another where they share a machine, since they may then share a rendezvous port too."""
-    islands = pool.inventory.islands
+    islands = [island for island in pool.inventory.islands if all(pool.reports[name].info for name in _nodes(island))]
     hosts = [pool.reports[name].seen.hostname for island in islands for name in _nodes(island)]
     if len(set(hosts)) == len(hosts):
         await asyncio.gather(*(check(pool, island) for island in islands))
@@ -39,10 +39,14 @@ async def check_links(pool: PoolState) -> None:
 
 
 async def _check_links(pool: PoolState, island: Island) -> None:
-    if len(island.members) > 1:
-        await _check_rendezvous(pool, island)
-        if island.family == "npu":
-            await _check_card_ports(pool, island)
+    if len(island.members) < 2:
+        return
+    checks = {"rendezvous": _check_rendezvous, "ports": _check_collective_ports}
+    if island.family == "npu":
+        checks["links"] = _check_card_ports
+    for name, check in checks.items():
+        if not all(name in member.node.skip_checks for member in island.members):
+            await check(pool, island)
 
 
 async def _check_rendezvous(pool: PoolState, island: Island) -> None:
@@ -53,16 +57,47 @@ async def _check_rendezvous(pool: PoolState, island: Island) -> None:
         if report.node.name == first:
             await remote.call("listen", {"port": leader.free_port, "peers": len(others), "seconds": _RENDEZVOUS_S})
             return
-        cause = await remote.call(
-            "reach", {"address": leader.address, "port": leader.free_port, "seconds": _RENDEZVOUS_S}
-        )
+        target = {"address": leader.address, "port": leader.free_port, "seconds": _RENDEZVOUS_S}
+        cause = await remote.call("reach", target)
         if cause:
-            raise YetoError(
-                f"It cannot reach the rendezvous port {leader.address}:{leader.free_port} on {first}: {cause}. "
-                "Open that port, or set `interface` to a network that the island's nodes share."
-            )
+            problem = f"It cannot reach the rendezvous port {leader.address}:{leader.free_port} on {first}: {cause}."
+            report.add([("rendezvous", f"{problem} {_opening_advice(report, first)}")])
 
     await pool.on_each(meet, _nodes(island))
+
+
+def _opening_advice(report: NodeReport, peer: str) -> str:
+    address = report.seen.facts(report.node.interface).address
+    return (
+        "Set `interface` to a network that the island's nodes share, or open every port to them: "
+        f"on {peer}, with firewalld, `sudo firewall-cmd --zone=trusted --add-source={address}`."
+    )
+
+
+async def _check_collective_ports(pool: PoolState, island: Island) -> None:
+    """gloo and NCCL listen on ports that the kernel picks, and HCCL on its own. Each node tries the next one's."""
+    names = _nodes(island)
+    facts = pool.facts
+    is_one_machine = len({facts[name].address for name in names}) < len(names)
+
+    def ports_of(name: str) -> list[int]:
+        info = pool.reports[name].seen
+        return [info.ephemeral_port, *([info.hccl_port] if island.family == "npu" and not is_one_machine else [])]
+
+    async def meet(report: NodeReport, remote: Remote) -> None:
+        name = report.node.name
+        peer = names[(names.index(name) + 1) % len(names)]
+        target = {"address": facts[peer].address, "ports": ports_of(peer), "seconds": _RENDEZVOUS_S}
+        causes = await remote.call("meet", {"own_ports": ports_of(name), **target})
+        closed = {port: cause for port, cause in zip(ports_of(peer), causes, strict=True) if cause}
+        if closed:
+            problem = (
+                f"It cannot reach port {some(closed)} of {peer}: {next(iter(closed.values()))}. "
+                "Collectives use such ports besides the rendezvous, and would hang."
+            )
+            report.add([("ports", f"{problem} {_opening_advice(report, peer)}")])
+
+    await pool.on_each(meet, [name for name in names if pool.reports[name].seen.can_start_threads])
 
 
 async def _check_card_ports(pool: PoolState, island: Island) -> None:
@@ -75,15 +110,24 @@ async def _check_card_ports(pool: PoolState, island: Island) -> None:
         outputs = await remote.call(
             "run", {"commands": [command for card in cards for command in link_commands(card)], "seconds": 60}
         )
-        if outputs[0].get("missing"):
-            raise YetoError(
-                f"{outputs[0]['output']}. An Ascend island of several nodes needs it: check the driver's tools."
+        if outputs and outputs[0].get("missing"):
+            report.warnings.append(
+                f"{outputs[0]['output']}, so the links between its cards and others are not checked."
             )
+            return
+        unconfirmed = []
         for position, card in enumerate(cards):
-            problem, switch = check_link(card, outputs[3 * position : 3 * position + 3])
+            card_outputs = outputs[3 * position : 3 * position + 3]
+            problem, switch = check_link(card, card_outputs)
             if problem:
-                report.problems.append(problem)
+                report.add([("links", problem)])
+            elif link_is_unconfirmed(card_outputs):
+                unconfirmed.append(card.index)
             switches.setdefault(switch or "unknown", []).append((report, card.index))
+        if unconfirmed:
+            report.warnings.append(
+                f"The network of card {some(unconfirmed, 16)} is up, and in the state Init. `--deep` tries it."
+            )
 
     await pool.on_each(ask, _nodes(island))
     usual = max(switches, key=lambda switch: len(switches[switch]), default=None)
@@ -93,10 +137,8 @@ async def _check_card_ports(pool: PoolState, island: Island) -> None:
             index for switch, cards in switches.items() for owner, index in cards if switch != usual and owner is report
         ]
         if odd:
-            report.problems.append(
-                f"The TLS switch of card {some(odd)} is not {usual}, as on the island's other cards. "
-                "Align it with hccn_tool."
-            )
+            problem = f"The TLS switch of card {some(odd)} is not {usual}, as on the island's other cards."
+            report.add([("links", f"{problem} Run for each: hccn_tool -i CARD -tls -s enable {usual}")])
 
 
 async def all_reduce(pool: PoolState) -> None:

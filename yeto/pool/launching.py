@@ -4,24 +4,29 @@ import asyncio
 import contextlib
 import os
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from yeto.config.nodes import Inventory
 from yeto.config.store_address import StoreAddress
-from yeto.errors import YetoError, last_lines, some
-from yeto.exchange.assignment import Assignment
-from yeto.exchange.entries import End, Launch
+from yeto.errors import BadInput, YetoError, last_lines, some
+from yeto.exchange.assignment import Assignment, WorkerPlan
+from yeto.exchange.entries import End, Launch, Origin
 from yeto.exchange.heartbeats import cost_so_far, live_nodes, read_heartbeats
+from yeto.exchange.inspections import Inspection, write_inspection
 from yeto.exchange.journal import Journal
+from yeto.exchange.releases.checking import build_problems
+from yeto.exchange.releases.manifest import Stream
 from yeto.exchange.run import Run
 from yeto.exchange.state import RunState
 from yeto.plan.formats import require_trainable
 from yeto.plan.inputs import Inputs, require_images_supported
-from yeto.plan.placement import card_watch, node_identity, plan_launch, plan_workers
-from yeto.plan.resuming import require_resumable, undisturbed_nodes
-from yeto.pool import island_checks
-from yeto.pool.agents import launch_folder, silent_nodes, start_agent, sweep
+from yeto.plan.origins import find_origin, parse_origin
+from yeto.plan.placement import card_watch, node_identity, plan_launch, plan_workers, shown_worker
+from yeto.plan.resuming import earlier_settings, require_resumable, undisturbed_nodes
+from yeto.pool import island_checks, slurm
+from yeto.pool.agents import launch_folder, run_label, silent_nodes, start_agent, sweep
 from yeto.pool.bundles import Bundle, own_code
 from yeto.pool.checks import NodeReport
 from yeto.pool.home import LastLaunch
@@ -37,6 +42,18 @@ def new_run_name() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
+def _inspection(preflight: Preflight, workers: dict[str, list[WorkerPlan]]) -> Inspection:
+    reports = preflight.reports
+    return Inspection(
+        card_tables={
+            name: "\n".join(result["output"] for result in report.host_outputs or report.seen.outputs)
+            for name, report in reports.items()
+        },
+        warnings={name: report.warnings for name, report in reports.items()},
+        workers={name: list(map(shown_worker, plans)) for name, plans in workers.items()},
+    )
+
+
 @dataclass
 class Launcher:
     inventory: Inventory
@@ -47,23 +64,44 @@ class Launcher:
     show: Callable[[Preflight], None]
     tries_kernels: bool = False
     """Whether the preflight also tries all of the vendors' fast calls, and not only the trainer those it needs."""
+    origin: str | None = None
+    """`RUN[:STEP]`, for a new run that starts from another's checkpoint."""
+    _found_origin: Origin | None = None
 
     def launch(self) -> Run:
         """Returns once every agent has been heard. Nodes that are going as asked already are left alone."""
-        plan_launch(self.inventory, self.inputs)  # what it refuses needs no store
-        run = Run(open_store(self.address), self.name)
-        require_journal_support(run.store)
-        journal = Journal(run)
-        before = journal.refresh()
-        self._keep_stored_rows(before)
-        self._keep_routing_off(before)
-        spec = self._spec(run, before)
-        if before.end and before.end.state == "finished" and before.trained_steps == spec.job.steps:
+        journal, spec = self.check_against_store()
+        run = journal.run
+        before = journal.state
+        if self.is_complete(run, before, spec):
             self.say(f"The run {self.name} has finished already. Raise `steps` to take it further.")
         elif not self._is_going(before, spec):
             asyncio.run(self._start(journal, before))
         self._remember(run)
         return run
+
+    def check_against_store(self) -> tuple[Journal, Launch]:
+        """Everything that needs no node."""
+        plan_launch(self.inventory, self.inputs)  # what it refuses needs no store
+        run = Run(open_store(self.address), self.name)
+        require_journal_support(run.store)
+        run.store.mark()
+        journal = Journal(run)
+        before = journal.look_for_gaps()
+        self._keep_stored_rows(before)
+        self._keep_routing_off(before)
+        return journal, self._spec(run, before)
+
+    def is_complete(self, run: Run, before: RunState, spec: Launch) -> bool:
+        """Whether the run has finished this job, and its last weights are whole."""
+        if not before.end or before.end.state != "finished" or before.trained_steps != spec.job.steps:
+            return False
+        for format, release in before.releases.items():
+            is_final = release.step == before.trained_steps
+            for problem in build_problems(Stream(run.store, run.stream(format)), release) if is_final else ():
+                self.say(f"{problem} Publishing the last weights again.")
+                return False
+        return True
 
     def _keep_stored_rows(self, before: RunState) -> None:
         """A run whose rows were stored without their messages' tool calls goes on with those rows."""
@@ -83,13 +121,33 @@ class Launcher:
     def _spec(self, run: Run, before: RunState) -> Launch:
         spec = plan_launch(self.inventory, self.inputs)
         code = [own_code().name, *(Bundle("function", files).name for files in self.inputs.functions.values())]
-        spec = spec.model_copy(
-            update={"identities": {node.name: node_identity(node, self.name, code) for node in self.inventory.nodes}}
-        )
+        identities = {
+            node.name: node_identity(node, self.name, code, node.source and slurm.job_id())
+            for node in self.inventory.nodes
+        }
+        spec = spec.model_copy(update={"identities": identities, "run_id": uuid.uuid4().hex})
         if not before.launch:
-            return spec
+            if self.origin:
+                self._found_origin = self._found_origin or find_origin(run.store, self.origin, spec)
+            return spec.model_copy(update={"origin": self._found_origin})
+        self._require_same_origin(before.spec)
         require_resumable(self.name, before.spec, spec, before.entered_steps)
-        return spec.model_copy(update={"kept": undisturbed_nodes(before, spec, live_nodes(run, before))})
+        carried_over = {
+            "run_id": before.spec.run_id or spec.run_id,
+            "origin": before.spec.origin,
+            "earlier_settings": earlier_settings(before, spec),
+            "kept": undisturbed_nodes(before, spec, live_nodes(run, before)),
+        }
+        return spec.model_copy(update=carried_over)
+
+    def _require_same_origin(self, before: Launch) -> None:
+        """The same command again resumes the run, as a batch script needs."""
+        if not self.origin:
+            return
+        name, step = parse_origin(self.origin)
+        origin = before.origin
+        if not origin or origin.run != name or step not in (None, origin.checkpoint.step):
+            raise BadInput(f"The run {self.name} exists already, and --from starts a new one. Give --run a new name.")
 
     def _is_going(self, before: RunState, spec: Launch) -> bool:
         going = bool(spec.kept) and spec.kept == spec.nodes == before.spec.nodes and not before.excluded
@@ -102,12 +160,15 @@ class Launcher:
         LastLaunch(store=self.address, run=self.name, inventory=str(self.inventory.path.resolve())).save()
 
     async def _check(self, preflight: Preflight, run: Run, before: RunState) -> None:
+        async def clear(report: NodeReport, remote: Remote) -> None:
+            with contextlib.suppress(YetoError):  # the inspection meets the same fault, and reports it
+                await sweep(remote, run, before.launch_number)
+
+        for name, remote in preflight.remotes.items():
+            remote.run_label = run_label(run, name)
         if before.end:  # what a killed supervisor left would count as someone else's
-            await preflight.on_each(lambda _, remote: sweep(remote, run))
-        if preflight.passed:
-            await preflight.inspect(may_be_busy=set() if before.end else set(before.agents))
-        await preflight.deploy(self.inputs)
-        await preflight.check_readiness(self.inputs)
+            await preflight.on_each(clear)
+        await preflight.check_all(self.inputs, may_be_busy=set() if before.end else set(before.agents))
         if self.tries_kernels and preflight.passed:
             await island_checks.try_kernels(preflight)
         self.show(preflight)
@@ -115,18 +176,42 @@ class Launcher:
         require_trainable(self.inputs.job, self.inputs.config or {}, self.inventory)
         require_images_supported(self.inputs)
 
+    def _upload_data(self, run: Run, before: RunState) -> None:
+        data = self.inputs.data
+        data.images.upload(run, verifies=before.end is not None and before.end.state == "failed")
+        for rows in filter(None, (data.rows, data.held_out)):
+            rows.upload(run)
+
+    def _is_overtaken(self, before: RunState, now: RunState) -> bool:
+        """By another launch of the same job. Raises if that has another job, or if the run was stopped meanwhile."""
+        if now.launch_number != before.launch_number:
+            if now.spec.job != plan_launch(self.inventory, self.inputs).job:
+                raise YetoError(
+                    f"Another launch of {self.name} was faster, with another job, and this one was not applied. "
+                    "Launch again to change that run, or give --run a new name."
+                )
+            self.say(f"Another launch of {self.name} was faster.")
+            return True
+        if now.stops != before.stops and not before.stopping:
+            raise YetoError(
+                f"The run {self.name} was stopped while this launch checked the nodes. Nothing was started."
+            )
+        return False
+
     async def _start(self, journal: Journal, before: RunState) -> None:
         run = journal.run
-        data = self.inputs.data
         async with open_pool(self.inventory.nodes, self.inventory.ssh_config) as remotes:
             preflight = Preflight(self.inventory, remotes, self.address, self.say)
-            await self._check(preflight, run, before)
-            data.images.upload(run)
-            for rows in filter(None, (data.rows, data.held_out)):
-                rows.upload(run)
+            try:
+                await self._check(preflight, run, before)
+            except YetoError:
+                if self._is_overtaken(before, journal.refresh()):  # its processes are what made the cards busy
+                    return
+                raise
+            await asyncio.to_thread(self._upload_data, run, before)
+
             now = journal.refresh()
-            if now.launch_number != before.launch_number:
-                self.say(f"Another launch of {self.name} was faster.")
+            if self._is_overtaken(before, now):
                 return
             spec = self._spec(run, now)
             if self._is_going(now, spec):
@@ -136,11 +221,21 @@ class Launcher:
             versions = {name: report.seen.versions for name, report in preflight.reports.items()}
             cost = cost_so_far(run, now, read_heartbeats(run, now)) if now.launch else 0
             spec = spec.model_copy(update={"addresses": addresses, "versions": versions, "earlier_cost": cost})
-            state = journal.append(lambda state: spec if state.launch_number == before.launch_number else None)
-            if state.launch is not spec:
-                self.say(f"Another launch of {self.name} was faster.")
+
+            def decide(state: RunState) -> Launch | None:
+                if self._is_overtaken(before, state):
+                    return None
+                # The old trainer may have appended a step under its own settings just now.
+                settings = earlier_settings(state, spec) if state.launch else []
+                decided.append(spec.model_copy(update={"earlier_settings": settings}))
+                return decided[-1]
+
+            decided: list[Launch] = []
+            state = journal.append(decide)
+            if not decided or state.launch is not decided[-1]:
                 return
             self._remember(run)
+            preflight.refresh_keys()
             await self._start_or_undo(preflight, journal, state, sweep_first=bool(now.launch and not before.end))
 
     async def _start_or_undo(
@@ -157,7 +252,7 @@ class Launcher:
                 end = End(state="failed", reason=str(error)) if isinstance(error, Exception) else End(state="stopped")
                 with contextlib.suppress(YetoError):
                     journal.end(end, state.launch_number)
-            await preflight.on_each(lambda _, remote: sweep(remote, journal.run), new)
+            await preflight.on_each(lambda _, remote: sweep(remote, journal.run, state.launch_number), new)
             raise
 
     async def _start_agents(
@@ -171,7 +266,7 @@ class Launcher:
             name = report.node.name
             access = preflight.access(report.node.name)
             if sweep_first:
-                await sweep(remote, run)
+                await sweep(remote, run, number - 1)
             assignment = Assignment(
                 run=run.name,
                 launch=number,
@@ -179,7 +274,8 @@ class Launcher:
                 store=access.address,
                 workers=workers[name],
                 functions=report.functions,
-                cards=card_watch(report.node, state.spec),
+                cards=card_watch(report.node, state.spec, report.granted_devices),
+                hold_s=state.spec.job.faults.hold_s,
                 folders=report.folders,
             )
             await start_agent(remote, run, folders[name], assignment, access.variables)
@@ -188,6 +284,7 @@ class Launcher:
             log = await remote.call("read_log", {"folder": folders[report.node.name]})
             raise YetoError(f"Its agent sent no heartbeat. Its log ends:\n{last_lines(log, 8) or '(nothing)'}")
 
+        write_inspection(run, _inspection(preflight, workers))
         await preflight.on_each(start, nodes)
         if preflight.passed:
             silent = await silent_nodes(run, dict.fromkeys(nodes, number), _FIRST_HEARTBEAT_S, exited=False)

@@ -9,12 +9,14 @@ import io
 import os
 import platform
 import re
+import resource
 import shutil
 import signal
 import socket
 import struct
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -102,12 +104,40 @@ def _free_port(first: int) -> int:
 
 
 def _memory_bytes() -> int:
-    limits = (
-        _read(path).strip() for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-    )
-    return min(
-        [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(int(limit) for limit in limits if limit.isdigit())]
-    )
+    """The least of the machine's memory, and the limits of this process's control group and of those above it."""
+    files = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
+    for line in _read("/proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        while len(group) > 1:
+            if not controllers:
+                files.append(f"/sys/fs/cgroup{group}/memory.max")
+            elif "memory" in controllers.split(","):
+                files.append(f"/sys/fs/cgroup/memory{group}/memory.limit_in_bytes")
+            group = os.path.dirname(group)
+    limits = [int(limit) for limit in (_read(file).strip() for file in files) if limit.isdigit()]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
+def _lockable_bytes() -> int:
+    """-1 for no limit. The limit does not bind the machine's real root, who has CAP_IPC_LOCK."""
+    capabilities = re.search(r"CapEff:\s*([0-9a-f]+)", _read("/proc/self/status"))
+    has_ipc_lock = capabilities is not None and int(capabilities[1], 16) >> 14 & 1
+    is_in_hosts_namespace = _read("/proc/self/uid_map").split() == ["0", "0", "4294967295"]
+    return -1 if has_ipc_lock and is_in_hosts_namespace else resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+
+
+def _can_start_threads() -> bool:
+    try:
+        threading.Thread().start()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _ephemeral_port() -> int:
+    with socket.socket() as sock:
+        sock.bind(("", 0))
+        return int(sock.getsockname()[1])
 
 
 def _cann_version() -> str | None:
@@ -125,7 +155,7 @@ def _cann_version() -> str | None:
     return None
 
 
-def inspect(commands: list[list[str]], first_port: int, paths: list[str]) -> dict[str, Any]:
+def inspect(commands: list[list[str]], first_port: int, paths: list[str], first_hccl_port: int = 0) -> dict[str, Any]:
     work = existing = os.path.abspath(os.environ["YETO_WORK"])
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
@@ -149,6 +179,13 @@ def inspect(commands: list[list[str]], first_port: int, paths: list[str]) -> dic
         "ssh_address": [*os.environ.get("SSH_CONNECTION", "").split()[2:3], None][0],
         "free_port": _free_port(first_port),
         "present": [path for path in paths if os.path.exists(path) or shutil.which(path)],
+        "ephemeral_port": _ephemeral_port(),
+        "hccl_port": _free_port(first_hccl_port),
+        "can_start_threads": _can_start_threads(),
+        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        "locked_bytes": _lockable_bytes(),
+        "logout": os.environ.get("YETO_LOGOUT", ""),
+        "visible_devices": {name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")},
         "time": time.time(),
     }
 
@@ -159,49 +196,83 @@ def unpack(name: str) -> None:
 
     folder = os.path.join(os.environ["YETO_WORK"], "shipped", name)
     scratch = f"{folder}.{os.urandom(4).hex()}"
+    payload = sys.stdin.buffer.read()
+    if os.path.isdir(folder):  # a node that shares this folder was faster
+        return
     try:
-        zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read())).extractall(scratch)
-        if not os.path.isdir(folder):
-            with contextlib.suppress(OSError):  # another launch was faster
-                os.rename(scratch, folder)
+        zipfile.ZipFile(io.BytesIO(payload)).extractall(scratch)
+        with contextlib.suppress(OSError):
+            os.rename(scratch, folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def write_files(folder: str, files: dict[str, str]) -> None:
+def discard(name: str) -> None:
+    """Remove `shipped/NAME`, and the folders above it if nothing else is in them."""
+    work = os.environ["YETO_WORK"]
+    shutil.rmtree(f"{work}/shipped/{name}", ignore_errors=True)
+    with contextlib.suppress(OSError):
+        os.rmdir(f"{work}/shipped")
+        os.rmdir(work)
+
+
+def exists(path: str) -> bool:
+    return os.path.exists(path)
+
+
+def write_files(folder: str, files: dict[str, str], fresh: bool = False) -> None:
+    """`fresh` first removes what a pruned run of the same name has left there."""
+    if fresh:
+        shutil.rmtree(folder, ignore_errors=True)
     os.makedirs(folder, mode=0o700, exist_ok=True)
     for name, text in files.items():
-        with open(
-            os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8"
-        ) as file:
+        path = os.path.join(folder, name)
+        with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
             file.write(text)
+        os.replace(f"{path}.new", path)
+
+
+def replace_file(path: str, text: str) -> None:
+    """Only if it exists. `path` starts from the work folder."""
+    folder, name = os.path.split(os.path.join(os.environ["YETO_WORK"], path))
+    if os.path.exists(os.path.join(folder, name)):
+        write_files(folder, {name: text})
+
+
+def _marks(variable: str) -> Iterator[tuple[int, str]]:
+    """Each process that has the variable, with its value."""
+    prefix = f"{variable}=".encode()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as environment:
+            for entry in environment.read().split(b"\0"):
+                if entry.startswith(prefix):
+                    yield int(pid), os.fsdecode(entry[len(prefix) :])
 
 
 def read_log(folder: str) -> str:
     return _read(f"{folder}/agent.log")[-4000:]
 
 
-def _marked(marker: bytes) -> Iterator[int]:
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as environment:
-            if any(entry.startswith(marker) for entry in environment.read().split(b"\0")):
-                yield int(pid)
-
-
-def sweep(variable: str, run: str) -> int:
-    """Kill the processes whose `variable` names something in the run's folder, and no others. Returns their number."""
+def sweep(variable: str, run: str, last_launch: int | None = None) -> int:
+    """Kill the processes of the run's launches up to `last_launch`, and no others. Returns their number."""
     folder = os.path.abspath(f"{os.environ['YETO_WORK']}/runs/{run}")
+
+    def is_over(path: str) -> bool:
+        parent, name = os.path.split(path)
+        launch = re.fullmatch(r"launch-(\d+)", name)
+        is_newer = launch is not None and last_launch is not None and int(launch[1]) > last_launch
+        return parent == folder and not is_newer
+
     killed: set[int] = set()
     deadline = time.monotonic() + 10
-    while time.monotonic() < deadline and (pids := set(_marked(f"{variable}={folder}/".encode()))):
+    while time.monotonic() < deadline and (pids := {pid for pid, path in _marks(variable) if is_over(path)}):
         killed |= pids
         for pid in pids:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.05)
-    launches = os.listdir(folder) if os.path.isdir(folder) else []
-    for launch in launches:
-        shutil.rmtree(f"{folder}/{launch}", ignore_errors=True)  # its releases are large, and its logs in the store
+    for path in filter(is_over, glob.glob(f"{glob.escape(folder)}/*")):
+        shutil.rmtree(path, ignore_errors=True)  # its releases are large, and its logs in the store
     return len(killed)
 
 
@@ -224,3 +295,13 @@ def reach(address: str, port: int, seconds: float) -> str | None:
             if time.monotonic() > deadline:
                 return str(error)
             time.sleep(0.1)
+
+
+def meet(own_ports: list[int], address: str, ports: list[int], seconds: float) -> list[str | None]:
+    """Listen for one peer on each of `own_ports`, and meanwhile `reach` each of another's `ports`."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(len(own_ports) + len(ports)) as pool:
+        for port in own_ports:
+            pool.submit(listen, port, 1, seconds)
+        return list(pool.map(lambda port: reach(address, port, seconds), ports))

@@ -30,6 +30,8 @@ class PoolState:
                 by_problem.setdefault(problem, []).append(name)
         if by_problem:
             lines = [f"{some(names)}: {problem}" for problem, names in by_problem.items()]
+            if any(report.failed_checks for report in self.reports.values()):
+                lines.append("To pass over a check, give its name in brackets to --skip-check or `skip_checks`.")
             raise YetoError(
                 "\n".join([f"{self.inventory.path}: the preflight failed, and nothing was started.", *lines])
             )
@@ -37,8 +39,13 @@ class PoolState:
     @property
     def facts(self) -> dict[str, NodeFacts]:
         return {
-            name: replace(report.seen.facts(report.node.interface), trainer_packages=report.trainer_packages)
+            name: replace(
+                report.seen.facts(report.node.interface),
+                trainer_packages=report.trainer_packages,
+                granted_devices=report.granted_devices,
+            )
             for name, report in self.reports.items()
+            if report.info
         }
 
     async def on_each(

@@ -1,6 +1,10 @@
-"""Everything that is checked before a card is used, on all nodes at once. A stage runs only if no node has failed."""
+"""Everything that is checked before a card is used, on all nodes at once.
+
+Each node goes as far as it can, whatever has failed elsewhere, so that one pass finds all of a pool's problems.
+"""
 
 import asyncio
+import contextlib
 import functools
 import json
 import os
@@ -9,24 +13,31 @@ from pathlib import Path
 from typing import Any
 
 from yeto.agent.readiness import ReadinessReport, ReadinessRequest
+from yeto.agent.store_check import late_witness
 from yeto.config.nodes import Inventory
 from yeto.config.store_address import StoreAddress
 from yeto.errors import YetoError, last_lines, some
 from yeto.exchange.folders import upload_folder
-from yeto.hardware.health import card_commands
+from yeto.hardware.health import card_commands, cards_from, retry_commands
+from yeto.hardware.smi import CardToolError
+from yeto.plan.disk import working_bytes
 from yeto.plan.inputs import Inputs
 from yeto.plan.placement import plan_launch
-from yeto.pool import island_checks
+from yeto.pool import island_checks, known_versions
 from yeto.pool.access import Access, address_for, node_access
 from yeto.pool.bundles import Bundle, own_code
-from yeto.pool.checks import NodeReport, check_island, check_node, executables
+from yeto.pool.checks import MIN_FREE_GIB, NodeReport, check_island, check_node, disk_problems, executables
 from yeto.pool.own_transformers import reason_to_ship, shipped_version, transformers_bundle
 from yeto.pool.pool_state import PoolState
 from yeto.pool.probing import inspect_node
 from yeto.pool.remote import Remote, open_pool
+from yeto.pool.renting import require_own_nodes
+from yeto.pool.slurm import with_allocated_hosts
 from yeto.pool.wheels import IMAGE_REQUIREMENT, MATH_REQUIREMENT, Platform, wheel_bundle
 from yeto.quant import hub
-from yeto.store.guarantees import require_journal_support, scratch_folder
+from yeto.store.base import Store
+from yeto.store.credentials import load_keys
+from yeto.store.guarantees import require_journal_support, scratch_folder, versioning_warning
 from yeto.store.opening import WORKER_PATIENCE, open_store
 from yeto.tasks.built_in import NEED_MATH_VERIFY
 
@@ -47,6 +58,21 @@ def _extras(inputs: Inputs, samples: bool) -> tuple[str, ...]:
     return tuple(extras)
 
 
+async def _choose_card_devices(report: NodeReport, remote: Remote) -> None:
+    """A container that is given another tenant's NPU sees none, so the host is asked which devices are ours."""
+    node = report.node
+    outputs = await remote.run_on_host(card_commands(node.family))
+    try:
+        cards = cards_from(node.family, outputs)
+    except CardToolError as error:
+        if node.passes_some_cards:
+            raise YetoError(f"Outside the container, {error}") from None
+        return
+    report.host_outputs = outputs
+    if node.passes_some_cards:
+        remote.card_devices = [f"/dev/davinci{card.physical_id}" for card in cards if card.index in node.used_cards]
+
+
 class Preflight(PoolState):
     def __init__(self, inventory: Inventory, remotes: dict[str, Remote], store: StoreAddress | None, say: Say) -> None:
         super().__init__(inventory, remotes)
@@ -56,28 +82,70 @@ class Preflight(PoolState):
             {node.name: address_for(node, store, inventory.path) for node in inventory.nodes} if store else {}
         )
         self.shipped_bytes = 0
+        self._load_keys = functools.cache(load_keys)
+        self._running_here: Set[str] = frozenset()
+        self._answered: set[str] = set()
+        self._trial_folder: str | None = None
+        """Where code goes once the pool has failed. It is removed again."""
         for remote in remotes.values():
             remote.shared_folders = [store.location] if store and store.scheme == "file" else []
 
     def access(self, name: str) -> Access:
-        return node_access(self.reports[name].node, self.reports[name].seen, self.addresses[name])
+        return node_access(self.reports[name].node, self.reports[name].seen, self.addresses[name], self._load_keys)
+
+    def refresh_keys(self) -> None:
+        """Sending a model may take longer than keys last."""
+        self._load_keys.cache_clear()
 
     async def inspect(self, *, may_be_busy: Set[str] = frozenset()) -> None:
         """Changes nothing on any node. `may_be_busy` are those on which this run itself holds cards."""
+        self._running_here = may_be_busy
 
         async def look(report: NodeReport, remote: Remote) -> None:
-            address = self.addresses.get(report.node.name)
+            node = report.node
+            if node.family == "npu" and node.runtime != "host":
+                await _choose_card_devices(report, remote)
+            address = self.addresses.get(node.name)
             keys = address.credentials_file if address else None
-            report.info = await inspect_node(
-                remote, card_commands(report.node.family), [*filter(None, [keys]), *executables(report.node)]
-            )
-            check_node(report, self.inventory.catalog, may_be_busy=report.node.name in may_be_busy)
+            info = await inspect_node(remote, card_commands(node.family), [*filter(None, [keys]), *executables(node)])
+            retries = retry_commands(node.family, info.outputs)
+            if retries:
+                info.outputs += await remote.call("run", {"commands": retries, "seconds": 60})
+            report.info = info
+            check_node(report, self.inventory.catalog, may_be_busy=node.name in may_be_busy)
+            if _samples(report):
+                known_versions.remember(node, info)
 
         await self.on_each(look)
         for island in self.inventory.islands:
             check_island(island, self.reports)
-        if self.passed:
-            await island_checks.check_links(self)
+        await island_checks.check_links(self)
+
+    async def check_all(self, inputs: Inputs | None, *, may_be_busy: Set[str] = frozenset()) -> None:
+        await self.inspect(may_be_busy=may_be_busy)
+        try:
+            await self.deploy(inputs)
+            await self.check_readiness(inputs)
+        finally:
+            await self._discard_trial_code()
+
+    async def _discard_trial_code(self) -> None:
+        async def discard(report: NodeReport, remote: Remote) -> None:
+            with contextlib.suppress(YetoError):
+                await remote.call("discard", {"name": self._trial_folder})
+
+        if self._trial_folder:
+            await self.on_each(discard, [name for name, report in self.reports.items() if report.can_take_code])
+
+    def _check_disks(self, inputs: Inputs) -> dict[str, int]:
+        """Returns the bytes that each node needs besides the model. A live run's own files take theirs already."""
+        is_bucket = self.store is not None and self.store.scheme != "file"
+        needs = working_bytes(self.inventory, inputs, store_is_bucket=is_bucket)
+        needs |= dict.fromkeys(needs.keys() & self._running_here, 0)
+        for name, report in self.reports.items():
+            if report.can_take_code and report.seen.free_bytes >= MIN_FREE_GIB << 30:
+                report.add(disk_problems(report.seen, needs[name]))
+        return needs
 
     async def deploy(self, inputs: Inputs | None) -> None:
         wheels: dict[Platform, asyncio.Future[Bundle | None]] = {}
@@ -89,7 +157,7 @@ class Preflight(PoolState):
                 return await asyncio.to_thread(wheel_bundle, platform, self.inventory.wheelhouse)
 
         async def ship(bundle: Bundle, report: NodeReport, remote: Remote) -> str:
-            folder, size = await bundle.ship(remote, report.seen)
+            folder, size = await bundle.ship(remote, report.seen, self._trial_folder)
             self.shipped_bytes += size
             return folder
 
@@ -98,13 +166,15 @@ class Preflight(PoolState):
             if platform not in wheels:
                 wheels[platform] = asyncio.ensure_future(fetch(platform))
             bundles = [bundle for bundle in (own_code(), await wheels[platform]) if bundle]
-            remote.private_folders = [await ship(bundle, report, remote) for bundle in bundles]
+            folders = [await ship(bundle, report, remote) for bundle in bundles]
             if _samples(report):
                 for name, bundle in functions.items():
                     report.functions[name] = f"{await ship(bundle, report, remote)}/{Path(name).name}"
+            remote.private_folders = folders
 
-        if self.passed:
-            await self.on_each(equip)
+        if not self.passed:
+            self._trial_folder = f"trial-{os.urandom(4).hex()}"
+        await self.on_each(equip, [name for name, report in self.reports.items() if report.can_take_code])
         if inputs and inputs.trains:
             await self._ship_transformers(inputs)
 
@@ -130,34 +200,57 @@ class Preflight(PoolState):
 
     async def check_readiness(self, inputs: Inputs | None) -> None:
         """Run yeto's own checks on the nodes. A folder that a node needs and cannot find is sent through the store."""
-        if not self.passed or self.store is None:
+        if self.store is None:
             return
+        equipped = [name for name, remote in self.remotes.items() if remote.private_folders]
         store = open_store(self.store)
+        needs = self._check_disks(inputs) if inputs else {}
         with scratch_folder(store) as scratch:
             witness = f"{scratch}/witness"
-            store.put(witness, os.urandom(8))
+            await self._write_witnesses(store, witness, equipped)
 
             async def ask(report: NodeReport, remote: Remote) -> None:
-                await self._ask(report, remote, witness, inputs)
+                await self._ask(report, remote, witness, inputs, needs.get(report.node.name, 0))
 
             had_config = bool(inputs and inputs.config)
-            await self.on_each(ask)
-            if not inputs or not self.passed:
+            await self.on_each(ask, equipped)
+            if not inputs:
                 return
             nodes_to_ask_again = set()
             for key in inputs.folders:
-                lacking = [name for name in self._model_nodes(inputs) if key not in self.reports[name].folders]
+                model_nodes = [name for name in self._model_nodes(inputs) if name in self._answered]
+                lacking = [name for name in model_nodes if key not in self.reports[name].folders]
                 if lacking:
                     await self._send_through_store(inputs, key, lacking)
                     nodes_to_ask_again.update(lacking)
-            if self.passed:
+            if self.passed and nodes_to_ask_again:
+                self.refresh_keys()
                 await self.on_each(ask, nodes_to_ask_again)
-
-            # Where only the nodes have the model, it is known only now which transformers it needs.
+            # Where only the nodes have the model, it is known only now which transformers and how much disk it needs.
             if inputs.trains and not had_config:
                 await self._ship_transformers(inputs)
                 if self.passed:
                     await self.on_each(ask, self._model_nodes(inputs)[:1])
+                    self._check_disks(inputs)
+
+    async def _write_witnesses(self, store: Store, witness: str, nodes: list[str]) -> None:
+        store.put(witness, os.urandom(8))
+        warning = versioning_warning(store)
+        if warning:
+            self.say(f"warning: {warning}")
+
+        async def miss(report: NodeReport, remote: Remote) -> None:
+            await remote.call(
+                "exists", {"path": f"{self.addresses[report.node.name].location}/{late_witness(witness)}"}
+            )
+
+        timed = [name for name in nodes if self._times_visibility(name)]
+        if timed:
+            await self.on_each(miss, timed)
+            store.put(late_witness(witness), b"")
+
+    def _times_visibility(self, name: str) -> bool:
+        return self.addresses[name].scheme == "file" and not self.reports[name].node.is_local
 
     def _model_nodes(self, inputs: Inputs) -> list[str]:
         """The nodes that read the model's folder. In a run, samplers get their weights from the trainer."""
@@ -172,29 +265,44 @@ class Preflight(PoolState):
         model_nodes = self._model_nodes(inputs)
         if report.node.name in model_nodes:
             fields["folders"] = inputs.folders
+            fields["model_bytes"] = 2 * inputs.parameter_shapes.parameters if inputs.parameter_shapes else 0
         if report.node.name in model_nodes and inputs.trains:
             fields["checkpoints"] = inputs.job.checkpoint.store
             is_first = report.node.name == model_nodes[0]
-            fields["count_model"] = is_first and bool(inputs.config) and not inputs.parameter_shapes
+            fields["count_model"] = is_first and self.passed and bool(inputs.config) and not inputs.parameter_shapes
             fields["trainer_packages"] = report.trainer_packages
             fields["formats"] = plan_launch(self.inventory, inputs).formats if inputs.config else []
         return fields
 
-    async def _ask(self, report: NodeReport, remote: Remote, witness: str, inputs: Inputs | None) -> None:
-        access = self.access(report.node.name)
-        job_fields = self._job_fields(report, inputs) if inputs else {}
-        request = ReadinessRequest(work_dir=report.seen.work_dir, store=access.address, witness=witness, **job_fields)
-        arguments = {
-            "commands": [["{python}", "-m", "yeto.agent.readiness"]],
-            "seconds": 86_400,
-            "stdin": request.model_dump_json(),
-        }
+    async def _ask(
+        self, report: NodeReport, remote: Remote, witness: str, inputs: Inputs | None, needed_bytes: int
+    ) -> None:
+        node = report.node
+        if not inputs and "store" in node.skip_checks:
+            return
+        access = self.access(node.name)
+        request = ReadinessRequest(
+            work_dir=report.seen.work_dir,
+            store=access.address,
+            witness=witness,
+            times_visibility=self._times_visibility(node.name),
+            skipped=node.skip_checks,
+            downloads=self.passed,
+            working_bytes=needed_bytes,
+            **(self._job_fields(report, inputs) if inputs else {}),
+        )
+        module = "yeto.agent.readiness" if inputs else "yeto.agent.store_check"
+        arguments = {"commands": [["{python}", "-m", module]], "seconds": 86_400, "stdin": request.model_dump_json()}
         [result] = await remote.call("run", arguments, variables=access.variables, seconds=None)
         if result["status"] != 0:
             raise YetoError(f"yeto's code does not run there:\n{last_lines(result['output'], 6)}")
         readiness = ReadinessReport.model_validate(json.loads(result["output"].strip().rpartition("\n")[2]))
+        warnings = filter(None, [*readiness.warnings, access.expiry_warning])
+        report.warnings += [] if node.name in self._answered else warnings
+        report.add(readiness.problems)
         if readiness.problem:
             raise YetoError(readiness.problem)
+        self._answered.add(node.name)
         report.folders = readiness.folders
         if inputs:
             inputs.config = inputs.config or readiness.config
@@ -208,23 +316,30 @@ class Preflight(PoolState):
                     f"The {key} {source.name} is neither there nor on this machine. Correct the job, or `mounts`."
                 )
             return
+        if not self.passed:
+            return
         assert self.store is not None
+        for warning in self.reports[nodes[0]].warnings:
+            if warning.startswith(f"It could not fetch the {key}"):
+                self.say(f"{nodes[0]}: {warning}")
         self.say(f"Sending the {key} to {some(nodes)} through the store.")
-        folder = hub.fetch(source.name, source.identity) if source.on_hub else Path(source.name)
-        files = upload_folder(open_store(self.store, WORKER_PATIENCE), folder)
+        # In threads, since sshd drops a client that does not answer it for a while.
+        folder = (
+            await asyncio.to_thread(hub.fetch, source.name, source.identity) if source.on_hub else Path(source.name)
+        )
+        files = await asyncio.to_thread(upload_folder, open_store(self.store, WORKER_PATIENCE), folder)
         inputs.folders[key] = source.model_copy(update={"files": files})
 
 
 def check_pool(inventory: Inventory, store: StoreAddress | None, say: Say, *, deep: bool = False) -> Preflight:
     """The preflight on its own, without a job."""
+    require_own_nodes(inventory)
+    inventory = with_allocated_hosts(inventory, say)
 
     async def check() -> Preflight:
         async with open_pool(inventory.nodes, inventory.ssh_config) as remotes:
             preflight = Preflight(inventory, remotes, store, say)
-            await preflight.inspect()
-            if store or deep:
-                await preflight.deploy(None)
-            await preflight.check_readiness(None)
+            await (preflight.check_all(None) if store or deep else preflight.inspect())
             if deep and preflight.passed:
                 await island_checks.all_reduce(preflight)
             return preflight

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from yeto.hardware.environment import FIRST_HCCL_PORT
 from yeto.plan.commands import FIRST_RENDEZVOUS_PORT, NodeFacts
 from yeto.pool.remote import Remote
 
@@ -36,6 +37,15 @@ class NodeInfo(BaseModel):
     """The least by which its clock must differ from ours."""
     model_types: list[str] = []
     """Those that its transformers knows."""
+    ephemeral_port: int = 0
+    hccl_port: int = 0
+    can_start_threads: bool = True
+    open_files: int = -1
+    locked_bytes: int = -1
+    """The limits once they have been raised. -1 is none."""
+    logout: str = ""
+    """The user's name, and what logind says of lingering and of cleaning up. Empty for root."""
+    visible_devices: dict[str, str] = {}
 
     @property
     def versions(self) -> dict[str, str]:
@@ -70,7 +80,12 @@ class NodeInfo(BaseModel):
 
 
 def inspection_arguments(commands: list[list[str]], paths: Sequence[str] = ()) -> dict[str, Any]:
-    return {"commands": commands, "first_port": FIRST_RENDEZVOUS_PORT, "paths": list(paths)}
+    return {
+        "commands": commands,
+        "first_port": FIRST_RENDEZVOUS_PORT,
+        "paths": list(paths),
+        "first_hccl_port": FIRST_HCCL_PORT,
+    }
 
 
 async def inspect_node(remote: Remote, commands: list[list[str]], paths: Sequence[str] = ()) -> NodeInfo:

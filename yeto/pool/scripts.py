@@ -1,18 +1,29 @@
 """The shell scripts that run on a node. They travel on stdin, so nothing of theirs is ever in a process list."""
 
+import itertools
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
 
 from yeto.config.nodes import Node
-from yeto.hardware.containers import container_access
 from yeto.hardware.environment import VENDOR_SCRIPTS
 
 RUN_STDIN = ("bash", "-c", 'IFS= read -r -d "" script && eval "$script"')
 """Runs stdin up to its first NUL, and leaves the rest to the script."""
-RUN_LABEL = "yeto.run"
+FAIL_FUNCTION = 'fail() { printf "yeto: %s\\n" "$1" >&2; exit 1; }'
+LOGOUT_QUERY = """if command -v loginctl >/dev/null && [ "$(id -u)" != 0 ]; then
+  export YETO_LOGOUT="$(id -un) $(exec </dev/null 2>/dev/null
+    timeout 5 loginctl show-user "$(id -un)" -p Linger
+    timeout 5 busctl get-property org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager \\
+      RemoveIPC KillUserProcesses)"
+fi
+"""
+"""Asks the host what happens to the user's processes and shared memory once the launcher has disconnected."""
+
 _TOOL_FOLDERS = "/usr/local/bin:/usr/local/sbin:/usr/local/PPU_SDK/ppu-smi/bin:/usr/local/Ascend/driver/tools"
-_FAIL = 'fail() { printf "yeto: %s\\n" "$1" >&2; exit 1; }'
+_COMMAND_END = "<<<yeto-status>>>"
+# Docker 29 starts with 1,024 open files, a sampler has a connection for each request, and RDMA pins its memory.
+_RAISE_LIMITS = "ulimit -Sn hard 2>/dev/null; ulimit -Sl hard 2>/dev/null"
 
 
 def _path(text: str) -> str:
@@ -20,101 +31,63 @@ def _path(text: str) -> str:
     return f'"$HOME"{shlex.quote(text[1:])}' if text == "~" or text.startswith("~/") else shlex.quote(text)
 
 
-def _fail(message: str) -> str:
+def fail(message: str) -> str:
     return f"fail {shlex.quote(message)}"
 
 
-def _work_folder(node: Node) -> str:
+def work_folder(node: Node) -> str:
     folder = node.work_dir if node.work_dir.startswith(("/", "~")) else f"~/{node.work_dir}"
     return f"export YETO_WORK={_path(folder)}"
+
+
+def host_path(node: Node) -> str:
+    own_path = f"{shlex.quote(node.env['PATH'])}:" if "PATH" in node.env else ""
+    return f'export PATH={own_path}"$PATH":{_TOOL_FOLDERS}'
 
 
 def python_script(
     node: Node, arguments: Sequence[str], variables: Mapping[str, str], private_folders: Sequence[str] = ()
 ) -> str:
     """Run the node's interpreter in the node's environment. This is the part that runs inside a container."""
-    lines = [
-        _FAIL,
-        _work_folder(node) if node.runtime == "host" else 'export HF_HOME="${HF_HOME:-$YETO_WORK/huggingface}"',
-    ]
+    lines = [FAIL_FUNCTION]
+    lines.append(work_folder(node) if node.runtime == "host" else 'export HF_HOME="${HF_HOME:-$YETO_WORK/huggingface}"')
     for places in VENDOR_SCRIPTS[node.family]:
         lines.append(f'for f in {shlex.join(places)}; do if [ -f "$f" ]; then . "$f" </dev/null >&2; break; fi; done')
     if node.setup:
-        lines.append(
-            f"[ -f {_path(node.setup)} ] || "
-            f"{_fail(f'The set-up script {node.setup} is not on the node. Correct `setup`.')}"
-        )
+        missing = fail(f"The set-up script {node.setup} is not on the node. Correct `setup`.")
+        lines.append(f"[ -f {_path(node.setup)} ] || {missing}")
         lines.append(f". {_path(node.setup)} </dev/null >&2")
-    lines += ["set +eu"] + [f"export {name}={shlex.quote(value)}" for name, value in {**variables, **node.env}.items()]
+    lines += ["set +eu", _RAISE_LIMITS]
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in {**variables, **node.env}.items()]
     lines.append(f'export PATH="$PATH":{_TOOL_FOLDERS} YETO_NODE_PYTHONPATH="$PYTHONPATH"')
     if private_folders:
         lines.append(f'export PYTHONPATH={shlex.quote(":".join(private_folders))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
-    python = node.python or (sys.executable if node.is_local and node.runtime == "host" else "python3")
-    lines.append(
-        f"python=$(command -v {_path(python)}) || "
-        f"{_fail(f'There is no {python} on the node. Name the interpreter in `python`.')}"
-    )
+
+    # Slurm's nodes see the launcher's own environment, as they see its home.
+    shares_environment = (node.is_local or node.source == "slurm") and node.runtime == "host"
+    takes_own_python = shares_environment and (node.is_local or not node.setup)
+    python = node.python or (sys.executable if takes_own_python else "python3")
+    missing = fail(f"There is no {python} on the node. Name the interpreter in `python`.")
+    lines.append(f"python=$(command -v {_path(python)}) || {missing}")
     lines.append("case $python in /*) ;; *) python=$PWD/$python ;; esac")
     # From the root, since `-m` would import from the current folder first.
     return "\n".join([*lines, "cd /", f'exec "$python" {shlex.join(arguments)}'])
 
 
-def _mounts(node: Node, shared_folders: Sequence[str]) -> list[str]:
-    return [
-        mount if ":/" in mount else f"{mount.partition(':')[0]}:{mount}" for mount in (*node.mounts, *shared_folders)
-    ]
-
-
-def _fixed_flags(node: Node, shared_folders: Sequence[str]) -> list[str]:
-    mounts = [word for mount in _mounts(node, shared_folders) for word in ("-v", mount)]
-    access = container_access(node.family, node.fabric, node.runtime)
-    return ["--network", "host", "--ipc", "host", "--pull", "never", *access.flags, *mounts, *node.container_args]
-
-
-def container_arguments(node: Node) -> list[str] | None:
-    """The container's command, for a dry run. Of the family's devices and mounts, a launch passes those that exist."""
-    if node.runtime == "host" or not node.image:
-        return None
-    access = container_access(node.family, node.fabric, node.runtime)
-    devices = [f"--device={device}" for device in access.devices]
-    mounts = [f"--volume={mount}:{mount}:ro" for mount in access.mounts]
-    return [node.runtime, "run", *_fixed_flags(node, ()), *devices, *mounts, node.image]
-
-
-def container_script(node: Node, options: Sequence[str], command: Sequence[str], shared_folders: Sequence[str]) -> str:
-    """Run `command` in the node's image, with its family's devices and yeto's folders at their own paths."""
-    access = container_access(node.family, node.fabric, node.runtime)
-    runtime = node.runtime
-    image = shlex.quote(node.image or "")
-    lines = [
-        _FAIL,
-        _work_folder(node),
-        *([f'export PATH={shlex.quote(node.env["PATH"])}:"$PATH"'] if "PATH" in node.env else []),
-        (
-            f"command -v {runtime} >/dev/null || "
-            f"{_fail(f'There is no {runtime} on the node. Install it, or set `runtime: host`.')}"
-        ),
-        (
-            f"{runtime} image inspect {image} </dev/null >/dev/null || "
-            f"{_fail(f'{runtime} cannot find the image {node.image}. Pull or load it on the node.')}"
-        ),
-        *(
-            f"[ -e {shlex.quote(path)} ] || {_fail(f'The mount {path} is not on the node.')}"
-            for path in (mount.partition(":")[0] for mount in _mounts(node, shared_folders))
-        ),
-        'mkdir -p "$YETO_WORK" || fail "The work folder cannot be made. Correct work_dir."',
-        'found=(-e YETO_WORK -e SSH_CONNECTION -v "$YETO_WORK:$YETO_WORK")',
-        f'for f in {" ".join(access.devices)}; do [ -e "$f" ] && found+=(--device "$f"); done',
-        f'for f in {" ".join(access.mounts)}; do [ -e "$f" ] && found+=(-v "$f:$f:ro"); done',
-        f'exec {runtime} run --rm {shlex.join([*options, *_fixed_flags(node, shared_folders)])} "${{found[@]}}" '
-        f"--entrypoint {command[0]} {image} {shlex.join(command[1:])}",
-    ]
+def host_commands_script(node: Node, commands: Sequence[Sequence[str]]) -> str:
+    """For a host that may have no Python. `host_results` reads its output."""
+    lines = [host_path(node), f"echo '{_COMMAND_END}0'"]
+    lines += [f'timeout 60 {shlex.join(command)} </dev/null 2>&1; echo "{_COMMAND_END}$?"' for command in commands]
     return "\n".join(lines)
 
 
-def remove_containers_script(node: Node, label: str) -> str:
-    """By label: killing the runtime's client would leave the container running."""
-    listing = f"{node.runtime} ps -aq --filter {shlex.quote(f'label={RUN_LABEL}={label}')}"
-    return (
-        f'for id in $({listing}); do {node.runtime} kill "$id"; {node.runtime} rm -f "$id"; done; [ -z "$({listing})" ]'
-    )
+def host_results(output: str) -> list[dict[str, object]]:
+    """In the form of `node_calls.run`."""
+    _, *parts = output.split(_COMMAND_END)
+    results: list[dict[str, object]] = []
+    for printed, following in itertools.pairwise(parts):
+        status = int(following.partition("\n")[0])
+        is_missing = status == 127
+        text = printed.partition("\n")[2].strip()
+        results.append({"status": None if is_missing else status, "missing": is_missing, "output": text})
+    return results

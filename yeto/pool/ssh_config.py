@@ -27,6 +27,9 @@ class SshSettings:
     accepts_new_keys: bool
     connect_timeout: float
     keepalive: float
+    control_path: str | None = None
+    control_persist: str | None = None
+    needs_system_ssh: bool = False
 
 
 def _config_file(named: Path | None) -> Path | None:
@@ -35,15 +38,20 @@ def _config_file(named: Path | None) -> Path | None:
     return named or (in_home if in_home.exists() and str(Path.home()) != pwd.getpwuid(os.getuid()).pw_dir else None)
 
 
+def target_arguments(target: str, config: Path | None) -> list[str]:
+    """The last of ssh's arguments before a command."""
+    user, host, port = parse_target(target)
+    flags = {"-F": _config_file(config), "-l": user, "-p": port}
+    return [*(word for flag, value in flags.items() if value for word in (flag, str(value))), "--", host]
+
+
 async def resolve(target: str, config: Path | None) -> SshSettings:
     user, host, port = parse_target(target)
     values: dict[str, list[str]] = {}
     ssh = shutil.which("ssh")
     if ssh:
-        flags = {"-F": _config_file(config), "-l": user, "-p": port}
-        options = [word for flag, value in flags.items() if value for word in (flag, str(value))]
         process = await asyncio.create_subprocess_exec(
-            *(ssh, "-G", *options, "--", host),
+            *(ssh, "-G", *target_arguments(target, config)),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
@@ -95,7 +103,15 @@ def _settings(values: dict[str, list[str]], alias: str, port: int, user: str) ->
     if f"{pwd.getpwuid(os.getuid()).pw_dir}/.ssh/known_hosts" in known:
         known.append("~/.ssh/known_hosts")
     proxy_command = one("proxycommand")
+    methods = (one("preferredauthentications") or "publickey").split(",")
+    # Debian turns GSSAPIAuthentication on for everyone, so that alone says nothing.
+    uses_kerberos = "yes" in (one("gssapidelegatecredentials"), one("gssapikeyexchange"))
+    uses_other_keys = bool(one("certificatefile") or one("pkcs11provider"))
+    uses_no_keys = methods[0] != "publickey" or one("pubkeyauthentication") in ("no", "false")
     return SshSettings(
+        control_path=one("controlpath"),
+        control_persist=None if one("controlpersist") in ("no", "false") else one("controlpersist"),
+        needs_system_ssh=bool(one("controlpath")) or uses_kerberos or uses_other_keys or uses_no_keys,
         host=host,
         port=port,
         user=user,

@@ -20,7 +20,9 @@ ACKNOWLEDGE_S = 8
 
 def end_run(journal: Journal, say: Callable[[str], None], *, at_once: bool) -> RunState:
     """A trainer that is alive gets the job's grace time for a last checkpoint."""
-    state = journal.refresh()
+    state = journal.look_for_gaps()
+    if state.end:  # said again, so that a launch which is checking its nodes just now does not start
+        return journal.append(lambda state: state.end or End(state="stopped"))
     grace = state.spec.job.checkpoint.grace_s
     trainer = set(state.nodes_of(state.spec.trainer.name))
     if not (state.end or at_once) and state.entered_steps and trainer and trainer <= live_nodes(journal.run, state):
@@ -40,8 +42,7 @@ async def clear_nodes(run: Run, state: RunState, inventory: Inventory | None) ->
 
         async def clear(remote: Remote) -> None:
             with contextlib.suppress(YetoError):
-                if Journal(run).refresh().launch_number == state.launch_number:  # and not a newer launch's processes
-                    await sweep(remote, run)
+                await sweep(remote, run, state.launch_number)
                 silent.remove(remote.node.name)
 
         await asyncio.gather(*map(clear, remotes.values()))

@@ -170,8 +170,8 @@ def _files_of(wheel: Path) -> dict[str, bytes]:
         with zipfile.ZipFile(wheel) as archive:
             for name in archive.namelist():
                 place = re.sub(r"^[^/]+\.data/(purelib|platlib)/", "", name)
-                # botocore describes hundreds of services, in 20 MB, and we speak to one.
-                other_service = re.match(r"botocore/data/(?!s3/)[^/]+/", place)
+                # botocore describes hundreds of services, in 20 MB. We speak to one, and to those that give keys.
+                other_service = re.match(r"botocore/data/(?!(s3|sts|sso|sso-oidc|signin)/)[^/]+/", place)
                 if not name.endswith("/") and not re.match(r"[^/]+\.data/", place) and not other_service:
                     files[place] = archive.read(name)
     except zipfile.BadZipFile:

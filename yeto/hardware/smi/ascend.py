@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from yeto.hardware.smi.reading import CardReading, cells
+from yeto.hardware.smi.reading import CardReading, card_name, cells
 
 _USED_OF_TOTAL = re.compile(r"(\d{1,9})\s*/\s*(\d{1,9})")
 _FIRST_ROW = re.compile(r"(\d{1,9})\s+(.*[^\d\s].*|\d{3})")
@@ -25,7 +25,7 @@ def read_ascend_table(lines: list[str]) -> list[CardReading]:
         middle = row[-2]
         first = _FIRST_ROW.fullmatch(label)
         if first and not _BUS_ID.fullmatch(middle):
-            cards.append(CardReading(len(cards), first[2].strip(), health=middle, npu_id=int(first[1])))
+            cards.append(CardReading(len(cards), card_name(first[2]), health=middle, npu_id=int(first[1])))
         elif cards:
             ids = [int(word) for word in re.findall(r"\d{1,9}", label)]
             # Earlier pairs are huge pages and DDR.
@@ -45,18 +45,17 @@ def read_ascend_map(lines: list[str]) -> list[CardReading]:
     columns: list[str] = []
     cards = []
     for line in lines:
-        if "logic id" in line.lower():
+        if "npu id" in line.lower() and "chip id" in line.lower():
             columns = re.findall(r"npu id|slot id|chip id|logic id|phy-id|name", line.lower())
         elif columns:
             row = dict(zip(columns, line.split(None, len(columns) - 1), strict=False))
             number = {key: int(value) for key, value in row.items() if re.fullmatch(r"[0-9]{1,9}", value)}
-            if "logic id" in number:
+            index = number.get("logic id" if "logic id" in columns else "npu id")  # a 950 prints no logic id
+            if index is not None and row.get("name", "").lower() != "mcu":
                 npu = number.get("npu id")
                 chip = number.get("chip id")
                 physical = number.get("phy-id")
-                cards.append(
-                    CardReading(number["logic id"], row.get("name"), npu_id=npu, chip_id=chip, phy_id=physical)
-                )
+                cards.append(CardReading(index, row.get("name"), npu_id=npu, chip_id=chip, phy_id=physical))
     return cards
 
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from yeto.hardware.smi.reading import CardReading, cells
+from yeto.hardware.smi.reading import CardReading, card_name, cells
 
 _AMOUNT = re.compile(r"(\d{1,9})(?:\.\d+)?\s*([MG]i?B)?")
 _USED_OF_TOTAL = re.compile(r"(\d{1,9})\s*MiB\s*/\s*(\d{1,9})\s*MiB")
@@ -15,6 +15,12 @@ _FAULT_FIELD = re.compile(
     r"|remapped_rows\.(pending|failure)|xid\.correctable\.(ppu_reset|os_reboot|cold_reboot)"
 )
 _NO_FAULT = re.compile(r"\[.*\]|n/a|no|none|0|", re.IGNORECASE)
+_NO_VALUE = re.compile(r"\[.*\]|N/A|ERR!")
+_MEASURE = re.compile(r"[\d.]+\s*(%|C|W|MHz)?|P\d+")
+# What a query may hold besides the card's name: ids, versions and states.
+_OTHER_TEXT = re.compile(
+    rf"{_BUS_ID.pattern}|[GP]PU-[0-9a-f-]+|0x[0-9a-f]+|(en|dis)abled|default|yes|no|none|(not )?active", re.IGNORECASE
+)
 _KEY_VALUE_FIELDS = {
     ("", "product name"): "name",
     ("memory usage", "total"): "memory.total",
@@ -44,7 +50,7 @@ def _from_fields(position: int, row: dict[str, str]) -> CardReading:
     name = row.get("name") or row.get("gpu_name") or row.get("ppu_name")
     return CardReading(
         index=int(row["index"]) if re.fullmatch(r"[0-9]{1,9}", row.get("index", "")) else position,
-        name=None if not name or name.startswith("[") else name,
+        name=card_name(name),
         memory_total_mib=_mebibytes(row.get("memory.total", "")),
         memory_used_mib=_mebibytes(row.get("memory.used", "")),
         health=faults[0] if faults else None,
@@ -62,7 +68,9 @@ def read_table(lines: list[str]) -> list[CardReading]:
         if first and _BUS_ID.match(row[1]):
             broken = re.fullmatch(r"[1-9]\d*", row[2])
             cards.append(
-                CardReading(int(first[1]), first[2], health=f"{row[2]} uncorrected ECC errors" if broken else None)
+                CardReading(
+                    int(first[1]), card_name(first[2]), health=f"{row[2]} uncorrected ECC errors" if broken else None
+                )
             )
         memory = _USED_OF_TOTAL.search(row[1])
         if cards and memory:
@@ -94,7 +102,7 @@ def read_key_values(lines: list[str]) -> list[CardReading]:
 
 def read_list(lines: list[str]) -> list[CardReading]:
     matches = (re.fullmatch(r"\s*[GP]PU (\d{1,9}): (.+?) \(UUID.*", line) for line in lines)
-    return [CardReading(int(match[1]), match[2]) for match in matches if match]
+    return [CardReading(int(match[1]), card_name(match[2])) for match in matches if match]
 
 
 def read_csv(lines: list[str], fields: list[str] | None) -> list[CardReading]:
@@ -114,30 +122,33 @@ def read_csv(lines: list[str], fields: list[str] | None) -> list[CardReading]:
 
 
 def _guess_fields(row: list[str]) -> list[str] | None:
-    """Columns of a row without a header: an index, a name, and the first two neighbouring amounts of memory."""
-    numeric = [bool(_AMOUNT.fullmatch(cell) or re.fullmatch(r"\[.*\]", cell)) for cell in row]
-    names = [f"column {position}" for position in range(len(row))]
-    if len(row) > 1 and all(numeric):
-        return names
-    has_index = row[0].isdecimal()
-    name_column = 1 if has_index else 0
-    if len(row) < 2 or numeric[name_column] or not (has_index or any(numeric)):
+    """Columns of a row without a header, in any order: an index, a name, and two neighbouring amounts of memory."""
+    if len(row) < 2:
         return None
-    names[name_column] = "name"
+    is_value = [any(form.fullmatch(cell) for form in (_AMOUNT, _NO_VALUE, _MEASURE, _FAULT_CELL)) for cell in row]
+    names = [f"column {position}" for position in range(len(row))]
+    texts = [at for at, cell in enumerate(row) if not is_value[at] and not _OTHER_TEXT.fullmatch(cell)]
+    has_index = row[0].isdecimal() and int(row[0]) < 256
+    if not any(is_value):
+        return None
+    if not texts and not any(map(_FAULT_CELL.fullmatch, row)):
+        return names
+    if texts:
+        names[texts[0]] = "name"
     if has_index:
         names[0] = "index"
 
     # No card has less than 1 GiB, which tells its memory from a temperature or a minor number.
-    amounts = [_mebibytes(cell) for cell in [*row, ""]]
-    first = next((at for at in range(name_column + 1, len(row)) if (amounts[at] or 0) >= 1024), None)
+    amounts = [None if name in ("name", "index") else _mebibytes(cell) for name, cell in zip(names, row, strict=True)]
+    first = next((at for at, amount in enumerate(amounts) if (amount or 0) >= 1024), None)
     if first is None:
         return names
-    following = amounts[first + 1]
-    if following is not None and following > (amounts[first] or 0):
+    before, size, following = [None, *amounts, None][first : first + 3]
+    if following is not None and following > (size or 0):
         names[first : first + 2] = ["memory.used", "memory.total"]
     elif following is not None:
         names[first : first + 2] = ["memory.total", "memory.used"]
-    elif amounts[first - 1] is not None:
+    elif before is not None:
         names[first - 1 : first + 1] = ["memory.used", "memory.total"]
     else:
         names[first] = "memory.total"

@@ -1,5 +1,6 @@
 """The one record that every card tool's output becomes."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -34,3 +35,9 @@ def cells(line: str) -> list[str]:
     if not row.startswith("|") or set(row) <= set("|=+-"):
         return []
     return [cell.strip() for cell in row.strip("|").split("|")]
+
+
+def card_name(cell: str | None) -> str | None:
+    """None where a tool prints an error in its place."""
+    name = (cell or "").strip()
+    return None if re.fullmatch(r"(?i)|\[.*|ERR!|N/?A|Unknown( Error)?|[GP]PU (is lost|requires reset)", name) else name

@@ -16,7 +16,7 @@ from yeto.errors import YetoError
 from yeto.pool.home import state_folder
 from yeto.pool.scripts import RUN_STDIN
 from yeto.pool.ssh_config import SshSettings, resolve
-from yeto.pool.transports.base import CommandResult
+from yeto.pool.transports.base import CommandResult, LoginRefused
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # it imports ciphers that cryptography has deprecated
@@ -70,11 +70,19 @@ class _HostKeyJudge(asyncssh.SSHClient):
         return True
 
 
+def _has_ended(connecting: "asyncio.Task[Connection]") -> bool:
+    """Whether it failed, or its link has dropped since."""
+    if not connecting.done():
+        return False
+    return connecting.cancelled() or connecting.exception() is not None or connecting.result().is_closed()
+
+
 class SshConnector:
     def __init__(self, config: Path | None) -> None:
         self._config = config
         self._routes: dict[tuple[str, ...], asyncio.Task[Connection]] = {}
         self._handshakes: dict[object, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_HANDSHAKES_PER_SSHD))
+        self._settings: dict[str, SshSettings] = {}
         self._resolving = asyncio.Semaphore(16)
         _known_hosts.cache_clear()
 
@@ -91,13 +99,25 @@ class SshConnector:
 
     async def connect(self, target: str, jump: str | None, depth: int = 0) -> Connection:
         route = (*(jump.split(",") if jump else ()), target)
-        if route not in self._routes:
+        if route not in self._routes or _has_ended(self._routes[route]):
             self._routes[route] = asyncio.create_task(self._open(target, jump, depth))
         return await asyncio.shield(self._routes[route])
 
-    async def _open(self, target: str, jump: str | None, depth: int) -> Connection:
+    async def _settings_of(self, target: str) -> SshSettings:
         async with self._resolving:
-            settings = await resolve(target, self._config)
+            if target not in self._settings:
+                self._settings[target] = await resolve(target, self._config)
+        return self._settings[target]
+
+    async def needs_system_ssh(self, node: Node) -> bool:
+        """Whether the config of the node, or of a jump host on its way, asks for what this client lacks."""
+        settings = await self._settings_of(node.ssh)
+        hops = (node.jump or settings.jump or "").split(",")
+        on_the_way = [await self._settings_of(hop) for hop in filter(None, hops)]
+        return any(host.needs_system_ssh for host in (settings, *on_the_way))
+
+    async def _open(self, target: str, jump: str | None, depth: int) -> Connection:
+        settings = await self._settings_of(target)
         tunnel = None
         hops = jump or settings.jump
         if hops:
@@ -107,7 +127,8 @@ class SshConnector:
             try:
                 tunnel = await asyncio.wait_for(self.connect(last, before or None, depth + 1), 120)
             except (YetoError, asyncio.TimeoutError) as error:
-                raise YetoError(f"Its jump host failed. {error}") from None
+                kind = LoginRefused if isinstance(error, LoginRefused) else YetoError
+                raise kind(f"Its jump host failed. {error}") from None
         sshd = (hops, settings.host, settings.port)
         async with self._handshakes[sshd]:
             for attempt in range(1, _ATTEMPTS):
@@ -158,7 +179,7 @@ class SshConnector:
                 "`StrictHostKeyChecking accept-new` for it in your SSH config."
             ) from None
         except asyncssh.PermissionDenied:
-            raise YetoError(
+            raise LoginRefused(
                 f"{target} refused every key for {settings.user}. "
                 f"Run `ssh-add`, or check that {by_hand} needs no password."
             ) from None

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from yeto.config.nodes import Node
+from yeto.errors import YetoError
 
 
 class CommandResult(NamedTuple):
@@ -10,6 +11,10 @@ class CommandResult(NamedTuple):
     """None if the connection was lost."""
     output: bytes
     errors: bytes
+
+
+class LoginRefused(YetoError):
+    """The server took none of the keys. Another way to log in may still work."""
 
 
 class Transport(Protocol):

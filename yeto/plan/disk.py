@@ -1,0 +1,33 @@
+"""The disk that a run takes on each node."""
+
+from yeto.config.job import Job
+from yeto.config.nodes import Inventory, Island
+from yeto.plan.inputs import Inputs
+from yeto.plan.memory import release_bytes
+from yeto.plan.memory_fit import fitted_model
+from yeto.plan.placement import formats_of, plan_islands
+
+
+def checkpoint_writers(trainer: Island, job: Job) -> int:
+    """The nodes that hold one copy of the model."""
+    ranks = sum(len(member.cards) for member in trainer.working)
+    return max(1, len(trainer.working) * min(job.trainer.shard_ranks or ranks, ranks) // ranks)
+
+
+def working_bytes(inventory: Inventory, inputs: Inputs, *, store_is_bucket: bool) -> dict[str, int]:
+    """For releases, and for a checkpoint on its way to a bucket. Each node counts the model itself, if it lacks it."""
+    needs = {node.name: 0 for node in inventory.nodes}
+    if not inputs.parameter_shapes or not inputs.config:
+        return needs
+    job = inputs.job
+    islands = plan_islands(inventory, inputs.config)
+    for island, spec in zip(inventory.islands, islands, strict=True):
+        size = 0
+        if spec.format:
+            size = int(release_bytes(inputs.parameter_shapes, inputs.config, spec.format))
+        elif store_is_bucket and not job.checkpoint.store:
+            model = fitted_model(island, inputs.parameter_shapes, inputs.config, job, formats_of(islands, job))
+            size = model.checkpoint_bytes // checkpoint_writers(island, job)
+        for member in island.members:
+            needs[member.node.name] += size
+    return needs
