@@ -124,8 +124,8 @@ def _from_file(path: Path) -> Credentials:
 def _from_command(command: str) -> Credentials:
     try:
         result = subprocess.run(
-            command,
-            shell=True,
+            ["sh", "-c", 'eval "$YETO_COMMAND"'],  # as an argument it would show in process lists, with any secret
+            env=os.environ | {"YETO_COMMAND": command},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
