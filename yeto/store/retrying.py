@@ -17,6 +17,16 @@ Waiting = Callable[[str], None]
 
 _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 3.0
+_LOG_EVERY_S = 30
+_logged_at = float("-inf")
+
+
+def _log_wait(error: StoreError) -> None:
+    """Every thread meets the same outage, for up to a day."""
+    global _logged_at
+    if time.monotonic() - _logged_at > _LOG_EVERY_S:
+        _logged_at = time.monotonic()
+        log.info("waiting for the store: %s", error)
 
 
 class Passing(StoreError):
@@ -39,12 +49,10 @@ class Patience:
             except StoreError as error:
                 if is_answer(error) or not (self.waiting or isinstance(error, Passing)):
                     raise
-                is_first_failure = deadline is None
                 deadline = deadline or time.monotonic() + self.seconds
                 if time.monotonic() + pause > deadline:
                     raise
-                if is_first_failure:
-                    log.info("waiting for the store: %s", error)
+                _log_wait(error)
                 if self.waiting:
                     self.waiting(str(error))
             time.sleep(random.uniform(pause / 2, pause))
