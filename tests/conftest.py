@@ -45,8 +45,8 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_environment(tmp_path_factory):
-    """No test reads the user's keys or state, or asks a metadata service for some."""
+def _own_environment():
+    """No test reads the user's keys, or asks a metadata service for some."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("AWS_", "OSS_", "ALIBABA_", "YETO_", "SSH_AUTH"))]:
             patch.delenv(name)
@@ -55,6 +55,13 @@ def _own_environment(tmp_path_factory):
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each of a run's processes would compile yeto again
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _own_state(tmp_path_factory):
+    """Files reach the workers in no fixed order, so none may see another's last launch."""
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 

@@ -8,10 +8,12 @@ import pytest
 
 from tests.support.cli import yeto
 from tools.servers import KEYS
+from yeto.api.locating import store_address
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput
+from yeto.pool.home import LastLaunch
 from yeto.store import credentials
-from yeto.store.opening import open_store
+from yeto.store.opening import open_store, with_environment
 
 
 def write_keys(file, key, minutes=None):
@@ -36,6 +38,27 @@ def test_a_profile_gives_keys_by_its_process_and_the_endpoint_too(minio, tmp_pat
     yeto("store", "check", "s3://runs/profile", env=user)
     refusal = yeto("store", "check", "s3://runs", "--endpoint", minio, env=user | {"AWS_PROFILE": "typo"}, status=2)
     assert "typo" in refusal.stderr and "AWS_PROFILE" in refusal.stderr
+
+
+@pytest.mark.parametrize(
+    ("profile", "endpoint"),
+    [("site", "https://site.example"), ("keys-only", "https://last.example"), (None, "https://last.example")],
+)
+def test_a_named_profiles_endpoint_comes_before_the_last_launchs(profile, endpoint, tmp_path, monkeypatch):
+    (tmp_path / "config").write_text(
+        "[default]\nendpoint_url = https://default.example\n"
+        "[profile site]\nendpoint_url = https://site.example\n"
+        "[profile keys-only]\nregion = us-east-1\n"
+    )
+    for name in KEYS:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    if profile:
+        monkeypatch.setenv("AWS_PROFILE", profile)
+    last_store = StoreAddress(url="s3://runs/first", endpoint="https://last.example")
+    LastLaunch(store=last_store, run="first", inventory="nodes.yaml").save()
+    assert with_environment(store_address("s3://runs/second", None)).endpoint == endpoint
 
 
 @pytest.mark.parametrize("instance_role", [False, True])

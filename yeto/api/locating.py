@@ -1,6 +1,5 @@
 """From the arguments that name a store and a run to the run's journal."""
 
-import os
 from pathlib import Path
 
 from yeto.config.inventory import load_inventory
@@ -11,7 +10,7 @@ from yeto.exchange.journal import Journal
 from yeto.exchange.run import find_run
 from yeto.pool.home import LastLaunch
 from yeto.store.base import Store
-from yeto.store.opening import ENDPOINT_VARIABLES, open_store
+from yeto.store.opening import environment_names_endpoint, open_store
 
 
 def store_address(url: str | None, inventory: Inventory | None) -> StoreAddress:
@@ -35,9 +34,8 @@ def _with_known_access(
     """A URL has no room for an endpoint or keys, so it takes the inventory's, or the last launch's in that bucket."""
     if inventory_store and inventory_store.scheme == named.scheme:
         return named.reached_by(inventory_store)
-    environment_names_endpoint = any(os.environ.get(name) for names in ENDPOINT_VARIABLES.values() for name in names)
     is_same_bucket = last_store and last_store.url.split("/")[:3] == named.url.split("/")[:3]
-    if is_same_bucket and not environment_names_endpoint:
+    if is_same_bucket and not environment_names_endpoint(named):
         return named.reached_by(last_store)
     return named
 

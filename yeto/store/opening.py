@@ -32,6 +32,15 @@ def implementation(address: StoreAddress) -> str:
     return chosen
 
 
+def environment_names_endpoint(address: StoreAddress) -> bool:
+    """Whether the user chose a server, by a variable or by naming a profile that has one."""
+    if any(os.environ.get(name) for names in ENDPOINT_VARIABLES.values() for name in names):
+        return True
+    if not os.environ.get("AWS_PROFILE") or implementation(address) != "s3" or environment_keys("s3"):
+        return False
+    return bool(_aws_profile().get("endpoint_url"))
+
+
 def with_environment(address: StoreAddress) -> StoreAddress:
     """The address with the endpoint and region that this machine would use, so that a node can be told."""
     kind = implementation(address)
