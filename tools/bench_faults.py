@@ -1,6 +1,7 @@
 """The quick start's model and batch, undisturbed and under a random kill every five minutes."""
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -22,6 +23,8 @@ from yeto.store.file import FileStore
 
 VICTIMS = ("rank", "sampler", "torchrun", "engine", "agent")
 KILL_EVERY_S = 300
+SETTLING_S = 30
+"""For this long after a recovery, steps do not count as undisturbed."""
 
 
 class Subject:
@@ -46,6 +49,9 @@ class Subject:
         assert not state.end, state.end
         return state.trained_steps
 
+    def step_times(self) -> list[float]:
+        return [each.time for each in self.journal.records() if isinstance(each.entry, Step)]
+
     def watch_until(self, deadline: float) -> None:
         while (left := deadline - time.monotonic()) > 0:
             step = self.step
@@ -69,12 +75,12 @@ class Subject:
         return time.monotonic() - started
 
 
-def undisturbed(subject: Subject, seconds: float) -> float:
-    """Steps a second, over whole intervals between checkpoints."""
+def undisturbed(subject: Subject, seconds: float) -> None:
+    """What steps and checkpoints cost, over whole intervals between checkpoints."""
     subject.watch_until(time.monotonic() + seconds)
     records = list(subject.journal.records())
     every = subject.journal.state.spec.job.checkpoint.every
-    began = [each.time for each in records if isinstance(each.entry, Step)]
+    began = subject.step_times()
     lengths = [after - before for before, after in zip(began[every - 1 :], began[every:], strict=False)]
     lengths = lengths[: len(lengths) // every * every]
     # Of each interval, the first two steps hold the checkpoint and its BF16 release.
@@ -91,12 +97,28 @@ def undisturbed(subject: Subject, seconds: float) -> float:
             for part in range(len(began) // 20)
         ],
     )
-    return 1 / statistics.fmean(lengths)
 
 
-def disturbed(subject: Subject, seconds: float, rate: float, seed: int) -> None:
+def report_share(step_times: list[float], every: int, upsets: list[tuple[float, float]]) -> None:
+    """Sets all intervals against the calm ones among them, since a shared machine's speed drifts over minutes."""
+    intervals = list(itertools.pairwise(step_times[::every]))
+    calm = [(start, end) for start, end in intervals if all(end < since or until < start for since, until in upsets)]
+    step_s = statistics.fmean(end - start for start, end in intervals) / every
+    calm_step_s = statistics.fmean(end - start for start, end in calm) / every
+    report(
+        "disturbed",
+        steps=len(intervals) * every,
+        calm_steps=len(calm) * every,
+        mean_step_s=step_s,
+        calm_step_s=calm_step_s,
+        share_of_undisturbed=calm_step_s / step_s,
+    )
+
+
+def disturbed(subject: Subject, seconds: float, seed: int) -> None:
     chance = random.Random(seed)
     first = subject.step
+    upsets = []
     started = time.monotonic()
     count = int(seconds // KILL_EVERY_S)
     kinds = [kind for _ in range(count) for kind in chance.sample(VICTIMS, len(VICTIMS))][:count]
@@ -105,9 +127,11 @@ def disturbed(subject: Subject, seconds: float, rate: float, seed: int) -> None:
         victim = chance.choice(running(subject.name, kind))
         trains = bool({victim, *victim.children(recursive=True)} & set(running(subject.name, "rank")))
         replay = subject.journal.refresh().entered_steps - subject.journal.state.saved_step if trains else 0
+        killed_at = time.time()
         report("kill", victim=kind, trainer=trains, replayed_steps=replay, back_after_s=subject.kill(victim, trains))
+        upsets.append((killed_at, time.time() + SETTLING_S))
     subject.watch_until(started + seconds)
-    report("disturbed", steps=subject.step - first, share_of_undisturbed=(subject.step - first) / (rate * seconds))
+    report_share(subject.step_times()[first:], subject.journal.state.spec.job.checkpoint.every, upsets)
 
 
 def main() -> None:
@@ -119,8 +143,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         subject = Subject(Path(scratch))
         try:
-            rate = undisturbed(subject, 60 * options.calm_minutes)
-            disturbed(subject, 60 * options.minutes, rate, options.seed)
+            undisturbed(subject, 60 * options.calm_minutes)
+            disturbed(subject, 60 * options.minutes, options.seed)
         finally:
             subprocess.run([*YETO, "rl", "stop", subject.name, "--now", "--store", subject.store], check=False)
         report("audit", **{name: value for name, value in subject.ask("audit").items() if name != "recoveries"})
