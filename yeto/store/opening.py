@@ -36,9 +36,9 @@ def environment_names_endpoint(address: StoreAddress) -> bool:
     """Whether the user chose a server, by a variable or by naming a profile that has one."""
     if any(os.environ.get(name) for names in ENDPOINT_VARIABLES.values() for name in names):
         return True
-    if not os.environ.get("AWS_PROFILE") or implementation(address) != "s3" or environment_keys("s3"):
+    if not os.environ.get("AWS_PROFILE"):
         return False
-    return bool(_aws_profile().get("endpoint_url"))
+    return bool(_aws_profile(implementation(address)).get("endpoint_url"))
 
 
 def with_environment(address: StoreAddress) -> StoreAddress:
@@ -50,12 +50,9 @@ def with_environment(address: StoreAddress) -> StoreAddress:
     def first(names: tuple[str, ...]) -> str | None:
         return next((os.environ[name] for name in names if os.environ.get(name)), None)
 
-    region = address.region or first(_REGION_VARIABLES[kind])
-    endpoint = address.endpoint or first(ENDPOINT_VARIABLES[kind])
-    if kind == "s3" and not environment_keys(kind):  # whoever keeps keys in a profile keeps the rest there too
-        profile = _aws_profile()
-        region = region or profile.get("region")
-        endpoint = endpoint or profile.get("endpoint_url")
+    profile = _aws_profile(kind)
+    region = address.region or first(_REGION_VARIABLES[kind]) or profile.get("region")
+    endpoint = address.endpoint or first(ENDPOINT_VARIABLES[kind]) or profile.get("endpoint_url")
     if address.addressing == "domain" and not endpoint:
         raise BadInput(f"{address.url} has `addressing: domain`, and no `endpoint`. Give the custom domain there.")
     if kind == "oss" and not endpoint:
@@ -79,7 +76,10 @@ def open_store(address: StoreAddress, patience: float = COMMAND_PATIENCE, waitin
     return BucketStore(with_environment(address), kind, patience, waiting)
 
 
-def _aws_profile() -> dict[str, Any]:
+def _aws_profile(kind: str) -> dict[str, Any]:
+    """Empty unless the keys come from it: whoever keeps keys in a profile keeps the rest there too."""
+    if kind != "s3" or environment_keys(kind):
+        return {}
     import botocore.session
     from botocore.exceptions import BotoCoreError
 
