@@ -8,10 +8,11 @@ import pytest
 from tests.support.cli import yeto, yeto_json
 from tests.support.full_size import ASCEND, GLM, PPU, QWEN, write_site
 from tests.support.models import has_adapters
+from tests.support.proofs import proof_in_this_process
 from yeto import api
 from yeto.families.flops import ForwardFlops
 from yeto.modeling.counting import count
-from yeto.plan import report
+from yeto.plan import proving
 from yeto.quant.checkpoint import read_config
 
 pytestmark = pytest.mark.skipif(not has_adapters(), reason="the lowest versions neither know GLM nor rehearse")
@@ -22,7 +23,7 @@ counted = functools.cache(lambda text: count(json.loads(text)))
 
 @pytest.fixture(autouse=True)
 def count_in_this_process(monkeypatch):
-    monkeypatch.setattr(report, "read_parameter_shapes", lambda config, _: counted(json.dumps(config)))
+    monkeypatch.setattr(proving, "read_proof", proof_in_this_process)
 
 
 def rehearsed(inventory):

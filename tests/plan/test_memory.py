@@ -2,12 +2,13 @@ import pytest
 
 from tests.support.cli import write_job, write_local_inventory, yeto, yeto_json
 from tests.support.models import need_family
+from tests.support.proofs import proof_in_this_process
 from tests.support.runs import a_job
 from tools.runs import ROOT
 from yeto.config.inventory import load_inventory
 from yeto.config.job_file import load_job
 from yeto.modeling.counting import count
-from yeto.plan import memory, report
+from yeto.plan import memory, proving, report
 from yeto.plan.memory import TrainerModel
 from yeto.quant.checkpoint import read_config
 
@@ -21,9 +22,7 @@ EXAMPLES = {
 
 @pytest.fixture(autouse=True)
 def count_in_this_process(monkeypatch):
-    monkeypatch.setattr(
-        report, "read_parameter_shapes", lambda config, _: count(config)
-    )  # torch is imported here already
+    monkeypatch.setattr(proving, "read_proof", proof_in_this_process)
 
 
 @pytest.fixture

@@ -18,8 +18,9 @@ from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput, YetoError
 from yeto.exchange.assignment import with_packages
 from yeto.exchange.folders import FolderSource
-from yeto.exchange.parameter_shapes import ParameterShapes, read_parameter_shapes
+from yeto.exchange.parameter_shapes import ParameterShapes
 from yeto.exchange.prompts import Row
+from yeto.exchange.proofs import Proof, read_proof
 from yeto.exchange.records import Part
 from yeto.quant.convert import release_layouts
 from yeto.quant.source import Source
@@ -47,6 +48,7 @@ class ReadinessRequest(Part):
     """False once the preflight has failed, and goes on only to find the other problems."""
     model_bytes: int = 0
     working_bytes: int = 0
+    trusts_code: bool = False
 
 
 class ReadinessReport(Part):
@@ -59,6 +61,7 @@ class ReadinessReport(Part):
     config: dict[str, Any] | None = None
     """The model's."""
     parameter_shapes: ParameterShapes | None = None
+    proof: Proof | None = None
 
 
 def answer(request: ReadinessRequest) -> ReadinessReport:
@@ -124,13 +127,15 @@ def _with_model_checked(request: ReadinessRequest, report: ReadinessReport) -> R
         return report
     source = Source.open(folders["model"], folders.get("awq"))
     release_layouts(source, request.formats, folders.get("template"))  # it refuses what the trainer would
-    parameter_shapes = None
+    report = report.model_copy(update={"config": source.config})
     if request.count_model:
         if request.trainer_packages:
             sys.path.insert(0, request.trainer_packages)
             os.environ |= with_packages(request.trainer_packages, os.environ)
-        parameter_shapes = read_parameter_shapes(source.config, Path(request.work_dir, "censuses"))
-    return report.model_copy(update={"config": source.config, "parameter_shapes": parameter_shapes})
+        code = folders["model"] if request.trusts_code else None
+        proof = read_proof(source.config, Path(request.work_dir, "censuses"), code)
+        return report.model_copy(update={"proof": proof, "parameter_shapes": proof and proof.parameter_shapes})
+    return report
 
 
 if __name__ == "__main__":

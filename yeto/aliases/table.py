@@ -56,6 +56,7 @@ NAMES: dict[str, dict[str, str]] = {
     "yeto.exchange.releases.publishing": {"Share": "RankUpload"},
     "yeto.exchange.releases.requantizer": {"Follower": "Requantizer"},
     "yeto.families": {"Family": "FamilyLayout"},
+    "yeto.modeling.building": {name: f"yeto.modeling.binding:{name}" for name in ("Binding", "bind", "disk_names")},
     "yeto.plan.replicas": {"Shape": "ReplicaShape"},
     "yeto.plan.tiny_model": {"write_specimen": "write_tiny_job"},
     "yeto.pool.node_calls": {"probe": "inspect"},

@@ -21,6 +21,7 @@ from yeto.plan.commands import NodeFacts
 from yeto.plan.inputs import Inputs, read_inputs
 from yeto.plan.origins import parse_origin
 from yeto.plan.placement import plan_launch, plan_workers, shown_worker
+from yeto.plan.proving import proof_notes
 from yeto.pool import known_versions
 from yeto.pool.containers import container_arguments
 from yeto.pool.home import cache_folder
@@ -95,6 +96,7 @@ def describe_launch(prepared: PreparedLaunch) -> dict[str, Any]:
         "grid": spec.grid,
         "price_per_hour": sum(node.price_per_hour or 0 for node in inventory.nodes),
         "deferred": inputs.deferred,
+        "notes": proof_notes(inputs.proof, inventory),
         "nodes": nodes,
         "store": store,
         "assumed": _assumptions(prepared, {name for name, facts in known_facts.items() if facts}),

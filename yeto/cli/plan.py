@@ -100,6 +100,7 @@ def _text(report: dict[str, Any], model: str) -> str:
         f"{model}: {report['parameters']:,} parameters, {report['trained_parameters']:,} trained, "
         f"on {report['ranks']} ranks, in micro-batches of {report['micro_batch_tokens']:,} tokens",
         f"Expert parallelism {report['expert_parallel']}, sequence parallelism {report['sequence_parallel']}",
+        *report["notes"],
         "",
         table(("OFFLOAD", "CARD GiB", "HOST GiB", "FITS"), modes),
         *([f"GiB on a card: {_terms(chosen['device'])}"] if chosen["device"] else []),

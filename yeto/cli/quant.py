@@ -30,6 +30,7 @@ TextOption = Annotated[
 ]
 TokensOption = Annotated[int, typer.Option(min=2, help="How many of the text's tokens to use.")]
 _DIFFERENCES_SHOWN = 50
+_KINDS_SHOWN = 8
 
 
 def _require_train_extra(command: str) -> None:
@@ -83,6 +84,13 @@ def requant(
     if not finalize:
         rate = size(done.bytes_written / done.seconds)
         show(f"Wrote {len(done.files_written)} files, {size(done.bytes_written)}, in {done.seconds:.1f} s ({rate}/s).")
+    if done.coverage:
+        for verb, kinds in (("Quantized", done.coverage.quantized), ("Left", done.coverage.left)):
+            show(f"{verb} {sum(kind.tensors for kind in kinds):,} tensors, {size(sum(kind.bytes for kind in kinds))}:")
+            for kind in kinds[:_KINDS_SHOWN]:
+                show(f"  {size(kind.bytes):>9} in {kind.tensors:,} of {kind.name}")
+            if kinds[_KINDS_SHOWN:]:
+                show(f"  and {len(kinds) - _KINDS_SHOWN} smaller kinds, which --json lists")
     if done.complete:
         show(
             f"{destination} is complete: {done.scheme}, {done.tensors:,} tensors, {done.quantized:,} linears quantized."

@@ -218,6 +218,8 @@ class Job(Section):
     """Seeds the order of the prompts, and sampling."""
     epochs: int | None = Field(default=None, ge=1)
     """Passes over the data, in place of `steps`."""
+    trust_remote_code: bool = False
+    """Run the [code that comes with the model](models.md#a-models-own-code), on this machine and on every node."""
     prompts: Prompts = Prompts()
     tools: Tools = Tools()
     validation: Validation = Validation()

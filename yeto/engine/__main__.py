@@ -20,6 +20,8 @@ async def _serve(options: argparse.Namespace) -> None:
         options.max_num_seqs,
         options.mm_processor_kwargs,
         records_routes=options.enable_return_routed_experts,
+        decoding=options.decoding,
+        trusts_code=options.trust_remote_code,
     )
     runner = web.AppRunner(server.application(), access_log=None)
     await runner.setup()
@@ -36,6 +38,8 @@ def main() -> None:
     parser.add_argument("--max-num-seqs", type=int, default=128)
     parser.add_argument("--mm-processor-kwargs", type=json.loads)
     parser.add_argument("--enable-return-routed-experts", action="store_true")
+    parser.add_argument("--trust-remote-code", action="store_true")
+    parser.add_argument("--decoding", choices=("batched", "cached", "uncached"), help="What the model's proof allows.")
     options = parser.parse_args()
     die_with_parent()
     run_worker(lambda: asyncio.new_event_loop().run_until_complete(_serve(options)))

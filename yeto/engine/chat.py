@@ -38,12 +38,18 @@ def _in_parts(message: dict[str, Any], urls: list[str]) -> dict[str, Any]:
 
 class ChatReader:
     def __init__(
-        self, folder: Path, dtype: torch.dtype, *, sees: bool, image_options: dict[str, Any] | None = None
+        self,
+        folder: Path,
+        dtype: torch.dtype,
+        *,
+        sees: bool,
+        image_options: dict[str, Any] | None = None,
+        trusts_code: bool = False,
     ) -> None:
         self._image_options = image_options or {}
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
         has_processor = sees and any(folder.glob("*processor_config.json"))
-        self._images = ImageReader(folder, dtype) if has_processor else None
+        self._images = ImageReader(folder, dtype, trusts_code) if has_processor else None
 
     def read(self, body: TokenizeBody) -> Prompt:
         if body.messages is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from yeto.engine.batch import Batch
+from yeto.engine.batch import Batch, Choice, Request
 from yeto.modeling.images import image_marks
 
 
@@ -18,33 +18,49 @@ class PlainBatch(Batch):
     @functools.cached_property
     def _cache_name(self) -> str:
         """transformers is renaming it."""
-        return "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+        parameters = inspect.signature(self.model.forward).parameters
+        return next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
 
     @torch.inference_mode()
     def advance(self) -> None:
         if self.running:
             choices = self.running[0].request.choices
-            last = self._tensor([choice.tokens[-1:] for choice in choices])
-            logits = self.model(input_ids=last, use_cache=True, **{self._cache_name: self._past}).logits[:, -1]
-            self._keep_routes([[] if choice.finish_reason else [choice] for choice in choices], [1] * len(choices))
-            self._sample(self.running, logits[[row for row, choice in enumerate(choices) if not choice.finish_reason]])
+            self._sample(self.running, self._next_logits(choices))
         elif self.waiting:
             self._start()
         self._retire()
 
-    def _start(self) -> None:
-        request = self.waiting.popleft()
-        tokens = self._tensor([request.prompt])
+    def _next_logits(self, choices: list[Choice]) -> torch.Tensor:
+        """Of those that still run."""
+        last = self._tensor([choice.tokens[-1:] for choice in choices])
+        logits: torch.Tensor = self.model(input_ids=last, use_cache=True, **{self._cache_name: self._past}).logits
+        self._keep_routes([[] if choice.finish_reason else [choice] for choice in choices], [1] * len(choices))
+        return logits[[row for row, choice in enumerate(choices) if not choice.finish_reason], -1]
+
+    def _whole_pass(self, request: Request, answer: list[int], *, use_cache: bool, every_logit: bool = False) -> Any:
+        tokens = self._tensor([request.prompt + answer])
         if hasattr(self.model.base_model, "rope_deltas"):  # the last request's images would shift this one's positions
             self.model.base_model.rope_deltas = None
-        images = request.images | image_marks(self.model, tokens) if request.images else {}
-        output = self.model(input_ids=tokens, use_cache=True, logits_to_keep=0 if request.score_prompt else 1, **images)
-        self._keep_routes([request.choices], [len(request.prompt)])
-        self._score_prompt(request, output.logits[0])
+        options = request.images | image_marks(self.model, tokens) if request.images else {}
+        if not every_logit and "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            return self.model(input_ids=tokens, use_cache=use_cache, logits_to_keep=1, **options)
+        return self.model(input_ids=tokens, use_cache=use_cache, **options)
+
+    def _prefill_one(self, request: Request) -> torch.Tensor:
+        output = self._whole_pass(request, [], use_cache=True, every_logit=request.score_prompt)
         self._past = getattr(output, self._cache_name, None) or output.past_key_values
-        self.running = list(request.choices)
         self._past.reorder_cache(self._tensor([0] * request.n))
-        self._sample(self.running, output.logits[0, -1:].repeat(request.n, 1))
+        logits: torch.Tensor = output.logits[0]
+        return logits
+
+    def _start(self) -> None:
+        request = self.waiting.popleft()
+        logits = self._prefill_one(request)
+        self._keep_routes([request.choices], [len(request.prompt)])
+        if request.score_prompt:
+            self._score_prompt(request, logits)
+        self.running = list(request.choices)
+        self._sample(self.running, logits[-1:].repeat(request.n, 1))
 
     def _retire(self) -> None:
         ended = self.running
@@ -52,3 +68,23 @@ class PlainBatch(Batch):
         if ended and not self.running:
             self._past = None
             ended[0].request.done()
+
+
+class UncachedBatch(PlainBatch):
+    """For a model whose cache gives other numbers than its whole pass, which is what the trainer computes."""
+
+    def _prefill_one(self, request: Request) -> torch.Tensor:
+        output = self._whole_pass(request, [], use_cache=False, every_logit=request.score_prompt)
+        logits: torch.Tensor = output.logits[0]
+        return logits
+
+    def _next_logits(self, choices: list[Choice]) -> torch.Tensor:
+        logits = []
+        for choice in self.running:
+            logits.append(self._whole_pass(choice.request, choice.tokens, use_cache=False).logits[0, -1])
+            if self._recorder:
+                choice.routes.append(self._recorder.routes()[-1:])
+        return torch.stack(logits)
+
+
+DECODERS: dict[str, type[Batch]] = {"batched": Batch, "cached": PlainBatch, "uncached": UncachedBatch}

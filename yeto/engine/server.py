@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
-from yeto import __version__
-from yeto.engine.batch import Batch, Choice, Request
+from yeto import __version__, families
+from yeto.engine.batch import Choice, Request
 from yeto.engine.chat import ChatReader, Prompt
-from yeto.engine.plain import PlainBatch
+from yeto.engine.plain import DECODERS
 from yeto.engine.protocol import (
     ApiError,
     ChatBody,
@@ -32,8 +32,8 @@ from yeto.engine.protocol import (
 )
 from yeto.engine.runner import Runner
 from yeto.errors import YetoError
-from yeto.families import is_packable
 from yeto.modeling.devices import Device
+from yeto.modeling.own_code import load_own_code
 from yeto.modeling.serving import ServedModel
 from yeto.quant.checkpoint import read_config, stop_tokens
 
@@ -51,23 +51,31 @@ class Server:
         image_options: dict[str, Any] | None = None,
         *,
         records_routes: bool = False,
+        decoding: str | None = None,
+        trusts_code: bool = False,
     ) -> None:
         device = Device.of("cpu")
         self.name = name
         self.max_length = max_length
         config = read_config(folder)
-        packed = is_packable(config)
+        if trusts_code:
+            load_own_code(folder)
+        decoding = decoding or families.decoding(config)
+        packed = decoding == "batched"
         # Each thread that computes gets its own OpenMP team. With two, OpenMP sees more threads than cores, and puts
         # them to sleep after every operator, which halves the speed of decoding.
         torch_thread = ThreadPoolExecutor(1)
         self.served = torch_thread.submit(ServedModel, folder, device, packed=packed).result()
         self.chats = ChatReader(
-            folder, device.compute_dtype, sees="vision_config" in config, image_options=image_options
+            folder,
+            device.compute_dtype,
+            sees="vision_config" in config,
+            image_options=image_options,
+            trusts_code=trusts_code,
         )
         self.tokenizer = self.chats.tokenizer
         self.stop_tokens = {*stop_tokens(folder), self.tokenizer.eos_token_id} - {None}
-        batch_class = Batch if packed else PlainBatch
-        batch = batch_class(self.served.model, device.place, max_sequences, records_routes=records_routes)
+        batch = DECODERS[decoding](self.served.model, device.place, max_sequences, records_routes=records_routes)
         self.runner = Runner(batch, torch_thread)
 
     def application(self) -> web.Application:

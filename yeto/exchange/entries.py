@@ -9,6 +9,7 @@ from yeto.config.inventory_file import Role
 from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import slug
 from yeto.exchange import migrations
+from yeto.exchange.proofs import Findings
 from yeto.exchange.records import NewerFormat, Part, Record
 from yeto.hardware.catalog import Family
 
@@ -122,6 +123,8 @@ class Launch(Part):
     """Oldest first."""
     is_rented: bool = False
     """Whether the inventory's `provision` command supplied nodes."""
+    findings: Findings | None = None
+    """Of the model's proof."""
     job_version: int = migrations.JOB_VERSION
     """Says which keys the job has. A stored launch without it has version 1."""
 

@@ -19,9 +19,13 @@ def _as_in_version_1(job: Fields) -> Fields:
     }
 
 
-JOB_VERSION = 2
+def _as_in_version_2(job: Fields) -> Fields:
+    return {"trust_remote_code": False, **job}
 
-JOB_STEPS: dict[int, Migration] = {1: _as_in_version_1}
+
+JOB_VERSION = 3
+
+JOB_STEPS: dict[int, Migration] = {1: _as_in_version_1, 2: _as_in_version_2}
 """By the version that the step starts from."""
 
 RECORD_STEPS: dict[tuple[str, int], Migration] = {}

@@ -34,7 +34,7 @@ class ParameterShapes(Record):
 
 def layer_of(name: str) -> int | None:
     """The decoder layer that holds a parameter."""
-    match = re.search(r"\.layers\.(\d+)\.", name)
+    match = re.search(r"\.(\d+)\.(?!weight$|bias$)", name)  # a list of bare linears holds no layers
     return int(match[1]) if match and not is_vision(name) else None
 
 

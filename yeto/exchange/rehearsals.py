@@ -15,6 +15,8 @@ class RehearsalRequest(Part):
     ranks_per_node: int
     trees: list[tuple[int, list[int]]]
     """The fullest pass: each prompt's length, and its answers'."""
+    own_code: str | None = None
+    """The model's folder, if its code is trusted."""
 
 
 class Rehearsal(Part):

@@ -6,6 +6,9 @@ from typing import Literal
 from yeto.families.base import ModelConfig, config_number, text_config
 
 AttentionKind = Literal["full", "sliding", "sparse", "linear"]
+IN_BLOCKS = "yeto_in_blocks"
+"""transformers' name for a model's own attention, when yeto gives it EAGER_BLOCK queries at a time."""
+EAGER_BLOCK = 512
 
 
 def layer_kinds(config: ModelConfig) -> list[AttentionKind]:

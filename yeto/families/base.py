@@ -1,36 +1,21 @@
 """What yeto must know of a model family, without torch."""
 
+import re
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-ModelConfig = dict[str, Any]
+from yeto.families.settings import ModelConfig as ModelConfig
+from yeto.families.settings import config_number as config_number
+from yeto.families.settings import expert_count as expert_count
+from yeto.families.settings import has_experts as has_experts
+from yeto.families.settings import model_type as model_type
+from yeto.families.settings import text_config as text_config
+
 Scheme = Literal["w4a8", "w8a8", "fp8"]
 
 _PROJECTION = r"(gate|up|down)_proj"
-
-
-def text_config(config: ModelConfig) -> ModelConfig:
-    """The language model's settings, which a multimodal wrapper nests."""
-    return {**config, **(config.get("text_config") or {})}
-
-
-def model_type(config: ModelConfig) -> str:
-    return str(text_config(config).get("model_type")).removesuffix("_text")
-
-
-def config_number(config: ModelConfig, *names: str) -> int:
-    """The first of these settings that is a number other than 0, or else 0. Families name the same thing variously."""
-    text = text_config(config)
-    return next((text[name] for name in names if isinstance(text.get(name), int) and text[name]), 0)
-
-
-def expert_count(config: ModelConfig) -> int:
-    """The routed experts in each MoE layer, or 0 for a dense model."""
-    return config_number(config, "num_experts", "num_local_experts", "n_routed_experts")
-
-
-def has_experts(config: ModelConfig) -> bool:
-    return expert_count(config) > 0
+USUAL_PROJECTIONS = ("gate_proj.weight", "up_proj.weight", "down_proj.weight")
+EXPERT_TENSOR = re.compile(r"(?P<block>.*\.)experts\.(?P<expert>\d+)\.(?P<projection>\w+[._]weight)")
 
 
 class ExpertLayout(NamedTuple):
@@ -72,6 +57,17 @@ class FamilyLayout:
     """Whether an engine matches a dense MLP by its fused name, and not by the two that the checkpoint has."""
     has_adapter: bool = False
     """Whether `modeling.adapters` computes its linear and sparse attention over a packed row."""
+    projections: tuple[str, ...] = USUAL_PROJECTIONS
+    """One expert's tensors in a quantized release. The last is its output's, and the others make up its input's."""
+    transposed: bool = False
+    """Whether fused experts without a gate are stored as [experts, in, out], which their shapes cannot tell."""
+    transposes_codes: bool = False
+    """Whether an engine wants each quantized expert as [in, out], with its scales in a row."""
+    has_expert_biases: bool = False
+    feed_forward: tuple[str, ...] = ()
+    attention: tuple[str, ...] = ()
+    is_routed: bool | None = None
+    """Whether a checkpoint's tensors hold experts that can be quantized. None leaves it to the config."""
 
     def can_pack(self, config: ModelConfig) -> bool:
         # Linear attention would carry its state from one sequence to the next.
@@ -81,14 +77,23 @@ class FamilyLayout:
         return not other_attention and not any(text.get(feature) for feature in features)
 
     def quantized_modules(self, config: ModelConfig, scheme: Scheme) -> list[str]:
-        experts = [rf".*{self.block}\.experts\.\d+\.{_PROJECTION}$"] if has_experts(config) else []
-        dense = [rf".*mlp\.(shared_experts?\.)?{_PROJECTION}$"]
+        is_routed = has_experts(config) if self.is_routed is None else self.is_routed
+        experts = [self._experts_pattern] if is_routed else []
+        dense = _covering([rf".*mlp\.(shared_experts?\.)?{_PROJECTION}$"], self.feed_forward)
         if scheme == "w4a8":
             return experts or dense
         if self.engine_keeps_gate_up_fused:
             dense.append(r".*mlp\.(shared_experts?\.)?gate_up_proj$")
-        attention = [r".*self_attn\.[qkvo]_proj$"] if self.plain_attention else []
+        attention = _covering([r".*self_attn\.[qkvo]_proj$"], self.attention) if self.plain_attention else []
         return experts + dense + attention
+
+    @property
+    def _experts_pattern(self) -> str:
+        if self.projections == USUAL_PROJECTIONS:
+            return rf".*{self.block}\.experts\.\d+\.{_PROJECTION}$"
+        # vLLM may rename such a block, and vLLM-Ascend asks for `gate_proj` whatever the checkpoint calls it.
+        own_names = "|".join(name.removesuffix(".weight") for name in self.projections)
+        return rf".*\.experts\.\d+\.({_PROJECTION}|{own_names})$"
 
     def expert_layout(self, config: ModelConfig) -> ExpertLayout | None:
         if not has_experts(config):
@@ -98,3 +103,9 @@ class FamilyLayout:
             per_token=config_number(config, "num_experts_per_tok"),
             width=config_number(config, "moe_intermediate_size", "intermediate_size"),
         )
+
+
+def _covering(usual: list[str], modules: tuple[str, ...]) -> list[str]:
+    """The usual patterns, and one more for each module of a layer that they miss."""
+    missed = [module for module in modules if not re.match("|".join(usual), module)]
+    return usual + [rf".*\.\d+\.{re.escape(module)}$" for module in missed]

@@ -32,7 +32,7 @@ def attention_forward(
     output = options["attend"](
         module.layer_idx, query, key, value, options.get("scaling"), options.get("sliding_window")
     )
-    return output.transpose(1, 2), None
+    return output.transpose(1, 2).contiguous(), None
 
 
 def attention(

@@ -10,7 +10,8 @@ import torch
 
 from yeto.errors import BadInput
 from yeto.modeling.arrays import to_numpy, to_torch
-from yeto.modeling.building import bind, owner_of
+from yeto.modeling.binding import bind
+from yeto.modeling.building import owner_of
 from yeto.modeling.devices import Device
 from yeto.modeling.evaluation import token_windows
 from yeto.modeling.grid import dequantize, round_activations

@@ -14,7 +14,11 @@ from yeto.modeling.experts import stack_expert_rows
 
 def count(config: dict[str, Any]) -> ParameterShapes:
     with torch.device("meta"):
-        model = build_empty(config, torch.bfloat16, packed=False)
+        return shapes_of(build_empty(config, torch.bfloat16, packed=False))
+
+
+def shapes_of(model: Any) -> ParameterShapes:
+    """As the trainer shards them. It stacks the rows of the model's experts."""
     stack_expert_rows(model)
     return ParameterShapes(
         shapes={name: (len(parameter), math.prod(parameter.shape[1:])) for name, parameter in model.named_parameters()}

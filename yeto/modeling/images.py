@@ -25,8 +25,8 @@ def image_marks(model: Any, tokens: torch.Tensor) -> Inputs:
 
 
 class ImageReader:
-    def __init__(self, folder: Path, dtype: torch.dtype) -> None:
-        self.processor = transformers.AutoProcessor.from_pretrained(folder)
+    def __init__(self, folder: Path, dtype: torch.dtype, trusts_code: bool = False) -> None:
+        self.processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=trusts_code)
         self._dtype = dtype
         self.template: str | None = self.processor.chat_template
 

@@ -7,7 +7,8 @@ import torch
 
 from yeto.errors import BadInput
 from yeto.families.attention import AttentionSizes
-from yeto.modeling.building import Binding, allocate, bind, build_empty, disk_names, owner_of
+from yeto.modeling.binding import Binding, bind
+from yeto.modeling.building import allocate, build_empty, owner_of
 from yeto.modeling.devices import Device
 from yeto.modeling.experts import expert_modules
 from yeto.modeling.grid import round_inputs_of
@@ -15,6 +16,7 @@ from yeto.modeling.kernels.choosing import kernels_for
 from yeto.modeling.linears import IntegerLinear, integer_linear, lay_out_weights
 from yeto.quant.checkpoint import Checkpoint
 from yeto.quant.grid import FP8, activation_bits
+from yeto.quant.heads import with_true_ties
 from yeto.quant.quantization_config import WeightBits, stored_format
 from yeto.quant.weights import model_weights
 
@@ -24,15 +26,17 @@ class ServedModel:
 
     def __init__(self, folder: Path, device: Device, *, packed: bool, int8_activations: bool = True) -> None:
         checkpoint = Checkpoint.open(folder)
-        self.model: Any = build_empty(checkpoint.config, device.compute_dtype, packed=packed).requires_grad_(False)
-        self._names = disk_names(self.model)
-        bindings = bind(self.model, model_weights(checkpoint), self._names)
+        weights = model_weights(checkpoint)
+        config = with_true_ties(checkpoint.config, weights)
+        self.model: Any = build_empty(config, device.compute_dtype, packed=packed).requires_grad_(False)
+        bindings = bind(self.model, weights)
         self._int8_activations = int8_activations
         self._decodes_on_host = packed and device.is_host
         self._widths = self._integer_widths(checkpoint, bindings)
         for name, bits in self._widths.items():
             module = owner_of(self.model, name)
-            has_kernel = device.is_host and isinstance(module, torch.nn.Linear) and bits != FP8
+            is_plain = type(module) is torch.nn.Linear and not bindings[name].convert
+            has_kernel = device.is_host and is_plain and bits != FP8
             replacement = integer_linear(module, bits) if has_kernel else None
             if replacement:
                 self.model.set_submodule(name.removesuffix(".weight"), replacement)
@@ -46,7 +50,7 @@ class ServedModel:
     def reload(self, folder: Path) -> None:
         """Every name, shape and width is checked before the first value changes."""
         checkpoint = Checkpoint.open(folder)
-        bindings = bind(self.model, model_weights(checkpoint), self._names)
+        bindings = bind(self.model, model_weights(checkpoint))
         if self._integer_widths(checkpoint, bindings) != self._widths:
             raise BadInput(
                 f"{folder}: is quantized differently from the weights being served. Restart the engine on it."

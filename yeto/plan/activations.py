@@ -4,8 +4,8 @@ from typing import Any
 
 from yeto.config.job import Job
 from yeto.exchange.parameter_shapes import LOGIT_CHUNK
-from yeto.families import family_of, trains_packed
-from yeto.families.attention import attention_sizes, layer_kinds
+from yeto.families import config_number, family_of, trains_packed
+from yeto.families.attention import EAGER_BLOCK, IN_BLOCKS, attention_sizes, layer_kinds
 from yeto.plan.passes import longest_sequence, row_tokens
 from yeto.quant.checkpoint import text_config
 
@@ -19,6 +19,7 @@ class Activations:
 
     def __init__(self, config: dict[str, Any], job: Job, value_bytes: int = 2) -> None:
         self._bytes = value_bytes
+        self._config = config
         self._text = text_config(config)
         self._sizes = attention_sizes(config)
         self._kinds = layer_kinds(config)
@@ -35,9 +36,7 @@ class Activations:
         self._streams = self._number("hc_mult") or 1
 
     def _number(self, *names: str) -> int:
-        return next(
-            (self._text[name] for name in names if isinstance(self._text.get(name), int) and self._text[name]), 0
-        )
+        return config_number(self._config, *names)
 
     def layer(self, number: int, has_experts: bool) -> int:
         norms = 2 * self.hidden * (4 + 4 * (self._streams > 1) * self._streams)
@@ -101,11 +100,18 @@ class Activations:
         """A block of sparse attention, or a segment of linear attention on a node that lacks its kernels."""
         sizes = self._sizes
         if not self._packed:
-            return 0
+            return self._unpacked_scores
         gathered = self.tokens * min(sizes.selected_tokens, self.length) * sizes.latent_size
         sparse = 4 * self._bytes * min(gathered, _SPARSE_BLOCK_ELEMENTS)
         decays = 64 * sizes.linear_size if sizes.decays_by_channel else 16 * sizes.linear_size
         return max(sparse, min(6 * 4 * self.tokens * sizes.linear_heads * decays, _LINEAR_SEGMENT_BYTES))
+
+    @property
+    def _unpacked_scores(self) -> int:
+        """Without torch's fused attention: two masks, and some queries' scores with their gradients."""
+        queries = {"eager": self.length, IN_BLOCKS: min(self.length, EAGER_BLOCK)}
+        scores = self.heads * self.length * queries.get(self._text.get("unpacked_attention", ""), 0)
+        return 2 * self._bytes * self.length**2 + 16 * scores if scores else 0
 
     @property
     def dense_sparse_attention(self) -> int:

@@ -9,6 +9,7 @@ from yeto.config.job import Format, Job
 from yeto.config.nodes import Island, Member
 from yeto.errors import BadInput
 from yeto.exchange.assignment import EngineAbilities, EnginePlan, Reload, WorkerPlan
+from yeto.families import decoding
 from yeto.hardware.versions import FIRST_RL_MODE, FIRST_SCALE_OUT
 from yeto.plan.commands import NodeFacts, environment
 from yeto.plan.replicas import HCCL_BUFFER_MB, ReplicaShape, divides_experts, memory_share, replica_shape
@@ -57,6 +58,8 @@ def sampler_plan(
         common += ["--mm-processor-kwargs", json.dumps(job.prompts.image_options)]
     if abilities.reports_routes:
         common.append("--enable-return-routed-experts")
+    if job.trust_remote_code:
+        common.append("--trust-remote-code")
 
     reload: Reload
     if island.runs_vllm:
@@ -75,7 +78,8 @@ def sampler_plan(
     else:
         reload = "restart" if island.engine.reload == "restart" else "in-place"
         variables = _sharing_cores(member, job) | island.engine.env
-        engines = [EnginePlan(argv=["{python}", "-m", "yeto.engine", *common], env=variables)] * len(member.cards)
+        argv = ["{python}", "-m", "yeto.engine", *common, *(["--decoding", decoding(config)] if config else [])]
+        engines = [EnginePlan(argv=argv, env=variables)] * len(member.cards)
     return WorkerPlan(
         island=island.name,
         argv=["{python}", "-m", "yeto.sampler"],

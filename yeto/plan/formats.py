@@ -5,7 +5,7 @@ from typing import Any
 from yeto.config.job import Format, Job
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput
-from yeto.families import expert_count, family_of, has_experts, model_type, trains_packed
+from yeto.families import expert_count, family_of, has_experts, model_type, modes_off
 from yeto.families.attention import attention_sizes
 from yeto.plan.vllm_features import has_fp8, lacks_cutlass_int8
 from yeto.quant.checkpoint import text_config
@@ -14,10 +14,21 @@ from yeto.quant.source import refuse_if_quantized
 SMALLEST_FIRST: tuple[Format, ...] = ("w4a8", "w8a8", "fp8", "bf16")
 
 
+def _can_be_written(format: Format, config: dict[str, Any]) -> bool:
+    return ("w8a8" if format == "fp8" else format) not in modes_off(config)
+
+
 def loadable(island: Island, config: dict[str, Any]) -> tuple[Format, ...]:
-    """The default first. Ascend takes W4A8 for routed experts only, and vLLM elsewhere has no kernel for it."""
+    """The default first."""
+    return tuple(format for format in _engine_formats(island, config) if _can_be_written(format, config))
+
+
+def _engine_formats(island: Island, config: dict[str, Any]) -> tuple[Format, ...]:
+    """Ascend takes W4A8 for routed experts only, and vLLM elsewhere has no kernel for it."""
     if not island.runs_vllm:
         return SMALLEST_FIRST
+    if family_of(config).has_expert_biases:  # of the quantized kernels, only vLLM's own int8 one adds them
+        return ("bf16",) if island.family == "npu" else ("w8a8", "bf16")
     if island.family == "npu" and has_experts(config):
         return ("w4a8", "w8a8", "bf16")
     if lacks_cutlass_int8(island):
@@ -28,7 +39,12 @@ def loadable(island: Island, config: dict[str, Any]) -> tuple[Format, ...]:
 def island_format(island: Island, config: dict[str, Any] | None) -> Format:
     """Without the model's config, the answer is provisional."""
     choices = loadable(island, {"num_experts": 1} if config is None else config)
-    if island.format not in (None, *choices):
+    if island.format and island.format not in choices:
+        if config and (not _can_be_written(island.format, config) or family_of(config).has_expert_biases):
+            raise BadInput(
+                f"the island {island.name!r} asks for {island.format}, in which its engine cannot serve a "
+                f"{model_type(config)} model. Use `format: {choices[0]}`."
+            )
         if island.format == "fp8":
             raise BadInput(
                 f"the island {island.name!r} asks for fp8, which needs NVIDIA cards from Ada or Hopper on. "
@@ -56,7 +72,7 @@ def _parallelism_problem(job: Job, config: dict[str, Any], trainer: Island) -> s
                     f"trainer.{key} is {size}, which would not divide the ranks once the spare {spare.node.name} "
                     "takes over. Give it as many cards as the other trainer nodes."
                 )
-    if settings.sequence_parallel > 1 and not trains_packed(config):
+    if settings.sequence_parallel > 1 and "shared_prompts" in modes_off(config):
         return (
             "trainer.sequence_parallel needs attention that yeto computes itself, and this model's needs the whole "
             "sequence on one rank. Remove that key."
@@ -77,7 +93,7 @@ def _parallelism_problem(job: Job, config: dict[str, Any], trainer: Island) -> s
                 "Choose a divisor, or remove that key."
             )
     layers = text.get("num_hidden_layers", 0)
-    if (settings.train_layers or 0) > layers:
+    if layers and (settings.train_layers or 0) > layers:
         return f"trainer.train_layers is {settings.train_layers}, and it has {layers} layers. Lower that."
     if not settings.freeze_vision and "vision_config" not in config:
         return "trainer.freeze_vision is false, and it has no vision tower. Remove that key."
@@ -85,14 +101,30 @@ def _parallelism_problem(job: Job, config: dict[str, Any], trainer: Island) -> s
 
 
 def require_trainable(job: Job, config: dict[str, Any], inventory: Inventory) -> None:
-    refuse_if_quantized(config, job.model)
-    family_of(config)
-    text = text_config(config)
-    if text.get("is_encoder_decoder") or not all(text.get(key) for key in ("num_hidden_layers", "num_attention_heads")):
-        raise BadInput(f"{job.model}: {model_type(config)} is not a decoder in Llama's layout. Use another model.")
-    problem = _parallelism_problem(job, config, inventory.trainer)
+    require_decoder(job, config)
+    problem = _parallelism_problem(job, config, inventory.trainer) or _missing_ability(job, config)
     if problem:
         raise BadInput(f"{job.model}: {problem}")
+
+
+def _missing_ability(job: Job, config: dict[str, Any]) -> str | None:
+    off = modes_off(config)
+    if (job.trainer.expert_parallel or 1) > 1 and "expert_parallel" in off:
+        return "yeto cannot divide this model's experts between ranks. Remove trainer.expert_parallel."
+    if job.trainer.replay_routing and "routing_replay" in off:
+        return "this model's routers do not take a sampler's choices. Remove trainer.replay_routing."
+    for format in job.release.also:
+        if not _can_be_written(format, config):
+            return f"yeto cannot quantize this model to {format}. Remove that from release.also."
+    return None
+
+
+def require_decoder(job: Job, config: dict[str, Any]) -> None:
+    """What the config alone shows, before the slower proof."""
+    refuse_if_quantized(config, job.model)
+    text = text_config(config)
+    if text.get("is_encoder_decoder"):
+        raise BadInput(f"{job.model}: {model_type(config)} is not a decoder alone. Use another model.")
     context = text.get("max_position_embeddings")
     wanted = job.rollout.max_prompt_tokens + job.rollout.max_new_tokens
     if isinstance(context, int) and job.rollout.max_new_tokens >= context:

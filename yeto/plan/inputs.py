@@ -10,8 +10,10 @@ from yeto.config.job import Job
 from yeto.config.nodes import Inventory
 from yeto.errors import BadInput
 from yeto.exchange.folders import FolderSource, fingerprint
-from yeto.exchange.parameter_shapes import ParameterShapes, read_parameter_shapes
-from yeto.plan.formats import require_trainable
+from yeto.exchange.parameter_shapes import ParameterShapes
+from yeto.exchange.proofs import Proof
+from yeto.plan.formats import require_decoder, require_trainable
+from yeto.plan.proving import prove_model, proven_config, require_trust
 from yeto.quant import hub
 from yeto.quant.checkpoint import read_config
 from yeto.quant.source import Source
@@ -35,6 +37,14 @@ class Inputs:
     """Checks that this machine can't make, and leaves to the nodes."""
     trains: bool = True
     """False for an evaluation, which serves the model as it is."""
+    proof: Proof | None = None
+
+    def take_proof(self, proof: Proof | None) -> None:
+        """From here on, the config holds its findings."""
+        if proof and self.config:
+            self.config = proven_config(self.job, self.config, proof)
+            self.proof = proof
+            self.parameter_shapes = proof.parameter_shapes
 
 
 def read_inputs(job: Job, inventory: Inventory, cache: Path, *, trains: bool = True) -> Inputs:
@@ -45,7 +55,7 @@ def read_inputs(job: Job, inventory: Inventory, cache: Path, *, trains: bool = T
         if name and trains:
             _find_folder(inputs, inventory, key, name)
 
-    inputs.data = prepare_data(job, _token_counter(inputs, inventory, model))
+    inputs.data = prepare_data(job, _token_counter(inputs, model))
     if job.epochs:
         steps = max(1, job.epochs * inputs.data.rows.dataset.rows // job.rollout.prompts_per_step)
         inputs.job = job.model_copy(update={"steps": steps})
@@ -53,9 +63,15 @@ def read_inputs(job: Job, inventory: Inventory, cache: Path, *, trains: bool = T
     _try_functions_here(inputs, inventory)
 
     if trains and inputs.config:
-        inputs.parameter_shapes = read_parameter_shapes(inputs.config, cache)
-    if trains and not inputs.parameter_shapes:
-        inputs.deferred.append("the trainer's memory, which needs the model's config.json and the `train` extra")
+        assert model
+        inputs.take_proof(prove_model(job, inputs.config, model, cache))
+        require_trainable(job, inputs.config, inventory)
+    elif model:
+        require_trust(job, model)
+    if trains and not inputs.proof:
+        inputs.deferred.append(
+            "the model's proof and the trainer's memory, which need the model's config.json and the `train` extra"
+        )
     return inputs
 
 
@@ -96,12 +112,12 @@ def require_images_supported(inputs: Inputs) -> None:
         raise BadInput(f"{place}: has an image, and {inputs.job.model} reads only text. Use a vision-language model.")
 
 
-def _token_counter(inputs: Inputs, inventory: Inventory, folder: Path | None) -> TokenCounter | None:
+def _token_counter(inputs: Inputs, folder: Path | None) -> TokenCounter | None:
     job = inputs.job
     if folder:
-        inputs.config = read_config(folder)
+        inputs.config = inputs.config or read_config(folder)
         if inputs.trains:
-            require_trainable(job, inputs.config, inventory)
+            require_decoder(job, inputs.config)
         if not chat_template(folder):
             raise BadInput(
                 f"{job.model}: has no tokenizer with a chat template. Use an instruct model, "
@@ -137,7 +153,7 @@ def _find_folder(inputs: Inputs, inventory: Inventory, key: str, name: str) -> P
             raise BadInput(f"{folder}: is not a folder. Correct `{key}` in the job.")
         inputs.folders[key] = FolderSource(name=name, identity=fingerprint(folder))
         if key == "model" and inputs.trains:
-            Source.open(folder)
+            inputs.config = Source.open(folder).config
     else:
         inputs.folders[key] = FolderSource(name=name)
         inputs.deferred.append(f"the {key} {name}, which is not on this machine and must be on the trainer's nodes")

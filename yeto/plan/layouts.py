@@ -6,7 +6,7 @@ from typing import Any
 
 from yeto.config.job import Job
 from yeto.config.nodes import Island
-from yeto.families import expert_count, trains_packed
+from yeto.families import expert_count, modes_off
 from yeto.families.attention import attention_sizes
 from yeto.plan.memory import TrainerModel
 
@@ -31,13 +31,15 @@ def _divisors(number: int) -> list[int]:
 
 
 def sequence_sizes(config: dict[str, Any], ranks: int) -> list[int]:
-    if not trains_packed(config):
+    if "shared_prompts" in modes_off(config):  # that proves that tokens meet only in yeto's own attention
         return [1]
     common = math.gcd(ranks, *attention_sizes(config).head_counts)
     return [size for size in _divisors(common) if size <= _MOST_SEQUENCE_RANKS]
 
 
 def expert_sizes(config: dict[str, Any], job: Job, ranks: int) -> list[int]:
+    if "expert_parallel" in modes_off(config):
+        return [1]
     return _divisors(math.gcd(expert_count(config) or 1, ranks, job.trainer.shard_ranks or 0))
 
 

@@ -9,6 +9,7 @@ from yeto.config.job import Format, Offload
 from yeto.errors import YetoError, last_lines
 from yeto.exchange.rehearsals import Rehearsal, RehearsalRequest
 from yeto.families import trains_packed
+from yeto.plan.inputs import model_folder
 from yeto.plan.memory import TrainerModel
 from yeto.plan.passes import fullest_pass
 
@@ -22,7 +23,13 @@ def rehearse(model: TrainerModel, offload: Offload, grid: Format | None, ranks: 
         for prompt, answers in fullest_pass(job, trains_packed(model.config))
     ]
     request = RehearsalRequest(
-        config=model.config, job=job, grid=grid, ranks=ranks, ranks_per_node=ranks_per_node, trees=trees
+        config=model.config,
+        job=job,
+        grid=grid,
+        ranks=ranks,
+        ranks_per_node=ranks_per_node,
+        trees=trees,
+        own_code=str(model_folder(job.model)) if job.trust_remote_code else None,
     )
     result = subprocess.run(
         [sys.executable, "-m", "yeto.trainer.rehearsal"],

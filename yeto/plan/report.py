@@ -8,17 +8,17 @@ from yeto.config.job import Format, Job
 from yeto.config.job_file import job_warnings
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, YetoError
-from yeto.exchange.parameter_shapes import read_parameter_shapes
 from yeto.plan import rehearsing
 from yeto.plan.balance import balance
 from yeto.plan.commands import NodeFacts
 from yeto.plan.disk import checkpoint_writers
 from yeto.plan.engines import context_length
-from yeto.plan.formats import SMALLEST_FIRST, require_trainable
+from yeto.plan.formats import SMALLEST_FIRST, require_decoder, require_trainable
 from yeto.plan.inputs import model_folder
 from yeto.plan.memory import OFFLOADS, TrainerModel, release_bytes
 from yeto.plan.memory_fit import fit, fitted_model, least_offload, nodes_needed, shortfall
 from yeto.plan.placement import formats_of, plan_islands
+from yeto.plan.proving import proof_notes, prove_model, proven_config
 from yeto.plan.replicas import memory_share, replica_shape, require_room
 from yeto.plan.sizes import cache_bytes_per_token
 from yeto.plan.step_time import Speeds, step_time
@@ -85,13 +85,17 @@ def _warnings(job: Job, ranks: int) -> list[str]:
 
 
 def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = False) -> dict[str, Any]:
-    config = read_config(model_folder(job.model))
+    folder = model_folder(job.model)
+    config = read_config(folder)
+    require_decoder(job, config)
+    proof = prove_model(job, config, folder, cache)
+    if not proof:
+        raise YetoError("Counting the model needs torch and transformers. Install yeto's `train` extra.")
+    config = proven_config(job, config, proof)
     require_trainable(job, config, inventory)
     islands = plan_islands(inventory, config, check_room=False)
     trainer = inventory.trainer
-    parameter_shapes = read_parameter_shapes(config, cache)
-    if not parameter_shapes:
-        raise YetoError("Counting the model needs torch and transformers. Install yeto's `train` extra.")
+    parameter_shapes = proof.parameter_shapes
     model = fitted_model(trainer, parameter_shapes, config, job, formats_of(islands, job))
     nodes = len(trainer.working)
     ranks = sum(len(member.cards) for member in trainer.working)
@@ -117,6 +121,8 @@ def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = F
         "problems": problems,
         "warnings": _warnings(model.job, ranks) + unreplayed,
         "replay_routing": None in routing.values(),
+        "turned_off": proof.findings.off,
+        "notes": proof_notes(proof, inventory),
         "ranks": ranks,
         "offload": chosen.offload,
         "micro_batch_tokens": settings.micro_batch_tokens,

@@ -9,7 +9,17 @@ from yeto.exchange.state import RunState
 # A replay gives the same weights whatever these are. The journal keeps each step's learning rate, and what its
 # algorithm and its longest answer were.
 _MAY_CHANGE = (
-    *("steps", "epochs", "reward", "model", "data", "optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps"),
+    *(
+        "steps",
+        "epochs",
+        "reward",
+        "model",
+        "trust_remote_code",
+        "data",
+        "optimizer.lr",
+        "optimizer.schedule",
+        "optimizer.warmup_steps",
+    ),
     *("rollout.staleness", "rollout.max_age", "rollout.max_prompt_tokens", "rollout.partial", "rollout.reward_"),
     *("trainer.micro_batch_tokens", "trainer.offload", "trainer.reduce_dtype", "trainer.activation_checkpointing"),
     *("trainer.shard_ranks", "trainer.sequence_parallel", "trainer.expert_parallel", "trainer.profile_steps"),

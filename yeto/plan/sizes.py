@@ -5,6 +5,7 @@ from typing import Any
 
 from yeto.config.job import Format
 from yeto.families import config_number, expert_count
+from yeto.families.attention import layer_kinds
 from yeto.quant.checkpoint import text_config
 
 
@@ -49,11 +50,10 @@ def packing_scratch_bytes(config: dict[str, Any]) -> int:
 
 def cache_bytes_per_token(config: dict[str, Any], tensor_parallel: int) -> int:
     """On each card. Latent attention keeps one short vector, whole on every card, and linear attention none."""
-    text = text_config(config)
-    heads = text["num_attention_heads"]
-    kinds = text.get("layer_types") or ()
-    layers = text["num_hidden_layers"] - sum(kind == "linear_attention" for kind in kinds)
-    if text.get("kv_lora_rank"):
-        return int(2 * layers * (text["kv_lora_rank"] + (text.get("qk_rope_head_dim") or 0)))
-    own_heads = max(1, (text.get("num_key_value_heads") or heads) // tensor_parallel)
-    return int(4 * layers * own_heads * (text.get("head_dim") or text["hidden_size"] // heads))
+    number = functools.partial(config_number, config)
+    heads = number("num_attention_heads") or 1
+    layers = max(1, sum(kind != "linear" for kind in layer_kinds(config)))
+    if number("kv_lora_rank"):
+        return 2 * layers * (number("kv_lora_rank") + number("qk_rope_head_dim"))
+    own_heads = max(1, (number("num_key_value_heads") or heads) // tensor_parallel)
+    return 4 * layers * own_heads * (number("head_dim") or number("hidden_size") // heads or 1)

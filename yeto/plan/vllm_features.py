@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from yeto.config.job import Format, Job
 from yeto.config.nodes import Island, Member
 from yeto.errors import BadInput
-from yeto.families import config_number, has_experts, model_type
+from yeto.families import config_number, has_experts, model_type, modes_off
 from yeto.families.base import ModelConfig
 from yeto.hardware import versions
 from yeto.hardware.catalog import Catalog
@@ -35,6 +35,10 @@ def has_fp8(island: Island) -> bool:
 def lacks_cutlass_int8(island: Island) -> bool:
     """vLLM picks that kernel there all the same, and dies."""
     return (_capability(island) or 0) >= _FIRST_WITHOUT_CUTLASS_INT8
+
+
+def _has_routes_to_replay(config: ModelConfig) -> bool:
+    return has_experts(config) and "routing_replay" not in modes_off(config)
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,7 @@ class VllmFeatures:
         return f"`engine.args` has {obstacle[0]}" if obstacle else None
 
     def reports_routes(self, job: Job) -> bool:
-        if job.trainer.replay_routing is False or not has_experts(self.config):
+        if job.trainer.replay_routing is False or not _has_routes_to_replay(self.config):
             return False
         obstacle = self.why_no_routes()
         if obstacle and job.trainer.replay_routing:
@@ -132,7 +136,7 @@ class VllmFeatures:
 
 def routing_notes(islands: list[Island], job: Job, config: ModelConfig) -> dict[str, str | None]:
     """By sampler island, why its routing is not replayed. It is empty if there is none to replay."""
-    if job.trainer.replay_routing is False or not has_experts(config):
+    if job.trainer.replay_routing is False or not _has_routes_to_replay(config):
         return {}
     notes = {}
     for island in islands:

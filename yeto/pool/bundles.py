@@ -40,5 +40,5 @@ class Bundle:
 @functools.cache
 def own_code() -> Bundle:
     package = Path(yeto.__file__).parent
-    files = (file for pattern in ("*.py", "*.yaml") for file in package.rglob(pattern))
+    files = (file for pattern in ("*.py", "*.yaml", "*.json") for file in package.rglob(pattern))
     return Bundle("yeto", {str(file.relative_to(package.parent)): file.read_bytes() for file in files})

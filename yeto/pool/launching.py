@@ -24,6 +24,7 @@ from yeto.plan.formats import require_trainable
 from yeto.plan.inputs import Inputs, require_images_supported
 from yeto.plan.origins import find_origin, parse_origin
 from yeto.plan.placement import card_watch, node_identity, plan_launch, plan_workers, shown_worker
+from yeto.plan.proving import proof_notes
 from yeto.plan.resuming import earlier_settings, require_resumable, undisturbed_nodes
 from yeto.pool import island_checks, slurm
 from yeto.pool.agents import launch_folder, run_label, silent_nodes, start_agent, sweep
@@ -175,6 +176,8 @@ class Launcher:
         preflight.require_passed()
         require_trainable(self.inputs.job, self.inputs.config or {}, self.inventory)
         require_images_supported(self.inputs)
+        for note in proof_notes(self.inputs.proof, self.inventory):
+            self.say(note)
 
     def _upload_data(self, run: Run, before: RunState) -> None:
         data = self.inputs.data

@@ -58,6 +58,12 @@ def _extras(inputs: Inputs, samples: bool) -> tuple[str, ...]:
     return tuple(extras)
 
 
+def _lacks_proof(inputs: Inputs, report: NodeReport) -> bool:
+    """Only a proof with the trainer's own transformers counts."""
+    version = shipped_version() if report.trainer_packages else report.seen.packages.get("transformers")
+    return bool(inputs.config) and (inputs.proof is None or inputs.proof.transformers != version)
+
+
 async def _choose_card_devices(report: NodeReport, remote: Remote) -> None:
     """A container that is given another tenant's NPU sees none, so the host is asked which devices are ours."""
     node = report.node
@@ -269,7 +275,8 @@ class Preflight(PoolState):
         if report.node.name in model_nodes and inputs.trains:
             fields["checkpoints"] = inputs.job.checkpoint.store
             is_first = report.node.name == model_nodes[0]
-            fields["count_model"] = is_first and self.passed and bool(inputs.config) and not inputs.parameter_shapes
+            fields["count_model"] = is_first and self.passed and _lacks_proof(inputs, report)
+            fields["trusts_code"] = inputs.job.trust_remote_code
             fields["trainer_packages"] = report.trainer_packages
             fields["formats"] = plan_launch(self.inventory, inputs).formats if inputs.config else []
         return fields
@@ -306,7 +313,7 @@ class Preflight(PoolState):
         report.folders = readiness.folders
         if inputs:
             inputs.config = inputs.config or readiness.config
-            inputs.parameter_shapes = inputs.parameter_shapes or readiness.parameter_shapes
+            inputs.take_proof(readiness.proof)
 
     async def _send_through_store(self, inputs: Inputs, key: str, nodes: list[str]) -> None:
         source = inputs.folders[key]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from yeto.errors import BadInput, YetoError, some
+from yeto.quant.coverage import Coverage, coverage_of
 from yeto.quant.destination import Destination, fingerprint
 from yeto.quant.grid import WEIGHT_BITS, Divide, Scheme
 from yeto.quant.hub import locate
@@ -37,6 +38,12 @@ class Conversion:
     carried: list[str]
     seconds: float
     warning: str | None
+    """That no vLLM loads the result."""
+    quantized_bytes: int = 0
+    left: int = 0
+    """The tensors that are not quantized."""
+    left_bytes: int = 0
+    coverage: Coverage | None = None
 
 
 def plan_layout(source: Source, scheme: Scheme | None, template: Path | None) -> Layout:
@@ -92,7 +99,7 @@ def requant(
     """Convert `source`, a folder or a hub name. The scheme is the template's, or else `w4a8`.
 
     With `shard=(i, n)`, write only that share of the files. With `finalize`, write none, but check them all and
-    complete the folder. Repeating an interrupted call resumes it. `warn` hears at once if no vLLM loads the result.
+    complete the folder. Repeating an interrupted call resumes it. `warn` hears each warning at once.
     """
     started = time.monotonic()
     if scheme not in (None, *WEIGHT_BITS) or divide not in ("fp32", "bf16"):
@@ -110,9 +117,12 @@ def requant(
         layout = plan_layout(opened, scheme, locate(template) if template else None)
         target = Destination(folder, layout, fingerprint(layout, divide))
         target.check()
-        warning = engine_warning(layout.config, layout.format)
-        if warning and warn:
-            warn(warning)
+        coverage = coverage_of(layout)
+        quantizes_experts = any(".experts." in kind.name for kind in coverage.quantized)
+        warning = None if quantizes_experts else engine_warning({}, layout.format)
+        for text in (warning, coverage.warning):
+            if text and warn:
+                warn(text)
         mine = [] if finalize else share(layout.files, *(shard or (0, 1)))
         todo = [file for file in mine if target.fault(file, resuming=True)]
         if finalize:
@@ -132,13 +142,17 @@ def requant(
         scheme=layout.format,
         complete=not shard,
         tensors=len(layout.outputs),
-        quantized=sum(output.holds == "codes" for output in layout.outputs),
+        quantized=sum(kind.tensors for kind in coverage.quantized),
         files_written=written,
         files_resumed=[file.name for file in mine if file.name not in written],
         bytes_written=sum(file.size for file in todo),
         carried=layout.carried,
         seconds=time.monotonic() - started,
         warning=warning,
+        quantized_bytes=sum(kind.bytes for kind in coverage.quantized),
+        left=sum(kind.tensors for kind in coverage.left),
+        left_bytes=sum(kind.bytes for kind in coverage.left),
+        coverage=coverage,
     )
 
 

@@ -1,5 +1,6 @@
 """The files that a conversion or a release consists of, and where each tensor's values come from."""
 
+import functools
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from yeto.quant.checkpoint import CONFIG, INDEX
 from yeto.quant.grid import FP8
-from yeto.quant.tensor_file import DTYPES, build_header, byte_size
+from yeto.quant.tensor_file import ITEM_BYTES, build_header, byte_size
 from yeto.quant.weights import Weight
 
 
@@ -20,6 +21,8 @@ class Output(NamedTuple):
     weight: Weight
     holds: Literal["values", "codes", "scales"] = "values"
     bits: int = 0
+    transposed: bool = False
+    """Whether codes are stored with a row for each input."""
 
     @property
     def size(self) -> int:
@@ -49,7 +52,7 @@ class Layout:
     ) -> "Layout":
         by_file: dict[str, list[Output]] = {}
         # Widest first keeps every tensor aligned.
-        for output in sorted(outputs, key=lambda output: (output.file, -DTYPES[output.dtype].itemsize, output.name)):
+        for output in sorted(outputs, key=lambda output: (output.file, -ITEM_BYTES[output.dtype], output.name)):
             by_file.setdefault(output.file, []).append(output)
         files = []
         for name, in_file in by_file.items():
@@ -57,11 +60,11 @@ class Layout:
             files.append(OutputFile(name, header, list(zip(in_file, offsets, strict=False)), offsets[-1]))
         return cls(files, config, companions, carried)
 
-    @property
+    @functools.cached_property
     def outputs(self) -> list[Output]:
         return [output for file in self.files for output, _ in file.outputs]
 
-    @property
+    @functools.cached_property
     def format(self) -> str:
         narrowest = min((output.bits for output in self.outputs if output.bits), default=None)
         if narrowest == FP8:
@@ -70,12 +73,12 @@ class Layout:
 
     def small_files(self) -> dict[str, bytes]:
         """Everything but the weights. The config comes last, as it is what makes a folder look like a model."""
-        index = {
-            "metadata": {"total_size": sum(output.size for output in self.outputs)},
-            "weight_map": dict(sorted((output.name, output.file) for output in self.outputs)),
-        }
-        written = {
-            name: (json.dumps(content, indent=2) + "\n").encode()
-            for name, content in ((INDEX, index), (CONFIG, self.config))
-        }
+        total_size = sum(file.size - len(file.header) for file in self.files)
+        weight_map = dict(sorted((output.name, output.file) for output in self.outputs))
+        # As `indent=2` would write it, which takes Python's slow encoder.
+        lines = json.dumps(weight_map, separators=(",\n    ", ": "))[1:-1]
+        index = (
+            f'{{\n  "metadata": {{\n    "total_size": {total_size}\n  }},\n  "weight_map": {{\n    {lines}\n  }}\n}}\n'
+        )
+        written = {INDEX: index.encode(), CONFIG: (json.dumps(self.config, indent=2) + "\n").encode()}
         return {name: path.read_bytes() for name, path in self.companions.items()} | written

@@ -3,7 +3,7 @@
 from typing import Any
 
 from yeto.errors import BadInput
-from yeto.families import VISION, has_experts, target_patterns
+from yeto.families import AUDIO, VISION, has_experts, target_patterns
 from yeto.quant.awq import is_target, matches
 from yeto.quant.checkpoint import CONFIG, Checkpoint
 from yeto.quant.grid import ACTIVATION_BITS, FP8, WEIGHT_BITS, Scheme
@@ -11,14 +11,15 @@ from yeto.quant.grid import ACTIVATION_BITS, FP8, WEIGHT_BITS, Scheme
 # Spelt out at both levels: left to infer it, compressed-tensors picks `pack-quantized`, which Ascend refuses.
 _FORMAT = "int-quantized"
 _FP8_FORMAT = "float-quantized"
+_TOWERS = {"vision_config": VISION, "audio_config": AUDIO}
 
 
-def quantization_config(config: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
+def quantization_config(config: dict[str, Any], scheme: Scheme, targets: list[str] | None = None) -> dict[str, Any]:
     bits = WEIGHT_BITS[scheme]
     format = _FP8_FORMAT if bits == FP8 else _FORMAT
     codes = {"type": "float" if bits == FP8 else "int", "symmetric": True}
     group = {
-        "targets": [f"re:{pattern}" for pattern in target_patterns(config, scheme)],
+        "targets": [f"re:{pattern}" for pattern in targets or target_patterns(config, scheme)],
         "format": format,
         "weights": {"num_bits": abs(bits), **codes, "strategy": "channel", "dynamic": False},
         "input_activations": {"num_bits": ACTIVATION_BITS, **codes, "strategy": "token", "dynamic": True},
@@ -27,7 +28,7 @@ def quantization_config(config: dict[str, Any], scheme: Scheme) -> dict[str, Any
         "quant_method": "compressed-tensors",
         "format": format,
         "quantization_status": "compressed",
-        "ignore": ["lm_head", *([f"re:.*{VISION}.*"] if "vision_config" in config else [])],
+        "ignore": ["lm_head", *(f"re:.*{names}.*" for key, names in _TOWERS.items() if key in config)],
         "config_groups": {"group_0": group},
     }
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from yeto.errors import BadInput
-from yeto.families import family_of, is_router, is_vision, target_patterns
+from yeto.families import family_with_tensors, is_router, is_vision
 from yeto.quant.awq import FOLDED_KEY, fold_factors
 from yeto.quant.checkpoint import CONFIG, Checkpoint, text_config
 from yeto.quant.grid import FP8, WEIGHT_BITS, Scheme
+from yeto.quant.heads import with_true_ties
 from yeto.quant.layout import Layout, Output
 from yeto.quant.quantization_config import quantization_config
 from yeto.quant.tensor_file import FLOATS
@@ -18,9 +19,30 @@ from yeto.quant.weights import Weight, model_weights, stored_weights
 
 def refuse_if_quantized(config: dict[str, Any], where: object) -> None:
     settings = text_config(config).get("quantization_config")
-    method = settings.get("quant_method", "unknown") if isinstance(settings, dict) and settings else None
-    if method not in (None, "fp8"):
-        raise BadInput(f"{where}: is already quantized ({method}). Start from the BF16, FP16, FP32 or FP8 model.")
+    if not isinstance(settings, dict) or not settings:
+        return
+    method = settings.get("quant_method", "unknown")
+    if method not in ("fp8", "mxfp4") and not (method == "compressed-tensors" and _is_packed_int4(settings)):
+        raise BadInput(
+            f"{where}: is already quantized ({method}). Start from the BF16, FP16, FP32 or FP8 model, "
+            "or from one in MXFP4 or in compressed-tensors' packed int4."
+        )
+
+
+def _is_packed_int4(settings: dict[str, Any]) -> bool:
+    try:
+        groups = [group["weights"] for group in settings["config_groups"].values()]
+        are_int4 = all(group["num_bits"] == 4 and group.get("symmetric", True) for group in groups)
+        return are_int4 and settings["format"] == "pack-quantized"
+    except (KeyError, TypeError, AttributeError):
+        return False
+
+
+def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    if plain.get("text_config"):
+        plain["text_config"] = without_quantization(plain["text_config"])
+    return plain
 
 
 @dataclass(frozen=True)
@@ -35,12 +57,15 @@ class Source:
         checkpoint = Checkpoint.open(folder)
         refuse_if_quantized(checkpoint.config, folder / CONFIG)
         for name, tensor in checkpoint.tensors.items():
-            if name.endswith(("weight", "weight_packed")) and tensor.dtype[0] in "IU":
+            if tensor.dtype[0] in "IU" and name.endswith("weight"):
                 raise BadInput(
                     f"{tensor.path}: {name} is already quantized ({tensor.dtype}). Start from the BF16 model."
                 )
         weights = model_weights(checkpoint)
-        config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
+        for name, weight in weights.items():
+            if name.endswith("weight_packed"):
+                raise BadInput(f"{weight.stored.path}: {name} is packed, but not as int4. Start from the BF16 model.")
+        config = with_true_ties(without_quantization(checkpoint.config), weights)
         if awq:
             weights = fold_factors(awq, config, weights)
             config[FOLDED_KEY] = True
@@ -56,18 +81,15 @@ class Source:
 
     def quantized_layout(self, scheme: Scheme) -> Layout:
         """Each tensor stays in the file that it came from."""
-        family = family_of(self.config)
-        targeted = re.compile("|".join(target_patterns(self.config, scheme)))
+        family = family_with_tensors(self.config, self.weights)
+        targets = family.quantized_modules(self.config, scheme)
+        targeted = re.compile("|".join(targets))
         outputs = []
         for name, weight in self.weights.items():
             file = weight.stored.path.name
-            if name.endswith(".weight") and targeted.match(name.removesuffix(".weight")) and not is_vision(name):
+            if name.endswith("weight") and targeted.match(name.removesuffix(".weight")) and not is_vision(name):
                 require_matrix(weight)
-                bits = WEIGHT_BITS[scheme]
-                outputs.append(
-                    Output(name, "F8_E4M3" if bits == FP8 else "I8", weight.shape, file, weight, "codes", bits)
-                )
-                outputs.append(Output(f"{name}_scale", "BF16", (weight.rows, 1), file, weight, "scales", bits))
+                outputs += _codes_and_scales(weight, file, WEIGHT_BITS[scheme], transposed=family.transposes_codes)
             else:
                 outputs.append(
                     Output(name, "F32" if is_router(family, name) else weight.dtype, weight.shape, file, weight)
@@ -75,10 +97,19 @@ class Source:
         if len(outputs) == len(self.weights):
             raise BadInput(
                 f"{self.checkpoint.folder}: has no linear that {scheme} quantizes; none matches {targeted.pattern}. "
-                "Check the model, or add its family to yeto/families/."
+                "Serve it in BF16."
             )
-        config = {**self.config, "quantization_config": quantization_config(self.config, scheme)}
+        config = {**self.config, "quantization_config": quantization_config(self.config, scheme, targets)}
         return Layout.of(outputs, config, self.checkpoint.companions(), [])
+
+
+def _codes_and_scales(weight: Weight, file: str, bits: int, *, transposed: bool) -> list[Output]:
+    codes_shape = weight.shape[::-1] if transposed else weight.shape
+    scales_shape = (1, weight.rows) if transposed else (weight.rows, 1)
+    return [
+        Output(weight.name, "F8_E4M3" if bits == FP8 else "I8", codes_shape, file, weight, "codes", bits, transposed),
+        Output(f"{weight.name}_scale", "BF16", scales_shape, file, weight, "scales", bits),
+    ]
 
 
 def require_matrix(weight: Weight) -> None:

@@ -1,13 +1,13 @@
 """safetensors files by byte offset, so that no tensor need ever be in memory whole."""
 
+import functools
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,21 +17,54 @@ Array = NDArray[Any]
 MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""
 
-BF16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BF16": BF16,
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "BOOL": np.dtype(bool),
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+ITEM_BYTES = {
+    "BF16": 2,
+    "F8_E4M3": 1,
+    "F8_E5M2": 1,
+    "BOOL": 1,
+    "F16": 2,
+    "F32": 4,
+    "F64": 8,
+    **{f"{sign}{bits}": bits // 8 for sign in "IU" for bits in (8, 16, 32, 64)},
 }
+_EXTRA_FLOATS = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+
+
+@functools.cache
+def _numpy_dtype(name: str) -> np.dtype[Any]:
+    if name in _EXTRA_FLOATS:
+        import ml_dtypes  # it takes over half a second, and a plain conversion needs only bits
+
+        extra: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _EXTRA_FLOATS[name]))
+        return extra
+    size = ITEM_BYTES[name]
+    return np.dtype(bool if name == "BOOL" else f"{name[0].lower()}{size}")
+
+
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        return _numpy_dtype(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(ITEM_BYTES)
+
+    def __len__(self) -> int:
+        return len(ITEM_BYTES)
+
+
+DTYPES = _Dtypes()
 FLOATS = ("BF16", "F16", "F32", "F64")
 
 
+def __getattr__(name: str) -> np.dtype[Any]:
+    """`BF16`, once it is asked for."""
+    if name != "BF16":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return DTYPES[name]
+
+
 def byte_size(dtype: str, shape: tuple[int, ...]) -> int:
-    return math.prod(shape) * DTYPES[dtype].itemsize
+    return math.prod(shape) * ITEM_BYTES[dtype]
 
 
 class StoredTensor(NamedTuple):
@@ -112,9 +145,10 @@ def _entry(path: Path, data_start: int, name: str, entry: Any) -> StoredTensor:
     dtype = entry["dtype"]
     shape = tuple(entry["shape"])
     (begin, end) = entry["data_offsets"]
-    if dtype not in DTYPES:
+    if dtype not in ITEM_BYTES:
         raise BadInput(f"{path}: {name} has the dtype {quoted(dtype)}, which yeto cannot read. Convert it to BF16.")
-    if len(shape) > 8 or not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
+    numbers = (*shape, begin, end)
+    if len(shape) > 8 or set(map(type, numbers)) != {int} or min(numbers) < 0:
         raise ValueError(f"{name} has a bad shape or offset")
     if end - begin != byte_size(dtype, shape):
         raise ValueError(f"the bytes of {name} do not fit its shape")

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from yeto.errors import BadInput
-from yeto.families import FamilyLayout, family_of
-from yeto.quant.checkpoint import CONFIG, Checkpoint, text_config
-from yeto.quant.tensor_file import BF16, DTYPES, Array, StoredTensor
+from yeto.families import FamilyLayout, family_of, is_vision
+from yeto.quant.checkpoint import CONFIG, Checkpoint
+from yeto.quant.packed import PackedTensor, Packing, packed_tensor
+from yeto.quant.tensor_file import DTYPES, FLOATS, Array, StoredTensor
 
 _BAND_ELEMENTS = 1 << 17
 
@@ -39,6 +40,7 @@ class Weight:
     scales: StoredTensor | None = None
     scale_block: tuple[int, int] = (1, 1)
     fold: Fold | None = None
+    packing: Packing | None = None
 
     @property
     def columns(self) -> int:
@@ -52,11 +54,22 @@ class Weight:
     def rows(self) -> int:
         return self.elements // self.columns if self.columns else 0
 
+    @property
+    def is_computed(self) -> bool:
+        """Whether its values are other than a run of stored bytes."""
+        return bool(self.transposed or self.scales or self.fold or self.packing)
+
+    @property
+    def first_stored_row(self) -> int:
+        return (self.slab * self.stored.shape[-2] if self.slab else 0) + self.first_row
+
     def read(self, start: int, stop: int, scratch: Array | None = None) -> Array:
-        if self.transposed:
-            values = self._read_transposed(self.first_row + start, self.first_row + stop)
+        if self.transposed and len(self.shape) == 3:
+            values = self._read_transposed_slabs(start, stop)
+        elif self.transposed:
+            values = self._read_transposed(self.slab, self.first_row + start, self.first_row + stop)
         else:
-            first = (self.slab * self.stored.shape[-2] if self.slab else 0) + self.first_row
+            first = self.first_stored_row
             values = self._read_stored(first + start, first + stop, self.columns, scratch)
         if self.fold:
             values = _folded(values, self.fold, start, DTYPES[self.dtype])
@@ -64,13 +77,15 @@ class Weight:
 
     def read_elements(self, start: int, stop: int, scratch: Array | None = None) -> Array:
         """A range of the flattened tensor. Unless rows matter to the values, it reads no more than that."""
-        if not (self.transposed or self.scales or self.fold or self.slab or self.first_row):
+        if not (self.is_computed or self.slab or self.first_row):
             return self.stored.read(start, stop - start, scratch)
         first = start // self.columns
         rows = self.read(first, -(-stop // self.columns), scratch)
         return rows.reshape(-1)[start - first * self.columns : stop - first * self.columns]
 
     def _read_stored(self, start: int, stop: int, width: int, scratch: Array | None = None) -> Array:
+        if self.packing:
+            return self.packing.read_rows(self.stored, start, stop)
         values = self.stored.read(start * width, (stop - start) * width, scratch).reshape(stop - start, width)
         if self.scales is None or start == stop:
             return values
@@ -84,15 +99,23 @@ class Weight:
         # A table is several times faster than converting 8-bit floats one by one.
         widened = np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32).take(values.view(np.uint8))
         widened *= scales if across == 1 else np.repeat(scales, block_columns, axis=1)[:, :width]
-        return widened.astype(BF16)
+        return widened.astype(DTYPES["BF16"])
 
-    def _read_transposed(self, start: int, stop: int) -> Array:
+    def _read_transposed_slabs(self, start: int, stop: int) -> Array:
+        rows = self.shape[1]
+        slabs = range(start // rows, -(-stop // rows))
+        parts = [
+            self._read_transposed(slab, max(start - slab * rows, 0), min(stop - slab * rows, rows)) for slab in slabs
+        ]
+        return np.concatenate(parts)
+
+    def _read_transposed(self, slab: int, start: int, stop: int) -> Array:
         height, width = self.stored.shape[-2:]
-        values = np.empty((stop - start, height), BF16 if self.scales else DTYPES[self.stored.dtype])
+        values = np.empty((stop - start, height), DTYPES["BF16" if self.scales or self.packing else self.stored.dtype])
         bits = f"u{values.itemsize}"
         step = max(1, _BAND_ELEMENTS // width)  # a band that stays in the cache while it is turned
         for row in range(0, height, step):
-            band = self._read_stored(self.slab * height + row, self.slab * height + min(row + step, height), width)
+            band = self._read_stored(slab * height + row, slab * height + min(row + step, height), width)
             values.view(bits)[:, row : row + step] = band.view(bits)[:, start:stop].T
         return values
 
@@ -106,7 +129,7 @@ def _folded(values: Array, fold: Fold, start: int, dtype: np.dtype[Any]) -> Arra
         factors = fold.rows[start : start + len(values), None]
         exact = (exact + fold.offset) / factors - fold.offset if fold.offset else exact / factors
     with np.errstate(over="ignore"):
-        if dtype != BF16:
+        if dtype != DTYPES["BF16"]:
             return exact.astype(dtype)
         # The way to BF16 leads through FP32. Rounding to odd there keeps the second rounding from seeing a false tie.
         single = exact.astype(np.float32)
@@ -114,17 +137,37 @@ def _folded(values: Array, fold: Fold, start: int, dtype: np.dtype[Any]) -> Arra
         inexact = single != exact
         bits -= np.abs(single) > np.abs(exact)
         bits |= inexact
-        return single.astype(BF16)
+        return single.astype(dtype)
 
 
 def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
-    """Each tensor under its own name and shape. One in FP8, or in integers with scales, reads as BF16."""
+    """Each tensor under its own name and shape. One in 8 or 4 bits with scales reads as BF16."""
     weights = {}
-    consumed = set()
+    consumed: set[str] = set()
     for name, tensor in checkpoint.tensors.items():
+        if tensor.dtype in FLOATS:
+            weights[name] = Weight(name, tensor.shape, tensor.dtype, tensor)
+            continue
+        packed = packed_tensor(checkpoint, tensor)
+        if packed:
+            weights[packed.codes.name] = _unpacked(packed)
+            consumed.update(packed.parts)
+            continue
         weight = Weight(name, tensor.shape, tensor.dtype, tensor)
         is_fp8 = tensor.dtype.startswith("F8")
         scales = checkpoint.tensors.get(f"{name}_scale")
+        if scales and name.endswith("_weight") and scales.shape == (1, *tensor.shape[1:]):  # gpt-oss's, as [in, out]
+            weights[name] = Weight(
+                name,
+                tensor.shape[::-1],
+                "BF16",
+                tensor,
+                transposed=True,
+                scales=scales,
+                scale_block=(tensor.shape[0], 1),
+            )
+            consumed.add(scales.name)
+            continue
         if is_fp8 and not (scales and scales.shape == (*tensor.shape[:-1], 1)):
             scales = checkpoint.tensors.get(f"{name}_scale_inv")
         if is_fp8 or (tensor.dtype == "I8" and scales):
@@ -137,6 +180,14 @@ def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
             consumed.add(scales.name)
         weights[name] = weight
     return {name: weight for name, weight in weights.items() if name not in consumed}
+
+
+def _unpacked(packed: PackedTensor) -> Weight:
+    codes = packed.codes
+    if len(codes.shape) == 2:
+        return Weight(codes.name, codes.shape, "BF16", codes, packing=packed.packing)
+    experts, out, into = codes.shape  # gpt-oss has its BF16 experts the other way round
+    return Weight(codes.name, (experts, into, out), "BF16", codes, transposed=True, packing=packed.packing)
 
 
 def _scale_block(checkpoint: Checkpoint, tensor: StoredTensor, scales: StoredTensor) -> tuple[int, int]:
@@ -167,41 +218,52 @@ def model_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
     stored = stored_weights(checkpoint)
     weights: dict[str, Weight] = {}
     for name, weight in stored.items():
-        block, separator, part = name.rpartition(f".{family.block}.")
-        pair = next((pair for pair in (family.fused, FamilyLayout.fused) if part in pair), None)
-        if not separator or pair is None:
+        pair = _fused_pair(family, weight)
+        if pair is None:
             weights[name] = weight
             continue
-        prefix = block + separator
-        if not all(prefix + fused_name in stored for fused_name in pair):
-            raise BadInput(f"{checkpoint.folder}: {prefix} has only one of {' and '.join(pair)}. Save the model again.")
-        transposed = _is_transposed(checkpoint, *(stored[prefix + fused_name] for fused_name in pair))
+        is_output = name.endswith(pair[1])
+        block = name.removesuffix(pair[is_output])
+        if not all(block + fused_name in stored for fused_name in pair):
+            raise BadInput(f"{checkpoint.folder}: {block} has only one of {' and '.join(pair)}. Save the model again.")
+        transposed = _is_transposed(family, *(stored[block + fused_name] for fused_name in pair))
         experts, out, into = (weight.shape[0], *weight.shape[:0:-1]) if transposed else weight.shape
-        projections = ("gate_proj", "up_proj") if part == pair[0] else ("down_proj",)
+        projections = family.projections[-1:] if is_output else family.projections[:-1]
         rows = out // len(projections)
         for expert in range(experts):
             for position, projection in enumerate(projections):
-                split_name = f"{prefix}experts.{expert}.{projection}.weight"
+                split_name = f"{block}experts.{expert}.{projection}"
                 weights[split_name] = replace(
                     weight,
                     name=split_name,
                     shape=(rows, into),
                     slab=expert,
                     first_row=position * rows,
-                    transposed=transposed,
+                    transposed=transposed != weight.transposed,
                 )
     return weights
 
 
-def _is_transposed(checkpoint: Checkpoint, gate_up: Weight, down: Weight) -> bool:
+def _fused_pair(family: FamilyLayout, weight: Weight) -> tuple[str, str] | None:
+    """The endings of a block's two tensors of fused experts, if `weight` is one of them."""
+    if len(weight.shape) != 3 or is_vision(weight.name):
+        return None
+    for pair in (family.fused, FamilyLayout.fused):
+        if weight.name.endswith((f".{pair[0]}", f".{pair[1]}")):
+            return pair
+    return None
+
+
+def _is_transposed(family: FamilyLayout, gate_up: Weight, down: Weight) -> bool:
     if len(down.shape) == 3:
         experts, first, second = down.shape
+        if gate_up.shape == (experts, second, first) and len(family.projections) == 2:  # they have no gate
+            return family.transposed
         fits = {False: (experts, 2 * second, first), True: (experts, second, 2 * first)}
-        hidden = text_config(checkpoint.config).get("hidden_size")
         for transposed, shape in fits.items():
-            if shape == gate_up.shape and hidden in (None, second if transposed else first):
+            if shape == gate_up.shape:
                 return transposed
     raise BadInput(
-        f"{gate_up.stored.path}: {gate_up.name} {list(gate_up.shape)} and {down.name} {list(down.shape)} are not fused "
-        f"experts of the hidden size in {CONFIG}. Take the config and the weights from the same model."
+        f"{gate_up.stored.path}: {gate_up.name} {list(gate_up.shape)} and {down.name} {list(down.shape)} are not the "
+        "two halves of fused experts. Take all the weights from the same model."
     )

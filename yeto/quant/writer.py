@@ -1,5 +1,7 @@
 """Writes a layout's files. Each thread reads, converts and writes small pieces, so the three overlap."""
 
+import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -10,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from yeto.errors import BadInput
+from yeto.quant.bundling import BUNDLE_ELEMENTS, PART_ELEMENTS, Bundle, can_be_bundled
 from yeto.quant.grid import Divide
 from yeto.quant.layout import Output, OutputFile
 from yeto.quant.tensor_file import DTYPES, Array, all_finite, write_at
@@ -18,6 +21,8 @@ _PIECE_ELEMENTS = 1 << 19
 """Small enough that a piece is still in the cache when the next stage reads it."""
 _TRANSPOSED_PIECE_ELEMENTS = 1 << 23
 """Every piece of a transposed matrix reads the whole matrix."""
+_BF16_INFINITY = 0x7F80
+_BF16_MINUS_INFINITY = 0xFF80
 _MAX_THREADS = 16
 _FLUSH_BYTES = 32 << 20
 
@@ -40,6 +45,9 @@ def pieces(output: Output, elements: int) -> Iterator[Piece]:
     if output.holds == "values":
         total = weight.elements
         step = elements
+    elif output.transposed:
+        total = weight.columns
+        step = max(1, elements // weight.rows)
     else:
         total = weight.rows
         step = max(1, elements // weight.columns)
@@ -59,6 +67,9 @@ def render(piece: Piece, divide: Divide, scratch: Array | None = None) -> tuple[
             return values, None
         from yeto.quant.kernel import quantize_rows  # a trainer renders only carried values, and its node has no numba
 
+        if output.transposed:
+            codes, _ = quantize_rows(weight.read(0, weight.rows), output.bits, divide)
+            return np.ascontiguousarray(codes.T[piece.start : piece.stop]), None
         values = weight.read(piece.start, piece.stop, scratch)
         fits = scratch is not None and values.size * (DTYPES[weight.stored.dtype].itemsize + 1) <= scratch.size
         buffer = scratch[-values.size :].view(np.int8).reshape(values.shape) if scratch is not None and fits else None
@@ -69,6 +80,19 @@ def render(piece: Piece, divide: Divide, scratch: Array | None = None) -> tuple[
             "Training has diverged: convert an earlier checkpoint."
         ) from None
     return (codes, scales) if output.holds == "codes" else (scales.astype(DTYPES[output.dtype]), None)
+
+
+def _carried_bits(piece: Piece, scratch: Array) -> Array | None:
+    """Finite BF16 values that stay as they are, or are widened to F32. Anything else is left to `render`."""
+    output = piece.output
+    weight = output.weight
+    is_plain = weight.stored.dtype == "BF16" and weight.name == weight.stored.name and not weight.is_computed
+    if output.holds != "values" or not is_plain or output.dtype not in ("BF16", "F32"):
+        return None
+    bits = weight.stored._replace(dtype="U16").read(piece.start, piece.stop - piece.start, scratch)
+    if bits.view(np.int16).max() >= _BF16_INFINITY or bits.max() >= _BF16_MINUS_INFINITY:
+        return None
+    return bits if output.dtype == "BF16" else bits.astype(np.uint32) << 16
 
 
 def usable_cores() -> int:
@@ -86,10 +110,29 @@ class FileWriter:
         self.unflushed = 0
         self.queue = self._pieces()
 
-    def _pieces(self) -> Iterator[Piece]:
-        for output, _ in self.file.outputs:
-            if output.holds != "scales" or output.name.removesuffix("_scale") not in self.placed:
+    def _pieces(self) -> Iterator[Piece | Bundle]:
+        bundle = None
+        for output, offset in self.file.outputs:
+            scales = self.placed.get(f"{output.name}_scale") if output.holds == "codes" else None
+            if scales and can_be_bundled(output, scales[0]):
+                rows, columns = output.shape
+                step = PART_ELEMENTS // columns
+                for start in range(0, rows, step):
+                    if not (bundle and bundle.takes(offset + start * columns, output.bits)):
+                        if bundle:
+                            yield bundle
+                        bundle = Bundle(offset + start * columns, output.bits)
+                    bundle.add(output, start, min(start + step, rows), scales[1] + 2 * start)
+            elif output.transposed:  # any part of it needs every row's scale
+                yield Piece(output, 0, output.shape[0])
+            elif output.holds != "scales" or not self._comes_with_codes(output):
                 yield from pieces(output, _TRANSPOSED_PIECE_ELEMENTS if output.weight.transposed else _PIECE_ELEMENTS)
+        if bundle:
+            yield bundle
+
+    def _comes_with_codes(self, scales: Output) -> bool:
+        codes = self.placed.get(scales.name.removesuffix("_scale"))
+        return codes is not None and not codes[0].transposed
 
     def write(self, path: Path) -> None:
         """Leaves the file in the page cache, on its way to the disk."""
@@ -104,20 +147,55 @@ class FileWriter:
                 self.cancelled = True
 
     def _work(self, descriptor: int) -> None:
-        scratch = np.empty(5 * _PIECE_ELEMENTS, np.uint8)
+        scratch = np.empty(max(5 * _PIECE_ELEMENTS, 2 * PART_ELEMENTS + BUNDLE_ELEMENTS), np.uint8)
         try:
-            while not self.cancelled:
-                with self.lock:
-                    piece = next(self.queue, None)
-                if piece is None:
-                    return
-                self._write_piece(descriptor, piece, scratch)
+            with contextlib.ExitStack() as files:
+                open_source = functools.cache(lambda path: files.enter_context(path.open("rb", buffering=0)).fileno())
+                while not self.cancelled:
+                    with self.lock:
+                        work = next(self.queue, None)
+                    if work is None:
+                        return
+                    if isinstance(work, Bundle):
+                        self._write_bundle(descriptor, work, scratch, open_source)
+                    else:
+                        self._write_piece(descriptor, work, scratch)
         except BaseException:
             self.cancelled = True
             raise
 
+    def _write_bundle(
+        self, descriptor: int, bundle: Bundle, scratch: Array, open_source: Callable[[Path], int]
+    ) -> None:
+        from yeto.quant.kernel import quantize_matrices
+
+        matrices = []
+        for output, start, stop in bundle.parts:
+            stored = output.weight.stored
+            columns = output.shape[1]
+            offset = stored.offset + 2 * (output.weight.first_stored_row + start) * columns
+            matrices.append((open_source(stored.path), offset, stop - start, columns))
+        values = scratch[: 2 * PART_ELEMENTS]
+        codes = scratch[-bundle.elements :]
+        scales = np.empty(sum(rows for _, rows in bundle.scale_runs), np.uint16)
+        if quantize_matrices(np.array(matrices, np.int64), values, codes, scales, bundle.bits, self.divide) < len(
+            matrices
+        ):
+            for part in bundle.parts:  # one at a time, which names the cause
+                self._write_piece(descriptor, Piece(*part), scratch)
+            return
+        write_at(descriptor, codes, bundle.offset)
+        start = 0
+        for offset, rows in bundle.scale_runs:
+            write_at(descriptor, scales[start : start + rows], offset)
+            start += rows
+        self._count(descriptor, codes.nbytes + scales.nbytes, bundle.offset)
+
     def _write_piece(self, descriptor: int, piece: Piece, scratch: Array) -> None:
-        data, scales = render(piece, self.divide, scratch)
+        data = _carried_bits(piece, scratch)
+        scales = None
+        if data is None:
+            data, scales = render(piece, self.divide, scratch)
         unit = data.nbytes // (piece.stop - piece.start)
         offset = self.placed[piece.output.name][1] + piece.start * unit
         write_at(descriptor, data, offset)
@@ -127,6 +205,9 @@ class FileWriter:
             scales = scales.astype(DTYPES[scale_output.dtype], copy=False)
             write_at(descriptor, scales, scale_offset + piece.start * scales.itemsize)
             written += scales.nbytes
+        self._count(descriptor, written, offset)
+
+    def _count(self, descriptor: int, written: int, offset: int) -> None:
         with self.lock:
             self.advance(written)
             self.unflushed += written

@@ -12,7 +12,10 @@ from yeto.trainer.packing import PackedGroup
 
 
 class Pixels:
-    def __init__(self, run: Run, model: Path, network: ShardedModel, options: dict[str, Any]) -> None:
+    def __init__(
+        self, run: Run, model: Path, network: ShardedModel, options: dict[str, Any], trusts_code: bool = False
+    ) -> None:
+        self._trusts_code = trusts_code
         self._run = run
         self._model = model
         self._network = network
@@ -25,7 +28,7 @@ class Pixels:
             return {}
         device = self._network.device
         mark = image_token(self._network.model)
-        self._reader = self._reader or ImageReader(self._model, device.compute_dtype)
+        self._reader = self._reader or ImageReader(self._model, device.compute_dtype, self._trusts_code)
         tokens, inputs = self._reader.pixels([read_image(self._run, digest) for digest in tree.images], self._options)
         ours, theirs = (sum(token == mark for token in sequence) for sequence in (tokens, tree.prompt))
         if ours != theirs:

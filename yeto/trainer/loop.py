@@ -22,6 +22,7 @@ from yeto.exchange.metrics import Metrics
 from yeto.exchange.samples import Group
 from yeto.modeling.devices import HOST, join_island
 from yeto.modeling.images import image_token
+from yeto.modeling.own_code import load_own_code
 from yeto.quant.convert import release_layouts
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
@@ -56,9 +57,14 @@ class Trainer:
         self.peak_flops = (island.tflops or 0) * 1e12 or self.ranks.device.measure_flops()
         folders = {name: Path(folder) for name, folder in context.assignment.folders.items()}
         source = Source.open(folders["model"], folders.get("awq"))
-        self._config = source.config
+        trusts_code = self.job.trust_remote_code
+        if trusts_code:
+            load_own_code(folders["model"])
         formats: list[Format] = list(dict.fromkeys([*spec.formats, "bf16"]))
         layouts: dict[Format, Layout] = release_layouts(source, formats, folders.get("template"))
+        if spec.findings:  # only now, since the releases' config must not hold them
+            source = dataclasses.replace(source, config=spec.findings.added_to(source.config))
+        self._config = source.config
         grid = layouts[spec.grid] if spec.grid else None
         self._is_loading = True
         report_progress = throttled(self._report_progress)
@@ -71,9 +77,10 @@ class Trainer:
         if widest_job.algorithm.kl_weight:
             reference = ShardedModel(source, self.job, self.ranks, frozen=True, report_progress=report_progress)
             reference.refresh(self.policy.grid)
-        pixels = Pixels(self.journal.run, folders["model"], self.policy, self.job.prompts.image_options)
+        pixels = Pixels(self.journal.run, folders["model"], self.policy, self.job.prompts.image_options, trusts_code)
         self.step_runner = StepRunner(self.policy, reference, self.job, pixels.of, context.report_progress)
-        self.publisher = Publisher(context, layouts, self.policy, probe_tokens(folders["model"], spec.context))
+        probe = probe_tokens(folders["model"], spec.context, trusts_code)
+        self.publisher = Publisher(context, layouts, self.policy, probe)
         self.checkpointer = Checkpointer(context, self.policy)
         self.flops = FlopCounter(self.policy.model, source.config)
         sizes = {shard.name: math.prod(shard.shape) for shard in self.policy.shards}

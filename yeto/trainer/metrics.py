@@ -1,5 +1,6 @@
 """A step's metrics that need no model, by verl's definitions."""
 
+import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 from yeto.config.job import Job
 from yeto.exchange.metrics import Metrics
 from yeto.exchange.samples import Group
-from yeto.families import expert_count, is_vision
+from yeto.families import config_number, expert_count, is_vision
 from yeto.families.flops import ForwardFlops
 from yeto.quant.checkpoint import text_config
 from yeto.trainer.step_plan import StepPlan
@@ -49,16 +50,17 @@ class FlopCounter:
     """It counts each answer with a prompt of its own, and skipped groups too, so sharing them raises the MFU."""
 
     def __init__(self, model: Any, config: dict[str, Any]) -> None:
-        text = text_config(config)
-        used = text.get("num_experts_per_tok", 1) / (expert_count(config) or 1)
+        number = functools.partial(config_number, config)
+        used = (number("num_experts_per_tok") or 1) / (expert_count(config) or 1)
         self._active = 0.0
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if parameter.dim() > 1 and not is_vision(name):
                 dispatch = getattr(model.get_submodule(name.rpartition(".")[0]), "dispatch", None)
                 elements = parameter.numel() * (dispatch.ranks if dispatch else 1)
                 self._active += elements * used if ".experts." in name else elements
-        heads = text["num_attention_heads"]
-        self._attention = (text.get("head_dim") or text["hidden_size"] // heads) * heads * text["num_hidden_layers"]
+        heads = number("num_attention_heads")
+        head_size = number("head_dim") or number("hidden_size") // (heads or 1)
+        self._attention = head_size * heads * number("num_hidden_layers")
 
     def __call__(self, groups: list[Group]) -> float:
         return float(sum(6 * self._active * length + 6 * self._attention * length**2 for length in _lengths(groups)))

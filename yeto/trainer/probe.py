@@ -17,8 +17,9 @@ TEXT = (
 )
 
 
-def probe_tokens(folder: Path, context: int) -> list[int]:
-    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT, add_special_tokens=False)
+def probe_tokens(folder: Path, context: int, trusts_code: bool = False) -> list[int]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
+    tokens = tokenizer.encode(TEXT, add_special_tokens=False)
     return list(tokens[: max(2, min(TOKENS, context - 1))])
 
 

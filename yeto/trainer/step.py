@@ -68,7 +68,13 @@ class StepRunner:
         ranks = self.policy.ranks
         budget = self.job.trainer.micro_batch_tokens * ranks.sequence if self.policy.packed else 0
         plans = plan_step(
-            groups, advantages, self.job, ranks.world // ranks.sequence, budget, with_metrics=with_metrics
+            groups,
+            advantages,
+            self.job,
+            ranks.world // ranks.sequence,
+            budget,
+            with_metrics=with_metrics,
+            shares_prompts=self.policy.shares_prompts,
         )
         return [plans[rank // ranks.sequence] for rank in range(ranks.world)]
 

@@ -58,13 +58,20 @@ def _choose_measured(learning: list[Group], idle: dict[int, Group], job: Job, wi
 
 
 def _plan_mini_batch(
-    groups: Sequence[Group], advantages: Sequence[list[float]], job: Job, ranks: int, budget: int, with_metrics: bool
+    groups: Sequence[Group],
+    advantages: Sequence[list[float]],
+    job: Job,
+    ranks: int,
+    budget: int,
+    with_metrics: bool,
+    shares_prompts: bool,
 ) -> list[MiniBatchPlan]:
     def assign(indexes: list[int]) -> list[list[FlatBatch]]:
         chosen = [groups[index] for index in indexes]
         # A group that would pass a rank's fair share is split too, or a large budget would leave ranks idle.
         fair_share = -(-sum(map(_packed_tokens, chosen)) // ranks)
-        trees = pack_groups(chosen, job, min(budget, fair_share), [advantages[index] for index in indexes])
+        tree_budget = min(budget, fair_share) if shares_prompts else 0
+        trees = pack_groups(chosen, job, tree_budget, [advantages[index] for index in indexes])
         return [[FlatBatch.of(batch) for batch in batches] for batches in assign_micro_batches(trees, ranks, budget)]
 
     every_token_learns = job.algorithm.entropy_bonus or job.algorithm.kl_weight
@@ -88,12 +95,15 @@ def plan_step(
     budget: int,
     *,
     with_metrics: bool = True,
+    shares_prompts: bool = True,
 ) -> list[StepPlan]:
     """A plan for each of `ranks` data-parallel ranks, with micro-batches of `budget` tokens at most."""
     count = job.trainer.mini_batches
     mini_batches = []
     for number in range(count):
         part = slice(number * len(groups) // count, (number + 1) * len(groups) // count)
-        mini_batches.append(_plan_mini_batch(groups[part], advantages[part], job, ranks, budget, with_metrics))
+        mini_batches.append(
+            _plan_mini_batch(groups[part], advantages[part], job, ranks, budget, with_metrics, shares_prompts)
+        )
     islands = sorted({group.island for group in groups if group.island})
     return [StepPlan([by_rank[rank] for by_rank in mini_batches], islands) for rank in range(ranks)]

@@ -6,7 +6,7 @@ import numpy as np
 
 from yeto.exchange.releases.manifest import MAX_BLOCK_BYTES, Blocks, FileBlocks
 from yeto.quant.layout import Layout
-from yeto.quant.tensor_file import DTYPES, Array
+from yeto.quant.tensor_file import ITEM_BYTES, Array
 from yeto.quant.writer import Piece, pieces
 
 
@@ -34,8 +34,8 @@ class BlockLayout:
         for file in layout.files:
             by_file[file.name] = _literal(file.header)
             for output, _ in file.outputs:
-                width = DTYPES[output.dtype].itemsize
-                unit = output.weight.columns if output.holds == "codes" else width
+                width = ITEM_BYTES[output.dtype]
+                unit = output.shape[-1] if output.holds == "codes" else width
                 for piece in pieces(output, MAX_BLOCK_BYTES // width):
                     by_file[file.name].append(Block(piece, (piece.stop - piece.start) * unit, width))
         self.blocks = [block for blocks in by_file.values() for block in blocks]

@@ -11,6 +11,8 @@ from yeto.modeling.adapters import linear, sparse
 
 _FORWARDS: dict[str, Callable[..., Any]] = {
     "Glm5NextTextLinearAttention": linear.glm_delta_attention,
+    "Qwen3NextGatedDeltaNet": linear.qwen_next_gated_delta_net,
+    "Qwen3_5GatedDeltaNet": linear.qwen_gated_delta_net,
     "Qwen3_5MoeGatedDeltaNet": linear.qwen_gated_delta_net,
     "Glm5NextTextAttention": sparse.glm_pooled_attention,
     "GlmMoeDsaAttention": sparse.glm_token_attention,

@@ -1,4 +1,4 @@
-"""The linear attention of GLM-5.3 and Qwen3.5."""
+"""The linear attention of GLM-5.3, Qwen3-Next and Qwen3.5."""
 
 from typing import Any
 
@@ -42,22 +42,40 @@ def glm_delta_attention(layer: Any, hidden_states: torch.Tensor, *, attend: Row,
 
 def qwen_gated_delta_net(layer: Any, hidden_states: torch.Tensor, *, attend: Row, **_: Any) -> torch.Tensor:
     hidden = hidden_states[0]
+    projections = (layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_b, layer.in_proj_a)
+    return _gated_delta_net(layer, attend, *(project(hidden) for project in projections))
+
+
+def qwen_next_gated_delta_net(layer: Any, hidden_states: torch.Tensor, *, attend: Row, **_: Any) -> torch.Tensor:
+    """Its projections are fused, and ordered by head."""
+    parts = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(hidden_states), layer.in_proj_ba(hidden_states))
+    query, key, value, *gates = (part[0].flatten(1) for part in parts)
+    return _gated_delta_net(layer, attend, torch.cat([query, key, value], dim=1), *gates)
+
+
+def _gated_delta_net(
+    layer: Any,
+    attend: Row,
+    states: torch.Tensor,
+    output_gate: torch.Tensor,
+    beta_logits: torch.Tensor,
+    decay_logits: torch.Tensor,
+) -> torch.Tensor:
     widths = [layer.key_dim, layer.key_dim, layer.value_dim]
     sizes = [layer.head_k_dim, layer.head_k_dim, layer.head_v_dim]
-    parts = zip(layer.in_proj_qkv(hidden).split(widths, dim=1), layer.conv1d.weight.split(widths), sizes, strict=True)
+    parts = zip(states.split(widths, dim=1), layer.conv1d.weight.split(widths), sizes, strict=True)
     query, key, value = (
-        convolve_own_heads(states.unflatten(1, (-1, size)), weight, attend) for states, weight, size in parts
+        convolve_own_heads(part.unflatten(1, (-1, size)), weight, attend) for part, weight, size in parts
     )
     value_heads_per_key = layer.num_v_heads // layer.num_k_heads
     query = query.repeat_interleave(value_heads_per_key, dim=1)
     key = key.repeat_interleave(value_heads_per_key, dim=1)
 
-    own_log_decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
+    own_log_decay = -layer.A_log.float().exp() * softplus(decay_logits.float() + layer.dt_bias)
     log_decay = attend.split_by_heads(own_log_decay[..., None])
-    beta = attend.split_by_heads(layer.in_proj_b(hidden).sigmoid()[..., None])
+    beta = attend.split_by_heads(beta_logits.sigmoid()[..., None])
 
     output = attend.split_by_tokens(delta_rule_over_row(DeltaInputs(query, key, value, log_decay, beta), attend))
-    output_gate = layer.in_proj_z(hidden).view(-1, layer.head_v_dim)
-    normed = recomputed(layer.norm, output.flatten(0, 1), output_gate)
-    projected: torch.Tensor = layer.out_proj(normed.view(len(hidden), -1))
+    normed = recomputed(layer.norm, output.flatten(0, 1), output_gate.reshape(-1, layer.head_v_dim))
+    projected: torch.Tensor = layer.out_proj(normed.view(len(states), -1))
     return projected[None]

@@ -63,6 +63,8 @@ class TrainBackend(ScoringModel, Protocol):
     ranks: Ranks
     packed: bool
     """Whether several sequences can share a micro-batch."""
+    shares_prompts: bool
+    """Whether answers can stand behind one copy of their prompt."""
     updates: int
     """The optimizer steps that have been applied."""
     before_update: Callable[[], object]

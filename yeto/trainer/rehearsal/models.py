@@ -11,7 +11,8 @@ import torch
 
 from yeto.config.job import Format, Trainer
 from yeto.families import is_vision, target_patterns
-from yeto.modeling.building import Binding, build_empty
+from yeto.modeling.binding import Binding
+from yeto.modeling.building import build_empty
 from yeto.modeling.devices import HOST
 from yeto.modeling.experts import expert_modules
 from yeto.modeling.images import Inputs
@@ -63,7 +64,7 @@ class RehearsedModel(ShardedModel):
         targeted = re.compile("|".join(target_patterns(config, format)))
         grid = {}
         for shard in self.shards:
-            is_expert = shard.name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+            is_expert = ".experts." in shard.name and shard.name.endswith("_proj")
             if is_expert or (targeted.match(shard.name.removesuffix(".weight")) and not is_vision(shard.name)):
                 grid[shard.name] = WEIGHT_BITS[format]
         return grid

@@ -1,6 +1,7 @@
 """One step of one pass, through the trainer's own `StepRunner`."""
 
 import contextlib
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,7 @@ from yeto.exchange.samples import Answer
 from yeto.families import trains_packed
 from yeto.modeling.devices import Device
 from yeto.modeling.images import Inputs
+from yeto.modeling.own_code import load_own_code
 from yeto.trainer.backends.fsdp2.vision import GRID
 from yeto.trainer.packing import Branch, FlatBatch, PackedGroup
 from yeto.trainer.ranks import Ranks
@@ -45,6 +47,8 @@ def _step_plan(request: RehearsalRequest, image_token: int | None) -> StepPlan:
 def rehearse(request: RehearsalRequest) -> Rehearsal:
     job = request.job
     config = request.config
+    if request.own_code:
+        load_own_code(Path(request.own_code))
     meter = Meter(request.ranks_per_node)
     ranks = Ranks(Device(start_fake_island(request.ranks), torch.bfloat16, rehearsed_kernels(meter)), job.trainer)
     source: Any = SimpleNamespace(config=config)

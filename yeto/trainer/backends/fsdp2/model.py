@@ -12,11 +12,12 @@ from torch.distributed.tensor import DTensor
 
 from yeto.config.job import Job, Trainer
 from yeto.exchange.parameter_shapes import is_trained
-from yeto.families import ADAPTERS_TRANSFORMERS, has_experts, is_packable, trains_packed
+from yeto.families import ADAPTERS_TRANSFORMERS, has_experts, is_packable, modes_off, trains_packed
 from yeto.families.attention import attention_sizes
 from yeto.hardware.versions import series
 from yeto.modeling.arrays import torch_dtype
-from yeto.modeling.building import Binding, bind, build_empty, owner_of
+from yeto.modeling.binding import Binding, bind
+from yeto.modeling.building import build_empty, owner_of
 from yeto.modeling.devices import HOST
 from yeto.modeling.experts import expert_modules, stack_expert_rows
 from yeto.modeling.grid import dequantize, quantize_rows, round_inputs_of
@@ -24,7 +25,6 @@ from yeto.modeling.images import Inputs
 from yeto.modeling.kernels.choosing import kernels_for
 from yeto.modeling.recompute import recompute_layer
 from yeto.modeling.routing import Steering
-from yeto.quant.checkpoint import text_config
 from yeto.quant.grid import activation_bits
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
@@ -86,6 +86,20 @@ class Rounded:
         return self._grids[bits]
 
 
+def _has_list_of_experts(layer: Any) -> bool:
+    return any(isinstance(module, torch.nn.ModuleList) for module in layer.modules())
+
+
+def _use_every_parameter(layer: Any, inputs: Any, outputs: Any) -> Any:
+    """Add a zero that depends on them all. A model's code may skip some, and ranks must reduce the same gradients."""
+    always_used = {parameter for experts in expert_modules(layer) for parameter in experts.parameters()}
+    others = (parameter for parameter in layer.parameters() if parameter not in always_used)
+    zero = sum(parameter.flatten()[0] * 0 for parameter in others if parameter.requires_grad)
+    hidden = outputs if isinstance(outputs, torch.Tensor) else outputs[0]
+    hidden = (hidden + zero).to(hidden.dtype)
+    return hidden if isinstance(outputs, torch.Tensor) else (hidden, *outputs[1:])
+
+
 class ShardedModel:
     def __init__(
         self,
@@ -104,11 +118,12 @@ class ShardedModel:
         self.kernels = kernels_for(self.device, attention_sizes(config), has_experts(config))
         has_adapters = series(transformers.__version__) >= ADAPTERS_TRANSFORMERS
         self.packed = trains_packed(config) if has_adapters else is_packable(config)
+        self.shares_prompts = self.packed and "shared_prompts" not in modes_off(config)
         self.model, bindings = self._build(source)
         shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
 
         stack_expert_rows(self.model)
-        layers = text_config(config)["num_hidden_layers"]
+        layers = len(decoder_layers(self.model))
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(not frozen and is_trained(name, layers, job.trainer))
         self._freezes_vision = job.trainer.freeze_vision
@@ -147,7 +162,7 @@ class ShardedModel:
     def _prepare_layers(self, *, recomputes: bool) -> None:
         def report_now_and_in_backward(layer: Any, inputs: Any, outputs: Any) -> None:
             self.report_progress()
-            hidden = outputs[0] if isinstance(outputs, tuple) else outputs
+            hidden = outputs if isinstance(outputs, torch.Tensor) else outputs[0]
             if hidden.requires_grad:
                 hidden.register_hook(report_gradient)
 
@@ -158,6 +173,8 @@ class ShardedModel:
             experts.grouped_product = self.kernels.grouped_product
         for layer in decoder_layers(self.model):
             layer.register_forward_hook(report_now_and_in_backward)
+            if self.ranks.world > 1 and (not self.packed or _has_list_of_experts(layer)):
+                layer.register_forward_hook(_use_every_parameter)
             if recomputes:
                 recompute_layer(layer)
 

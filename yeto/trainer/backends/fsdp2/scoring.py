@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import torch
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from yeto.exchange.parameter_shapes import LOGIT_CHUNK
 from yeto.families import is_vision
@@ -12,6 +12,7 @@ from yeto.modeling.adapters import NO_MASKS, adapt_to_packed_rows
 from yeto.modeling.attention import PackedRow
 from yeto.modeling.images import Inputs, image_marks
 from yeto.modeling.kernels import Kernels
+from yeto.modeling.parts import SplitModel
 from yeto.modeling.recompute import recomputed
 from yeto.modeling.routing import Steering
 from yeto.modeling.rows import on_device
@@ -40,7 +41,7 @@ class _Scores(torch.autograd.Function):
         for band in _Scores._bands(logits):
             logprobs = _scaled(logits[band], scale).log_softmax(-1)
             scores[0, band] = logprobs.gather(1, targets[band, None])[:, 0]
-            scores[1, band] = -logprobs.exp().mul_(logprobs).sum(-1)
+            scores[1, band] = -logprobs.exp().mul_(logprobs).nansum(-1)  # a model may rule tokens out
         ctx.save_for_backward(logits, targets, scores)
         ctx.scale = scale
         ctx.of_entropy = of_entropy
@@ -77,16 +78,14 @@ class Scorer(torch.nn.Module):
         super().__init__()
         self.model = model
         self.packed = packed
-        self.row_images = RowImages(model) if packed and hasattr(model.config, "vision_config") else None
+        self.row_images = RowImages(model) if packed and getattr(model.config, "vision_config", None) else None
         self._masks = NO_MASKS if packed and adapt_to_packed_rows(model) else None
         self._kernels = kernels
         self._keeps_logits = keeps_logits
         self._steering = steering
         self._group = sequence_group
         self._entropy_gradient = entropy_gradient
-        text = model.config.get_text_config()
-        self._scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
-        self._cap = getattr(text, "final_logit_softcapping", None)
+        self._halves = SplitModel(model)
 
     def forward(self, batch: MicroBatch, temperature: float, images: Inputs) -> torch.Tensor:
         """Two rows: the log-probs, and the entropies. `images`, if there are any, are the first tree's."""
@@ -107,7 +106,7 @@ class Scorer(torch.nn.Module):
         inputs = {name: values.to(batch.inputs.device) for name, values in images.items()}
         if images:
             inputs |= image_marks(self.model, batch.inputs)
-        hidden = self.model.base_model(input_ids=batch.inputs, **inputs, use_cache=False).last_hidden_state[0]
+        hidden = self._halves.hidden_states(input_ids=batch.inputs, **inputs, use_cache=False)[0]
         return self._head(hidden[batch.predictors], batch.targets, temperature)
 
     def _score_packed(self, batch: MicroBatch, temperature: float, images: dict[int, Inputs]) -> torch.Tensor:
@@ -122,7 +121,7 @@ class Scorer(torch.nn.Module):
         if images and self.row_images:
             embeddings = self.model.get_input_embeddings()(inputs.pop("input_ids"))
             inputs |= self.row_images.decoder_inputs(batch, images, embeddings, row)
-        decoder = self.model.get_decoder()
+        decoder = self._halves.decoder
         hidden = decoder(**inputs, attention_mask=self._masks, attend=row, use_cache=False).last_hidden_state[0]
         if not isinstance(row, SlicedRow):
             return self._head(hidden[batch.predictors], batch.targets, temperature)
@@ -143,12 +142,9 @@ class Scorer(torch.nn.Module):
         return sum(parameter.flatten()[0] * 0 for parameter in trained)
 
     def _head(self, hidden: torch.Tensor, targets: torch.Tensor, temperature: float) -> torch.Tensor:
-        head = self.model.get_output_embeddings()
-
         def chunk(states: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-            logits = linear(states, head.weight, head.bias)
-            logits = (logits / self._cap).tanh() * self._cap if self._cap else logits
-            how = self._scale / temperature, self._entropy_gradient
+            logits = self._halves.logits(states)
+            how = 1 / temperature, self._entropy_gradient
             scores: torch.Tensor = _Scores.apply(logits, wanted, *how)  # type: ignore[no-untyped-call]
             return scores
 

@@ -1,7 +1,7 @@
 """FSDP2, applied to a model from outside."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -13,12 +13,20 @@ from yeto.families import is_vision
 from yeto.modeling.building import owner_of
 from yeto.modeling.devices import HOST
 from yeto.modeling.experts import expert_modules, routers
+from yeto.modeling.parts import decoder_layers as decoder_layers
 from yeto.trainer.backends.fsdp2.expert_parallel import divide_experts
 from yeto.trainer.ranks import Ranks
 
 
-def decoder_layers(model: Any) -> list[torch.nn.Module]:
-    return list(model.get_decoder().layers)
+def _own_units(model: Any) -> list[Any]:
+    """The layers, but for any that shares a parameter with another part of the model. Those stay in the root."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+
+    def shares_nothing(layer: Any) -> bool:
+        own_uses = Counter(id(parameter) for _, parameter in layer.named_parameters(remove_duplicate=False))
+        return all(uses[parameter] == count for parameter, count in own_uses.items())
+
+    return list(filter(shares_nothing, decoder_layers(model)))
 
 
 def _replicated_names(model: Any, ranks: Ranks, settings: Trainer) -> list[str]:
@@ -78,7 +86,7 @@ def shard_parameters(root: torch.nn.Module, model: Any, ranks: Ranks, settings: 
         _set_tensor(model, name, None)
 
     units_by_layer = []
-    for layer in decoder_layers(model):
+    for layer in _own_units(model):
         divided = expert_modules(layer) if ranks.experts > 1 else []
         expert_units = [shard(experts, ranks.expert_mesh) for experts in divided]
         units_by_layer.append([shard(layer, ranks.mesh), *expert_units])

@@ -14,6 +14,7 @@ from yeto.quant.tensor_file import Array
 from yeto.quant.writer import Piece, render
 from yeto.trainer.backends.base import Snapshot
 from yeto.trainer.backends.fsdp2.block_routes import Routes
+from yeto.trainer.backends.fsdp2.converted import ConvertedBlocks
 from yeto.trainer.backends.fsdp2.model import Grid, Rounded, Shard, ShardedModel
 
 _Form = tuple[str, int]
@@ -28,20 +29,28 @@ class _BlockSource(NamedTuple):
     span: range
     transposed_part: slice | None
     """If the checkpoint stores experts transposed, the span is of whole experts, and this is the block's part."""
+    matrix: tuple[int, ...] = ()
+    """The shape of one of those experts in the parameter."""
 
 
 def _block_source(number: int, piece: Piece, shard: Shard, offset: int) -> _BlockSource:
     """`offset` is where the piece's tensor begins in the parameter."""
     output = piece.output
     columns = output.weight.columns
+    if output.transposed:
+        part = slice(piece.start * output.shape[1], piece.stop * output.shape[1])
+        return _BlockSource(
+            number, output.dtype, range(offset, offset + output.weight.elements), part, output.weight.shape
+        )
     unit = columns if output.holds == "codes" else 1
     first = offset // columns if output.holds == "scales" else offset
     span = range(first + piece.start * unit, first + piece.stop * unit)
-    if len(output.shape) != 3 or not shard.binding.weights[0].transposed:
+    if len(output.shape) != 3 or output.weight.transposed == shard.binding.weights[0].transposed:
         return _BlockSource(number, output.dtype, span, None)
     expert = math.prod(shard.shape[1:])
     experts = range(span.start // expert * expert, -(-span.stop // expert) * expert)
-    return _BlockSource(number, output.dtype, experts, slice(span.start - experts.start, span.stop - experts.start))
+    part = slice(span.start - experts.start, span.stop - experts.start)
+    return _BlockSource(number, output.dtype, experts, part, tuple(shard.shape[1:]))
 
 
 class Snapshotter:
@@ -53,7 +62,10 @@ class Snapshotter:
         self.block_layout = block_layout
         ranks = policy.ranks
         places: dict[str, tuple[Shard, int]] = {}
+        self._converted = ConvertedBlocks(policy)
         for shard in policy.trained:
+            if shard.binding.convert:
+                continue
             places |= dict.fromkeys([shard.binding.weights[0].stored.name, *shard.binding.aliases], (shard, 0))
             places |= {weight.name: (shard, offset) for weight, offset in shard.binding.offsets()}
 
@@ -63,6 +75,8 @@ class Snapshotter:
         """Headers, small files, and tensors that training does not touch, such as a prediction layer."""
         loads = [0] * ranks.world
         for number, (content, size, _) in enumerate(block_layout.blocks):
+            if isinstance(content, Piece) and self._converted.claims(number, content):
+                continue
             if not isinstance(content, Piece) or content.output.weight.name not in places:
                 if number % ranks.world == ranks.rank:
                     self._constant.append(number)
@@ -101,6 +115,8 @@ class Snapshotter:
 
     def take(self, shard: Shard, rounded: Rounded) -> Snapshot:
         """Every rank must call this for every shard, in the same order."""
+        if shard.binding.convert:
+            return self._converted.take(shard, rounded)
         blocks = {}
         for (holds, bits), routes in self._routes[shard.name].items():
             rows = rounded.values
@@ -111,7 +127,7 @@ class Snapshotter:
             for source in self._own_blocks[shard.name, (holds, bits)]:
                 values = spans[source.span]
                 if source.transposed_part:
-                    values = values.view(-1, *shard.shape[1:]).mT.reshape(-1)[source.transposed_part]
+                    values = values.view(-1, *source.matrix).mT.reshape(-1)[source.transposed_part]
                 dtype = torch.int8 if holds == "codes" else torch_dtype(source.dtype)
                 blocks[source.number] = as_bytes(to_numpy(values.to(HOST, dtype, copy=True)))
         return blocks
@@ -121,6 +137,8 @@ def _untrained(piece: Piece) -> Array:
     output = piece.output
     if output.holds == "values":
         return render(piece, "fp32")[0]
-    rows = Rounded(torch.from_numpy(output.weight.read(piece.start, piece.stop).astype("float32")))
-    codes, scales = rows.on_grid(output.bits)
+    start, stop = (0, output.weight.rows) if output.transposed else (piece.start, piece.stop)
+    codes, scales = Rounded(torch.from_numpy(output.weight.read(start, stop).astype("float32"))).on_grid(output.bits)
+    if output.transposed:
+        return to_numpy(codes.T[piece.start : piece.stop].contiguous())
     return to_numpy(scales.to(torch_dtype(output.dtype)) if output.holds == "scales" else codes)

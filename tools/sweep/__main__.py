@@ -1,0 +1,105 @@
+"""`python -m tools.sweep [--write] [TYPE ...]`. It exits with 1 if any architecture is wrong.
+
+`--write` renews the shipped table and the manual's. Otherwise a whole sweep fails if they are stale.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from tools.runs import ROOT
+from tools.sweep.configs import model_types
+from tools.sweep.page import PAGE, page_with
+from tools.sweep.proving import Outcome, be_quiet, prove_architecture
+from tools.sweep.verifying import fault_of
+from yeto.families.table import TABLE_FILE, Architecture, architectures, read_table
+
+_PORTION = 24
+"""Architectures on the disk at once, and in the life of a process."""
+
+
+def _in_parallel(function: Callable[[str], Any], names: Sequence[str]) -> list[Any]:
+    with multiprocessing.get_context("fork").Pool(2, be_quiet) as pool:
+        return pool.map(function, names, chunksize=1)
+
+
+def _prove(scratch: Path, model_type: str) -> Outcome:
+    return prove_architecture(model_type, scratch / model_type / "base")
+
+
+def _verify(scratch: Path, model_type: str) -> str | None:
+    architectures().clear()
+    architectures().update(read_table(scratch / "architectures.json"))
+    return fault_of(scratch / model_type)
+
+
+def _table_text(outcomes: list[Outcome]) -> str:
+    """A line for each language model. One with a tower speaks for it only if it does not also come alone."""
+    entries = {outcome.text_type: outcome.architecture for outcome in outcomes}
+    entries |= {outcome.model_type: outcome.architecture for outcome in outcomes}
+    usual = dataclasses.asdict(Architecture())
+    lines = []
+    for name, architecture in sorted(entries.items()):
+        fields = {key: value for key, value in dataclasses.asdict(architecture).items() if value != usual[key]}
+        lines.append(f"{json.dumps(name)}: {json.dumps(fields)}")
+    body = ",\n".join(lines)
+    return f'{{"transformers": "{transformers.__version__}", "architectures": {{\n{body}\n}}}}\n'
+
+
+def _sweep(names: Sequence[str], scratch: Path) -> tuple[list[Outcome], dict[str, str]]:
+    """The outcomes, and the faults of those that passed their proof and are wrong."""
+    outcomes = _in_parallel(functools.partial(_prove, scratch), names)
+    proven = [outcome.model_type for outcome in outcomes if not outcome.architecture.refusal]
+    (scratch / "architectures.json").write_text(_table_text(outcomes))
+    (scratch / "proven.json").write_text(json.dumps(proven))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    subprocess.run([*torchrun, "-m", "tools.sweep.training", scratch], cwd=ROOT, check=True, timeout=600)
+    faults = _in_parallel(functools.partial(_verify, scratch), proven)
+    return outcomes, {name: fault for name, fault in zip(proven, faults, strict=True) if fault}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", metavar="TYPE")
+    parser.add_argument("--write", action="store_true")
+    options = parser.parse_args()
+    if options.write and options.types:
+        parser.error("--write takes the whole sweep")
+    names = options.types or model_types()
+    outcomes: list[Outcome] = []
+    faults: dict[str, str] = {}
+    for start in range(0, len(names), _PORTION):
+        with tempfile.TemporaryDirectory(prefix="yeto-sweep-") as scratch:
+            new_outcomes, new_faults = _sweep(names[start : start + _PORTION], Path(scratch))
+        outcomes += new_outcomes
+        faults |= new_faults
+        for outcome in new_outcomes:
+            name = outcome.model_type
+            refusal = outcome.architecture.refusal
+            verdict = f"refused: {refusal}" if refusal else "right"
+            print(f"{name}: {f'WRONG: {faults[name]}' if name in faults else verdict}", flush=True)
+
+    stale = []
+    is_comparable = json.loads(TABLE_FILE.read_text()).get("transformers") == transformers.__version__
+    for file, text in () if options.types else ((TABLE_FILE, _table_text(outcomes)), (PAGE, page_with(outcomes))):
+        if options.write:
+            file.write_text(text)
+        elif is_comparable and file.read_text() != text:
+            stale.append(f"{file.name} is stale. Run this with --write.")
+    if faults or stale:
+        sys.exit("\n".join([*(f"{name} is wrong: {fault}" for name, fault in faults.items()), *stale]))
+
+
+if __name__ == "__main__":
+    main()
