@@ -135,7 +135,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             race("1 times", Path(scratch), options.rounds, ["warm"], 1, 64, 2048, 768)
             race("10 times", Path(scratch), options.rounds, ["warm", "cold"], 10, 64, 2048, 768)
-            race("36,540 tensors", Path(scratch), 1, ["warm"], 42, 288, 256, 128)
+            race("36,540 tensors", Path(scratch), options.rounds, ["warm"], 42, 288, 256, 128)
             race("one tensor of 1.6 GB", Path(scratch), 1, ["warm"], 1, 256, 2048, 768, fused=True)
 
 

@@ -119,7 +119,9 @@ def test_a_stored_head_is_kept_and_the_config_says_so(odd, tmp_path):
 def test_experts_are_counted_under_any_key(odd):
     config = read_config(odd("ernie"))
     assert (families.expert_count(config), families.config_number(config, "num_experts_per_tok")) == (4, 2)
+    stored = sum(tensor.numel() for name, tensor in tensors_of(odd("ernie")).items() if ".experts." in name)
     assert rough_parameters(config)[0] > 0
+    assert rough_parameters(verdict.prove(config).findings.added_to(config))[0] == stored
 
 
 @pytest.mark.parametrize(

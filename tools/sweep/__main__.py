@@ -1,6 +1,6 @@
 """`python -m tools.sweep [--write] [TYPE ...]`. It exits with 1 if any architecture is wrong.
 
-`--write` renews the shipped table and the manual's. Otherwise a whole sweep fails if they are stale.
+`--write` renews the shipped table and the manual's. Without it, an entry that is stale counts as wrong.
 """
 
 import argparse
@@ -43,10 +43,20 @@ def _verify(scratch: Path, model_type: str) -> str | None:
     return fault_of(scratch / model_type)
 
 
-def _table_text(outcomes: list[Outcome]) -> str:
-    """A line for each language model. One with a tower speaks for it only if it does not also come alone."""
-    entries = {outcome.text_type: outcome.architecture for outcome in outcomes}
-    entries |= {outcome.model_type: outcome.architecture for outcome in outcomes}
+def _entries(outcomes: list[Outcome]) -> dict[str, Architecture]:
+    """A model with a tower speaks for its language model only if that does not also come alone."""
+    alone = set(model_types())
+    entries = {outcome.text_type: outcome.architecture for outcome in outcomes if outcome.text_type not in alone}
+    return entries | {outcome.model_type: outcome.architecture for outcome in outcomes}
+
+
+def _structure(architecture: Architecture | None) -> Architecture | None:
+    """Without the proof's results, some of which hang on a tie that another processor breaks differently."""
+    return architecture and dataclasses.replace(architecture, off=[], refusal=architecture.refusal and "refused")
+
+
+def _table_text(entries: dict[str, Architecture]) -> str:
+    """A line for each."""
     usual = dataclasses.asdict(Architecture())
     lines = []
     for name, architecture in sorted(entries.items()):
@@ -60,7 +70,7 @@ def _sweep(names: Sequence[str], scratch: Path) -> tuple[list[Outcome], dict[str
     """The outcomes, and the faults of those that passed their proof and are wrong."""
     outcomes = _in_parallel(functools.partial(_prove, scratch), names)
     proven = [outcome.model_type for outcome in outcomes if not outcome.architecture.refusal]
-    (scratch / "architectures.json").write_text(_table_text(outcomes))
+    (scratch / "architectures.json").write_text(_table_text(_entries(outcomes)))
     (scratch / "proven.json").write_text(json.dumps(proven))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -74,8 +84,6 @@ def main() -> None:
     parser.add_argument("types", nargs="*", metavar="TYPE")
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
-    if options.write and options.types:
-        parser.error("--write takes the whole sweep")
     names = options.types or model_types()
     outcomes: list[Outcome] = []
     faults: dict[str, str] = {}
@@ -90,15 +98,17 @@ def main() -> None:
             verdict = f"refused: {refusal}" if refusal else "right"
             print(f"{name}: {f'WRONG: {faults[name]}' if name in faults else verdict}", flush=True)
 
-    stale = []
-    is_comparable = json.loads(TABLE_FILE.read_text()).get("transformers") == transformers.__version__
-    for file, text in () if options.types else ((TABLE_FILE, _table_text(outcomes)), (PAGE, page_with(outcomes))):
-        if options.write:
-            file.write_text(text)
-        elif is_comparable and file.read_text() != text:
-            stale.append(f"{file.name} is stale. Run this with --write.")
-    if faults or stale:
-        sys.exit("\n".join([*(f"{name} is wrong: {fault}" for name, fault in faults.items()), *stale]))
+    shipped = read_table(TABLE_FILE)
+    entries = _entries(outcomes)
+    if options.write:
+        entries = shipped | entries if options.types else entries
+        TABLE_FILE.write_text(_table_text(entries))
+        PAGE.write_text(page_with({name: entries[name] for name in model_types()}))
+    elif json.loads(TABLE_FILE.read_text())["transformers"] == transformers.__version__:
+        stale = [name for name, entry in entries.items() if _structure(entry) != _structure(shipped.get(name))]
+        faults |= dict.fromkeys(stale, "its shipped entry is stale. Run this with --write")
+    if faults:
+        sys.exit("\n".join(f"{name} is wrong: {fault}" for name, fault in faults.items()))
 
 
 if __name__ == "__main__":

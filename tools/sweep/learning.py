@@ -85,11 +85,14 @@ class _Learner:
 
     def feed_forward(self) -> list[str]:
         routing = {module for router, _ in routed_blocks(self.model) for module in router.modules()}
+        norms = [module for module in self.modules() if type(module).__name__.endswith("Norm")]
+        excluded = routing | {inner for norm in norms for inner in norm.modules()}
         names = []
         for module in self.modules():
-            linears = [linear for linear in _linears(module) if linear not in routing]
+            linears = [linear for linear in _linears(module) if linear not in excluded]
             widens = {linear.out_features for linear in linears} & {linear.in_features for linear in linears}
-            is_inline = module in self.layers and len(linears) == len(widens) == 2
+            has_own_block = any(_FEED_FORWARD.search(type(child).__name__) for child in module.children())
+            is_inline = module in self.layers and len(linears) == len(widens) == 2 and not has_own_block
             if linears and (is_inline or _FEED_FORWARD.search(type(module).__name__)):
                 names += self.stored_linears(linears)
         return sorted(set(names))

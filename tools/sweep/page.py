@@ -1,55 +1,54 @@
 """The manual's tables of models."""
 
-import re
 from collections import defaultdict
 
 import transformers
 
 from tools.runs import ROOT
 from tools.sweep.configs import is_decoder_only
-from tools.sweep.proving import Outcome
+from yeto.families.table import Architecture
 
 PAGE = ROOT / "docs/models.md"
 _START = "<!-- sweep -->"
 
 
-def _abilities(outcome: Outcome) -> tuple[str, ...]:
-    off = outcome.architecture.off
+def _abilities(architecture: Architecture) -> tuple[str, ...]:
+    off = architecture.off
     rows = "packed, with shared prompts"
     if "shared_prompts" in off:
         rows = "one sequence" if "packing" in off else "packed"
     decoding = next((way for way in ("batched", "cached") if f"{way}_decoding" not in off), "uncached")
     experts = ""
-    if outcome.architecture.experts is not None:
+    if architecture.experts is not None:
         modes = {"expert_parallel": "parallel", "routing_replay": "replayed"}
         experts = ", ".join(word for mode, word in modes.items() if mode not in off) or "neither"
     formats = ", ".join(scheme.upper() for scheme in ("w4a8", "w8a8") if scheme not in off) or "none"
     return rows, decoding, experts, formats
 
 
-def _named(outcomes: list[Outcome]) -> str:
-    return ", ".join(f"`{outcome.model_type}`" for outcome in outcomes)
+def _named(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
-def _share(outcomes: list[Outcome]) -> str:
-    right = sum(not outcome.architecture.refusal for outcome in outcomes)
-    return f"{right} of {len(outcomes)} ({right / len(outcomes):.0%})"
+def _share(entries: dict[str, Architecture]) -> str:
+    right = sum(not architecture.refusal for architecture in entries.values())
+    return f"{right} of {len(entries)} ({right / len(entries):.0%})"
 
 
-def page_with(outcomes: list[Outcome]) -> str:
+def page_with(entries: dict[str, Architecture]) -> str:
     """The page, with its generated part renewed."""
     right = defaultdict(list)
     refused = defaultdict(list)
-    for outcome in outcomes:
-        if outcome.architecture.refusal:
-            refused[re.sub(r"\s+", " ", outcome.architecture.refusal).replace("|", "/")].append(outcome)
+    for name, architecture in entries.items():
+        if architecture.refusal:
+            refused[architecture.refusal.replace("|", "/")].append(name)
         else:
-            right[_abilities(outcome)].append(outcome)
-    decoders = [outcome for outcome in outcomes if is_decoder_only(outcome.model_type)]
+            right[_abilities(architecture)].append(name)
+    decoders = {name: entry for name, entry in entries.items() if is_decoder_only(name)}
     groups = sorted(right.items(), key=lambda group: (bool(group[0][2]), -len(group[1]), group[0]))
     lines = [
         f"With transformers {transformers.__version__}, {_share(decoders)} decoder-only architectures are right. With "
-        f"the encoders and the halves of encoder-decoders that it also lists, {_share(outcomes)} are.",
+        f"the encoders and the halves of encoder-decoders that it also lists, {_share(entries)} are.",
         "",
         "| A trainer's pass | Built-in engine | Experts | Quantized formats | `model_type` |",
         "|---|---|---|---|---|",

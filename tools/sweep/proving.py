@@ -10,7 +10,7 @@ import transformers
 from tools.sweep.configs import config_of
 from tools.sweep.learning import learn
 from yeto.families.table import Architecture, architectures
-from yeto.proof.tiny import cause_of, write_tiny_copy
+from yeto.proof.tiny import NoTinyCopy, cause_of, write_tiny_copy
 from yeto.proof.verdict import Refused, try_modes
 from yeto.quant.checkpoint import read_config
 
@@ -20,8 +20,6 @@ class Outcome:
     model_type: str
     text_type: str
     architecture: Architecture
-    reasons: dict[str, str]
-    """Why each mode is off."""
 
 
 def be_quiet() -> None:
@@ -35,17 +33,19 @@ def prove_architecture(model_type: str, folder: Path) -> Outcome:
     """The tiny checkpoint stays in `folder`."""
     try:
         write_tiny_copy(config_of(model_type), folder)
+    except NoTinyCopy as reason:
+        return Outcome(model_type, model_type, Architecture(refusal=str(reason)))
     except Exception as error:  # a config class may raise anything
-        return Outcome(model_type, model_type, Architecture(refusal=cause_of(error)), {})
+        refusal = f"transformers cannot make its default config ({cause_of(error)})"
+        return Outcome(model_type, model_type, Architecture(refusal=refusal))
     text_type = (read_config(folder).get("text_config") or {}).get("model_type", model_type)
     architectures().clear()  # nothing is taken from the last sweep
-    architecture = Architecture()
     try:
         architecture = architectures()[text_type] = learn(folder)
     except Exception as error:
-        return Outcome(model_type, text_type, Architecture(refusal=f"yeto cannot build it ({cause_of(error)})"), {})
+        return Outcome(model_type, text_type, Architecture(refusal=f"yeto cannot build it ({cause_of(error)})"))
     try:
         reasons = try_modes(folder)
     except Refused as refusal:
-        return Outcome(model_type, text_type, dataclasses.replace(architecture, refusal=str(refusal)), {})
-    return Outcome(model_type, text_type, dataclasses.replace(architecture, off=sorted(reasons)), reasons)
+        return Outcome(model_type, text_type, dataclasses.replace(architecture, refusal=str(refusal)))
+    return Outcome(model_type, text_type, dataclasses.replace(architecture, off=sorted(reasons)))

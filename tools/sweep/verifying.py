@@ -15,7 +15,7 @@ from yeto.modeling.devices import HOST, Device
 from yeto.modeling.kernels import Kernels
 from yeto.modeling.parts import decoder_layers
 from yeto.modeling.serving import ServedModel
-from yeto.proof.checks import TOLERANCE, failure_of, reference_logprobs
+from yeto.proof.checks import TOLERANCE, Disagreement, failure_of, reference_logprobs
 from yeto.proof.structure import true_settings
 from yeto.quant.api import compare, requant
 from yeto.quant.checkpoint import Checkpoint, read_config
@@ -27,7 +27,7 @@ _ROUNDED_TOLERANCE = 0.1
 
 def _require(holds: object, complaint: str) -> None:
     if not holds:
-        raise AssertionError(complaint)
+        raise Disagreement(complaint)
 
 
 def _load(folder: Path, dtype: torch.dtype = torch.float32) -> Any:

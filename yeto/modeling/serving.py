@@ -1,5 +1,6 @@
 """A checkpoint in memory as an engine serves it: integer weights, and activations rounded to int8."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,10 @@ class ServedModel:
         self._int8_activations = int8_activations
         self._decodes_on_host = packed and device.is_host
         self._widths = self._integer_widths(checkpoint, bindings)
+        uses = Counter(parameter for _, parameter in self.model.named_parameters(remove_duplicate=False))
         for name, bits in self._widths.items():
             module = owner_of(self.model, name)
-            is_plain = type(module) is torch.nn.Linear and not bindings[name].convert
+            is_plain = type(module) is torch.nn.Linear and uses[module.weight] == 1 and not bindings[name].convert
             has_kernel = device.is_host and is_plain and bits != FP8
             replacement = integer_linear(module, bits) if has_kernel else None
             if replacement:

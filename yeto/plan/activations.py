@@ -111,7 +111,7 @@ class Activations:
         """Without torch's fused attention: two masks, and some queries' scores with their gradients."""
         queries = {"eager": self.length, IN_BLOCKS: min(self.length, EAGER_BLOCK)}
         scores = self.heads * self.length * queries.get(self._text.get("unpacked_attention", ""), 0)
-        return 2 * self._bytes * self.length**2 + 16 * scores if scores else 0
+        return 2 * self._bytes * self.length**2 + 8 * scores if scores else 0
 
     @property
     def dense_sparse_attention(self) -> int:

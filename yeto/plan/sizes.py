@@ -10,8 +10,11 @@ from yeto.quant.checkpoint import text_config
 
 
 def rough_parameters(config: dict[str, Any]) -> tuple[int, int]:
-    """Those of the routed experts, and all the others."""
+    """Those of the routed experts, and all the others. A model's proof has counted them."""
     text = text_config(config)
+    if "parameter_counts" in text:
+        in_experts, others = text["parameter_counts"]
+        return in_experts, others
 
     number = functools.partial(config_number, config)
     hidden = number("hidden_size")

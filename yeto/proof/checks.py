@@ -41,12 +41,10 @@ class Disagreement(YetoError):
     pass
 
 
-def _require_close(
-    ours: torch.Tensor, theirs: torch.Tensor, what: str = "its log-probs differ from transformers'"
-) -> None:
+def _require_close(ours: torch.Tensor, theirs: torch.Tensor) -> None:
     gap = (ours - theirs).abs().max().item()
     if not gap <= TOLERANCE:
-        raise Disagreement(f"{what} by {gap:.2g}")
+        raise Disagreement(f"its log-probs differ from transformers' by {gap:.2g}")
 
 
 def tree_of(prompt: list[int], *answers: list[int]) -> PackedGroup:
@@ -106,7 +104,8 @@ class Checks:
         answer = self._tokens(3 * WINDOW)
         whole = reference_logprobs(self._reference, prompt, answer)
         changed = reference_logprobs(self._reference, prompt, answer[:WINDOW] + self._tokens(2 * WINDOW))
-        _require_close(changed[:WINDOW], whole[:WINDOW], "it is not causal: later tokens change earlier log-probs")
+        if (changed - whole)[:WINDOW].abs().max() > TOLERANCE:
+            raise Disagreement("it is not causal: later tokens change earlier log-probs")
         scorer = self._plain_scorer
         versions = [parameter._version for parameter in scorer.parameters()]
         calls: list[int] = []
@@ -212,7 +211,8 @@ def failure_of(check: Callable[[], object]) -> str | None:
     try:
         check()
     except Exception as error:  # a model's code may raise anything
-        return cause_of(error).rstrip(".")
+        cause = cause_of(error).rstrip(".")
+        return cause if isinstance(error, YetoError) else f"its code fails that way ({cause})"
     return None
 
 

@@ -22,7 +22,6 @@ _WIDTH = 64
 _HIDDEN_KEYS = ("hidden_size", "n_embd", "d_model", "emb_dim", "embedding_dim", "embed_dim")
 _HEAD_KEYS = ("num_attention_heads", "decoder_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
 _FIXED = {
-    r"(\w*_)?vocab_size(_per_layer_input|_base)?|\w*_group_vocab": VOCABULARY,
     r"(moe_)?num_(local_)?experts|n_routed_experts": EXPERTS,
     r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|experts_per_token": EXPERTS_PER_TOKEN,
     r"n_group|num_expert_group|zero_expert_num|(mamba_)?n_?groups|o_groups|split_ngram_parts|hc_sinkhorn_iters": 2,
@@ -50,6 +49,10 @@ def _smaller(key: str, value: int, settings: Settings) -> int:
     kept_heads = min(heads, _HEADS if hidden // heads < _WIDE_HEAD else 2)
     if _TOKEN.fullmatch(key):
         return value if value < VOCABULARY else VOCABULARY - 1 - value % 23
+    if re.fullmatch(r"(\w*_)?vocab_size(_per_layer_input|_base)?|\w*_group_vocab", key):
+        return VOCABULARY
+    if key in ("max_position_embeddings", "n_positions"):
+        return max(value, 8 * WINDOW)
     for pattern, limit in _FIXED.items():
         if re.fullmatch(pattern, key):
             return min(value, limit)

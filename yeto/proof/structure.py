@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from yeto.families import is_vision
 from yeto.modeling.experts import expert_matrices, expert_modules, routed_blocks
 from yeto.modeling.parts import decoder_layers
 
@@ -16,6 +17,9 @@ def true_settings(model: Any) -> dict[str, Any]:
     }
     if len(getattr(text, "layer_types", None) or ()) == settings["num_hidden_layers"]:
         settings["layer_types"] = list(text.layer_types)
+    in_experts = sum(parameter.numel() for experts in expert_modules(model) for parameter in experts.parameters())
+    in_all = sum(parameter.numel() for name, parameter in model.named_parameters() if not is_vision(name))
+    settings["parameter_counts"] = [in_experts, in_all - in_experts]
     for experts in expert_modules(model)[:1]:
         settings["num_experts"] = experts.num_experts
         settings["moe_intermediate_size"] = getattr(experts, expert_matrices(experts)[1]).shape[-1]

@@ -1,6 +1,7 @@
 """A tiny random checkpoint of a model's architecture, made and loaded by transformers alone."""
 
 import json
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ class NoTinyCopy(YetoError):
 
 
 def cause_of(error: BaseException) -> str:
-    text = " ".join(str(error).split())[:160]
+    text = textwrap.shorten(str(error), 160, placeholder=" ...")
     return text if isinstance(error, YetoError) else f"{type(error).__name__}: {text}"
 
 
@@ -47,8 +48,9 @@ def _candidates(config: Settings) -> Iterator[Settings]:
         layers = decoder_layers(_built(narrow))
     kinds = [_kind_of(layer, number, narrow, len(layers)) for number, layer in enumerate(layers)]
     needed = max(2, *(kinds.index(kind) + 1 for kind in kinds))
-    if needed < len(layers):
-        yield with_layers(narrow, needed)
+    for depth in (needed, 3 * needed):
+        if depth < len(layers):
+            yield with_layers(narrow, depth)
     yield narrow
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from yeto.errors import YetoError
 from yeto.exchange.proofs import Findings, Proof
 from yeto.families import modes_off
 from yeto.families.settings import architecture_of
@@ -21,13 +22,15 @@ class Refused(Exception):
     """With the reason."""
 
 
+@torch.enable_grad()
 def try_modes(folder: Path) -> dict[str, str]:
     """The modes that fail on a tiny checkpoint, each with the reason."""
     try:
         checks = Checks(folder)
         checks.plain()
     except Exception as error:  # a model's code may raise anything
-        raise Refused(cause_of(error).replace(str(folder), "its checkpoint").rstrip(".")) from error
+        cause = cause_of(error).replace(str(folder), "its checkpoint").rstrip(".")
+        raise Refused(cause if isinstance(error, YetoError) else f"a training pass fails on it ({cause})") from error
     return {str(mode): reason for mode, reason in failed_modes(checks).items()}
 
 
