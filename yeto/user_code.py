@@ -30,14 +30,30 @@ def file_of(reference: str) -> Path | None:
     return Path(place)
 
 
+def _module_name(file: Path) -> str:
+    """Its own, by which a spawned process imports it too, unless that would mean another module."""
+    name = file.stem
+    if name in sys.modules:
+        is_its_own = getattr(sys.modules[name], "__file__", None) == str(file)
+    else:
+        is_its_own = name.isidentifier() and file.suffix == ".py" and name not in sys.stdlib_module_names
+    return name if is_its_own else f"yeto_user_{len(sys.modules)}"
+
+
 @functools.cache
 def _import_file(file: Path) -> ModuleType:
     sys.path.insert(0, str(file.parent))
-    loader = SourceFileLoader(f"yeto_user_{len(sys.modules)}", str(file))
+    loader = SourceFileLoader(_module_name(file), str(file))
+    if loader.name in sys.modules:  # a neighbour has imported it
+        return sys.modules[loader.name]
     module = importlib.util.module_from_spec(ModuleSpec(loader.name, loader))
     module.__file__ = str(file)
     sys.modules[loader.name] = module
-    loader.exec_module(module)
+    try:
+        loader.exec_module(module)
+    except BaseException:
+        del sys.modules[loader.name]
+        raise
     return module
 
 

@@ -97,7 +97,7 @@ def test_a_published_verl_file(shared):
         ("rows.jsonl", "\n\n", "has no rows"),
         ("rows.csv", CSV + "c,1,000\n", "rows.csv:5: has 3 cells"),
         ("rows.parquet", "text", "not a valid parquet"),
-        ("rows.xlsx", "", "no known kind"),
+        ("rows.ods", "", "no known kind"),
         (
             "rows.jsonl",
             '{"prompt": "x", "answer": 1, "images": ["absent.png"]}',

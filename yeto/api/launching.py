@@ -61,7 +61,7 @@ def prepare_launch(
     job = load_job(Path(job_file or inventory.job), overrides)
     address = with_environment(store_address(store, inventory))
     inputs = read_inputs(job, inventory, cache_folder() / "censuses")
-    for warning in job_warnings(job):
+    for warning in [*job_warnings(job), *inputs.data.warnings]:
         say(f"warning: {warning}")
     return PreparedLaunch(run or new_run_name(), inventory, inputs, address, origin)
 
@@ -91,6 +91,7 @@ def describe_launch(prepared: PreparedLaunch) -> dict[str, Any]:
         "prompts": inputs.data.rows.dataset.rows,
         "held_out": spec.held_out.rows if spec.held_out else 0,
         "left_out": dict(inputs.data.left_out),
+        "first_row": {"as_the_model_sees_it": inputs.first_prompt, **next(inputs.data.rows.decoded())},
         "offload": spec.offload,
         "islands": [island.model_dump() for island in spec.islands],
         "grid": spec.grid,

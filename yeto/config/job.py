@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from yeto.config.algorithm import Algorithm
 from yeto.config.schema import AnyCase, OneOrMany, Section, Text, typed, written_as
@@ -43,6 +43,14 @@ VERL_NAMES = {
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("is not an encoding that Python knows. Write one such as gbk, big5 or cp1252") from None
+    return name
+
+
 class Optimizer(Section):
     lr: float = Field(default=1e-6, ge=0, le=1)
     """AdamW's peak learning rate."""
@@ -77,6 +85,8 @@ class Rollout(Section):
     """A new release interrupts running answers, which go on under its weights. Otherwise it waits for them."""
     reward_timeout_s: float = Field(default=60, gt=0)
     """The time limit of one call of the reward."""
+    reward_outage_s: float = Field(default=600, ge=0)
+    """How long the run waits while the reward raises on every call. With 0, no call is tried again."""
     reward_workers: int = Field(default=32, ge=1, le=1024)
     """The most processes that a sampler node starts for the rewards of one folder, and as many for its tools."""
     reward_memory_gib: float | None = Field(default=None, ge=0, le=1 << 20)
@@ -92,6 +102,8 @@ class Prompts(Section):
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     image_options: dict[str, Annotated[Any, BeforeValidator(typed)]] = Field(default_factory=dict)
     """Settings for the model's image processor, such as `{do_image_splitting: false}`."""
+    encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
+    """Of data files that are not in UTF-8 or UTF-16, such as `gbk`."""
     shuffle: bool = True
     """Shuffle the rows in each epoch, by `seed`."""
 
@@ -207,7 +219,7 @@ class Job(Section):
     model: Text
     """A Hugging Face hub name, `modelscope:ORG/NAME`, or a folder."""
     data: Files
-    """JSON Lines, JSON, CSV or parquet: a file, a glob, or a list of them."""
+    """JSON Lines, JSON, CSV, Excel or parquet: a file, a glob, or a list of them."""
     reward: Annotated[
         Text | Annotated[dict[str, Text], Field(min_length=1)], written_as("a name, or names by data_source")
     ]

@@ -123,6 +123,8 @@ class Launch(Part):
     """Oldest first."""
     is_rented: bool = False
     """Whether the inventory's `provision` command supplied nodes."""
+    reader_version: int = 1
+    """Of the reading of data files that gave its rows. A later one may make other rows of the same files."""
     findings: Findings | None = None
     """Of the model's proof."""
     job_version: int = migrations.JOB_VERSION

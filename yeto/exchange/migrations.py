@@ -20,7 +20,7 @@ def _as_in_version_1(job: Fields) -> Fields:
 
 
 def _as_in_version_2(job: Fields) -> Fields:
-    return {"trust_remote_code": False, **job}
+    return {"trust_remote_code": False, **job, "rollout": {"reward_outage_s": 0, **job.get("rollout", {})}}
 
 
 JOB_VERSION = 3

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -92,13 +93,30 @@ class EncodedRows:
 
     def without_tool_calls(self) -> "EncodedRows":
         """The rows as the first release of yeto stored them, with only `role` and `content` in a message."""
-        self._flush()
         stripped = EncodedRows()
-        for chunk in self.chunks:
-            for row in pydantic_core.from_json(zstandard.decompress(chunk))["rows"]:
-                messages = [{"role": message["role"], "content": message["content"]} for message in row["messages"]]
-                stripped.add(row | {"messages": messages})
+        for row in self.decoded():
+            messages = [{"role": message["role"], "content": message["content"]} for message in row["messages"]]
+            stripped.add(row | {"messages": messages})
         return stripped
+
+    def decoded(self) -> Iterator[dict[str, Any]]:
+        """No row may be added after this."""
+        self._flush()
+        for chunk in self.chunks:
+            yield from pydantic_core.from_json(zstandard.decompress(chunk))["rows"]
+
+    @classmethod
+    def stored(cls, run: Run, dataset: Dataset) -> "EncodedRows":
+        """The very bytes that a run has."""
+        rows = cls()
+        for number in range(-(-dataset.rows // CHUNK_ROWS)):
+            key = _chunk_key(run, dataset, number)
+            chunk = run.store.get(key)
+            rows.count += len(_rows_in(chunk, key))
+            assert chunk is not None
+            rows.chunks.append(chunk)
+            rows._digest.update(zstandard.decompress(chunk))
+        return rows
 
 
 def _chunk_key(run: Run, dataset: Dataset, number: int) -> str:

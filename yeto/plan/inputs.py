@@ -38,6 +38,8 @@ class Inputs:
     trains: bool = True
     """False for an evaluation, which serves the model as it is."""
     proof: Proof | None = None
+    first_prompt: str | None = None
+    """As the model's chat template writes it."""
 
     def take_proof(self, proof: Proof | None) -> None:
         """From here on, the config holds its findings."""
@@ -55,7 +57,10 @@ def read_inputs(job: Job, inventory: Inventory, cache: Path, *, trains: bool = T
         if name and trains:
             _find_folder(inputs, inventory, key, name)
 
-    inputs.data = prepare_data(job, _token_counter(inputs, model))
+    token_counter = _token_counter(inputs, model)
+    inputs.data = prepare_data(job, token_counter)
+    if token_counter:
+        inputs.first_prompt = token_counter.render(next(inputs.data.rows.decoded())["messages"])
     if job.epochs:
         steps = max(1, job.epochs * inputs.data.rows.dataset.rows // job.rollout.prompts_per_step)
         inputs.job = job.model_copy(update={"steps": steps})
@@ -95,7 +100,7 @@ def _try_functions_here(inputs: Inputs, inventory: Inventory) -> None:
         return
     is_this_machine = node.is_local and node.runtime == "host"
     has_other_environment = bool(node.setup or (node.env and not is_this_machine))
-    rows = list(inputs.data.trials.values())
+    rows = inputs.data.rows_to_try
     try:
         asyncio.run(try_functions(inputs.job, {}, rows, node.env if is_this_machine else None))
     except FunctionFails as failure:

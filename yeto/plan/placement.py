@@ -95,6 +95,7 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
         offload=offload,
         planned_memory_gib=planned_memory_gib,
         inventory=[node.without_secrets() for node in inventory.nodes],
+        reader_version=inputs.data.reader_version,
         findings=inputs.proof.findings if inputs.proof else None,
         is_rented=bool(inventory.provision),
     )

@@ -16,6 +16,7 @@ _MAY_CHANGE = (
         "model",
         "trust_remote_code",
         "data",
+        "prompts.encoding",
         "optimizer.lr",
         "optimizer.schedule",
         "optimizer.warmup_steps",

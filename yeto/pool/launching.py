@@ -26,6 +26,7 @@ from yeto.plan.origins import find_origin, parse_origin
 from yeto.plan.placement import card_watch, node_identity, plan_launch, plan_workers, shown_worker
 from yeto.plan.proving import proof_notes
 from yeto.plan.resuming import earlier_settings, require_resumable, undisturbed_nodes
+from yeto.plan.stored_rows import with_stored_rows
 from yeto.pool import island_checks, slurm
 from yeto.pool.agents import launch_folder, run_label, silent_nodes, start_agent, sweep
 from yeto.pool.bundles import Bundle, own_code
@@ -89,7 +90,8 @@ class Launcher:
         run.store.mark()
         journal = Journal(run)
         before = journal.look_for_gaps()
-        self._keep_stored_rows(before)
+        if before.launch:
+            self.inputs.data = with_stored_rows(self.inputs.data, run, before.spec)
         self._keep_routing_off(before)
         return journal, self._spec(run, before)
 
@@ -103,14 +105,6 @@ class Launcher:
                 self.say(f"{problem} Publishing the last weights again.")
                 return False
         return True
-
-    def _keep_stored_rows(self, before: RunState) -> None:
-        """A run whose rows were stored without their messages' tool calls goes on with those rows."""
-        data = self.inputs.data
-        if before.launch and before.spec.data != data.rows.dataset:
-            earlier_rows = data.rows.without_tool_calls()
-            if earlier_rows.dataset == before.spec.data:
-                data.rows = earlier_rows
 
     def _keep_routing_off(self, before: RunState) -> None:
         """A run that has not replayed its routing starts to only if the job says so."""

@@ -28,7 +28,7 @@ async def _answer(request: EvaluationRequest, run: EvaluationRun, pool: ReplicaP
     job = request.job
     prompter = Prompter(job, ToolRunner(job, request.functions))
     await prompter.prepare()
-    rewards = Rewards(job, request.functions)
+    rewards = Rewards(job, request.functions, patient=True)
     images = functools.partial(read_image, run)
     context = RolloutContext(job, request.plan.context, pool, rewards, prompter, images, request.plan.abilities)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -90,6 +90,11 @@ class PartialAnswer:
             self.releases.append((step, len(tokens)))
 
 
+def _scored(answer: Answer, scores: dict[str, float]) -> Answer:
+    extras = {name: value for name, value in scores.items() if name != "score"}
+    return answer.model_copy(update={"reward": scores["score"], "extras": extras})
+
+
 @dataclass
 class Rollout:
     """One prompt's way to a group. The methods stand in the order in which they run."""
@@ -116,7 +121,7 @@ class Rollout:
             await self._prepare_prompt()
             await self._sample(partials)
             self._require_short_prompt()  # only now is the length of a prompt with images known
-            answers = await self._finish_all(partials)
+            answers = await self._finish_and_score(partials)
             prompt_routes = await self._stored_routes(partials[0], slice(len(self._prompt)))  # the answers share it
         except _Dropped as reason:
             return Group(prompt=self.number, row=row_number, dropped=f"row {row_number + 1}: {reason}")
@@ -199,16 +204,33 @@ class Rollout:
         self._prompt = self._image_prompt.tokens
         return completions
 
-    async def _finish_all(self, partials: list[PartialAnswer]) -> list[Answer]:
-        results = await asyncio.gather(*map(self._finish, partials), return_exceptions=True)
+    async def _finish_and_score(self, partials: list[PartialAnswer]) -> list[Answer]:
+        """An answer is scored as soon as it ends, unless the reward takes the whole group."""
+        rewards = self.rollout_context.rewards
+
+        async def finish_and_score(partial: PartialAnswer) -> Answer:
+            answer = await self._finish(partial)
+            return _scored(answer, await rewards.score(self.row, answer.text, answer.tool_turns))
+
+        try:
+            if not await rewards.takes_groups(self.row):
+                return await self._finish_all(map(finish_and_score, partials))
+            answers = await self._finish_all(map(self._finish, partials))
+            scores = await rewards.score_group(self.row, [(answer.text, answer.tool_turns) for answer in answers])
+        except CallFailed as failure:
+            raise _Dropped(f"the reward failed: {failure}") from None
+        return list(map(_scored, answers, scores))
+
+    async def _finish_all(self, work: Iterable[Awaitable[Answer]]) -> list[Answer]:
+        results = await asyncio.gather(*work, return_exceptions=True)
         failures = [result for result in results if isinstance(result, BaseException)]
         if failures:
             # An error that ends the worker must not hide behind one that only drops the group.
-            raise next((failure for failure in failures if not isinstance(failure, _Dropped)), failures[0])
+            raise next((failure for failure in failures if not isinstance(failure, _Dropped | CallFailed)), failures[0])
         return [result for result in results if isinstance(result, Answer)]
 
     async def _finish(self, partial: PartialAnswer) -> Answer:
-        """Take one answer through its turns and tool calls, and score it."""
+        """Take one answer through its turns and tool calls. It has no reward yet."""
         tools = self._job.tools
         texts = [await self._finish_turn(partial)]
         tool_turns = 0
@@ -223,20 +245,14 @@ class Rollout:
             texts += [results, await self._finish_turn(partial)]
             tool_turns += 1
 
-        text = "\n".join(texts)
-        try:
-            scores = await self.rollout_context.rewards.score(self.row, text)
-        except CallFailed as failure:
-            raise _Dropped(f"the reward failed: {failure}") from None
         return Answer.model_validate(
             {
                 "tokens": partial.tokens,
                 "logprobs": partial.logprobs,
                 "mask": partial.mask,
                 "releases": partial.releases,
-                "reward": scores.pop("score"),
-                "extras": scores,
-                "text": text,
+                "reward": 0,
+                "text": "\n".join(texts),
                 "truncated": partial.finish_reason == "length",
                 "tool_turns": tool_turns,
                 "routes": await self._stored_routes(partial, slice(len(self._prompt), None)),

@@ -58,7 +58,7 @@ class Sampler:
             self.job,
             context.plan.context,
             self.replica_pool,
-            Rewards(self.job, places),
+            Rewards(self.job, places, patient=True),
             Prompter(self.job, ToolRunner(self.job, places)),
             functools.partial(read_image, self.journal.run),
             abilities,
@@ -91,6 +91,8 @@ class Sampler:
     def _waiting_for(self, has_release: bool) -> str | None:
         if self.replica_pool.waiting_for:
             return self.replica_pool.waiting_for
+        if self.rollout_context.rewards.outage:
+            return f"the reward, which raises {self.rollout_context.rewards.outage[:200]}"
         if self.in_flight or self.weight_updater.is_validating:
             return None
         return "grants" if has_release else "the first release"

@@ -1,25 +1,21 @@
 """The built-in rewards. Each has verl's signature."""
 
+import math
 import re
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any
 
-# A minus right after a digit or a letter is a subtraction or a hyphen, and no sign.
-_NUMBER = re.compile(r"(?:(?<![0-9A-Za-z)])-)?(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?")
+from yeto.tasks.numbers import ambiguity, as_written
+from yeto.tasks.numbers import last_number as last_number
+
 _GSM8K_TAIL = 300
-
-
-def last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text.replace("\u2212", "-"))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
 
 
 def exact_number(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any] | None = None
 ) -> float:
     """1 if the answer's last number equals the truth's last number, so a worked GSM8K solution serves as the truth."""
-    truth = Decimal(str(ground_truth)) if type(ground_truth) in (int, float) else last_number(str(ground_truth))
+    truth = last_number(as_written(ground_truth))
     if truth is None:
         raise ValueError(f"exact_number needs a number in the row's answer, and {str(ground_truth)[:80]!r} has none")
     return float(last_number(solution_str) == truth)
@@ -27,7 +23,7 @@ def exact_number(
 
 def _gsm8k_truth(ground_truth: Any) -> str:
     """The number, or a worked solution that ends in it."""
-    return str(ground_truth).rpartition("####")[2].strip().replace(",", "")
+    return as_written(ground_truth).rpartition("####")[2].strip().replace(",", "")
 
 
 def gsm8k(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any] | None = None) -> float:
@@ -43,11 +39,11 @@ def gsm8k_flexible(
 
 
 def last_boxed(text: str) -> str | None:
-    start = text.rfind("\\boxed{")
-    if start < 0:
+    openings = list(re.finditer(r"\\boxed\s*\{", text))
+    if not openings:
         return None
     depth = 1
-    inside = text[start + len("\\boxed{") :]
+    inside = text[openings[-1].end() :]
     for brace in re.finditer(r"\\.|[{}]", inside):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if not depth:
@@ -62,7 +58,7 @@ def boxed_math(
     from math_verify import parse, verify
 
     answer = last_boxed(solution_str)
-    truth = last_boxed(str(ground_truth)) or str(ground_truth).strip("$ ")
+    truth = last_boxed(str(ground_truth)) or as_written(ground_truth).strip("$ ")
     return float(answer is not None and verify(*(parse(f"\\boxed{{{expression}}}") for expression in (truth, answer))))
 
 
@@ -87,3 +83,21 @@ BY_SOURCE = {
     **dict.fromkeys(("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"), "boxed_math"),
 }
 """What `reward: auto` selects."""
+
+
+def truth_problem(reward: str, truth: Any) -> str | None:
+    """Why a built-in reward cannot read this truth, or may misread it."""
+    if type(truth) is int or (isinstance(truth, str) and truth.isascii() and truth.isdigit()):
+        return None
+    if isinstance(truth, bool | list | dict) or (isinstance(truth, float) and not math.isfinite(truth)):
+        return "is not one number"
+    text = as_written(truth)
+    if reward in NEED_MATH_VERIFY:
+        return "may have a decimal comma" if re.fullmatch(r"-?[0-9.]+,[0-9]{1,2}", text.strip()) else None
+    if reward.startswith("gsm8k"):
+        text = text.rpartition("####")[2]
+    if last_number(text) is None:
+        return "has no number"
+    if BUILT_IN[reward] is gsm8k and not re.fullmatch(r"-?[0-9.,]+", text.strip()):
+        return "is not a plain number, which no answer could equal as text"
+    return ambiguity(text)

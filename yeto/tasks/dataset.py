@@ -1,8 +1,8 @@
 """Rows in verl's schema, or plain prompts with answers, brought to one form."""
 
 import glob
-import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,14 @@ from yeto.config.job import Prompts
 from yeto.config.schema import matching_paths
 from yeto.errors import BadInput, quoted, some
 from yeto.exchange.prompts import IMAGE_MARK, ImageSpool
-from yeto.tasks.files import PROMPT_COLUMNS, read_records
+from yeto.tasks.files import PROMPT_COLUMNS, kind_of, read_records
 from yeto.tasks.images import BadRow, read_images
-from yeto.tasks.messages import Message, read_messages
+from yeto.tasks.messages import Message, parse_cell, read_messages
 
+READER_VERSION = 2
+"""Raise it when the same files give other rows."""
 MAX_DEPTH = 32
+_TOTALS = re.compile(r"(?i)((grand )?totals?|\u5408\u8ba1|\u603b\u8ba1):?")
 RowFields = dict[str, Any]
 """Those of a `Row`."""
 
@@ -36,54 +39,113 @@ def data_files(names: str | Sequence[str]) -> list[Path]:
 
 
 class RowReader:
-    def __init__(self, settings: Prompts, spool: ImageSpool) -> None:
+    """`needs_truth` says for a data source whether its rows must have an answer."""
+
+    def __init__(
+        self, settings: Prompts, spool: ImageSpool, needs_truth: Callable[[str], bool] = lambda _: True
+    ) -> None:
         self._system = settings.system
+        self._encoding = settings.encoding
         self._spool = spool
+        self._needs_truth = needs_truth
         self._names: dict[str, str] = {ours: theirs.lower() for ours, theirs in settings.columns.items()}
         self._prompt_columns = (self._names["prompt"],) if "prompt" in self._names else PROMPT_COLUMNS
+        self._answer_column = self._names.get("answer", "answer")
+        usual = ("data_source", "images", "extra_info", "reward_model", "system")
+        self._known = {self._answer_column, *(self._names.get(name, name) for name in usual)}
+        self.warnings: dict[str, str] = {}
+        """What the user should know, each with the place where it was first met."""
 
     def read(self, path: Path) -> Iterator[tuple[str, RowFields]]:
         """Each row with its place. One without a `data_source` gets the file's name, without its ending."""
         has_rows = False
-        source = path.stem
-        for place, record in read_records(path, self._prompt_columns):
+        source = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+        is_table = kind_of(path) in (".csv", ".tsv", ".xlsx")
+        for place, record in read_records(path, self._prompt_columns, self._answer_column, self._encoding):
             try:
-                yield place, self._row(record, source, path)
+                row = self._row(record, source, path, place)
             except BadRow as cause:
                 raise BadInput(f"{place}: {cause}") from None
+            if is_table and _TOTALS.fullmatch(row["messages"][-1]["content"]):
+                self.warnings.setdefault("a row of totals is no prompt, and is left out", place)
+                continue
+            yield place, row
             has_rows = True
         if not has_rows:
             raise BadInput(f"{path}: has no rows. Add at least one, with a `prompt` and an `answer`.")
 
-    def _row(self, record: Any, source: str, path: Path) -> RowFields:
+    def _row(self, record: Any, source: str, path: Path, place: str) -> RowFields:
         if not isinstance(record, dict):
             raise BadRow(f'a row must be an object such as {{"prompt": ..., "answer": ...}}, not {quoted(record)}.')
         names = self._names
-        cells = {key.strip().lower(): value for key, value in record.items() if value is not None and value != ""}
-        prompt = cells.get(self._prompt_columns[0], cells.get(self._prompt_columns[-1]))
-        if prompt is None:
+        cells = _cells(record, (*self._prompt_columns, *self._known))
+        prompt_column = self._prompt_columns[0] if self._prompt_columns[0] in cells else self._prompt_columns[-1]
+        if prompt_column not in cells:
             raise _missing(" or ".join(f"`{name}`" for name in self._prompt_columns), "prompt", record)
-        truth = cells.get(names.get("answer", "answer"))
-        if "reward_model" in cells and "answer" not in names:
-            truth = _mapping(cells, "reward_model").get("ground_truth", truth)
-        if truth is None:
-            raise _missing(
-                f"`{names['answer']}`" if "answer" in names else "`answer` or `reward_model.ground_truth`",
-                "answer",
-                record,
-            )
-        messages = _storable(read_messages(prompt))
-        if self._system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self._system})
         source = str(cells.get(names.get("data_source", "data_source"), source))
+        truth = self._truth(cells, record, source, place)
+        messages = _storable(read_messages(cells[prompt_column]))
+        system = cells.get("system", self._system)
+        if system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": _storable(str(system))})
+        if messages[-1]["role"] == "assistant":
+            self.warnings.setdefault(
+                "a prompt ends with the assistant's turn, and the model will answer after it", place
+            )
         row = {"messages": messages, "ground_truth": _storable(truth), "data_source": _storable(source)}
-        if "extra_info" in cells:
-            row["extra_info"] = _storable(_mapping(cells, "extra_info"))
+
+        others = (
+            self._other_columns(record, prompt_column, place) if len(cells) > 1 + (self._answer_column in cells) else {}
+        )
+        if others or "extra_info" in cells:
+            row["extra_info"] = others | (_storable(_mapping(cells, "extra_info")) if "extra_info" in cells else {})
         images = cells.get(names.get("images", "images"))
         if images:
             row["images"] = [self._spool.add(image) for image in read_images(images, path.parent)]
             _place_images(messages, len(row["images"]))
         return row
+
+    def _truth(self, cells: dict[str, Any], record: dict[str, Any], source: str, place: str) -> Any:
+        truth = cells.get(self._answer_column)
+        is_named = "answer" in self._names
+        if "reward_model" in cells and not is_named:
+            truth = _mapping(cells, "reward_model").get("ground_truth", truth)
+        if truth is not None:
+            return truth
+        if is_named or self._needs_truth(source):
+            wanted = f"`{self._answer_column}`" if is_named else "`answer` or `reward_model.ground_truth`"
+            raise _missing(wanted, "answer", record)
+        self.warnings.setdefault("a row has no answer, so its reward gets the truth None", place)
+        return None
+
+    def _other_columns(self, record: dict[str, Any], prompt_column: str, place: str) -> dict[str, Any]:
+        """They reach the reward under their own names."""
+        others = {}
+        for key, value in record.items():
+            name = key.strip()
+            if name.lower() == prompt_column or name.lower() in self._known or value is None:
+                continue
+            if name.lower() in self._prompt_columns and value:
+                advice = f"`{prompt_column}` is the prompt, and the model does not see `{name}`. See prompts.columns"
+                self.warnings.setdefault(advice, place)
+            try:
+                others[_storable(name)] = _storable(value)
+            except BadRow:
+                self.warnings.setdefault(f"the column {quoted(name)} is not text or numbers, and is left out", place)
+        return others
+
+
+def _cells(record: dict[str, Any], meaningful: Sequence[str]) -> dict[str, Any]:
+    """Those that are not empty, by their names in lower case."""
+    cells: dict[str, Any] = {}
+    for key, value in record.items():
+        if value is None or value == "":
+            continue
+        name = key.strip().lower()
+        if name in cells and name in meaningful and cells[name] != value:
+            raise BadRow(f"has two columns that read as `{name}`, and they differ. Rename one.")
+        cells[name] = value
+    return cells
 
 
 def _missing(wanted: str, key: str, record: dict[str, Any]) -> BadRow:
@@ -104,19 +166,17 @@ def _place_images(messages: list[Message], count: int) -> None:
 
 def _mapping(cells: dict[str, Any], name: str) -> dict[str, Any]:
     value = cells[name]
-    try:
-        value = json.loads(value) if isinstance(value, str) else value  # a CSV cell can only hold it as text
-    except (ValueError, RecursionError):
-        value = cells[name]
+    if isinstance(value, str):  # a table's cell can only hold it as text
+        value = parse_cell(value)
     if not isinstance(value, dict):
-        raise BadRow(f"`{name}` must be an object, not {quoted(value)}.")
+        raise BadRow(f"`{name}` must be an object, not {quoted(cells[name])}.")
     return value
 
 
 def _storable(value: Any, depth: int = 0) -> Any:
     """Return `value`, or refuse it if JSON cannot hold it."""
     is_broken_text = isinstance(value, str) and not value.isascii() and value.encode(errors="ignore").decode() != value
-    if is_broken_text or isinstance(value, bytes):
+    if is_broken_text or isinstance(value, bytes | set | complex):
         raise BadRow(f"holds {quoted(value)}, which is not valid text. Fix or remove it.")
     if isinstance(value, dict | list | tuple):
         if depth >= MAX_DEPTH:

@@ -1,65 +1,93 @@
-"""Records from JSON Lines, JSON, CSV and parquet files, each with its place for a message."""
+"""Records from JSON Lines, JSON, CSV, Excel and parquet files, each with its place for a message."""
 
-import csv
 import functools
+import gzip
 import json
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pydantic_core
 
-from yeto.config.text import encoding_of, read_text
+from yeto.config.text import encoding_of
 from yeto.errors import BadInput
+from yeto.tasks.tables import Header, read_csv, read_workbook
+from yeto.tasks.tables import Records as Records
 
 MAX_ROW_CHARACTERS = 1 << 20
 MAX_JSON_MIB = 512
 PROMPT_COLUMNS = ("prompt", "question")
-_TITLE_LINES = 20
-
-Records = Iterator[tuple[str, Any]]
 
 
-def read_records(path: Path, prompt_columns: Sequence[str] = PROMPT_COLUMNS) -> Records:
-    """A CSV file's header is the first line that names one of `prompt_columns`."""
-    table = functools.partial(_csv, prompt_columns=prompt_columns)
-    readers: dict[str, Callable[[Path], Records]] = {
-        ".jsonl": _json_lines,
-        ".ndjson": _json_lines,
-        ".json": _json,
-        ".csv": table,
-        ".tsv": table,
-        ".parquet": _parquet,
+def kind_of(path: Path) -> str:
+    """Its ending, without that of a compression."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_records(
+    path: Path,
+    prompt_columns: Sequence[str] = PROMPT_COLUMNS,
+    answer_column: str = "answer",
+    encoding: str | None = None,
+) -> Records:
+    """A table's header is found by its columns. Without an `encoding`, text is UTF-8, 16 or 32."""
+    header = Header(prompt_columns, answer_column)
+    lines = functools.partial(_lines, path, encoding)
+    readers: dict[str, Callable[[], Records]] = {
+        ".jsonl": lambda: _json_lines(path, lines()),
+        ".ndjson": lambda: _json_lines(path, lines()),
+        ".json": lambda: _json(path, encoding, prompt_columns),
+        ".csv": lambda: read_csv(path, lines(), header, MAX_ROW_CHARACTERS),
+        ".tsv": lambda: read_csv(path, lines(), header, MAX_ROW_CHARACTERS),
+        ".xlsx": lambda: read_workbook(path, header),
+        ".parquet": lambda: _parquet(path),
     }
     if not path.is_file():
         raise BadInput(
             f"{path}: there is no such data file. Correct `data` in the job; it is relative to the job file."
         )
-    if path.suffix.lower() not in readers:
+    if kind_of(path) not in readers:
         raise BadInput(f"{path}: is of no known kind. Name a file that ends in one of {', '.join(readers)}.")
     try:
-        yield from readers[path.suffix.lower()](path)
-    except OSError as error:
-        raise BadInput(f"{path}: cannot be read: {error.strerror or error}. Check the file.") from None
+        yield from readers[kind_of(path)]()
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadInput(
+            f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}. Check the file."
+        ) from None
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with path.open("rb") as file:
-        encoding = encoding_of(file.read(4))
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
+def _open_text(path: Path, encoding: str | None) -> IO[str]:
+    open_file: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with open_file(path, "rb") as start:
+        found = encoding_of(start.read(4))
+    # A byte-order mark, or UTF-16's zeros, say more than a setting that is for all of a job's files.
+    text: IO[str] = open_file(
+        path, "rt", encoding=encoding if encoding and found == "utf-8" else found, errors="surrogateescape"
+    )
+    return text
+
+
+def _not_text(path: Path, line: int, encoding: str | None) -> BadInput:
+    return BadInput(
+        f"{path}:{line}: is not {encoding or 'UTF-8 or UTF-16'} text. Save the file as UTF-8, or name its encoding, "
+        "as in `prompts: {encoding: gbk}`."
+    )
+
+
+def _lines(path: Path, encoding: str | None, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
+    with _open_text(path, encoding) as file:
         number = 0
         try:
-            while line := file.readline(MAX_ROW_CHARACTERS + 1):
+            while line := file.readline(limit + 1):
                 number += 1
-                if len(line) > MAX_ROW_CHARACTERS:
-                    raise BadInput(
-                        f"{path}:{number}: is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten it."
-                    )
+                if len(line) > limit:
+                    raise BadInput(f"{path}:{number}: is longer than the limit of {limit:,} characters. Shorten it.")
                 if not line.isascii():
                     line.encode()  # fails on a byte that was no text
                 yield line.removeprefix("\ufeff")
         except UnicodeError:
-            raise BadInput(f"{path}:{max(number, 1)}: is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
+            raise _not_text(path, max(number, 1), encoding) from None
 
 
 def _parse(text: str, path: Path, line: int) -> Any:
@@ -73,9 +101,9 @@ def _parse(text: str, path: Path, line: int) -> Any:
         raise BadInput(f"{path}:{line}: is nested too deeply, or has an enormous number. Simplify it.") from None
 
 
-def _json_lines(path: Path) -> Records:
+def _json_lines(path: Path, lines: Iterator[str]) -> Records:
     name = str(path)
-    for number, line in enumerate(_lines(path), 1):
+    for number, line in enumerate(lines, 1):
         try:
             yield f"{name}:{number}", pydantic_core.from_json(line)
         except ValueError:  # the slower parser gives the better message
@@ -83,49 +111,39 @@ def _json_lines(path: Path) -> Records:
                 yield f"{name}:{number}", _parse(line.strip(), path, number)
 
 
-def _json(path: Path) -> Records:
-    text = read_text(path, MAX_JSON_MIB)
-    if not text.lstrip().startswith("["):
-        yield from _json_lines(path)
+def _whole_text(path: Path, encoding: str | None) -> str:
+    limit = MAX_JSON_MIB << 20
+    too_large = BadInput(f"{path}: is larger than the limit of {MAX_JSON_MIB} MiB. Save it as JSON Lines.")
+    if path.stat().st_size > limit:
+        raise too_large
+    lines = []
+    for line in _lines(path, encoding, limit):
+        lines.append(line)
+        limit -= len(line)
+        if limit < 0:
+            raise too_large
+    return "".join(lines)
+
+
+def _json(path: Path, encoding: str | None, prompt_columns: Sequence[str]) -> Records:
+    text = _whole_text(path, encoding)
+    first_line, _, rest = text.strip().partition("\n")
+    if not first_line or (not first_line.startswith("[") and first_line.rstrip().endswith("}") and rest):
+        yield from _json_lines(path, iter(text.split("\n")))
         return
-    for number, record in enumerate(_parse(text, path, 1), 1):
+    for number, record in enumerate(_rows_of(_parse(text, path, 1), prompt_columns), 1):
         yield f"{path}: row {number}", record
 
 
-def _csv(path: Path, prompt_columns: Sequence[str]) -> Records:
-    """Whatever stands above the header is a title."""
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    lines = _lines(path)
-    for above, line in zip(range(1, _TITLE_LINES + 1), lines, strict=False):
-        for delimiter in ",;\t|":
-            header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-            if len(header) > 1 and any(cell.lower() in prompt_columns for cell in header):
-                yield from _csv_rows(
-                    path, csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), header, above
-                )
-                return
-    first = next((line.strip() for line in _lines(path) if line.strip()), None)
-    if first:
-        raise BadInput(
-            f"{path}:1: has no header with `{'` or `'.join(prompt_columns)}`, and an answer. "
-            f"It begins with {first[:80]!r}. Name your columns in prompts.columns."
-        )
-
-
-def _csv_rows(path: Path, reader: Any, header: list[str], above: int) -> Records:
-    line = above + 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise BadInput(
-                    f"{path}:{line}: has {len(cells)} cells for {len(header)} columns. "
-                    "Quote a cell that holds the delimiter."
-                )
-            if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
-                yield f"{path}:{line}", {name: cell.strip() for name, cell in zip(header, cells, strict=False) if name}
-            line = above + reader.line_num + 1
-    except csv.Error as error:
-        raise BadInput(f"{path}:{line}: is not valid CSV: {error}. Check its quotes.") from None
+def _rows_of(document: Any, prompt_columns: Sequence[str]) -> list[Any]:
+    """A list of rows, one under a key such as `data`, the columns that pandas writes, or a single row."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    prompts = [value for key, value in document.items() if key.strip().lower() in prompt_columns]
+    if prompts and all(isinstance(column, dict) for column in document.values()):
+        return [{name: column.get(index) for name, column in document.items()} for index in prompts[0]]
+    lists = [value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    return lists[0] if len(lists) == 1 and not prompts else [document]
 
 
 def _parquet(path: Path) -> Records:

@@ -34,12 +34,39 @@ def _number(value: Any) -> float | None:
         return None
 
 
+class _BadResult(TypeError):
+    pass
+
+
+def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """A function takes only the arguments that it names."""
+    parameters = inspect.signature(function).parameters
+    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+        arguments = {name: value for name, value in arguments.items() if name in parameters}
+    return _awaited(function(**arguments))
+
+
+def takes_groups(function: Callable[..., Any], arguments: dict[str, Any]) -> bool:
+    return "solution_strs" in inspect.signature(function).parameters
+
+
+def score_group(function: Callable[..., Any], arguments: dict[str, Any]) -> list[dict[str, float]]:
+    results = _call(function, arguments)
+    count = len(arguments["solution_strs"])
+    if isinstance(results, str | dict) or not hasattr(results, "__len__") or len(results) != count:
+        raise _BadResult(f"it returned {repr(results)[:80]}, and must return a list of {count} scores")
+    return [_scores_in(result) for result in results]
+
+
 def score(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, float]:
-    result = _awaited(function(**arguments))
+    return _scores_in(_call(function, arguments))
+
+
+def _scores_in(result: Any) -> dict[str, float]:
     returned = result if isinstance(result, dict) else {"score": result}
     total = _number(returned.get("score"))
     if total is None:
-        raise TypeError(f"it returned {repr(result)[:80]}, and must return a finite number, or a dict with `score`")
+        raise _BadResult(f"it returned {repr(result)[:80]}, and must return a finite number, or a dict with `score`")
     extras: dict[str, float] = {}
     for key, value in returned.items():
         number = _number(value)
@@ -83,7 +110,8 @@ def _failure(error: BaseException, name: str) -> dict[str, Any]:
         if file and frame.filename.startswith(f"{file.parent}/") and not frame.filename.startswith(_YETO_FOLDER)
     ]
     return {
-        "error": f"{type(error).__name__}: {error}"[:1000],
+        "error": f"{'TypeError' if isinstance(error, _BadResult) else type(error).__name__}: {error}"[:1000],
+        "was_raised": not isinstance(error, _BadResult | MemoryError),
         "place": f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else "",
         "traceback": "".join(traceback.format_list(frames[-5:])),
         "lacks_module": isinstance(error, ModuleNotFoundError),
@@ -118,7 +146,9 @@ def main() -> None:
     memory_gib = limit_own_memory()
     worker_pid = os.getpid()
     requests, replies = _take_pipes()
-    actions: dict[str, Callable[..., Any]] = {"score": score, "describe": describe, "use": use}
+    actions: dict[str, Callable[..., Any]] = {
+        action.__name__: action for action in (score, score_group, takes_groups, describe, use)
+    }
     for line in requests:
         number, action, name, arguments = json.loads(line)
         status = 0

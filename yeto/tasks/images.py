@@ -3,6 +3,7 @@
 import base64
 import binascii
 import io
+import math
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,17 @@ def _bytes_of(image: Any, folder: Path) -> bytes:
         ) from None
 
 
+def _scale(entry: Any, pixels: int) -> float:
+    """Of each side, so that the image keeps the limits that verl's rows may give it."""
+    limits = entry if isinstance(entry, dict) else {}
+    least, most = limits.get("min_pixels") or 1, limits.get("max_pixels") or MAX_MEGAPIXELS * 1e6
+    if not all(isinstance(limit, int | float) for limit in (least, most)) or not 0 < least <= min(
+        most, MAX_MEGAPIXELS * 1e6
+    ):
+        raise BadRow("an image's `min_pixels` and `max_pixels` must be numbers above 0, in that order. Correct them.")
+    return math.sqrt(min(max(pixels, least), most) / pixels)
+
+
 def read_images(cell: Any, folder: Path) -> list[bytes]:
     """Each as an upright RGB image on white, since engines differ in what they make of anything else."""
     from PIL import Image, ImageOps
@@ -44,7 +56,8 @@ def read_images(cell: Any, folder: Path) -> list[bytes]:
     if len(cells) > MAX_IMAGES:
         raise BadRow(f"has {len(cells)} images, and the limit is {MAX_IMAGES}.")
     images = []
-    for number, data in enumerate((_bytes_of(entry, folder) for entry in cells), 1):
+    for number, entry in enumerate(cells, 1):
+        data = _bytes_of(entry, folder)
         too_large = BadRow(
             f"image {number} passes the limit of {MAX_IMAGE_MIB} MiB or {MAX_MEGAPIXELS} megapixels. Shrink it."
         )
@@ -57,8 +70,12 @@ def read_images(cell: Any, folder: Path) -> list[bytes]:
             raise too_large from None
         except (OSError, ValueError, SyntaxError):
             raise BadRow(f"image {number} is no readable image. Save it as PNG or JPEG.") from None
-        if image.mode != "RGB" or image.format not in ("PNG", "JPEG") or image.getexif() or image.has_transparency_data:
+        scale = _scale(entry, image.width * image.height)
+        is_plain = image.mode == "RGB" and image.format in ("PNG", "JPEG") and not image.has_transparency_data
+        if scale != 1 or not is_plain or image.getexif():
             upright = ImageOps.exif_transpose(image).convert("RGBA")
+            rounded = math.floor if scale < 1 else math.ceil
+            upright = upright.resize((max(1, rounded(upright.width * scale)), max(1, rounded(upright.height * scale))))
             buffer = io.BytesIO()
             Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB").save(buffer, "PNG")
             data = buffer.getvalue()

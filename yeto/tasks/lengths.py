@@ -65,16 +65,19 @@ class TokenCounter:
         self._in_parts = in_parts
         self._frames: dict[tuple[str, ...], int] = {}
 
-    def count(self, messages: list[Message]) -> int:
-        """The prompt's tokens, or 0 where the template needs something that only transformers has."""
+    def render(self, messages: list[Message]) -> str | None:
+        """None where the template needs something that only transformers has."""
         messages = [for_template(message) for message in messages]
         if self._in_parts:
             messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
-            text = self._template.render(self._variables | {"messages": messages})
+            return self._template.render(self._variables | {"messages": messages})
         except (jinja2.TemplateError, TypeError):
-            return 0
-        return len(self._tokenizer.encode(text, add_special_tokens=False))
+            return None
+
+    def count(self, messages: list[Message]) -> int:
+        """The prompt's tokens, or 0 if it cannot be rendered."""
+        return len(self._tokenizer.encode(self.render(messages) or "", add_special_tokens=False))
 
     def is_too_long(self, messages: list[Message]) -> bool:
         """No token is shorter than a byte, so most prompts need no tokenizing."""

@@ -1,16 +1,39 @@
 """A prompt's chat messages, stored in the form of OpenAI's API, which vLLM takes."""
 
+import ast
+import contextlib
 import json
+import re
 from typing import Any
 
 from yeto.errors import quoted
+from yeto.exchange.prompts import IMAGE_MARK
 from yeto.tasks.images import BadRow
 
 Message = dict[str, Any]
+_ROLES = {"human": "user", "gpt": "assistant"}
+"""ShareGPT's names, which a chat template would write out as they are."""
+_STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+def parse_cell(text: str) -> Any:
+    """An object that was saved as text, by JSON or by Python as pandas does. None if it is neither."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    try:
+        # numpy prints the items of an array on lines of their own, with no commas. A string has no bare line break.
+        return ast.literal_eval(re.sub(r"\}\n\s*\{", "}, {", text.strip()))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
 
 
 def read_messages(prompt: Any) -> list[Message]:
-    """Read a row's prompt, which is either text or a list of messages."""
+    """Read a row's prompt: text, or a list of messages, which may itself have been saved as text."""
+    if isinstance(prompt, str) and _STARTS_AS_MESSAGES.match(prompt):
+        parsed = parse_cell(prompt)
+        if parsed is None and prompt.rstrip().endswith("]"):
+            raise BadRow(f"the prompt looks like a list of messages, and is not valid JSON: {quoted(prompt)}. Fix it.")
+        prompt = parsed or prompt
     if isinstance(prompt, str) and not prompt.isspace():
         return [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list) or not prompt or not all(map(_is_message, prompt)):
@@ -22,12 +45,30 @@ def _is_message(message: Any) -> bool:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         return False
     only_calls_tools = message.get("content") is None and bool(message.get("tool_calls"))
-    return only_calls_tools or isinstance(message.get("content"), str)
+    return only_calls_tools or isinstance(message.get("content"), str | list)
+
+
+def _joined_parts(parts: list[Any]) -> str:
+    """A part that stands for an image becomes its mark. The image itself is in the row's `images`."""
+    texts = []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind == "text" and isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        elif kind == "image" and not any(value for key, value in part.items() if key != "type"):
+            texts.append(IMAGE_MARK)
+        else:
+            raise BadRow(
+                f"a message has the part {quoted(part)}. Keep only text, and put images in the column `images`."
+            )
+    return "".join(texts)
 
 
 def _read_message(written: Message) -> Message:
     """Parquet gives every message every key, so a null counts as absent."""
-    message = {"role": written["role"], "content": written.get("content") or ""}
+    content = written.get("content") or ""
+    role = _ROLES.get(written["role"], written["role"])
+    message: Message = {"role": role, "content": _joined_parts(content) if isinstance(content, list) else content}
     calls = written.get("tool_calls")
     if calls:
         if not isinstance(calls, list):

@@ -1,12 +1,15 @@
 """Scores answers, by the reward that each row's data source selects."""
 
+import functools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from yeto.config.job import Job
 from yeto.errors import YetoError
 from yeto.exchange.prompts import Row
 from yeto.tasks.built_in import BY_SOURCE
+from yeto.tasks.retrying import Retrier
 from yeto.tasks.workers import CallFailed, WorkerPool
 
 _WINDOW = 128
@@ -25,11 +28,36 @@ def reward_for(job: Job, source: str) -> str:
     return table[source] if table else str(job.reward)
 
 
+def truth_as_answer(row: Row) -> str:
+    """What a reward is tried on. A row for a judge may have no truth."""
+    return "An answer." if row.ground_truth is None else str(row.ground_truth)
+
+
+def _arguments(row: Row, answer: str, tool_turns: int) -> dict[str, Any]:
+    arguments = {"solution_str": answer, **row.model_dump(mode="json", exclude={"messages", "images"})}
+    arguments["extra_info"]["num_turns"] = 2 + 2 * tool_turns  # as verl counts them, with the prompt
+    return arguments
+
+
+def _group_arguments(row: Row, answers: Sequence[tuple[str, int]]) -> dict[str, Any]:
+    singles = [_arguments(row, *answer) for answer in answers]
+    return {f"{name}s": [single[name] for single in singles] for name in singles[0]}
+
+
 class Rewards:
-    """`places` gives a function's name on this node, where that differs from the job's."""
+    """`places` gives a function's name on this node, where that differs from the job's.
+
+    A `patient` one tries a failed call again, as a run needs. A launch's trial wants the first failure.
+    """
 
     def __init__(
-        self, job: Job, places: Mapping[str, str], *, quiet: bool = False, env: Mapping[str, str] | None = None
+        self,
+        job: Job,
+        places: Mapping[str, str],
+        *,
+        quiet: bool = False,
+        env: Mapping[str, str] | None = None,
+        patient: bool = False,
     ) -> None:
         self._job = job
         self._places = places
@@ -43,13 +71,48 @@ class Rewards:
             env=env,
         )
         self._recent: deque[CallFailed | None] = deque(maxlen=_WINDOW)
+        self._is_patient = patient and settings.reward_outage_s > 0
+        self._retriers: dict[str, Retrier] = {}
+        self._takes_groups: dict[str, bool] = {}
 
-    async def score(self, row: Row, answer: str) -> dict[str, float]:
-        """The `score`, and any other numbers."""
+    @property
+    def outage(self) -> str | None:
+        """What a reward raises, while the run waits for it."""
+        return next((retrier.outage for retrier in self._retriers.values() if retrier.outage), None)
+
+    def _function_for(self, row: Row) -> str:
         name = reward_for(self._job, row.data_source)
-        arguments = {"solution_str": answer, **row.model_dump(mode="json", exclude={"messages", "images"})}
+        return self._places.get(name, name)
+
+    async def takes_groups(self, row: Row) -> bool:
+        """Whether the row's reward scores all of a prompt's answers in one call."""
+        function = self._function_for(row)
+        if function not in self._takes_groups:
+            self._takes_groups[function] = ":" in function and await self.pool.call("takes_groups", function, {})
+        return self._takes_groups[function]
+
+    async def score(self, row: Row, answer: str, tool_turns: int = 0) -> dict[str, float]:
+        """The `score`, and any other numbers."""
+        own_truth = _arguments(row, truth_as_answer(row), 0)
+        scores: dict[str, float] = await self._call("score", row, _arguments(row, answer, tool_turns), own_truth)
+        return scores
+
+    async def score_group(self, row: Row, answers: Sequence[tuple[str, int]]) -> list[dict[str, float]]:
+        """Each answer comes with its rounds of tool calls."""
+        own_truths = _group_arguments(row, [(truth_as_answer(row), 0)] * len(answers))
+        scores: list[dict[str, float]] = await self._call(
+            "score_group", row, _group_arguments(row, answers), own_truths
+        )
+        return scores
+
+    async def _call(self, action: str, row: Row, arguments: dict[str, Any], as_at_launch: dict[str, Any]) -> Any:
+        function = self._function_for(row)
+        attempt = functools.partial(self.pool.call, action, function, arguments)
+        if self._is_patient and function not in self._retriers:
+            trial = functools.partial(self.pool.call, action, function, as_at_launch)
+            self._retriers[function] = Retrier(self._job.rollout.reward_outage_s, trial)
         try:
-            scores: dict[str, float] = await self.pool.call("score", self._places.get(name, name), arguments)
+            scores = await (self._retriers[function].call(attempt) if self._is_patient else attempt())
         except CallFailed as failure:
             self._recent.append(failure)
             count = sum(map(bool, self._recent))

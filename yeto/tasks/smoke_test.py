@@ -1,15 +1,17 @@
 """Tries a job's rewards and tools before any card is used."""
 
+import asyncio
 import re
 from collections.abc import Mapping, Sequence
 
 from yeto.config.job import Job
 from yeto.errors import BadInput
 from yeto.exchange.prompts import Row
-from yeto.tasks.rewards import Rewards, reward_for
+from yeto.tasks.rewards import Rewards, reward_for, truth_as_answer
 from yeto.tasks.tools import ToolRunner
 from yeto.tasks.workers import CallFailed
 
+_TRIES = 4
 _LACKS_SOMETHING = re.compile(r"(Key|Import|OS|FileNotFound|Permission|Connection\w*|URL)Error\b")
 
 
@@ -25,6 +27,19 @@ class LacksModule(LacksSomething):
     """Another machine may have it."""
 
 
+async def _try_reward(rewards: Rewards, row: Row, answers: int, tries: int = _TRIES) -> dict[str, float]:
+    """A judge that refuses some calls must not refuse the launch."""
+    try:
+        if await rewards.takes_groups(row):
+            return (await rewards.score_group(row, [(truth_as_answer(row), 0)] * answers))[0]
+        return await rewards.score(row, truth_as_answer(row))
+    except CallFailed as failure:
+        if tries == 1 or not failure.was_raised:
+            raise
+    await asyncio.sleep(0.1)
+    return await _try_reward(rewards, row, answers, tries - 1)
+
+
 async def try_functions(
     job: Job, places: Mapping[str, str], rows: Sequence[Row], env: Mapping[str, str] | None = None
 ) -> None:
@@ -35,7 +50,7 @@ async def try_functions(
         for row in rows:
             what = f"The reward {reward_for(job, row.data_source)} fails on the first row of {row.data_source}"
             hint = "It is called by keyword, with data_source, solution_str, ground_truth and extra_info."
-            scores = await rewards.score(row, str(row.ground_truth))
+            scores = await _try_reward(rewards, row, job.rollout.answers_per_prompt)
             metric = job.algorithm.filter_metric
             if metric and metric not in scores:
                 raise BadInput(

@@ -23,11 +23,15 @@ _Worker = asyncio.subprocess.Process
 
 
 class CallFailed(YetoError):
-    def __init__(self, error: str, place: str = "", traceback: str = "", lacks_module: bool = False) -> None:
+    def __init__(
+        self, error: str, place: str = "", traceback: str = "", lacks_module: bool = False, was_raised: bool = False
+    ) -> None:
         super().__init__(place + error)
         self.error = error
         self.traceback = traceback
         self.lacks_module = lacks_module
+        self.was_raised = was_raised
+        """By the function itself, as when a service refuses it. The same call may then succeed later."""
 
 
 class _FolderWorkers:

@@ -1,0 +1,125 @@
+"""The rows of a CSV file or of an Excel workbook. Whatever stands above the header is a title."""
+
+import csv
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from yeto.errors import BadInput
+
+Records = Iterator[tuple[str, Any]]
+_TITLE_LINES = 20
+_DELIMITERS = ",;\t|"
+
+
+class Header(NamedTuple):
+    """What a header names, in lower case."""
+
+    prompt_columns: Sequence[str]
+    answer_column: str
+
+    def likeness(self, cells: Sequence[str]) -> tuple[bool, bool, bool]:
+        """A title may hold the word `Question`, so a line that also names the answer is preferred."""
+        names = {cell.strip().lower() for cell in cells}
+        names_answer = not names.isdisjoint((self.answer_column, "reward_model"))
+        return not names.isdisjoint(self.prompt_columns), names_answer, len(cells) > 1
+
+    def refusal(self, place: str, first_line: str) -> BadInput:
+        return BadInput(
+            f"{place}: has no header with `{'` or `'.join(self.prompt_columns)}`, and an answer. "
+            f"It begins with {first_line[:80]!r}. Name your columns in prompts.columns."
+        )
+
+
+def _column_names(cells: Sequence[str], place: str) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    repeated = next((name for name in names if name and names.count(name) > 1), None)
+    if repeated:
+        raise BadInput(f"{place}: has two columns named `{repeated}`. Rename one.")
+    return names
+
+
+def _trimmed(cell: str) -> str:
+    """Text of several lines may be code, whose first indent matters."""
+    return cell.strip("\n").rstrip() if "\n" in cell else cell.strip()
+
+
+def read_csv(path: Path, lines: Iterator[str], header: Header, cell_limit: int) -> Records:
+    csv.field_size_limit(cell_limit)
+    top = list(itertools.islice(lines, _TITLE_LINES))
+    candidates = [
+        (number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        for number, line in enumerate(top, 1)
+        for delimiter in _DELIMITERS
+    ]
+    if not any(line.strip() for line in top):
+        return
+    above, delimiter, cells = max(candidates, key=lambda candidate: header.likeness(candidate[2]))
+    if not header.likeness(cells)[0]:
+        raise header.refusal(f"{path}:1", next(line.strip() for line in top if line.strip()))
+    reader = csv.reader(itertools.chain(top[above:], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
+    yield from _csv_rows(path, reader, _column_names(cells, f"{path}:{above}"), above)
+
+
+def _csv_rows(path: Path, reader: Any, names: list[str], above: int) -> Records:
+    line = above + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise BadInput(
+                    f"{path}:{line}: has {len(cells)} cells for {len(names)} columns. "
+                    "Quote a cell that holds the delimiter."
+                )
+            if reader.dialect.delimiter == "\t" and any(_holds_rows(cell, len(names)) for cell in cells):
+                raise BadInput(
+                    f'{path}:{line}: a `"` opens a cell that takes in the next rows. Double it, or remove it.'
+                )
+            if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != names:
+                yield f"{path}:{line}", {name: _trimmed(cell) for name, cell in zip(names, cells, strict=False) if name}
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise BadInput(f"{path}:{line}: is not valid CSV: {error}. Check its quotes.") from None
+
+
+def _holds_rows(cell: str, columns: int) -> bool:
+    """Whether its first line ends as a row does. Tabs that indent are no delimiters."""
+    first_line, line_break, _ = cell.partition("\n")
+    return bool(line_break) and 0 < first_line.lstrip("\t").count("\t") < columns
+
+
+def read_workbook(path: Path, header: Header) -> Records:
+    """The first sheet that has a header. A formula counts as the value that was last saved for it."""
+    import openpyxl
+
+    try:
+        with warnings.catch_warnings(), path.open("rb") as file:
+            warnings.simplefilter("ignore")  # of styles and extensions that it passes over
+            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            for sheet in workbook.worksheets:
+                sheet.reset_dimensions()  # some programs state them wrongly
+                rows = sheet.iter_rows(values_only=True)
+                top = list(itertools.islice(rows, _TITLE_LINES))
+                texts = [["" if cell is None else str(cell) for cell in row] for row in top]
+                if any(header.likeness(cells)[0] for cells in texts):
+                    above, cells = max(enumerate(texts, 1), key=lambda numbered: header.likeness(numbered[1]))
+                    place = f"{path}: {sheet.title}, row"
+                    names = _column_names(cells, f"{place} {above}")
+                    yield from _sheet_rows(place, itertools.chain(top[above:], rows), names, above)
+                    return
+    except BadInput:
+        raise
+    except Exception as error:  # a damaged workbook may raise anything
+        raise BadInput(f"{path}: is not a valid Excel workbook: {error}. Save it again as .xlsx.") from None
+    raise BadInput(
+        f"{path}: no sheet has a header with `{'` or `'.join(header.prompt_columns)}`. "
+        "Name your columns in prompts.columns."
+    )
+
+
+def _sheet_rows(place: str, rows: Iterator[Sequence[Any]], names: list[str], above: int) -> Records:
+    for number, row in enumerate(rows, above + 1):
+        cells = [_trimmed(cell) if isinstance(cell, str) else cell for cell in row]
+        if any(cell not in (None, "") for cell in cells):
+            yield f"{place} {number}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
