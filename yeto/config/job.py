@@ -83,6 +83,8 @@ class Rollout(Section):
     """A group whose release is more steps older than the step that would train on it is dropped."""
     partial: bool = True
     """A new release interrupts running answers, which go on under its weights. Otherwise it waits for them."""
+    keep_special_tokens: bool = False
+    """The reward sees the special tokens in an answer, such as `<answer>`, apart from the one that ends it."""
     reward_timeout_s: float = Field(default=60, gt=0)
     """The time limit of one call of the reward."""
     reward_outage_s: float = Field(default=600, ge=0)

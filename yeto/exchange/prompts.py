@@ -32,6 +32,11 @@ class Row(Part):
     images: list[str] = Field(default_factory=list)
     """A digest for each `<image>` in the messages."""
 
+    def columns(self) -> dict[str, Any]:
+        """As users' code gets it."""
+        own = {"prompt": self.messages, "answer": self.ground_truth, "data_source": self.data_source}
+        return self.extra_info | own | {"extra_info": self.extra_info}
+
 
 _LAUNCH_AGAIN = "Launch the run again, which sends it anew."
 

@@ -59,6 +59,11 @@ def read_inputs(job: Job, inventory: Inventory, cache: Path, *, trains: bool = T
 
     token_counter = _token_counter(inputs, model)
     inputs.data = prepare_data(job, token_counter)
+    if token_counter and job.tools.functions:
+        try:
+            token_counter.require_readable_calls()
+        except BadInput as error:
+            raise BadInput(f"{job.model}: {error}") from None
     if token_counter:
         inputs.first_prompt = token_counter.render(next(inputs.data.rows.decoded())["messages"])
     if job.epochs:

@@ -21,7 +21,14 @@ _MAY_CHANGE = (
         "optimizer.schedule",
         "optimizer.warmup_steps",
     ),
-    *("rollout.staleness", "rollout.max_age", "rollout.max_prompt_tokens", "rollout.partial", "rollout.reward_"),
+    *(
+        "rollout.staleness",
+        "rollout.max_age",
+        "rollout.max_prompt_tokens",
+        "rollout.partial",
+        "rollout.keep_special_tokens",
+        "rollout.reward_",
+    ),
     *("trainer.micro_batch_tokens", "trainer.offload", "trainer.reduce_dtype", "trainer.activation_checkpointing"),
     *("trainer.shard_ranks", "trainer.sequence_parallel", "trainer.expert_parallel", "trainer.profile_steps"),
     "trainer.replay_routing",  # it says what samplers store, and the trainer uses whatever a sample has

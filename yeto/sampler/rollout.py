@@ -20,8 +20,9 @@ from yeto.sampler.client import Completion, EngineClient, EngineError, RequestRe
 from yeto.sampler.image_prompt import ImagePrompt
 from yeto.sampler.prompting import Prompter
 from yeto.sampler.replica_pool import ReplicaPool
-from yeto.tasks.rewards import Rewards
-from yeto.tasks.tools import as_responses, find_calls
+from yeto.tasks.rewards import Rewards, reward_for
+from yeto.tasks.tool_parsers.forms import Call
+from yeto.tasks.tools import as_responses
 from yeto.tasks.workers import CallFailed
 
 ResultT = TypeVar("ResultT")
@@ -233,14 +234,16 @@ class Rollout:
         """Take one answer through its turns and tool calls. It has no reward yet."""
         tools = self._job.tools
         texts = [await self._finish_turn(partial)]
+        turn_start = 0
         tool_turns = 0
         while tools.functions and tool_turns < tools.max_turns and partial.finish_reason == "stop":
-            calls = find_calls(texts[-1])
+            calls = await self._calls_in(partial.tokens[turn_start:-1])
             if not calls:
                 break
             results = await self._run_tools(partial, calls)
             if results is None:
                 break
+            turn_start = len(partial.tokens)
             await self._sample([partial])
             texts += [results, await self._finish_turn(partial)]
             tool_turns += 1
@@ -252,12 +255,22 @@ class Rollout:
                 "mask": partial.mask,
                 "releases": partial.releases,
                 "reward": 0,
-                "text": "\n".join(texts),
+                "text": await self._opening() + "\n".join(texts),
                 "truncated": partial.finish_reason == "length",
                 "tool_turns": tool_turns,
                 "routes": await self._stored_routes(partial, slice(len(self._prompt), None)),
             }
         )
+
+    async def _calls_in(self, turn: list[int]) -> list[Call]:
+        return await self._ask_engine(lambda engine, _: self.rollout_context.prompter.calls_in(engine, turn))
+
+    async def _opening(self) -> str:
+        """`geometry3k` pays for a `<think>` at the start, which a template may have written for the model."""
+        if reward_for(self._job, self.row.data_source).lower() != "geometry3k":
+            return ""
+        is_open = await self._ask_engine(lambda engine, _: self.rollout_context.prompter.opens_reasoning(engine))
+        return "<think>" if is_open else ""
 
     async def _finish_turn(self, partial: PartialAnswer) -> str:
         """Go on after each interruption until the model stops or runs out of room. Returns the turn's text."""
@@ -276,7 +289,8 @@ class Rollout:
 
         pieces = partial.turn
         partial.turn = []
-        if len(pieces) == 1:
+        keeps_special_tokens = self._job.rollout.keep_special_tokens
+        if len(pieces) == 1 and not keeps_special_tokens:
             return pieces[0].text
         # A piece's text may end in half of a character, so the pieces are decoded together.
         tokens = [token for piece in pieces for token in piece.tokens]
@@ -284,11 +298,15 @@ class Rollout:
             tokens.pop()
         return await self._ask_engine(lambda engine, _: engine.detokenize(tokens))
 
-    async def _run_tools(self, partial: PartialAnswer, calls: list[str]) -> str | None:
+    async def _run_tools(self, partial: PartialAnswer, calls: list[Call]) -> str | None:
         """Add the calls' results to the answer, and return their text. None if they would leave the model no room."""
         prompter = self.rollout_context.prompter
-        outputs = await prompter.tool_runner.answer(calls)
-        tokens = await self._ask_engine(lambda engine, _: prompter.tool_turn(engine, outputs, partial.tokens[-1]))
+        markers = await self._ask_engine(lambda _, release: prompter.markers(release.folder))
+        outputs = await prompter.tool_runner.run(calls, self.row, markers)
+        names = [call.name or "tool" for call in calls]
+        tokens = await self._ask_engine(
+            lambda engine, _: prompter.tool_turn(engine, outputs, partial.tokens[-1], names)
+        )
         if len(tokens) >= self._tokens_left(partial):
             partial.finish_reason = "length"
             return None

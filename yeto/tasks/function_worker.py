@@ -75,15 +75,35 @@ def _scores_in(result: Any) -> dict[str, float]:
     return extras | {"score": total}
 
 
+def _is_row(parameter: inspect.Parameter) -> bool:
+    """A `row: int` is the model's to give, as in a board game."""
+    kind = parameter.annotation
+    return parameter.name == "row" and (
+        kind in (parameter.empty, dict) or str(kind).lower().startswith(("dict", "typing.dict"))
+    )
+
+
+def _takes_row(function: Callable[..., Any]) -> bool:
+    return any(map(_is_row, inspect.signature(function).parameters.values()))
+
+
+def use_with_row(function: Callable[..., Any], request: dict[str, Any]) -> str:
+    own_row = {"row": request["row"]} if _takes_row(function) else {}
+    return use(function, request["arguments"] | own_row)
+
+
 def describe(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """A tool as chat templates take it, from its signature and its docstring."""
     from pydantic import TypeAdapter
 
     for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.annotation is parameter.empty:
+        if parameter.annotation is parameter.empty and not _is_row(parameter):
             raise TypeError(f"the parameter {name!r} has no type. Annotate it")
     schema = TypeAdapter(cast(Any, function)).json_schema()
     schema.pop("additionalProperties", None)
+    if _takes_row(function):
+        del schema["properties"]["row"]
+        schema["required"] = [name for name in schema.get("required", []) if name != "row"]
     for parameter_schema in schema["properties"].values():
         parameter_schema.pop("title", None)
     return {"description": inspect.getdoc(function) or "", "parameters": schema}
@@ -147,7 +167,7 @@ def main() -> None:
     worker_pid = os.getpid()
     requests, replies = _take_pipes()
     actions: dict[str, Callable[..., Any]] = {
-        action.__name__: action for action in (score, score_group, takes_groups, describe, use)
+        action.__name__: action for action in (score, score_group, takes_groups, describe, use, use_with_row)
     }
     for line in requests:
         number, action, name, arguments = json.loads(line)

@@ -1,6 +1,7 @@
 """Which prompts are too long, by the model's own template and tokenizer, without transformers."""
 
 import json
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,11 @@ import jinja2.sandbox
 import tokenizers
 
 from yeto.errors import BadInput
+from yeto.exchange.prompts import IMAGE_MARK
 from yeto.quant.checkpoint import read_json_object
 from yeto.tasks.messages import Message, for_template
+from yeto.tasks.special_tokens import special_tokens
+from yeto.tasks.tool_parsers.learning import PROBE_TOOLS, PROBES, learn_form
 
 _SLACK = 8
 """For a template that writes a little more around some contents than around others."""
@@ -61,19 +65,38 @@ class TokenCounter:
             name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()
         }
         self._variables |= {"add_generation_prompt": True, **options}
+        special = [re.escape(token) for token in special_tokens(folder) if token != IMAGE_MARK]
+        self._special = re.compile("|".join(special) or "(?!)")
         self._limit = limit
         self._in_parts = in_parts
         self._frames: dict[tuple[str, ...], int] = {}
 
-    def render(self, messages: list[Message]) -> str | None:
+    def render(self, messages: list[Message], **variables: Any) -> str | None:
         """None where the template needs something that only transformers has."""
         messages = [for_template(message) for message in messages]
         if self._in_parts:
             messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
-            return self._template.render(self._variables | {"messages": messages})
+            return self._template.render(self._variables | variables | {"messages": messages})
         except (jinja2.TemplateError, TypeError):
             return None
+
+    def require_readable_calls(self) -> None:
+        """Refuse a template that takes tools, and writes their calls in a form that no sampler would understand."""
+
+        def rendered(messages: list[Message], tools: Any = PROBE_TOOLS) -> str | None:
+            try:
+                return self.render(messages, tools=tools, add_generation_prompt=False)
+            except TemplateRefuses:
+                return None
+
+        if rendered(PROBES["plain"]) != rendered(PROBES["plain"], None):
+            learn_form({name: rendered(chat) for name, chat in PROBES.items()})
+
+    def special_token_in(self, messages: list[Message]) -> str | None:
+        """One that a message spells out, and that the model would take for a real one."""
+        found = (self._special.search(message["content"]) for message in messages)
+        return next((match[0] for match in found if match), None)
 
     def count(self, messages: list[Message]) -> int:
         """The prompt's tokens, or 0 if it cannot be rendered."""

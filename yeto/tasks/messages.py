@@ -108,3 +108,16 @@ def for_template(message: Message) -> Message:
             function["arguments"] = json.loads(function["arguments"])
         calls.append({**call, "function": function})
     return {**message, "content": message.get("content") or "", "tool_calls": calls}
+
+
+def assistant_calling(calls: list[tuple[str, dict[str, Any]]], *, names_in_ids: bool = False) -> Message:
+    """A made-up turn. Mistral's template wants ids of nine letters and digits."""
+    written = [
+        {
+            "id": f"functions.{name}:{number}" if names_in_ids else f"call{number:05d}",
+            "name": name,
+            "arguments": arguments,
+        }
+        for number, (name, arguments) in enumerate(calls)
+    ]
+    return _read_message({"role": "assistant", "tool_calls": written})

@@ -141,6 +141,11 @@ def _usable(
                 continue
         except TemplateRefuses as refusal:
             raise BadInput(f"{place}: the model's chat template refuses these messages: {refusal}") from None
+        special = token_counter and token_counter.special_token_in(row["messages"])
+        if special:
+            reader.warnings.setdefault(
+                f"a prompt spells the special token {special}, which the model will take for a real one", place
+            )
         any_usable = True
         yield row
     data.warnings += [f"{place}: {warning}." for warning, place in reader.warnings.items()]

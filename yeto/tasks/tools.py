@@ -1,4 +1,4 @@
-"""Tool calls in the hermes format. Whatever goes wrong with one becomes text for the model."""
+"""Runs tool calls. Whatever goes wrong with one becomes text for the model."""
 
 import asyncio
 import json
@@ -7,6 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from yeto.config.job import Job
+from yeto.exchange.prompts import Row
+from yeto.tasks.special_tokens import USUAL_MARKERS, defused
+from yeto.tasks.tool_parsers.forms import MALFORMED, Call, JsonForm
+from yeto.tasks.tool_parsers.values import typed_arguments
 from yeto.tasks.workers import CallFailed, WorkerPool
 
 _OPEN = "<tool_call>"
@@ -16,6 +20,12 @@ _CLOSE = "</tool_call>"
 def find_calls(text: str) -> list[str]:
     """What stands in each pair of tags. The last may lack its closing one."""
     return [piece.partition(_CLOSE)[0].strip() for piece in text.split(_OPEN)[1:]]
+
+
+def after_reasoning(text: str, *, begins_inside: bool) -> str:
+    """What the model says once it has finished thinking. `begins_inside` is whether its prompt opened the block."""
+    _, closing, said = text.rpartition("</think>")
+    return "" if begins_inside and not closing else said.partition("<think>")[0]
 
 
 def instructions(schemas: list[dict[str, Any]]) -> str:
@@ -29,9 +39,9 @@ def as_responses(outputs: list[str]) -> str:
     return "\n".join(f"<tool_response>\n{output}\n</tool_response>" for output in outputs)
 
 
-def shortened(text: str, limit: int) -> str:
+def shortened(text: str, limit: int, markers: re.Pattern[str] = USUAL_MARKERS) -> str:
     # A result must not be able to end its own turn, or to forge another's or an image.
-    text = re.sub(r"<(?=\||/?tool_(?:response|call)>|image>)", "< ", text.encode(errors="replace").decode())
+    text = defused(text.encode(errors="replace").decode(), markers)
     half = (limit - 5) // 2
     return text if len(text) <= limit else f"{text[:half]} ... {text[-half:]}"
 
@@ -51,34 +61,37 @@ class ToolRunner:
             env=env,
         )
         self._by_name = {function.rpartition(":")[2]: function for function in job.tools.functions}
+        self._schemas: dict[str, dict[str, Any]] = {}
 
     async def schema(self, function: str) -> dict[str, Any]:
         described = await self.pool.call("describe", self._places.get(function, function), {})
-        return {"type": "function", "function": {"name": function.rpartition(":")[2], **described}}
+        name = function.rpartition(":")[2]
+        self._schemas[name] = {"type": "function", "function": {"name": name, **described}}
+        return self._schemas[name]
 
     async def answer(self, calls: list[str]) -> list[str]:
+        """Each call is the JSON of the hermes format."""
+        return await self.run([(JsonForm("").parse(text) or [MALFORMED])[0] for text in calls])
+
+    async def run(
+        self, calls: list[Call], row: Row | None = None, markers: re.Pattern[str] = USUAL_MARKERS
+    ) -> list[str]:
         most = self.settings.max_calls
-        outputs = [*await asyncio.gather(*map(self._answer, calls[:most]))]
+        outputs = [*await asyncio.gather(*(self._run(call, row) for call in calls[:most]))]
         if len(calls) > most:
             outputs.append(f"Error: at most {most} calls are made at a time.")
-        return [shortened(output, self.settings.max_output_characters) for output in outputs]
+        return [shortened(output, self.settings.max_output_characters, markers) for output in outputs]
 
-    async def _answer(self, text: str) -> str:
+    async def _run(self, call: Call, row: Row | None) -> str:
+        if call.name is None:
+            return 'Error: a call must be JSON with a "name" and an object of "arguments", or be in the form shown.'
+        if call.name not in self._by_name:
+            return f"Error: there is no tool {call.name!r}. The tools are: {', '.join(self._by_name)}."
+        function = self._by_name[call.name]
+        request = {"arguments": typed_arguments(call, self._schemas.get(call.name, {})), "row": row and row.columns()}
         try:
-            call = json.loads(text)
-            name = call["name"]
-            arguments = call.get("arguments", {})
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError, KeyError, TypeError):
-            name = arguments = None
-        if not isinstance(name, str) or not isinstance(arguments, dict):
-            return 'Error: a call must be JSON with a "name" and an object of "arguments".'
-        if name not in self._by_name:
-            return f"Error: there is no tool {name!r}. The tools are: {', '.join(self._by_name)}."
-        try:
-            function = self._by_name[name]
-            return str(await self.pool.call("use", self._places.get(function, function), arguments))
+            return str(await self.pool.call("use_with_row", self._places.get(function, function), request))
         except CallFailed as failure:
             return f"Error: {failure.error}"
-        except RecursionError:
-            return "Error: the arguments are nested too deeply."
+        except (RecursionError, TypeError):
+            return "Error: the arguments are nested too deeply, or are no values of JSON."

@@ -1,0 +1,1 @@
+"""A model's tool calls, in whatever form its own chat template writes them."""
