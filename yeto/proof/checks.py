@@ -13,7 +13,7 @@ from yeto.engine.plain import DECODERS
 from yeto.errors import BadInput, YetoError
 from yeto.exchange.routes import Routes
 from yeto.exchange.samples import Answer
-from yeto.families import Scheme, places_images
+from yeto.families import Scheme, places_images, text_config
 from yeto.families.modes import Mode
 from yeto.modeling.binding import bind
 from yeto.modeling.building import owner_of
@@ -127,6 +127,8 @@ class Checks:
     def packing(self) -> None:
         if not places_images(self._source.config):
             raise Disagreement("yeto does not know how its images would be attended to in a packed row")
+        if text_config(self._source.config).get("attn_logit_softcapping"):
+            raise Disagreement("its config asks for a soft cap on attention, which yeto's own attention lacks")
         trees = [
             tree_of(self._tokens(prompt), self._tokens(answer)) for prompt, answer in ((5, 7), (2, 3 * WINDOW), (4, 2))
         ]

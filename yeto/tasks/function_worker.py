@@ -41,7 +41,9 @@ class _BadResult(TypeError):
 def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """A function takes only the arguments that it names."""
     parameters = inspect.signature(function).parameters
-    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+    takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    # One that names none of them is no reward, and Python's own error then says what it was called with.
+    if not takes_all and (not parameters or parameters.keys() & arguments.keys()):
         arguments = {name: value for name, value in arguments.items() if name in parameters}
     return _awaited(function(**arguments))
 
