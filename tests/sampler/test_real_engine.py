@@ -21,10 +21,10 @@ from yeto.plan.commands import NodeFacts
 from yeto.plan.engines import sampler_plan
 from yeto.quant.checkpoint import read_config
 from yeto.quant.hub import fetch
-from yeto.sampler import rollout
 from yeto.sampler.client import EngineError
 from yeto.sampler.process import CannotStart
 from yeto.sampler.replica import ProbeMissed
+from yeto.tasks.tool_parsers.forms import Call, HermesForm
 from yeto.trainer.probe import probe_tokens
 
 VICTIM = "model.layers.1.mlp.down_proj.weight"
@@ -118,7 +118,7 @@ async def test_an_episode_with_images_goes_on_from_its_own_tokens(request, plan_
     shutil.copytree(fetch(SMOL_VLM), model) if request.config.getoption("--vllm") else save_tiny_vlm(model)
     # Neither model calls a tool by itself. So a third of the tokens end a turn, and each turn is read as a call.
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(1, 49000, 3))}))
-    monkeypatch.setattr(rollout, "find_calls", lambda _: ['{"name": "calculate", "arguments": {"expression": "3+4"}}'])
+    monkeypatch.setattr(HermesForm, "parse", lambda *_: [Call("calculate", {"expression": "3+4"})])
     job = {
         "tools": {"functions": f"{ROOT}/examples/calculator/tools.py:calculate", "max_turns": 2},
         "prompts": {"image_options": OPTIONS},

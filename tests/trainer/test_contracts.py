@@ -10,7 +10,9 @@ from yeto.algorithms.advantages import advantage_function, step_advantages
 from yeto.algorithms.losses import LossInputs, loss_function
 from yeto.exchange.entries import GroupPlace, Step
 from yeto.exchange.samples import Group
-from yeto.families import FAMILIES
+from yeto.families import FAMILIES, family_of
+from yeto.families.settings import architecture_of
+from yeto.families.table import architectures
 from yeto.trainer import packing
 from yeto.trainer.metrics import WorkCounter
 from yeto.trainer.step_plan import plan_step
@@ -50,16 +52,32 @@ def test_on_policy_every_loss_gives_the_policy_gradient(name):
     assert {values.shape for values in (output.loss, *output.metrics.values())} == {(3,)}
 
 
+MIXTURES = [name for name, architecture in architectures().items() if architecture.experts]
+
+
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_quantizes_its_experts_and_never_its_router(name):
-    family = FAMILIES[name]
-    config = {"model_type": name, "num_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 8}
-    assert family.expert_layout(config) == (4, 2, 8) and family.expert_layout({"model_type": name}) is None
-    assert family.can_pack(config) and not family.can_pack(config | {"attn_logit_softcapping": 30})
-    for scheme in ("w4a8", "w8a8"):
-        pattern = re.compile("|".join(family.quantized_modules(config, scheme)))
-        block = f"model.layers.0.{family.block}"
-        assert pattern.match(f"{block}.experts.3.down_proj") and not pattern.match(f"{block}.{family.router}")
+def test_a_family_with_a_file_is_in_the_table(name):
+    assert any(architecture_of({"model_type": spelling}) for spelling in (name, f"{name}_text"))
+    assert not FAMILIES[name].can_pack({"model_type": name, "attn_logit_softcapping": 30})
+
+
+def test_a_family_quantizes_its_experts_and_never_its_router():
+    assert len(MIXTURES) > 50
+    for name in MIXTURES:
+        config = {"model_type": name, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+        family = family_of(config)
+        assert family.expert_layout(config) == (4, 2, 8)
+        block = f"model.layers.0.{family.block}".removesuffix(".")
+        for scheme in ("w4a8", "w8a8"):
+            pattern = re.compile("|".join(family.quantized_modules(config, scheme)))
+            # vLLM-Ascend asks for this name, whatever the checkpoint has.
+            assert pattern.match(f"{block}.experts.0.gate_proj"), name
+            assert not pattern.match(f"{block}.{family.router}".removesuffix(".weight")), name
+
+
+def test_a_dense_architecture_has_no_experts_whatever_its_config_says():
+    config = {"model_type": "llama", "num_experts": 4}
+    assert family_of(config).expert_layout(config) is None
 
 
 def test_packing_tries_few_pass_counts(monkeypatch):
