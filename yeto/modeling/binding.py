@@ -61,10 +61,16 @@ def disk_names(model: Any) -> dict[str, list[list[str]]]:
 
 
 def _saved_as(model: Any, name: str, tensor: torch.Tensor) -> list[str]:
+    """Experts are named one by one, as `model_weights` has them, even where they are stored fused."""
     try:
-        return list(stored_form(model, {name: torch.empty(tensor.shape, device="meta")}))
+        saved = list(stored_form(model, {name: torch.empty(tensor.shape, device="meta")}))
     except (ValueError, KeyError, IndexError, RuntimeError):  # it is stored as a part of another tensor
         return [name]
+    owner, _, matrix = name.rpartition(".")
+    if len(saved) == 1 and matrix.endswith("_proj") and is_experts(model.get_submodule(owner)):
+        parts = matrix.removesuffix("_proj").split("_")
+        return [f"{owner}.{expert}.{part}_proj.weight" for expert in range(len(tensor)) for part in parts]
+    return saved
 
 
 def _tied_names(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
