@@ -9,6 +9,8 @@ from numba import types
 
 from yeto.quant.grid import FP8, FP8_LIMIT, ZERO_ROW_SCALE
 
+_INFINITY = 0x7F80
+"""Its bits in BF16."""
 # Everything is a bare pointer, and nothing raises, so the machine code runs without numba.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _compiled: Callable[[Callable[..., Any]], Any] = numba.njit(**_OPTIONS)
@@ -47,6 +49,16 @@ def _larger(largest: Any, bits: Any) -> Any:
 
 
 @_compiled
+def _store_scale(scales: Any, row: int, largest: Any, half: Any) -> Any:
+    """Write the row's scale in BF16, and return it in FP32."""
+    scale = _round_to_bf16(_widen(largest) / half)
+    if scale == 0:
+        scale = np.float32(ZERO_ROW_SCALE)
+    scales[row] = np.float32(scale).view(np.uint32) >> 16
+    return scale
+
+
+@_compiled
 def _code(quotient: Any, high: Any) -> Any:
     return min(max(np.int32(np.rint(quotient)), np.int32(-high - 1)), high)
 
@@ -58,12 +70,9 @@ def _quantize(values: Any, codes: Any, scales: Any, rows: int, columns: int, hal
     for column in range(columns if rows else 0):
         largest = _larger(largest, values[column])
     for row in range(rows):
-        if largest >= 0x7F80:
+        if largest >= _INFINITY:
             return False
-        scale = _round_to_bf16(_widen(largest) / half)
-        if scale == 0:
-            scale = np.float32(ZERO_ROW_SCALE)
-        scales[row] = np.float32(scale).view(np.uint32) >> 16
+        scale = _store_scale(scales, row, largest, half)
         # Each loop also scans the next row, so that the wait for memory overlaps the arithmetic.
         source = _advanced(values, row * columns)
         following = _advanced(values, min(row + 1, rows - 1) * columns)
@@ -104,12 +113,9 @@ def _quantize_to_fp8(values: Any, codes: Any, scales: Any, rows: int, columns: i
         largest = np.uint16(0)
         for column in range(columns):
             largest = _larger(largest, values[row * columns + column])
-        if largest >= 0x7F80:
+        if largest >= _INFINITY:
             return False
-        scale = _round_to_bf16(_widen(largest) / half)
-        if scale == 0:
-            scale = np.float32(ZERO_ROW_SCALE)
-        scales[row] = np.float32(scale).view(np.uint32) >> 16
+        scale = _store_scale(scales, row, largest, half)
         for column in range(columns):
             exact = _widen(values[row * columns + column]) / scale
             codes[row * columns + column] = _fp8_code(_round_to_bf16(exact) if in_bf16 else exact)
