@@ -21,6 +21,9 @@ FINAL_WORD = "fatal"
 RETRY_WORD = "error"
 """Begins those of one that may do better the next time."""
 STACK_SIGNAL = signal.SIGUSR1
+CLEANS_UP = "--cleans-up-on-sigterm"
+"""An argument of a process that holds something outside this machine, such as an environment's sandbox."""
+CLEAN_UP_S = 8
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
 
@@ -65,8 +68,26 @@ def kill_all(processes: list[psutil.Process]) -> None:
             process.kill()
 
 
+def let_clean_up(processes: list[psutil.Process]) -> None:
+    """Those that were started with CLEANS_UP get time for it. The others go first, so that none gives them new work."""
+    cleaners = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if CLEANS_UP in process.cmdline():
+                cleaners.append(process)
+    if not cleaners:
+        return
+    spared = {*cleaners, *(child for cleaner in cleaners for child in living_descendants(cleaner.pid))}
+    kill_all([process for process in processes if process not in spared])
+    for cleaner in cleaners:
+        with contextlib.suppress(psutil.Error):
+            cleaner.terminate()
+    psutil.wait_procs(cleaners, timeout=CLEAN_UP_S)
+
+
 def sweep_descendants(patience: float = 30) -> None:
     """Kill and reap everything below this process. One that is stuck in a driver is given up after `patience`."""
+    let_clean_up(living_descendants(os.getpid()))
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
         kill_all(living_descendants(os.getpid()))

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -15,6 +16,13 @@ from typing import TypeVar, cast
 from yeto.errors import suggestion
 
 T = TypeVar("T")
+FOLDER_VARIABLE = "YETO_CODE_FOLDER"
+
+
+def enter_code_folder() -> None:
+    """Only once Python has started: `-m` would let the files there shadow yeto's own imports."""
+    if os.environ.get(FOLDER_VARIABLE):
+        os.chdir(os.environ[FOLDER_VARIABLE])
 
 
 def is_module_name(text: str) -> bool:
@@ -73,7 +81,8 @@ def load_object(reference: str, built_ins: Mapping[str, T]) -> T:
     module = _import_file(file) if file else importlib.import_module(place)
     loaded = getattr(module, name, None)
     if not callable(loaded):
-        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        kind, is_of_kind = ("class", inspect.isclass) if name[:1].isupper() else ("function", inspect.isfunction)
+        functions = [key for key, value in vars(module).items() if is_of_kind(value)]
         hint = suggestion(name, functions) if functions else "Define it."
-        raise LookupError(f"{Path(place).name} has no function {name!r}. {hint}")
+        raise LookupError(f"{Path(place).name} has no {kind} {name!r}. {hint}")
     return cast(T, loaded)

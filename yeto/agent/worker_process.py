@@ -27,7 +27,7 @@ from yeto.exchange.entries import Fault
 from yeto.exchange.heartbeats import Worker
 from yeto.exchange.run import Run
 from yeto.hardware.failures import diagnose, diagnose_exit
-from yeto.processes import FINAL_WORD, RETRY_WORD, STACK_SIGNAL, kill_all, living_descendants
+from yeto.processes import FINAL_WORD, RETRY_WORD, STACK_SIGNAL, kill_all, let_clean_up, living_descendants
 from yeto.store.base import StoreError
 
 START_PATIENCE_S = 3600
@@ -192,6 +192,7 @@ class WorkerProcess:
                 return process.pid not in spared and process.environ().get(INCARNATION_VARIABLE) not in marks
             return False
 
+        let_clean_up(list(filter(is_ours, living_descendants(os.getpid()))))
         deadline = time.monotonic() + 30
         while time.monotonic() < deadline and (leftovers := list(filter(is_ours, living_descendants(os.getpid())))):
             kill_all(leftovers)

@@ -46,7 +46,8 @@ class GroupRelativeAdvantage:
         limit = self.job.rollout.max_new_tokens
         rewards = []
         for answer in group.answers:
-            penalty = overlong_penalty(len(answer.tokens), limit, settings.overlong_buffer, settings.overlong_penalty)
+            longest = max(len(sequence.tokens) for sequence in answer.sequences)
+            penalty = overlong_penalty(longest, limit, settings.overlong_buffer, settings.overlong_penalty)
             rewards.append(answer.reward + penalty)
         return group_advantages(rewards, settings.normalize_advantages)
 

@@ -115,11 +115,11 @@ def export(
     destination: str | Path,
     *,
     format: str = "bf16",
-    step: int | None = None,
+    step: int | str | None = None,
     store: str | None = None,
     node_inventory: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Write a run's weights as a Hugging Face checkpoint. The default step is the newest that is kept."""
+    """Write a run's weights as a Hugging Face checkpoint. `step` may be `best`, and the default is the newest kept."""
     from yeto.api.locating import open_journal
     from yeto.report.export import export_release
 
@@ -137,11 +137,19 @@ def evaluate(
     store: str | None = None,
     overrides: Overrides = (),
     progress: Callable[[str], None] = _ignore,
+    run: str | None = None,
+    step: int | str | None = None,
+    output: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Score a model on the job's validation rows, or else on its data, with the samplers alone."""
-    from yeto.api.evaluating import evaluate_model
+    """Score a model, or a step of a run, on the job's validation rows or else on its data, with the samplers alone."""
+    from yeto.api.evaluating import evaluate_model, evaluate_step
 
-    return evaluate_model(node_inventory, job, model, format, store, override_texts(overrides), progress)
+    texts = override_texts(overrides)
+    if run is None and step is None:
+        return evaluate_model(node_inventory, job, model, format, store, texts, progress, output)
+    if model:
+        raise BadInput("--model and a run's step exclude each other. Give one of the two.")
+    return evaluate_step(node_inventory, job, run, step, format, store, texts, progress, output)
 
 
 def requant(

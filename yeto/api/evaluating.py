@@ -11,7 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from yeto.api.locating import store_address
+import yaml
+
+from yeto.api.locating import open_journal, store_address
 from yeto.config.inventory import load_inventory
 from yeto.config.job import Format, Job
 from yeto.config.job_file import load_job
@@ -20,7 +22,8 @@ from yeto.errors import BadInput, YetoError, suggestion
 from yeto.exchange.evaluations import EvaluationRun
 from yeto.exchange.prompts import StoredRows
 from yeto.exchange.run import STREAMS
-from yeto.exchange.samples import Group
+from yeto.exchange.samples import Answer, Group
+from yeto.exchange.validations import held_out_answers
 from yeto.families import Scheme
 from yeto.plan.inputs import model_folder, read_inputs
 from yeto.plan.placement import plan_islands
@@ -33,7 +36,34 @@ from yeto.pool.slurm import with_allocated_hosts
 from yeto.quant.checkpoint import read_config
 from yeto.quant.convert import requant
 from yeto.quant.quantization_config import stored_format
+from yeto.report.export import export_release
 from yeto.store.opening import open_store, with_environment
+
+
+def evaluate_step(
+    node_inventory: str | Path,
+    job_file: str | Path | None,
+    run: str | None,
+    step: int | str | None,
+    format: str | None,
+    store: str | None,
+    overrides: Sequence[str],
+    say: Say,
+    output: str | Path | None,
+) -> dict[str, Any]:
+    """The default job is the run's own."""
+    journal = open_journal(run, store, node_inventory)
+    with tempfile.TemporaryDirectory(prefix="yeto-eval-") as scratch:
+        model = Path(scratch, "model")
+        say(f"Fetching the weights of {journal.run.name}.")
+        exported = export_release(journal, model, (format or "bf16").lower(), step)
+        if not job_file:
+            job = journal.state.spec.job
+            written = job.model_dump(exclude_defaults=True, exclude={"epochs", "algorithm", "release", "trainer"})
+            job_file = Path(scratch, "job.yaml")
+            job_file.write_text(yaml.safe_dump(written), encoding="utf-8")
+        scores = evaluate_model(node_inventory, job_file, model, None, store, overrides, say, output)
+    return scores | {"model": f"{journal.run.name}:{exported.step}", "run": journal.run.name, "step": exported.step}
 
 
 def evaluate_model(
@@ -44,7 +74,10 @@ def evaluate_model(
     store: str | None,
     overrides: Sequence[str],
     say: Say,
+    output: str | Path | None = None,
 ) -> dict[str, Any]:
+    if output and (Path(output).exists() or not Path(output).absolute().parent.is_dir()):
+        raise BadInput(f"--output {output}: must be a new file, in a folder that exists.")
     inventory = load_inventory(Path(node_inventory), needed_roles=["sampler"])
     require_own_nodes(inventory)
     inventory = with_allocated_hosts(inventory, say)
@@ -70,6 +103,9 @@ def evaluate_model(
     if not any(group.answers for group in groups):
         raise YetoError(f"Every row was dropped. The first was {groups[0].dropped}")
     stored_rows = StoredRows(run, rows.dataset)
+    if output:
+        lines = (answer.model_dump_json() + "\n" for answer in held_out_answers(stored_rows, groups))
+        Path(output).write_text("".join(lines), encoding="utf-8")
     by_source = defaultdict(list)
     for group in groups:
         by_source[stored_rows[group.row].data_source].append(group)
@@ -112,13 +148,25 @@ def _with_quantized_model(job: Job, format: Format, scratch: Path, say: Say) -> 
     return job.model_copy(update={"model": str(scratch / "model")})
 
 
+def _measures(answer: Answer) -> dict[str, float]:
+    extras = {f"reward_extra/{name}": value for name, value in answer.extras.items()}
+    return {"reward": answer.reward, **extras, "response_length": answer.length, "turns": 1 + answer.tool_turns}
+
+
 def _scores(groups: list[Group]) -> dict[str, Any]:
-    """One row's answers are not independent, so the standard error is taken over the rows' means."""
-    means = [statistics.fmean(answer.reward for answer in group.answers) for group in groups if group.answers]
-    return {
-        "reward/mean": statistics.fmean(means) if means else None,
-        "reward/standard_error": statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
-        "rows": len(means),
+    """One row's answers are not independent, so each standard error is taken over the rows' means."""
+    row_means: dict[str, list[float]] = defaultdict(list, reward=[])
+    for group in groups:
+        measures = list(map(_measures, group.answers))
+        for name in dict.fromkeys(name for measure in measures for name in measure):
+            row_means[name].append(statistics.fmean(measure[name] for measure in measures if name in measure))
+    scores: dict[str, Any] = {}
+    for name, means in row_means.items():
+        scores[f"{name}/mean"] = statistics.fmean(means) if means else None
+        scores[f"{name}/standard_error"] = statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
+    rows = len(row_means["reward"])
+    return scores | {
+        "rows": rows,
         "answers": sum(len(group.answers) for group in groups),
-        "dropped": len(groups) - len(means),
+        "dropped": len(groups) - rows,
     }

@@ -20,7 +20,7 @@ from yeto.exchange.run import Run
 from yeto.plan.commands import NodeFacts
 from yeto.plan.inputs import Inputs, read_inputs
 from yeto.plan.origins import parse_origin
-from yeto.plan.placement import plan_launch, plan_workers, shown_worker
+from yeto.plan.placement import plan_launch, plan_workers, quantization_notes, shown_worker
 from yeto.plan.proving import proof_notes
 from yeto.pool import known_versions
 from yeto.pool.containers import container_arguments
@@ -98,6 +98,7 @@ def describe_launch(prepared: PreparedLaunch) -> dict[str, Any]:
         "price_per_hour": sum(node.price_per_hour or 0 for node in inventory.nodes),
         "deferred": inputs.deferred,
         "notes": proof_notes(inputs.proof, inventory),
+        "quantization": next(iter(quantization_notes(spec)), None),
         "nodes": nodes,
         "store": store,
         "assumed": _assumptions(prepared, {name for name, facts in known_facts.items() if facts}),

@@ -1,11 +1,12 @@
 """`yeto rl eval`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from yeto import api
-from yeto.cli.options import InventoryOption, JobOption, SetOption, StoreOption
+from yeto.cli.options import InventoryOption, JobOption, KeptStepOption, SetOption, StoreOption
 from yeto.cli.output import JsonOption, figure, print_json, say, show, table
 
 _COLUMNS = {
@@ -30,13 +31,27 @@ def evaluate(
     store: StoreOption = None,
     overrides: SetOption = None,
     as_json: JsonOption = False,
+    run: Annotated[
+        str | None, typer.Option("--run", metavar="RUN", help="Score that run's weights, by default with its own job.")
+    ] = None,
+    step: KeptStepOption = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the answers, as JSON Lines.")] = None,
 ) -> None:
     """Score a model on the job's validation rows, or else on its data, with the samplers alone.
 
     Example: yeto rl eval --node-inventory nodes.yaml --model trained/
     """
     result = api.evaluate(
-        node_inventory, job=job, model=model, format=format, store=store, overrides=overrides or (), progress=say
+        node_inventory,
+        job=job,
+        model=model,
+        format=format,
+        store=store,
+        overrides=overrides or (),
+        progress=say,
+        run=run,
+        step=step,
+        output=output,
     )
     if as_json:
         print_json(result)
@@ -46,4 +61,7 @@ def evaluate(
         scores.append(("all", result))
     rows = [[source, *(figure(values[key]) for key in _COLUMNS.values())] for source, values in scores]
     show(table(["DATA SOURCE", *_COLUMNS], rows))
-    show(f"The answers are in {result['stored_at']}.")
+    others = [key.removesuffix("/mean") for key in result if key.endswith("/mean") and key != "reward/mean"]
+    rows = [[name, figure(result[f"{name}/mean"]), figure(result[f"{name}/standard_error"])] for name in others]
+    show(table(["MEASURE", "MEAN", "STANDARD ERROR"], rows))
+    show(f"The answers are in {output or result['stored_at']}.")

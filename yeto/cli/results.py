@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from yeto import api
-from yeto.cli.options import MaybeInventory, RunArgument, StoreOption
+from yeto.cli.options import KeptStepOption, MaybeInventory, RunArgument, StoreOption
 from yeto.cli.output import JsonOption, figure, print_json, show, table
-from yeto.cli.views import pairs_text, validation_text
+from yeto.cli.views import gains_text, pairs_text, validation_text
 from yeto.errors import BadInput, YetoError
 
 app = typer.Typer()
@@ -57,32 +57,34 @@ def samples(
     best: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the N highest rewards.")] = None,
     worst: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the N lowest rewards.")] = None,
     as_json: JsonOption = False,
+    validation: Annotated[bool, typer.Option("--validation", help="The held-out rows' answers instead.")] = False,
 ) -> None:
     """Show a step's prompts and answers, with their rewards and advantages.
 
     Example: yeto rl samples --step 20 --worst 5
     """
     from yeto.api.locating import open_journal
-    from yeto.report.samples import read_samples
+    from yeto.report.samples import read_samples, read_validation_samples
 
     if best and worst:
         raise BadInput("--best and --worst exclude each other. Give one of the two.")
-    answers = read_samples(open_journal(run, store, node_inventory), step)
-    row = None
+    journal = open_journal(run, store, node_inventory)
+    answers = read_validation_samples(journal, step) if validation else list(map(vars, read_samples(journal, step)))
     if best or worst:
-        answers = sorted(answers, key=lambda sample: (sample.reward, sample.advantage), reverse=bool(best))[
-            : best or worst
-        ]
+        answers.sort(key=lambda sample: (sample["reward"], sample.get("advantage", 0)), reverse=bool(best))
+        answers = answers[: best or worst]
     if as_json:
         print_json(answers)
         return
+    shown = None
     for sample in answers:
-        if sample.row != row:
-            row = sample.row
-            show(f"\nstep {sample.step}, row {row}, truth {sample.ground_truth!r}")
-            show("\n".join(f"  {message['role']}: {_indented(message['content'])}" for message in sample.prompt))
-        ending = " [truncated]" if sample.truncated else ""
-        show(f"  reward {sample.reward:g}, advantage {sample.advantage:+.2f}: {_indented(sample.answer)}{ending}")
+        if (sample["row"], sample["prompt"]) != shown:
+            shown = sample["row"], sample["prompt"]
+            show(f"\nstep {sample['step']}, row {sample['row']}, truth {sample['ground_truth']!r}")
+            show("\n".join(f"  {message['role']}: {_indented(message['content'])}" for message in sample["prompt"]))
+        detail = f"in {sample['format']}" if validation else f"advantage {sample['advantage']:+.2f}"
+        ending = " [truncated]" if sample["truncated"] else ""
+        show(f"  reward {sample['reward']:g}, {detail}: {_indented(sample['answer'])}{ending}")
 
 
 def _indented(text: str) -> str:
@@ -135,7 +137,7 @@ def export(
     run: Annotated[str, typer.Argument(metavar="RUN")],
     destination: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     format: Annotated[str, typer.Option("--format", metavar="FORMAT", help="bf16, fp8, w8a8 or w4a8.")] = "bf16",
-    step: Annotated[int | None, typer.Option(min=0, help="A step that is kept. The default is the newest.")] = None,
+    step: KeptStepOption = None,
     store: StoreOption = None,
     node_inventory: MaybeInventory = None,
     as_json: JsonOption = False,
@@ -154,5 +156,4 @@ def export(
         show(f"The run is at step {exported['trained_steps']}. BF16 is kept at checkpoints, at a stop and at the end.")
     if exported["grid"] not in (None, exported["format"]):
         show(f"The trainer learned with {exported['grid']} weights, so these may score differently.")
-    for record in exported["validation"]:
-        show(validation_text(record))
+    show(gains_text(exported["gains"], exported["step"]))

@@ -1,6 +1,6 @@
 """A run's status and a preflight's findings, as text."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from yeto.cli.output import duration, figure, size, table
 from yeto.errors import some
@@ -32,13 +32,26 @@ def pairs_text(record: "Metrics") -> str:
 
 
 def validation_text(record: dict[str, object]) -> str:
-    scores = ", ".join(
-        f"{name} {figure(value, '.3f')}" for name, value in record.items() if name.startswith(("reward", "pass@"))
-    )
+    error = f" ± {figure(record['standard_error'], '.3f')}" if record.get("standard_error") is not None else ""
+    passes = (f"{name} {figure(value, '.3f')}" for name, value in record.items() if name.startswith("pass@"))
+    scores = ", ".join([f"reward {figure(record.get('reward'), '.3f')}{error}", *passes])
     return (
         f"validation of release {record['release']} in {record['format']}, "
         f"{record['rows']} rows of {record['data_source']}: {scores}"
     )
+
+
+def gains_text(gains: list[dict[str, Any]], step: int) -> str:
+    from yeto.report.gains import score_text
+
+    def text(score: dict[str, Any] | None) -> str:
+        return score_text(score["reward"], score["standard_error"]) if score else score_text(None, None)
+
+    rows = [(gain["format"], gain["data_source"], text(gain["base"]), text(gain["result"])) for gain in gains]
+    lines = ["Held-out reward:", table(("FORMAT", "DATA SOURCE", "BASE", f"STEP {step}"), rows)]
+    if not all(gain["base"] and gain["result"] for gain in gains):
+        lines.append("`yeto rl eval` measures what is missing: the base as it is, and the result with --model.")
+    return "\n".join(lines)
 
 
 def _trend(values: list[float]) -> str:

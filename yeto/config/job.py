@@ -1,5 +1,6 @@
 """The job: what to train, on what, and how."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -10,7 +11,14 @@ from yeto.config.schema import AnyCase, OneOrMany, Section, Text, typed, written
 Format = Annotated[Literal["bf16", "fp8", "w8a8", "w4a8"], AnyCase]
 Offload = Literal["none", "optimizer", "full"]
 Files = Annotated[Text | Annotated[tuple[Text, ...], Field(min_length=1)], written_as("a path, or a list of paths")]
+BySource = Annotated[
+    Text | Annotated[dict[str, Text], Field(min_length=1)], written_as("a name, or names by data_source")
+]
+UsersOptions = dict[str, Annotated[Any, BeforeValidator(typed)]]
 PROBE_TOLERANCE: dict[Format, float] = {"bf16": 0.15, "fp8": 0.5, "w8a8": 0.5, "w4a8": 0.5}
+LIBRARIES = ("verifiers", "reasoning_gym")
+"""Their environments bring rows of their own."""
+DATASET_PREFIX = "hf:"
 _TRUNCATION = "It would cut the distribution that the log-probs describe, and bias every importance weight. Remove it."
 VERL_NAMES = {
     "staleness_threshold": "rollout.staleness",
@@ -51,6 +59,13 @@ def _known_encoding(name: str) -> str:
     return name
 
 
+def _requirement(text: str) -> str:
+    """Only its look is checked here, since a node reads the job without the `packaging` library."""
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]*\s*(\[[\w, .-]+\])?\s*([<>=!~]=?\s*[\w.*+!]+\s*,?\s*)*", text):
+        raise ValueError("must be a package's name, with or without versions, such as sympy>=1.12")
+    return text
+
+
 class Optimizer(Section):
     lr: float = Field(default=1e-6, ge=0, le=1)
     """AdamW's peak learning rate."""
@@ -74,7 +89,11 @@ class Rollout(Section):
     max_prompt_tokens: int = Field(default=512, ge=1)
     """Longer prompts are left out, and counted."""
     max_new_tokens: int = Field(default=256, ge=1)
-    """The longest answer, with what its tools return."""
+    """The longest answer, with what its tools and its environment return."""
+    max_turn_tokens: int | None = Field(default=None, ge=1)
+    """The longest turn of the model's in an environment. One that is cut there goes to the environment as it is."""
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], OneOrMany, Field(max_length=16)] = ()
+    """Strings that end the model's turn, and stay in its text. Tools and the environment go on."""
     temperature: float = Field(default=1.0, ge=0.01, le=100)
     """The sampling temperature. The trainer computes its log-probs at the same one."""
     staleness: float = Field(default=1.0, ge=0, le=64)
@@ -91,6 +110,8 @@ class Rollout(Section):
     """How long the run waits while the reward raises on every call. With 0, no call is tried again."""
     reward_workers: int = Field(default=32, ge=1, le=1024)
     """The most processes that a sampler node starts for the rewards of one folder, and as many for its tools."""
+    reward_calls: int | None = Field(default=None, ge=1)
+    """The most calls of the reward at once in the whole run, as a judge's quota may demand. Each sampler gets one."""
     reward_memory_gib: float | None = Field(default=None, ge=0, le=1 << 20)
     """The memory of each process of a reward or a tool. The default is a quarter of the node's, and 0 is no limit."""
 
@@ -100,27 +121,29 @@ class Prompts(Section):
     """Your own names for columns, such as `{prompt: problem, answer: solution}`."""
     system: str | None = None
     """A system message for each row that has none."""
-    template_options: dict[str, Annotated[Any, BeforeValidator(typed)]] = Field(default_factory=dict)
+    template_options: UsersOptions = Field(default_factory=dict)
     """Variables for the chat template, such as `{enable_thinking: false}`."""
-    image_options: dict[str, Annotated[Any, BeforeValidator(typed)]] = Field(default_factory=dict)
+    image_options: UsersOptions = Field(default_factory=dict)
     """Settings for the model's image processor, such as `{do_image_splitting: false}`."""
     encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
     """Of data files that are not in UTF-8 or UTF-16, such as `gbk`."""
     shuffle: bool = True
     """Shuffle the rows in each epoch, by `seed`."""
+    weights: dict[str, Annotated[float, Field(gt=0, le=1e9)]] = Field(default_factory=dict)
+    """Each `data_source`'s share of the prompts, such as `{maths: 3, code: 1}`. The default is its share of rows."""
 
 
 class Tools(Section):
     functions: Annotated[tuple[Text, ...], OneOrMany] = ()
     """`file.py:function` for each tool that the model may call."""
     max_turns: int = Field(default=4, ge=1, le=1000)
-    """Rounds of tool calls in one answer."""
+    """Rounds of tool calls in one answer. In an environment, the model's turns."""
     max_calls: int = Field(default=4, ge=1, le=64)
     """Calls in one round. Any more are answered with an error."""
     max_output_characters: int = Field(default=1024, ge=16)
     """A longer result loses its middle."""
     timeout_s: float = Field(default=30, gt=0)
-    """The time limit of one call."""
+    """The time limit of one call of a tool, or of an environment's method."""
 
 
 class Validation(Section):
@@ -136,6 +159,8 @@ class Validation(Section):
     """The temperature of validation answers. 0 is greedy."""
     top_p: float = Field(default=1, gt=0, le=1)
     """Nucleus sampling for validation answers. It is allowed here, since nothing is trained on them."""
+    bf16: bool = True
+    """Samplers of a quantized format also score the BF16 weights, at the start and the end, if those fit them."""
 
 
 class Trainer(Section):
@@ -193,6 +218,8 @@ class Checkpoint(Section):
     """Steps between checkpoints. A restarted trainer replays the steps since the last."""
     keep: int = Field(default=2, ge=1, le=1000)
     """How many checkpoints are kept. Samples from before the oldest are removed."""
+    best: bool = False
+    """Also keep the weights of the step with the best validation, for `export --step best`."""
     store: Text | None = None
     """A folder that every trainer node has mounted, in place of the run's store."""
     grace_s: float = Field(default=120, ge=0)
@@ -212,6 +239,13 @@ class Faults(Section):
     """How long workers keep their cards while the store is in trouble. They start again once it is back."""
 
 
+def library_of(environment: str) -> str | None:
+    """Which of LIBRARIES an environment comes from. None for a class of the user's."""
+    library, colon, _ = environment.partition(":")
+    name = library.lower().replace("-", "_")
+    return name if colon and name in LIBRARIES else None
+
+
 class Job(Section):
     advice: ClassVar[dict[str, str]] = {
         **dict.fromkeys(("top_p", "top_k", "min_p"), _TRUNCATION),
@@ -220,12 +254,18 @@ class Job(Section):
 
     model: Text
     """A Hugging Face hub name, `modelscope:ORG/NAME`, or a folder."""
-    data: Files
-    """JSON Lines, JSON, CSV, Excel or parquet: a file, a glob, or a list of them."""
-    reward: Annotated[
-        Text | Annotated[dict[str, Text], Field(min_length=1)], written_as("a name, or names by data_source")
-    ]
+    data: Files | None = None
+    """JSON Lines, JSON, CSV, Excel or parquet: a file, a glob, a Hugging Face dataset's name, or a list of them."""
+    reward: BySource | None = None
     """A built-in reward, `file.py:function` or `package.module:function`, or a mapping from `data_source` to those."""
+    environment: BySource | None = None
+    """`file.py:Class`, `verifiers:NAME` or `reasoning_gym:NAME`, or a mapping from `data_source` to those."""
+    environment_options: UsersOptions = Field(default_factory=dict)
+    """The [environment's](environments.md) own settings. With a mapping of environments, they go by source too."""
+    files: Annotated[tuple[Text, ...], OneOrMany] = ()
+    """Files, folders or globs that your rewards, tools and environments read. They travel with the code."""
+    packages: Annotated[tuple[Annotated[Text, AfterValidator(_requirement)], ...], OneOrMany] = ()
+    """The pip packages that your code imports, such as `sympy>=1.12`. A sampler node gets those that it lacks."""
     steps: int = Field(default=100, ge=1, le=10_000_000)
     """Steps in the run. The data is repeated as often as they need."""
     seed: int = Field(default=0, ge=0, lt=2**31)
@@ -248,6 +288,23 @@ class Job(Section):
     @property
     def validates(self) -> bool:
         return bool(self.validation.data or self.validation.hold_out)
+
+    @property
+    def environments(self) -> list[str]:
+        if isinstance(self.environment, dict):
+            return list(dict.fromkeys(self.environment.values()))
+        return [self.environment] if self.environment else []
+
+    def environment_for(self, source: str) -> str | None:
+        return self.environment.get(source) if isinstance(self.environment, dict) else self.environment
+
+    def environment_options_for(self, source: str) -> dict[str, Any]:
+        options = self.environment_options
+        return options.get(source, {}) if isinstance(self.environment, dict) else options
+
+    def validates_after(self, step: int) -> bool:
+        """Whether the release of a step that the run itself took is validated."""
+        return self.validates and (step == self.steps or self.has_passed(self.validation.every, step))
 
     @property
     def rescues(self) -> bool:

@@ -1,15 +1,19 @@
 """Reads a job file: applies overrides, refuses keys that conflict, and makes its paths absolute."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from yeto.config.algorithm import Algorithm
 from yeto.config.document import USERS_OWN_KEYS, Document, load_mapping, parse_yaml, plain_key
-from yeto.config.job import Job
+from yeto.config.job import DATASET_PREFIX, Job, library_of
 from yeto.config.schema import beside, matching_paths, plain_keys, validate
-from yeto.errors import BadInput, quoted
+from yeto.errors import BadInput, quoted, some
 from yeto.user_code import is_module_name
+
+_HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[\w.-]*){0,2}", re.ASCII)
+"""ORG/NAME, with no file's ending."""
 
 
 def _conflicts(job: Job) -> dict[str, str]:
@@ -32,6 +36,21 @@ def _conflicts(job: Job) -> dict[str, str]:
         conflicts["validation.answers_per_prompt"] = (
             "would all be alike at temperature 0. Raise validation.temperature."
         )
+    if job.checkpoint.best and not job.validates:
+        conflicts["checkpoint.best"] = "needs a validation to go by. Give validation.data or validation.hold_out."
+    for key, value in (
+        ("environment_options", job.environment_options),
+        ("rollout.max_turn_tokens", rollout.max_turn_tokens),
+    ):
+        if value and not job.environment:
+            conflicts[key] = "would not be used, as the job has no `environment`. Remove it."
+    if isinstance(job.environment, dict):
+        for source, options in job.environment_options.items():
+            if source not in job.environment or not isinstance(options, dict):
+                conflicts["environment_options"] = (
+                    f"must go by source, as `environment` does. Put {quoted(source)} under "
+                    f"one of {some(job.environment)}."
+                )
     if job.epochs and "steps" in job.model_fields_set:
         conflicts["epochs"] = "and `steps` exclude each other. Remove one, as with --set steps=null."
     if len({tool.rpartition(":")[2] for tool in job.tools.functions}) < len(job.tools.functions):
@@ -39,6 +58,15 @@ def _conflicts(job: Job) -> dict[str, str]:
     if job.checkpoint.store and "://" in job.checkpoint.store.removeprefix("file://"):
         conflicts["checkpoint.store"] = "must be a folder. Leave it out to use the run's own store."
     return conflicts
+
+
+def _missing_keys(written: dict[str, Any]) -> list[str]:
+    """An environment gives rewards, and a library's gives rows too."""
+    environment = written.get("environment")
+    names = environment.values() if isinstance(environment, dict) else [environment]
+    has_rows = any(isinstance(name, str) and library_of(name) for name in names)
+    is_needed = {"data": not has_rows, "reward": not environment}
+    return [key for key in is_needed if is_needed[key] and key not in written]
 
 
 def job_warnings(job: Job) -> list[str]:
@@ -59,6 +87,8 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
     for override in overrides:
         _apply(document, override)
     job, faulty = validate(Job, document.root, document)
+    for key in _missing_keys(plain_keys(document.root)):
+        document.fault((key,), "is required. Add it.")
     if job and not faulty:
         for key, message in _conflicts(job).items():
             document.fault(tuple(key.split(".")), message)
@@ -87,12 +117,24 @@ class _Paths:
 
     def files(self, value: str | tuple[str, ...], *place: str) -> str | tuple[str, ...]:
         if isinstance(value, str):
-            return self.absolute(value, *place)
-        return tuple(self.absolute(name, *place) for name in value)
+            return self._file_or_dataset(value, *place)
+        return tuple(self._file_or_dataset(name, *place) for name in value)
+
+    def _file_or_dataset(self, value: str, *place: str) -> str:
+        path = self.absolute(value, *place)
+        if value.lower().startswith(DATASET_PREFIX):
+            return DATASET_PREFIX + value[len(DATASET_PREFIX) :]
+        is_hub_name = _HUB_DATASET.fullmatch(value) and not Path(path).parent.exists()
+        return DATASET_PREFIX + value if is_hub_name else path
+
+    def functions(self, value: str | dict[str, str] | None, key: str) -> str | dict[str, str] | None:
+        if isinstance(value, dict):
+            return {source: self.function(name, key, plain_key(source)) for source, name in value.items()}
+        return value and self.function(value, key)
 
     def function(self, value: str, *place: str) -> str:
         file, colon, name = value.rpartition(":")
-        if not colon:
+        if not colon or library_of(value):
             return value
         located = self.absolute(file, *place)
         if is_module_name(file) and not Path(located).is_file():
@@ -101,18 +143,15 @@ class _Paths:
 
 
 def _with_absolute_paths(job: Job, paths: _Paths) -> Job:
-    changes: dict[str, Any] = {"data": paths.files(job.data, "data")}
+    changes: dict[str, Any] = {"data": job.data and paths.files(job.data, "data")}
 
     model_folder = paths.absolute(job.model, "model")
     if Path(model_folder).exists() or job.model.startswith(("/", ".", "~")):
         changes["model"] = model_folder
 
-    if isinstance(job.reward, str):
-        changes["reward"] = paths.function(job.reward, "reward")
-    else:
-        changes["reward"] = {
-            source: paths.function(name, "reward", plain_key(source)) for source, name in job.reward.items()
-        }
+    changes["reward"] = paths.functions(job.reward, "reward")
+    changes["environment"] = paths.functions(job.environment, "environment")
+    changes["files"] = tuple(paths.absolute(name, "files") for name in job.files)
     tools = tuple(paths.function(tool, "tools", "functions") for tool in job.tools.functions)
     changes["tools"] = job.tools.model_copy(update={"functions": tools})
 
@@ -130,9 +169,9 @@ def _with_absolute_paths(job: Job, paths: _Paths) -> Job:
 
 def _key_path(dotted: str) -> list[str]:
     """Split an override's key. yeto's own keys may be in any case, and the user's stay as they are."""
-    first, _, source = dotted.partition(".")
-    if plain_key(first) == "reward" and source:
-        return ["reward", source]  # a data source may hold dots
+    by_source = re.fullmatch(r"(?i)(reward|environment|prompts\.weights)\.(.+)", dotted)
+    if by_source:
+        return [*by_source[1].lower().split("."), by_source[2]]  # a data source may hold dots
     keys: list[str] = []
     for part in dotted.split("."):
         keys.append(part if set(keys) & set(USERS_OWN_KEYS) else plain_key(part))

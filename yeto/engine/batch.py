@@ -1,4 +1,4 @@
-"""Continuous batching: requests join and leave between any two tokens, and a request's prompt is computed once."""
+"""Continuous batching: requests join and leave between any two tokens, and equal prompts are computed once."""
 
 import random
 from collections import deque
@@ -42,6 +42,7 @@ class Request:
     prompt_logprobs: list[float] = field(default_factory=list)
     first_route: int = 0
     """The caller has the routes of so many tokens already."""
+    has_stop_string: Callable[[list[int]], bool] | None = None
 
     def __post_init__(self) -> None:
         self.choices = [Choice(self, random.Random(self.seed + index)) for index in range(self.n)]
@@ -61,17 +62,20 @@ class Batch:
     @torch.inference_mode()
     def advance(self) -> None:
         """Admit what fits, or else add one token to every running sequence."""
-        admitted: list[Request] = []
+        admitted: dict[object, list[Request]] = {}
         rows = len(self.running)
         tokens = 0
         while (
             self.waiting and tokens < _PREFILL_TOKENS and (not rows or rows + self.waiting[0].n <= self.max_sequences)
         ):
-            admitted.append(self.waiting.popleft())
-            rows = rows + admitted[-1].n
-            tokens = tokens + len(admitted[-1].prompt)
+            request = self.waiting.popleft()
+            prompt = (request.score_prompt, *request.prompt)
+            rows += request.n
+            if prompt not in admitted:  # an environment's episodes come one by one, and are often alike
+                tokens += len(request.prompt)
+            admitted.setdefault(prompt, []).append(request)
         if admitted:
-            self._prefill(admitted)
+            self._prefill(list(admitted.values()))
         elif self.running:
             self._decode()
         self._retire()
@@ -84,32 +88,34 @@ class Batch:
             len(self.running), max(len(choice.request.prompt) + len(choice.tokens) for choice in self.running)
         )
 
-    def _prefill(self, requests: list[Request]) -> None:
-        row = PackedRow([(len(request.prompt), ()) for request in requests], self.device)
+    def _prefill(self, alike: list[list[Request]]) -> None:
+        """Each inner list's requests have one prompt."""
+        prompts = [requests[0].prompt for requests in alike]
+        owners = [[choice for request in requests for choice in request.choices] for requests in alike]
+        row = PackedRow([(len(prompt), ()) for prompt in prompts], self.device)
         first = len(self.running)
         rows = []
         kept = []
         end = 0
-        for request in requests:
-            rows.append(range(len(self.running), len(self.running) + request.n))
-            self.running += request.choices
+        for (request, *_), choices in zip(alike, owners, strict=True):
+            rows.append(range(len(self.running), len(self.running) + len(choices)))
+            self.running += choices
             end += len(request.prompt)
             kept.append(range(end - (len(request.prompt) if request.score_prompt else 1), end))
         self._reserve()
         logits = self.model(
-            input_ids=self._tensor([[token for request in requests for token in request.prompt]]),
+            input_ids=self._tensor([[token for prompt in prompts for token in prompt]]),
             position_ids=row.positions,
-            logits_to_keep=self._tensor([position for request_part in kept for position in request_part]),
+            logits_to_keep=self._tensor([position for positions in kept for position in positions]),
             use_cache=False,
             attend=self._cache.filling(row, rows),
         ).logits[0]
-        self._keep_routes([request.choices for request in requests], row.lengths)
+        self._keep_routes(owners, row.lengths)
         last = []
-        for request, request_part in zip(
-            requests, logits.split([len(request_part) for request_part in kept]), strict=True
-        ):
-            last.append(request_part[-1:].expand(request.n, -1))
-            self._score_prompt(request, request_part)
+        for requests, prompt_logits in zip(alike, logits.split(list(map(len, kept))), strict=True):
+            for request in requests:
+                last.append(prompt_logits[-1:].expand(request.n, -1))
+                self._score_prompt(request, prompt_logits)
         self._sample(self.running[first:], torch.cat(last))
 
     def _keep_routes(self, owners: list[list[Choice]], lengths: list[int]) -> None:
@@ -156,9 +162,10 @@ class Batch:
         ):
             choice.tokens.append(token)
             choice.logprobs.append(logprob)
-            if token in choice.request.stop_tokens:
+            request = choice.request
+            if token in request.stop_tokens or (request.has_stop_string and request.has_stop_string(choice.tokens)):
                 choice.finish_reason = "stop"
-            elif len(choice.tokens) >= choice.request.max_tokens:
+            elif len(choice.tokens) >= request.max_tokens:
                 choice.finish_reason = "length"
 
     def _retire(self) -> None:

@@ -16,10 +16,13 @@ class PlainBatch(Batch):
     _past: Any = None
 
     @functools.cached_property
+    def _parameters(self) -> set[str]:
+        return set(inspect.signature(self.model.forward).parameters)
+
+    @property
     def _cache_name(self) -> str:
         """transformers is renaming it."""
-        parameters = inspect.signature(self.model.forward).parameters
-        return next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
+        return next((name for name in ("cache", "cache_params") if name in self._parameters), "past_key_values")
 
     @torch.inference_mode()
     def advance(self) -> None:
@@ -42,7 +45,7 @@ class PlainBatch(Batch):
         if hasattr(self.model.base_model, "rope_deltas"):  # the last request's images would shift this one's positions
             self.model.base_model.rope_deltas = None
         options = request.images | image_marks(self.model, tokens) if request.images else {}
-        if not every_logit and "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+        if not every_logit and "logits_to_keep" in self._parameters:
             return self.model(input_ids=tokens, use_cache=use_cache, logits_to_keep=1, **options)
         return self.model(input_ids=tokens, use_cache=use_cache, **options)
 

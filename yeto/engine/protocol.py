@@ -36,12 +36,13 @@ class SamplingBody(_Body):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     stop_token_ids: list[int] = Field(default_factory=list)
+    stop: list[Annotated[str, Field(min_length=1)]] | None = None
+    """The reply's text keeps the string, as with vLLM's `include_stop_str_in_output`."""
     ignore_eos: bool = False
     routed_experts_prompt_start: int = Field(default=0, ge=0)
     # vLLM has these and we don't. Ignoring them would give another distribution than the one asked for.
     top_k: int = Field(default=0, le=0)
     stream: Literal[False] = False
-    stop: list[str] | None = Field(default=None, max_length=0)
 
 
 class CompletionBody(SamplingBody):
@@ -136,5 +137,5 @@ def _routed_experts(choice: Choice) -> str | None:
 
 
 def _text(choice: Choice, tokenizer: Any) -> str:
-    shown = choice.tokens[:-1] if choice.finish_reason == "stop" else choice.tokens
+    shown = choice.tokens[:-1] if choice.tokens and choice.tokens[-1] in choice.request.stop_tokens else choice.tokens
     return str(tokenizer.decode(shown, skip_special_tokens=True))

@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+import functools
 import math
 import random
 import time
@@ -141,7 +142,14 @@ class Server:
             body.prompt_logprobs is not None,
             body.top_p,
             first_route=body.routed_experts_prompt_start,
+            has_stop_string=functools.partial(self._has_stop_string, body.stop) if body.stop else None,
         )
+
+    def _has_stop_string(self, stops: list[str], tokens: list[int]) -> bool:
+        """A string has no more tokens than bytes. One more keeps a tokenizer from dropping a leading space."""
+        window = max(len(stop.encode()) for stop in stops) + 1
+        text = self.tokenizer.decode(tokens[-window:])
+        return any(stop in text for stop in stops)
 
     async def _completions(self, http: web.Request) -> object:
         body = await self._body(CompletionBody, http)

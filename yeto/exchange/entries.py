@@ -30,6 +30,8 @@ class IslandSpec(Part):
     """The numbers of nodes that a trainer may run on."""
     tflops: float | None = None
     price_per_hour: float = 0
+    validates_bf16: bool = False
+    """Whether its samplers put their own format aside at the start and the end, to score the BF16 weights."""
 
     @property
     def usual_nodes(self) -> list[str]:
@@ -52,6 +54,12 @@ class IslandSpec(Part):
 class Dataset(Part):
     digest: str
     rows: int
+
+
+class SourceShare(Part):
+    source: str
+    rows: int
+    weight: float
 
 
 class Checkpointed(Part):
@@ -127,6 +135,8 @@ class Launch(Part):
     """Of the reading of data files that gave its rows. A later one may make other rows of the same files."""
     findings: Findings | None = None
     """Of the model's proof."""
+    mixture: list[SourceShare] = Field(default_factory=list)
+    """With prompts.weights, the rows are stored source by source, in this order."""
     job_version: int = migrations.JOB_VERSION
     """Says which keys the job has. A stored launch without it has version 1."""
 
@@ -177,9 +187,20 @@ class Launch(Part):
         return self.origin.checkpoint.step + 1 if self.origin else 1
 
     @property
+    def served_formats(self) -> list[Format]:
+        """Smallest first."""
+        return [format for format in self.formats if any(island.format == format for island in self.islands)]
+
+    def archives(self, step: int) -> bool:
+        """Whether that step's BF16 weights are published, even if it has no checkpoint."""
+        if step == self.first_step - 1:
+            return self.job.checkpoint.best or any(island.validates_bf16 for island in self.islands)
+        return step == self.job.steps or (self.job.checkpoint.best and self.job.validates_after(step))
+
+    @property
     def grid(self) -> Format | None:
         """The trainer follows the smallest format that a sampler serves, as that one strays the furthest."""
-        served = next(format for format in self.formats if any(island.format == format for island in self.islands))
+        served = self.served_formats[0]
         return served if self.job.trainer.match_grid and served != "bf16" else None
 
     @property

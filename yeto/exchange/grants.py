@@ -4,7 +4,8 @@ import heapq
 from collections import Counter
 from collections.abc import Mapping, Set
 
-from yeto.exchange.entries import Grant, Grants
+from yeto.exchange.entries import Grant, Grants, Launch
+from yeto.exchange.mixture import place_in_mixture
 from yeto.exchange.prompts import place_of
 from yeto.exchange.state import RunState
 
@@ -14,6 +15,11 @@ def _oldest_release(state: RunState, prompt: int, released: int) -> int:
     rollout = state.spec.job.rollout
     turn = max((prompt - state.dropped - state.inherited_surplus) // rollout.prompts_per_step, state.entered_steps)
     return max(0, min(released, turn + 1 - rollout.max_age)) if rollout.staleness else released
+
+
+def _place(spec: Launch, prompt: int) -> tuple[int, int]:
+    seed = spec.job.seed if spec.job.prompts.shuffle else None
+    return place_in_mixture(prompt, spec.mixture, seed) if spec.mixture else place_of(prompt, spec.data.rows, seed)
 
 
 def next_grants(
@@ -43,7 +49,7 @@ def next_grants(
     for prompt in [*orphaned, *range(state.next_prompt, state.next_prompt + room)]:
         finish, sampler = queue[0]
         heapq.heapreplace(queue, (finish + 1 / speed[sampler], sampler))
-        epoch, row = place_of(prompt, state.spec.data.rows, job.seed if job.prompts.shuffle else None)
+        epoch, row = _place(state.spec, prompt)
         oldest = _oldest_release(state, prompt, released)
         grants.append(Grant(prompt=prompt, epoch=epoch, row=row, sampler=sampler, oldest_release=oldest))
     return Grants(grants=grants) if grants else None

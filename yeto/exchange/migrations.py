@@ -23,9 +23,13 @@ def _as_in_version_2(job: Fields) -> Fields:
     return {"trust_remote_code": False, **job, "rollout": {"reward_outage_s": 0, **job.get("rollout", {})}}
 
 
-JOB_VERSION = 3
+def _as_in_version_3(job: Fields) -> Fields:
+    return job | {"validation": {"bf16": False, **job.get("validation", {})}}
 
-JOB_STEPS: dict[int, Migration] = {1: _as_in_version_1, 2: _as_in_version_2}
+
+JOB_VERSION = 4
+
+JOB_STEPS: dict[int, Migration] = {1: _as_in_version_1, 2: _as_in_version_2, 3: _as_in_version_3}
 """By the version that the step starts from."""
 
 RECORD_STEPS: dict[tuple[str, int], Migration] = {}

@@ -173,6 +173,12 @@ class ImageSpool:
             list(pool.map(send, self.digests))
 
 
+def write_image(run: Run, image: bytes) -> None:
+    key = f"{run.folder}/images/{hashlib.sha256(image).hexdigest()}"
+    if run.store.size(key) != len(image):
+        run.store.put(key, image)
+
+
 def read_image(run: Run, digest: str) -> bytes:
     key = f"{run.folder}/images/{digest}"
     image = run.store.get(key)
@@ -181,7 +187,7 @@ def read_image(run: Run, digest: str) -> bytes:
     return image
 
 
-@functools.lru_cache(2)
+@functools.lru_cache(64)  # each source of a mixture has its own
 def _shuffled(rows: int, seed: int, epoch: int) -> NDArray[Any]:
     # RandomState's stream is frozen, so every version of numpy gives the same order.
     return np.random.RandomState([seed, epoch]).permutation(rows)

@@ -1,6 +1,6 @@
 """A prompt's group of answers, as a sampler appends it to its shard."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
@@ -10,7 +10,26 @@ from yeto.exchange.routes import Routes
 Token = Annotated[int, Field(ge=0, lt=2**31)]
 
 
-class Answer(Part):
+ImageDigest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class OwnPrompt(Part):
+    """Of a sequence that does not begin with its group's prompt."""
+
+    tokens: list[Token] = Field(min_length=1)
+    images: list[ImageDigest] = Field(default_factory=list)
+    routes: Routes | None = None
+
+    @model_validator(mode="after")
+    def _routes_fit(self) -> "OwnPrompt":
+        if self.routes and self.routes.tokens != len(self.tokens):
+            raise ValueError("routes and tokens differ in length")
+        return self
+
+
+class TokenSequence(Part):
+    """What follows a prompt: the tokens that the policy sampled, and between its turns those that it was told."""
+
     tokens: list[Token] = Field(min_length=1)
     logprobs: list[Annotated[float, Field(le=1e-3)]]
     """The sampler's, after temperature."""
@@ -18,17 +37,12 @@ class Answer(Part):
     """1 for each token that the policy sampled."""
     releases: list[tuple[int, int]] = Field(min_length=1)
     """Runs of tokens, each as the step of the release that sampled it and its length."""
-    reward: float
-    text: str
-    truncated: bool
-    extras: dict[str, float] = Field(default_factory=dict)
-    """The other numbers in the reward's dict."""
-    tool_turns: int = 0
     routes: Routes | None = None
     """For its tokens from the first on. The last is never an input, and has none."""
+    prompt: OwnPrompt | None = None
 
     @model_validator(mode="after")
-    def _lengths_agree(self) -> "Answer":
+    def _lengths_agree(self) -> "TokenSequence":
         if not len(self.tokens) == len(self.logprobs) == len(self.mask) == sum(count for _, count in self.releases):
             raise ValueError("tokens, logprobs, mask and releases differ in length")
         if self.routes and self.routes.tokens >= len(self.tokens):
@@ -36,12 +50,50 @@ class Answer(Part):
         return self
 
 
+class Answer(TokenSequence):
+    """One episode. Its own tokens are those of its first sequence, which is usually its only one."""
+
+    reward: float
+    text: str
+    truncated: bool
+    extras: dict[str, float] = Field(default_factory=dict)
+    """The other numbers in the reward's dict."""
+    tool_turns: int = 0
+    """How often tools or the environment answered, and the model went on."""
+    later_sequences: list[TokenSequence] = Field(default_factory=list)
+    """One begins wherever the model was shown something other than the tokens so far."""
+    turn_rewards: list[float] = Field(default_factory=list)
+    """What each of the environment's steps gave."""
+    opening: list[dict[str, Any]] | None = None
+    """The first messages, if the environment gave others than the row's."""
+
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        return [self, *self.later_sequences]
+
+    @property
+    def length(self) -> int:
+        return sum(len(sequence.tokens) for sequence in self.sequences)
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(sum(sequence.mask) for sequence in self.sequences)
+
+
+class CallCounts(Part):
+    """Of one kind of users' code."""
+
+    calls: int = 0
+    failures: int = 0
+    seconds: float = 0
+
+
 class Group(Record):
     prompt: int
     row: int = 0
     island: str = ""
     prompt_tokens: list[Token] = Field(default_factory=list)
-    images: list[Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]] = Field(default_factory=list)
+    images: list[ImageDigest] = Field(default_factory=list)
     """Their digests."""
     answers: list[Answer] = Field(default_factory=list)
     release_digest: str = ""
@@ -55,6 +107,8 @@ class Group(Record):
     """How long its sampler's last change of weights took to reach every replica."""
     pause_s: float | None = Field(default=None, ge=0)
     """The longest that one of them stood still for it."""
+    calls: dict[str, CallCounts] = Field(default_factory=dict)
+    """By `reward`, `tools` and `environment`: the calls that its sampler has made since its last group."""
 
     @model_validator(mode="after")
     def _routes_fit_the_prompt(self) -> "Group":
@@ -64,4 +118,11 @@ class Group(Record):
 
     @property
     def oldest_release(self) -> int:
-        return min(step for answer in self.answers for step, _ in answer.releases)
+        return min(step for sequence in self.sequences for step, _ in sequence.releases)
+
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        return [sequence for answer in self.answers for sequence in answer.sequences]
+
+    def prompt_length(self, sequence: TokenSequence) -> int:
+        return len(sequence.prompt.tokens if sequence.prompt else self.prompt_tokens)

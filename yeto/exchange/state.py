@@ -137,8 +137,14 @@ class RunState(Record):
         islands = (island for island in self.spec.islands if format in (None, island.format))
         return [name for island in islands for name in island.samplers(self.nodes_of(island.name))]
 
+    def _validators(self, format: Format) -> list[str]:
+        islands = [island for island in self.spec.islands if format == "bf16" and island.validates_bf16]
+        return self.samplers(format) or [
+            name for island in islands for name in island.samplers(self.nodes_of(island.name))
+        ]
+
     def validator_of(self, part: ValidationPart) -> str | None:
-        samplers = self.samplers(part.format)
+        samplers = self._validators(part.format)
         return samplers[part.part % len(samplers)] if samplers else None
 
     def is_current(self, island: str, incarnation: int) -> bool:
@@ -237,9 +243,11 @@ class RunState(Record):
         job = self.spec.job
         format = release.format
         step = release.step
-        is_due = step in (self.spec.first_step - 1, job.steps) or job.has_passed(job.validation.every, step)
+        is_due = step in (self.spec.first_step - 1, job.steps)
+        if format in self.spec.served_formats:
+            is_due = is_due or job.has_passed(job.validation.every, step)
         if not job.validates or not is_due or step <= self.last_validations.get(format, -1):
             return {}
-        count = len(self.samplers(format))
+        count = len(self._validators(format))
         parts = [ValidationPart(format=format, step=step, key=release.key, part=at, parts=count) for at in range(count)]
         return {"validations": self.validations + parts, "last_validations": self.last_validations | {format: step}}

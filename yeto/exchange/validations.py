@@ -4,13 +4,17 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from pydantic import Field
 
 from yeto.exchange.entries import ValidationPart
-from yeto.exchange.records import Record, read_if_whole
+from yeto.exchange.prompts import StoredRows
+from yeto.exchange.records import Part, Record, read_if_whole
 from yeto.exchange.run import Run
 from yeto.exchange.samples import Answer, Group
+
+_SQUARES = "reward_squares"
 
 
 class Findings(Record):
@@ -19,6 +23,57 @@ class Findings(Record):
     """The step of the release that answered. It is later than asked for if that one could no longer be built."""
     sums: dict[str, dict[str, float]] = Field(default_factory=dict)
     """By data source, over its rows."""
+    problem: str | None = None
+    """Why nothing could be measured."""
+
+
+class HeldOutAnswer(Part):
+    row: int
+    """From 1, among the held-out rows."""
+    data_source: str
+    prompt: list[dict[str, Any]]
+    ground_truth: Any
+    answer: str
+    reward: float
+    tokens: int
+    truncated: bool
+    extras: dict[str, float]
+    turn_rewards: list[float]
+
+
+class HeldOutAnswers(Record):
+    """Of one part. They hold their prompts, since a later launch may hold out other rows."""
+
+    format: str
+    answers: list[HeldOutAnswer]
+
+
+def held_out_answers(rows: StoredRows, groups: Iterable[Group]) -> list[HeldOutAnswer]:
+    return [
+        HeldOutAnswer(
+            row=group.row + 1,
+            data_source=rows[group.row].data_source,
+            prompt=answer.opening or rows[group.row].messages,
+            ground_truth=rows[group.row].ground_truth,
+            answer=answer.text,
+            reward=answer.reward,
+            tokens=answer.length,
+            truncated=answer.truncated,
+            extras=answer.extras,
+            turn_rewards=answer.turn_rewards,
+        )
+        for group in groups
+        for answer in group.answers
+    ]
+
+
+def answers_folder(run: Run, step: int | None = None) -> str:
+    return f"{run.folder}/validation-answers" + ("" if step is None else f"/{step:010d}")
+
+
+def write_answers(run: Run, part: ValidationPart, answers: list[HeldOutAnswer]) -> None:
+    key = f"{answers_folder(run, part.step)}/{part.format}-{part.part:05d}"
+    run.store.put(key, HeldOutAnswers(format=part.format, answers=answers).encode())
 
 
 def pass_at(k: int, answers: int, correct: int) -> float:
@@ -36,7 +91,10 @@ def add_up(groups: Iterable[tuple[str, Group]]) -> dict[str, dict[str, float]]:
         count = len(group.answers)
         source_sums = sums[source]
         source_sums["rows" if count else "dropped"] += 1
-        source_sums["reward"] += sum(answer.reward for answer in group.answers) / max(count, 1)
+        mean = sum(answer.reward for answer in group.answers) / max(count, 1)
+        source_sums["reward"] += mean
+        source_sums[_SQUARES] += mean * mean
+        source_sums["tokens"] += sum(answer.length for answer in group.answers) / max(count, 1)
         for k in {count, *(2**power for power in range(count.bit_length()))} - {0}:
             source_sums[f"pass@{k}"] += pass_at(k, count, sum(map(_is_correct, group.answers)))
     return sums
@@ -46,6 +104,14 @@ def write_findings(run: Run, findings: Findings) -> None:
     run.store.put(findings_key(run, findings.part), findings.encode())
 
 
+def _standard_error(total: float, squares: float, rows: int) -> float | None:
+    """Of the mean over rows, since one row's answers are not independent."""
+    if rows < 2:
+        return None
+    variance = max(0.0, squares - total * total / rows) / (rows - 1)
+    return math.sqrt(variance / rows)
+
+
 def _combine(parts: list[Findings], source: str) -> dict[str, object]:
     """One data source's means over all parts of one validation."""
     total = Counter[str]()
@@ -53,6 +119,8 @@ def _combine(parts: list[Findings], source: str) -> dict[str, object]:
         total.update(findings.sums.get(source, {}))
     rows = round(total.pop("rows", 0))
     dropped = round(total.pop("dropped", 0))
+    squares = total.pop(_SQUARES, None)  # the first releases of yeto kept none
+    errors = {} if squares is None else {"standard_error": _standard_error(total["reward"], squares, rows)}
     return {
         "step": parts[0].part.step,
         "release": max(findings.release for findings in parts),
@@ -61,6 +129,7 @@ def _combine(parts: list[Findings], source: str) -> dict[str, object]:
         "rows": rows,
         "dropped": dropped,
         **{name: value / rows if rows else None for name, value in total.items()},
+        **errors,
     }
 
 
@@ -74,7 +143,7 @@ def read_validations(run: Run, steps: Iterable[int] | None = None) -> list[dict[
             validations[findings.part.step, findings.part.format].append(findings)
     records = []
     for parts in validations.values():
-        if len(parts) >= parts[0].part.parts:
+        if len(parts) >= parts[0].part.parts and not any(findings.problem for findings in parts):
             sources = sorted({source for findings in parts for source in findings.sums})
             records += [_combine(parts, source) for source in sources]
     return records

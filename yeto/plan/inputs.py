@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from yeto.config.job import Job
+from packaging.requirements import InvalidRequirement, Requirement
+
+from yeto.config.job import Job, library_of
 from yeto.config.nodes import Inventory
-from yeto.errors import BadInput
+from yeto.errors import BadInput, quoted
 from yeto.exchange.folders import FolderSource, fingerprint
 from yeto.exchange.parameter_shapes import ParameterShapes
 from yeto.exchange.proofs import Proof
@@ -17,10 +19,12 @@ from yeto.plan.proving import prove_model, proven_config, require_trust
 from yeto.quant import hub
 from yeto.quant.checkpoint import read_config
 from yeto.quant.source import Source
-from yeto.tasks.function_files import function_files, split_function
-from yeto.tasks.lengths import TokenCounter, chat_template
+from yeto.tasks.environments.libraries import require_installed
+from yeto.tasks.environments.observation import Observation
+from yeto.tasks.function_files import listed_files, split_function, with_listed_files
+from yeto.tasks.lengths import TemplateRefuses, TokenCounter, chat_template
 from yeto.tasks.preprocess import Data, prepare_data
-from yeto.tasks.smoke_test import FunctionFails, LacksSomething, try_functions
+from yeto.tasks.smoke_test import FunctionFails, LacksModule, LacksSomething, try_functions
 
 
 @dataclass
@@ -28,7 +32,7 @@ class Inputs:
     job: Job
     data: Data = field(init=False)
     functions: dict[str, dict[str, bytes]] = field(default_factory=dict)
-    """For each reward and tool of the user's, the files that travel with it."""
+    """For each reward, tool and environment of the user's, the files that travel with it."""
     folders: dict[str, FolderSource] = field(default_factory=dict)
     config: dict[str, Any] | None = None
     """The model's. None while only the nodes have it."""
@@ -40,6 +44,16 @@ class Inputs:
     proof: Proof | None = None
     first_prompt: str | None = None
     """As the model's chat template writes it."""
+    function_places: dict[str, str] = field(default_factory=dict)
+    """Where each of `functions` is among its files, as `path:name`."""
+    packages: list[str] = field(default_factory=list)
+    """The requirements of the user's code, and of the environments' libraries."""
+
+    @property
+    def may_have_images(self) -> bool:
+        """An environment can show one at any turn."""
+        sees = "vision_config" in (self.config or {})
+        return bool(self.data.first_with_images or (self.job.environment and sees))
 
     def take_proof(self, proof: Proof | None) -> None:
         """From here on, the config holds its findings."""
@@ -60,17 +74,15 @@ def read_inputs(job: Job, inventory: Inventory, cache: Path, *, trains: bool = T
     token_counter = _token_counter(inputs, model)
     inputs.data = prepare_data(job, token_counter)
     if token_counter and job.tools.functions:
-        try:
-            token_counter.require_readable_calls()
-        except BadInput as error:
-            raise BadInput(f"{job.model}: {error}") from None
-    if token_counter:
-        inputs.first_prompt = token_counter.render(next(inputs.data.rows.decoded())["messages"])
+        _require_readable_calls(job, token_counter)
     if job.epochs:
         steps = max(1, job.epochs * inputs.data.rows.dataset.rows // job.rollout.prompts_per_step)
         inputs.job = job.model_copy(update={"steps": steps})
     require_images_supported(inputs)
-    _try_functions_here(inputs, inventory)
+    beginnings = _try_functions_here(inputs, inventory)
+    _check_beginnings(inputs, beginnings, token_counter)
+    if token_counter:
+        inputs.first_prompt = _first_prompt(inputs, beginnings, token_counter)
 
     if trains and inputs.config:
         assert model
@@ -90,30 +102,77 @@ def _collect_functions(inputs: Inputs) -> None:
     if isinstance(job.reward, str):
         rewards = [] if job.reward.lower() == "auto" else [job.reward]
     else:
-        rewards = list(job.reward.values())
-    for kind, names in (("reward", rewards), ("tool", job.tools.functions)):
+        rewards = list((job.reward or {}).values())
+    classes = [name for name in job.environments if not library_of(name)]
+    listed = listed_files(job.files)
+    for kind, names in (("reward", rewards), ("tool", job.tools.functions), ("environment", classes)):
         for name in names:
-            file, _ = split_function(name, kind)
+            file, function = split_function(name, kind)
             if file:
-                inputs.functions[name] = function_files(file)
+                place, inputs.functions[name] = with_listed_files(file, listed)
+                inputs.function_places[name] = f"{place}:{function}"
+    if listed and not inputs.functions:
+        raise BadInput(f"{job.files[0]}: no file of code is there to read it. Remove `files` from the job.")
+    libraries = [require_installed(name) for name in job.environments if library_of(name)]
+    inputs.packages = [*map(_checked_requirement, job.packages), *dict.fromkeys(libraries)]
 
 
-def _try_functions_here(inputs: Inputs, inventory: Inventory) -> None:
+def _checked_requirement(text: str) -> str:
+    try:
+        return str(Requirement(text))
+    except InvalidRequirement:
+        raise BadInput(f"packages: pip cannot read {quoted(text)}. Write one such as sympy>=1.12.") from None
+
+
+def _require_readable_calls(job: Job, token_counter: TokenCounter) -> None:
+    try:
+        token_counter.require_readable_calls()
+    except BadInput as error:
+        raise BadInput(f"{job.model}: {error}") from None
+
+
+def _check_beginnings(inputs: Inputs, beginnings: dict[str, Observation], token_counter: TokenCounter | None) -> None:
+    job = inputs.job
+    for source, beginning in beginnings.items():
+        place = f"The environment {job.environment_for(source)}"
+        if any("images" in message for message in beginning.messages):
+            inputs.data.first_with_images = inputs.data.first_with_images or place
+            require_images_supported(inputs)
+        if token_counter and beginning.tools:
+            _require_readable_calls(job, token_counter)
+        try:
+            length = token_counter.count(beginning.messages) if token_counter and beginning.messages else 0
+        except TemplateRefuses as refusal:
+            raise BadInput(f"{place}: the model's chat template refuses its first messages: {refusal}") from None
+        if length > job.rollout.max_prompt_tokens:
+            raise BadInput(f"{place}: its first messages have {length:,} tokens. Raise rollout.max_prompt_tokens.")
+
+
+def _first_prompt(inputs: Inputs, beginnings: dict[str, Observation], token_counter: TokenCounter) -> str | None:
+    row = next(inputs.data.rows.decoded())
+    beginning = beginnings.get(row["data_source"], Observation())
+    messages = beginning.messages or row["messages"]
+    return token_counter.render(messages, **{"tools": beginning.tools} if beginning.tools else {}) if messages else None
+
+
+def _try_functions_here(inputs: Inputs, inventory: Inventory) -> dict[str, Observation]:
     """A failure counts only if the first sampler would meet it too. The preflight tries them on every sampler."""
     node = inventory.samplers[0].members[0].node
     if "reward" in node.skip_checks:
-        return
+        return {}
     is_this_machine = node.is_local and node.runtime == "host"
     has_other_environment = bool(node.setup or (node.env and not is_this_machine))
     rows = inputs.data.rows_to_try
     try:
-        asyncio.run(try_functions(inputs.job, {}, rows, node.env if is_this_machine else None))
+        return asyncio.run(try_functions(inputs.job, {}, rows, node.env if is_this_machine else None))
     except FunctionFails as failure:
         may_have_more = isinstance(failure, LacksSomething) and not _all_here(inventory, "sampler")
-        if not has_other_environment and not may_have_more:
+        may_get_module = isinstance(failure, LacksModule) and bool(inputs.job.packages)
+        if not has_other_environment and not may_have_more and not may_get_module:
             raise
         cause = str(failure).splitlines()[0]
         inputs.deferred.append(f"the reward and the tools, which need something that this machine lacks ({cause})")
+        return {}
 
 
 def require_images_supported(inputs: Inputs) -> None:

@@ -17,7 +17,7 @@ from yeto.plan.engines import context_length, sampler_plan
 from yeto.plan.formats import SMALLEST_FIRST, island_format
 from yeto.plan.inputs import Inputs
 from yeto.plan.memory_fit import divides_ranks, fit, fitted_model, least_offload, shortfall
-from yeto.plan.replicas import replica_shape, require_room
+from yeto.plan.replicas import can_serve_bf16, replica_shape, require_room
 from yeto.plan.vllm_features import routing_notes
 
 
@@ -53,6 +53,39 @@ def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | 
     )
 
 
+def with_bf16_validators(
+    inventory: Inventory, islands: list[IslandSpec], job: Job, config: dict[str, Any] | None
+) -> list[IslandSpec]:
+    if not job.validates or not job.validation.bf16 or any(spec.format == "bf16" for spec in islands):
+        return islands
+    return [
+        spec.model_copy(update={"validates_bf16": can_serve_bf16(island, spec.format, config or {})})
+        if spec.format
+        else spec
+        for island, spec in zip(inventory.islands, islands, strict=True)
+    ]
+
+
+def quantization_notes(spec: Launch) -> list[str]:
+    """What a user must know before trusting a reward curve."""
+    quantized = [format for format in spec.served_formats if format != "bf16"]
+    if not quantized:
+        return []
+    if not spec.job.validates:
+        check = "Add `validation` to score both, or compare with `yeto rl eval`."
+    elif "bf16" in spec.served_formats:
+        check = "Validation scores both."
+    elif any(island.validates_bf16 for island in spec.islands):
+        check = "Validation scores BF16 too, at the start and the end."
+    else:
+        cause = "they fit no sampler's replica on one node" if spec.job.validation.bf16 else "validation.bf16 is off"
+        check = f"Validation does not score those, since {cause}."
+    return [
+        f"Rollouts will be quantized to {' and '.join(quantized)}. Their rewards may differ from those of the BF16 "
+        f"weights that `export` writes. {check}"
+    ]
+
+
 def formats_of(islands: list[IslandSpec], job: Job) -> list[Format]:
     return [
         format for format in SMALLEST_FIRST if format in {*(island.format for island in islands), *job.release.also}
@@ -62,7 +95,7 @@ def formats_of(islands: list[IslandSpec], job: Job) -> list[Format]:
 def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
     """Until the model is counted, what the plan chooses for the trainer is provisional."""
     job = inputs.job
-    islands = plan_islands(inventory, inputs.config)
+    islands = with_bf16_validators(inventory, plan_islands(inventory, inputs.config), job, inputs.config)
     trainer = inventory.trainer
     formats = formats_of(islands, job)
     offload = "none" if job.trainer.offload == "auto" else job.trainer.offload
@@ -97,6 +130,7 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
         inventory=[node.without_secrets() for node in inventory.nodes],
         reader_version=inputs.data.reader_version,
         findings=inputs.proof.findings if inputs.proof else None,
+        mixture=inputs.data.mixture,
         is_rented=bool(inventory.provision),
     )
 
@@ -119,7 +153,7 @@ def plan_workers(
     """Each node's workers."""
     workers: dict[str, list[WorkerPlan]] = {node.name: [] for node in inventory.nodes}
     job = inputs.job
-    images = bool(inputs.data.first_with_images)
+    images = inputs.may_have_images
     for island in inventory.islands:
         format = launch.island(island.name).format
         leader = facts[island.members[0].node.name]

@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 
+from yeto.config.schema import Section
 from yeto.errors import BadInput
 from yeto.exchange.entries import EarlierSettings, Launch
 from yeto.exchange.state import RunState
@@ -9,32 +10,16 @@ from yeto.exchange.state import RunState
 # A replay gives the same weights whatever these are. The journal keeps each step's learning rate, and what its
 # algorithm and its longest answer were.
 _MAY_CHANGE = (
-    *(
-        "steps",
-        "epochs",
-        "reward",
-        "model",
-        "trust_remote_code",
-        "data",
-        "prompts.encoding",
-        "optimizer.lr",
-        "optimizer.schedule",
-        "optimizer.warmup_steps",
-    ),
-    *(
-        "rollout.staleness",
-        "rollout.max_age",
-        "rollout.max_prompt_tokens",
-        "rollout.partial",
-        "rollout.keep_special_tokens",
-        "rollout.reward_",
-    ),
+    *("steps", "epochs", "model", "trust_remote_code", "data", "prompts.encoding"),
+    *("reward", "environment", "files", "packages", "tools.", "rollout.reward_"),
+    *("optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps"),
+    *("rollout.staleness", "rollout.max_age", "rollout.partial", "rollout.keep_special_tokens", "rollout.stop"),
+    *("rollout.max_prompt_tokens", "rollout.max_new_tokens", "rollout.max_turn_tokens", "algorithm."),
     *("trainer.micro_batch_tokens", "trainer.offload", "trainer.reduce_dtype", "trainer.activation_checkpointing"),
     *("trainer.shard_ranks", "trainer.sequence_parallel", "trainer.expert_parallel", "trainer.profile_steps"),
     "trainer.replay_routing",  # it says what samplers store, and the trainer uses whatever a sample has
-    *("algorithm.", "rollout.max_new_tokens"),
     *("release.every", "release.full_every", "release.also", "release.probe_tolerance"),
-    *("checkpoint.every", "checkpoint.keep", "checkpoint.grace_s", "faults.", "validation.", "tools."),
+    *("checkpoint.every", "checkpoint.keep", "checkpoint.best", "checkpoint.grace_s", "faults.", "validation."),
 )
 
 
@@ -45,7 +30,7 @@ def _settings(launch: Launch) -> dict[str, object]:
         "the trainer's grid": launch.grid,
     }
     for key, value in launch.job.model_dump().items():
-        is_section = isinstance(value, dict) and key != "reward"
+        is_section = isinstance(getattr(launch.job, key), Section)
         flat |= {f"{key}.{inner}": setting for inner, setting in value.items()} if is_section else {key: value}
     return flat
 
@@ -56,7 +41,7 @@ def require_resumable(name: str, before: Launch, now: Launch, entered_steps: int
     changes = [
         f"{key} was {old[key]!r} and is now {new[key]!r}"
         for key in new
-        if old[key] != new[key] and not key.startswith(_MAY_CHANGE)
+        if not key.startswith(_MAY_CHANGE) and old[key] != new[key]
     ]
     if now.job.steps < entered_steps:
         changes.append(f"steps is {now.job.steps}, and {entered_steps} are taken")

@@ -61,7 +61,6 @@ class Evaluator:
         report = preflight.reports[node]
         access = preflight.access(node)
         inputs = self.inputs
-        has_images = bool(inputs.data.first_with_images)
         plan = sampler_plan(
             island,
             member,
@@ -69,7 +68,7 @@ class Evaluator:
             self.format,
             inputs.job,
             inputs.config or {},
-            images=has_images,
+            images=inputs.may_have_images,
             trains=False,
         )
         request = EvaluationRequest(

@@ -23,7 +23,7 @@ from yeto.exchange.state import RunState
 from yeto.plan.formats import require_trainable
 from yeto.plan.inputs import Inputs, require_images_supported
 from yeto.plan.origins import find_origin, parse_origin
-from yeto.plan.placement import card_watch, node_identity, plan_launch, plan_workers, shown_worker
+from yeto.plan.placement import card_watch, node_identity, plan_launch, plan_workers, quantization_notes, shown_worker
 from yeto.plan.proving import proof_notes
 from yeto.plan.resuming import earlier_settings, require_resumable, undisturbed_nodes
 from yeto.plan.stored_rows import with_stored_rows
@@ -170,7 +170,8 @@ class Launcher:
         preflight.require_passed()
         require_trainable(self.inputs.job, self.inputs.config or {}, self.inventory)
         require_images_supported(self.inputs)
-        for note in proof_notes(self.inputs.proof, self.inventory):
+        spec = plan_launch(self.inventory, self.inputs)
+        for note in [*proof_notes(self.inputs.proof, self.inventory), *quantization_notes(spec)]:
             self.say(note)
 
     def _upload_data(self, run: Run, before: RunState) -> None:

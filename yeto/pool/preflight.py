@@ -50,10 +50,10 @@ def _samples(report: NodeReport) -> bool:
 
 def _extras(inputs: Inputs, samples: bool) -> tuple[str, ...]:
     """The packages that only this job needs on a node."""
-    extras = []
+    extras = list(inputs.packages) if samples else []
     if samples and not NEED_MATH_VERIFY.isdisjoint(map(str.lower, inputs.data.trials)):
         extras.append(MATH_REQUIREMENT)
-    if inputs.data.first_with_images:
+    if inputs.may_have_images:
         extras.append(IMAGE_REQUIREMENT)
     return tuple(extras)
 
@@ -158,6 +158,8 @@ class Preflight(PoolState):
         fetching = asyncio.Lock()
         functions = {name: Bundle("function", files) for name, files in inputs.functions.items()} if inputs else {}
 
+        places = inputs.function_places if inputs else {}
+
         async def fetch(platform: Platform) -> Bundle | None:
             async with fetching:  # two downloads into one folder would collide
                 return await asyncio.to_thread(wheel_bundle, platform, self.inventory.wheelhouse)
@@ -175,7 +177,7 @@ class Preflight(PoolState):
             folders = [await ship(bundle, report, remote) for bundle in bundles]
             if _samples(report):
                 for name, bundle in functions.items():
-                    report.functions[name] = f"{await ship(bundle, report, remote)}/{Path(name).name}"
+                    report.functions[name] = f"{await ship(bundle, report, remote)}/{places[name]}"
             remote.private_folders = folders
 
         if not self.passed:

@@ -14,6 +14,8 @@ from packaging.version import InvalidVersion, Version
 from yeto.errors import YetoError, last_lines
 
 _UV_MANYLINUX_MINORS = (17, 28, *range(31, 41))
+_NEVER_REPLACED = ("numpy", "torch", "torch-npu", "torchvision", "triton", "vllm", "vllm-ascend")
+"""The vendor's builds. A second numpy would break them too."""
 
 
 class Unresolvable(YetoError):
@@ -63,15 +65,15 @@ def resolve(
     wheels: Path,
     use_index: bool,
 ) -> dict[str, Version]:
-    """The packages that must be added to `installed`, or replaced there. numpy is never replaced."""
+    """The packages that must be added to `installed`, or replaced there. _NEVER_REPLACED stay."""
     present = _valid_versions(installed)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for name, version in present.items():
             _write_empty_wheel(folder, name, version)
         (folder / "wanted.in").write_text("\n".join(requirements))
-        # A second numpy would break the vendor's torch.
-        (folder / "fixed.txt").write_text(f"numpy=={present['numpy']}" if "numpy" in present else "")
+        fixed = [f"{name}=={present[name]}" for name in _NEVER_REPLACED if name in present]
+        (folder / "fixed.txt").write_text("\n".join(fixed))
         # uv keeps the versions in its output file wherever they fit.
         pins = folder / "pins.txt"
         pins.write_text("\n".join(f"{name}=={version}" for name, version in present.items()))

@@ -121,6 +121,8 @@ def _fetch_wheels(requirements: list[str], platform: Platform, folder: Path, may
         if not may_download:
             raise
         versions = attempt(use_index=True)
+        if "torch" in versions:
+            raise Unresolvable("They need torch, which yeto never ships.") from None
         _download(folder, versions, platform)
     wheels = []
     for name, version in versions.items():

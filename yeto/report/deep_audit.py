@@ -16,7 +16,7 @@ from yeto.exchange.releases.manifest import LATEST, Latest, Stream
 from yeto.exchange.run import STREAMS, Run
 from yeto.exchange.samples import Group
 from yeto.exchange.state import RunState
-from yeto.exchange.validations import Findings, findings_key
+from yeto.exchange.validations import Findings, HeldOutAnswers, findings_key
 from yeto.quant.digest import content_digest
 from yeto.store.base import Store
 from yeto.store.file import FileStore
@@ -70,6 +70,11 @@ def harmless_damage(run: Run) -> list[str]:
     """Of what is written again, or passed over. The samples that a replay needs have a check of their own."""
     kinds: dict[str, type[Record]] = {f"{run.folder}/snapshot.json": RunState}
     kinds |= {f"{run.stream(format)}/{LATEST}": Latest for format in STREAMS}
-    for folder, kind in (("heartbeats", Heartbeat), ("logs", LogChunk), ("shards", Group)):
+    for folder, kind in (
+        ("heartbeats", Heartbeat),
+        ("logs", LogChunk),
+        ("shards", Group),
+        ("validation-answers", HeldOutAnswers),
+    ):
         kinds |= {listed.key: kind for listed in run.store.objects(f"{run.folder}/{folder}")}
     return list(_failures(lambda key: read(kinds[key], run.store, key), kinds))

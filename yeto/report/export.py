@@ -1,19 +1,22 @@
 """A run's weights as a checkpoint folder. In a format that the run published, the very files that were served."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from yeto.errors import BadInput, YetoError, some, suggestion
+from yeto.errors import BadInput, YetoError, quoted, some, suggestion
+from yeto.exchange.best import best_step, stored_releases
 from yeto.exchange.journal import Journal
 from yeto.exchange.records import Malformed
 from yeto.exchange.releases.checking import published_manifest
-from yeto.exchange.releases.manifest import Stream
+from yeto.exchange.releases.manifest import MANIFEST, Stream
 from yeto.exchange.releases.mirror import Mirror
-from yeto.exchange.run import STREAMS
+from yeto.exchange.run import STREAMS, Run
+from yeto.exchange.state import RunState
 from yeto.exchange.validations import read_validations
 from yeto.quant.convert import requant
+from yeto.report.gains import Gain, gains
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Export:
     trained_steps: int
     validation: list[dict[str, object]]
     """Of that step, in each format that a sampler served."""
+    gains: list[Gain] = field(default_factory=list)
 
 
 def _kept(stream: Stream, newest: str) -> dict[int, str]:
@@ -42,28 +46,64 @@ def _kept(stream: Stream, newest: str) -> dict[int, str]:
     return kept
 
 
-def export_release(journal: Journal, destination: Path, format: Any, step: int | None) -> Export:
+def _kept_steps(run: Run, state: RunState, format: str) -> dict[int, str]:
+    """The chain behind the newest release, and the full ones that were kept from before it, such as the best."""
+    if format not in state.releases:
+        return {}
+    stream = Stream(run.store, run.stream(format))
+    kept = _kept(stream, state.releases[format].key)
+    for release, step in reversed(stored_releases(run, format).items()):
+        if step < min(kept, default=0) and run.store.size(stream.key(release, MANIFEST)) is not None:
+            kept[step] = release
+    return kept
+
+
+def _chosen_step(run: Run, state: RunState, step: int | str) -> int:
+    if isinstance(step, int) or (step.isascii() and step.isdecimal() and len(step) < 12):
+        return int(step)
+    if step.strip().lower() != "best":
+        raise BadInput(f"--step {quoted(step)}: must be a step's number, or `best`.")
+    best = best_step(run, state.spec)
+    if best is None:
+        raise BadInput(f"The run {run.name} has no validation to choose the best step by. Name a step.")
+    return best
+
+
+def _find_release(run: Run, state: RunState, format: str, step: int | str | None) -> tuple[str, str]:
+    """The format of the stream to read, and the release. What a stream lacks is converted from BF16."""
+    source = format if format in state.releases else "bf16"
+    newest = state.releases.get(source)
+    is_only_base = newest and source not in state.spec.formats and newest.step < state.spec.first_step
+    if not newest or (is_only_base and step is None):
+        others = [name for name in state.releases if name != source]
+        raise BadInput(
+            f"The run {run.name} has no {format} weights yet, only {some(others) or 'its base model'}. BF16 is "
+            "kept at each checkpoint, at a stop and at the end. Wait for one, or give --format."
+        )
+    if step is None:
+        return source, newest.key
+    number = _chosen_step(run, state, step)
+    for candidate in dict.fromkeys([source, "bf16"]):
+        kept = _kept_steps(run, state, candidate)
+        if number in kept:
+            return candidate, kept[number]
+    advice = "" if str(step).isdecimal() else " That step is the best, and checkpoint.best would have kept it."
+    raise BadInput(
+        f"The store has no release of step {number} in {source}, only of {some(_kept_steps(run, state, source), 8)}. "
+        f"Name one of those.{advice}"
+    )
+
+
+def export_release(journal: Journal, destination: Path, format: Any, step: int | str | None) -> Export:
+    """`step` may be `best`."""
     run = journal.run
     state = journal.look_for_gaps()
     if format not in STREAMS:
         raise BadInput(f"There is no format {format!r}. {suggestion(format, STREAMS)}")
-    source = format if format in state.releases else "bf16"
-    if source not in state.releases:
-        raise BadInput(
-            f"The run {run.name} has no {format} weights yet, only {some(state.releases) or 'its base model'}. BF16 is "
-            "kept at each checkpoint, at a stop and at the end. Wait for one, or give --format."
-        )
+    source, release = _find_release(run, state, format, step)
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise BadInput(f"{destination}: is not empty. Name a new or empty folder.")
     stream = Stream(run.store, run.stream(source))
-    release = state.releases[source].key
-    if step is not None:
-        kept = _kept(stream, release)
-        if step not in kept:
-            raise BadInput(
-                f"The store has no release of step {step} in {source}, only of {some(kept, 8)}. Name one of those."
-            )
-        release = kept[step]
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".yeto-export-", dir=destination.parent) as scratch:
         try:
@@ -82,5 +122,12 @@ def export_release(journal: Journal, destination: Path, format: Any, step: int |
     step = copy.manifest.step
     folded = state.spec.job.release.awq is not None
     return Export(
-        format, step, copy.digest, folded, state.spec.grid, state.trained_steps, read_validations(run, [step])
+        format,
+        step,
+        copy.digest,
+        folded,
+        state.spec.grid,
+        state.trained_steps,
+        read_validations(run, [step]),
+        gains(run, state.spec, step, [format]),
     )

@@ -9,6 +9,7 @@ import jinja2
 from yeto.errors import YetoError
 from yeto.exchange.journal import Journal
 from yeto.report.charts import History, figures
+from yeto.report.gains import Gain, gains, score_text
 from yeto.report.recoveries import recoveries
 from yeto.report.samples import Sample, read_samples
 from yeto.report.status import read_status
@@ -23,6 +24,13 @@ def _best_and_worst(journal: Journal) -> list[Sample]:
     return []
 
 
+def _last_gains(journal: Journal) -> tuple[int, list[Gain]]:
+    """Of the last step that was validated."""
+    state = journal.state
+    step = max(state.last_validations.values(), default=state.trained_steps)
+    return step, gains(journal.run, state.spec, step)
+
+
 def render_page(journals: list[Journal]) -> str:
     histories = list(map(History.read, journals))
     runs = [
@@ -33,6 +41,7 @@ def render_page(journals: list[Journal]) -> str:
                 indent=2, include={"job", "inventory", "versions", "yeto_version"}
             ),
             "recoveries": recoveries(history.records),
+            "gains": _last_gains(journal),
             "samples": _best_and_worst(journal),
         }
         for journal, history in zip(journals, histories, strict=True)
@@ -41,4 +50,4 @@ def render_page(journals: list[Journal]) -> str:
     template = jinja2.Environment(autoescape=True).from_string(
         Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     )
-    return template.render(runs=runs, figures=figures(histories), library=library)
+    return template.render(runs=runs, figures=figures(histories), library=library, score_text=score_text)

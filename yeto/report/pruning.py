@@ -3,11 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from yeto.errors import BadInput
+from yeto.exchange.best import protected_releases
 from yeto.exchange.checkpoints import checkpoint_folder, checkpoint_store, folder_id, folder_of
 from yeto.exchange.heartbeats import live_nodes
 from yeto.exchange.journal import DamagedJournal, Journal
 from yeto.exchange.releases.manifest import Stream
-from yeto.exchange.releases.retention import obsolete
+from yeto.exchange.releases.retention import obsolete, without_releases
 from yeto.store.base import Listed
 
 
@@ -28,8 +29,12 @@ def removable(journal: Journal, *, everything: bool) -> list[Listed]:
             raise BadInput(f"The run {run.name} has not ended. Stop it first: yeto rl stop {run.name}")
         return run.store.objects(run.folder)
     state = journal.refresh()
-    streams = ((Stream(run.store, run.stream(format)), newest.key) for format, newest in state.releases.items())
-    return [listed for stream, newest in streams for listed in obsolete(stream, newest, kept=1 if state.end else 2)]
+    objects = []
+    for format, newest in state.releases.items():
+        stream = Stream(run.store, run.stream(format))
+        outdated = obsolete(stream, newest.key, kept=1 if state.end else 2)
+        objects += without_releases(stream, outdated, protected_releases(run, state, format))
+    return objects
 
 
 def mount_of(journal: Journal) -> str | None:

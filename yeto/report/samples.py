@@ -1,17 +1,18 @@
-"""The prompts and answers that a step trained on."""
+"""The prompts and answers that a step trained on, and those of its validation."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from yeto.algorithms.advantages import step_advantages
-from yeto.errors import BadInput
+from yeto.errors import BadInput, some
 from yeto.exchange.entries import GroupPlace
 from yeto.exchange.history import find_step
 from yeto.exchange.journal import Journal
 from yeto.exchange.prompts import StoredRows
-from yeto.exchange.records import Malformed, require_digest
+from yeto.exchange.records import Malformed, require, require_digest
 from yeto.exchange.samples import Group
+from yeto.exchange.validations import HeldOutAnswers, answers_folder
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,27 @@ class Sample:
     tokens: int
     truncated: bool
     extras: dict[str, float]
+    turn_rewards: list[float] = field(default_factory=list)
+
+
+def read_validation_samples(journal: Journal, number: int | None) -> list[dict[str, Any]]:
+    """In every format that was scored. The default step is the last that was validated."""
+    run = journal.run
+    steps = sorted(int(name) for name in run.store.folders(answers_folder(run)) if name.isdecimal())
+    if not steps:
+        raise BadInput(
+            f"The run {run.name} has no held-out answers. Give its job a `validation`, or wait for the first."
+        )
+    if number is not None and number not in steps:
+        raise BadInput(f"The run {run.name} has held-out answers only of step {some(steps, 20)}. Name one of those.")
+    step = steps[-1] if number is None else number
+    keys = [listed.key for listed in run.store.objects(answers_folder(run, step))]
+    with ThreadPoolExecutor(16) as pool:
+        parts = list(pool.map(lambda key: require(HeldOutAnswers, run.store, key), keys))
+    samples = [
+        {"step": step, "format": part.format, **answer.model_dump()} for part in parts for answer in part.answers
+    ]
+    return sorted(samples, key=lambda sample: (sample["row"], sample["format"]))
 
 
 def read_samples(journal: Journal, number: int | None) -> list[Sample]:
@@ -59,14 +81,15 @@ def read_samples(journal: Journal, number: int | None) -> list[Sample]:
             number,
             group.row + 1,
             group.island,
-            rows[group.row].messages,
+            answer.opening or rows[group.row].messages,
             rows[group.row].ground_truth,
             answer.text,
             answer.reward,
             advantage,
-            len(answer.tokens),
+            answer.length,
             answer.truncated,
             answer.extras,
+            answer.turn_rewards,
         )
         for group, advantages in zip(groups, step_advantages(step, groups, state.spec.job_at(number)), strict=True)
         for answer, advantage in zip(group.answers, advantages, strict=True)

@@ -8,6 +8,7 @@ import math
 import re
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -121,11 +122,14 @@ def _parameters(
     stop_tokens: list[int],
     top_p: float = 1.0,
     first_route: int = 0,
+    stop: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Answer i uses `seed + i`."""
     drawing = {"temperature": temperature, "top_p": top_p, "seed": seed}
     routing = {"routed_experts_prompt_start": first_route} if first_route else {}
-    return {"n": n, "max_tokens": max_tokens, "stop_token_ids": stop_tokens, **drawing, **routing}
+    # vLLM looks for the strings in the text that it returns, and one of them may be a special token.
+    strings = {"stop": list(stop), "skip_special_tokens": False} if stop else {}
+    return {"n": n, "max_tokens": max_tokens, "stop_token_ids": stop_tokens, **drawing, **routing, **strings}
 
 
 def _sampling(**sampling: Any) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from yeto.sampler.rollout import RolloutContext
 from yeto.sampler.validation import answer_rows
 from yeto.sampler.worker import engine_session
 from yeto.store.opening import WORKER_PATIENCE, open_store
+from yeto.tasks.environments.sessions import Environments
 from yeto.tasks.rewards import Rewards
 from yeto.tasks.tools import ToolRunner
 
@@ -28,9 +29,12 @@ async def _answer(request: EvaluationRequest, run: EvaluationRun, pool: ReplicaP
     job = request.job
     prompter = Prompter(job, ToolRunner(job, request.functions))
     await prompter.prepare()
-    rewards = Rewards(job, request.functions, patient=True)
+    rewards = Rewards(job, request.functions, patient=True, samplers=request.parts)
+    environments = Environments(job, request.functions, patient=True)
     images = functools.partial(read_image, run)
-    context = RolloutContext(job, request.plan.context, pool, rewards, prompter, images, request.plan.abilities)
+    context = RolloutContext(
+        job, request.plan.context, pool, rewards, prompter, images, request.plan.abilities, environments
+    )
 
     manifest = Manifest(format=request.format, step=0, derived_from=0, blocks="none", files=[])
     await pool.swap_to(LocalRelease("model", manifest, Path(request.model_folder), digest=""))

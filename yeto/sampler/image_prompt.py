@@ -38,10 +38,15 @@ def collapse(tokens: list[int], spans: Sequence[tuple[int, int]], mark: int) -> 
 class ImagePrompt:
     def __init__(self, chat: dict[str, Any], images: Sequence[bytes]) -> None:
         self._urls = list(map(_data_url, images))
-        self._chat = chat | {"messages": _with_images(chat["messages"], self._urls)}
+        self._chat: dict[str, Any] = chat | {"messages": _with_images(chat["messages"], self._urls)}
         self._spans: list[tuple[int, int]] = []
         self.tokens: list[int] = []
         """As the engine made them."""
+
+    async def tokenized(self, engine: EngineClient) -> list[int]:
+        """For their number, before anything is sampled."""
+        tools = {"tools": self._chat["tools"]} if "tools" in self._chat else {}
+        return await engine.tokenize(self._chat["messages"], self._chat["chat_template_kwargs"], **tools)
 
     async def begin(self, engine: EngineClient, **how: Any) -> list[Completion]:
         tokens, pieces = await engine.chat(self._chat, **how)

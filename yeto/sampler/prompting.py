@@ -15,6 +15,7 @@ from yeto.tasks.tool_parsers.learning import PROBE_TOOLS, PROBES, learn_form
 from yeto.tasks.tools import ToolRunner, after_reasoning, as_responses, instructions
 
 Messages = list[dict[str, Any]]
+Schemas = list[dict[str, Any]]
 _EXCHANGE: Messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
 
@@ -40,7 +41,7 @@ class Prompter:
             return None
 
     async def _learn_template(self, engine: EngineClient) -> None:
-        offered = await engine.tokenize(_EXCHANGE[:1], self.options, tools=self._schemas)
+        offered = await engine.tokenize(_EXCHANGE[:1], self.options, tools=self._schemas or PROBE_TOOLS)
         knows_tools = offered != await engine.tokenize(_EXCHANGE[:1], self.options)
         if not knows_tools:
             try:
@@ -50,7 +51,18 @@ class Prompter:
                 self._template_has_system = False
         self._template_knows_tools = knows_tools
 
-    async def _call_form(self, engine: EngineClient) -> CallForm:
+    @property
+    def schemas(self) -> Schemas:
+        """Of the job's tools."""
+        return self._schemas
+
+    async def knows_tools(self, engine: EngineClient) -> bool:
+        async with self._learning:
+            if self._template_knows_tools is None:
+                await self._learn_template(engine)
+        return bool(self._template_knows_tools)
+
+    async def call_form(self, engine: EngineClient) -> CallForm:
         async with self._learning:
             if self._form is None and self._template_knows_tools:
                 how = {"tools": PROBE_TOOLS, "add_generation_prompt": False}
@@ -72,34 +84,41 @@ class Prompter:
     async def calls_in(self, engine: EngineClient, tokens: list[int]) -> list[Call]:
         """Those of one turn. It is decoded afresh, since a completion's text lacks the special tokens."""
         begins_inside = await self.opens_reasoning(engine)
-        form = await self._call_form(engine)
+        form = await self.call_form(engine)
         return form.parse(after_reasoning(await engine.detokenize(tokens), begins_inside=begins_inside))
 
-    async def _offer_tools(self, engine: EngineClient, messages: Messages) -> tuple[Messages, dict[str, Any]]:
+    async def _offer_tools(
+        self, engine: EngineClient, messages: Messages, schemas: Schemas
+    ) -> tuple[Messages, dict[str, Any]]:
         """The messages, and what else the request needs, so that the model learns of the tools."""
-        if not self._schemas:
+        if not schemas:
             return messages, {}
-        async with self._learning:
-            if self._template_knows_tools is None:
-                await self._learn_template(engine)
-        if self._template_knows_tools:
-            return messages, {"tools": self._schemas}
+        if await self.knows_tools(engine):
+            return messages, {"tools": schemas}
         first, *rest = messages
         if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{instructions(self._schemas)}"}, *rest], {}
+            return [first | {"content": f"{first['content']}\n\n{instructions(schemas)}"}, *rest], {}
         if self._template_has_system:
-            return [{"role": "system", "content": instructions(self._schemas)}, *messages], {}
-        return [first | {"content": f"{instructions(self._schemas)}\n\n{first['content']}"}, *rest], {}
+            return [{"role": "system", "content": instructions(schemas)}, *messages], {}
+        return [first | {"content": f"{instructions(schemas)}\n\n{first['content']}"}, *rest], {}
 
-    async def prompt(self, engine: EngineClient, messages: Messages) -> list[int]:
-        messages, tools = await self._offer_tools(engine, messages)
+    async def prompt(self, engine: EngineClient, messages: Messages, more_tools: Schemas | None = None) -> list[int]:
+        """`more_tools` are offered beside the job's."""
+        messages, tools = await self._offer_tools(engine, messages, self._schemas + (more_tools or []))
         return await engine.tokenize(messages, self.options, **tools)
 
-    async def chat(self, engine: EngineClient, messages: Messages) -> dict[str, Any]:
+    async def chat(self, engine: EngineClient, messages: Messages, more_tools: Schemas | None = None) -> dict[str, Any]:
         """The same prompt for the chat route. `tool_choice` keeps the engine from parsing the calls itself."""
-        messages, tools = await self._offer_tools(engine, messages)
+        messages, tools = await self._offer_tools(engine, messages, self._schemas + (more_tools or []))
         options = {"chat_template_kwargs": self.options or None}
         return {"messages": messages, **options, **tools} | ({"tool_choice": "none"} if tools else {})
+
+    async def closing(self, engine: EngineClient, end_tokens: list[int]) -> list[int]:
+        """The token with which the template ends the model's turn. Some templates, such as GLM's, have none."""
+        asked = await engine.tokenize(_EXCHANGE[:1], self.options)
+        answered = await engine.tokenize(_EXCHANGE, self.options, add_generation_prompt=False)
+        earlier_ends = sum(token in end_tokens for token in asked)
+        return [token for token in answered if token in end_tokens][earlier_ends : earlier_ends + 1]
 
     async def tool_turn(
         self, engine: EngineClient, outputs: list[str], last_token: int, names: list[str] | None = None

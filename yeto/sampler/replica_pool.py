@@ -30,6 +30,7 @@ class ReplicaSlot:
     fault: EngineError | None = None
     is_loading: bool = False
     """Whether its engine may be reading the model's files."""
+    stands_aside: bool = False
     pause_s: float | None = None
     """How long it took no request at its last change of weights."""
 
@@ -47,6 +48,7 @@ class ReplicaPool:
         self._changed = asyncio.Condition()
         self._maps_files = maps_files
         self._files_are_changing = False
+        self._cards_are_wanted = False
         self._target: LocalRelease | None = None
         self._waiting: Counter[int] = Counter()
         self._first_served: float | None = None
@@ -135,13 +137,45 @@ class ReplicaPool:
         self._files_are_changing = False
         await self._notify()
 
+    @contextlib.asynccontextmanager
+    async def cards_freed(self) -> AsyncIterator[None]:
+        """No engine runs during this block, and requests wait for its end."""
+        self._cards_are_wanted = True
+        for slot in self._slots:
+            slot.nudged.set()
+        try:
+            async with self._changed:
+                await self._changed.wait_for(lambda: all(slot.stands_aside for slot in self._slots))
+            yield
+        finally:
+            self._cards_are_wanted = False
+            await self._notify()
+
+    async def _stand_aside(self, slot: ReplicaSlot) -> None:
+        slot.serving = None
+        await self._unless_it_fails(slot, asyncio.create_task(self._drain(slot)))
+        await slot.replica.stop()
+        slot.stands_aside = True
+        async with self._changed:
+            self._changed.notify_all()
+            await self._changed.wait_for(lambda: not self._cards_are_wanted)
+        slot.stands_aside = False
+        slot.fault = None
+
     async def run(self) -> None:
-        await asyncio.gather(*map(self._supervise, self._slots))
+        supervisors = [asyncio.create_task(self._supervise(slot)) for slot in self._slots]
+        try:
+            await asyncio.gather(*supervisors)
+        finally:
+            for supervisor in supervisors:  # or one would start its engine again after another has failed
+                supervisor.cancel()
 
     async def _supervise(self, slot: ReplicaSlot) -> None:
         while True:
             await self._next_event(slot)
-            if slot.fault:
+            if self._cards_are_wanted:
+                await self._stand_aside(slot)
+            elif slot.fault:
                 await self._restart_replica(slot)
             elif not slot.replica.process:
                 await self._load(slot)
@@ -149,7 +183,7 @@ class ReplicaPool:
                 await self._swap(slot)
 
     async def _next_event(self, slot: ReplicaSlot) -> None:
-        if not slot.fault and (slot.serving is self._target):
+        if not slot.fault and slot.serving is self._target and not self._cards_are_wanted:
             slot.nudged.clear()
             await self._unless_it_fails(slot, asyncio.create_task(slot.nudged.wait()))
 
@@ -160,9 +194,11 @@ class ReplicaPool:
             watches.append(asyncio.create_task(process.watch(slot.replica.settings.hang_s, slot.busy)))
             if self._head:
                 watches.append(asyncio.create_task(self._head.peer_failure()))
-        done, pending = await asyncio.wait([task, *watches], return_when=asyncio.FIRST_COMPLETED)
-        for unfinished in pending:
-            unfinished.cancel()
+        try:
+            done, _ = await asyncio.wait([task, *watches], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for unfinished in (task, *watches):
+                unfinished.cancel()
         for finished in done:
             result = finished.result()
             if result and finished is not task:

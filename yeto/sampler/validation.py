@@ -7,7 +7,7 @@ from yeto.exchange.entries import Validated, ValidationPart
 from yeto.exchange.journal import Journal
 from yeto.exchange.prompts import StoredRows
 from yeto.exchange.samples import Group
-from yeto.exchange.validations import Findings, add_up, write_findings
+from yeto.exchange.validations import Findings, add_up, held_out_answers, write_answers, write_findings
 from yeto.sampler.rollout import Rollout, RolloutContext, Sampling
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,9 @@ async def validate(journal: Journal, rollout_context: RolloutContext, part: Vali
     dataset = journal.state.spec.held_out
     if dataset:  # a later launch may have taken it away
         numbers = range(part.part, dataset.rows, part.parts)
-        groups = await answer_rows(rollout_context, StoredRows(journal.run, dataset), numbers, release)
+        rows = StoredRows(journal.run, dataset)
+        groups = await answer_rows(rollout_context, rows, numbers, release)
+        answers = await asyncio.to_thread(held_out_answers, rows, [group for _, group in groups])
+        await asyncio.to_thread(write_answers, journal.run, part, answers)
         await asyncio.to_thread(write_findings, journal.run, Findings(part=part, release=release, sums=add_up(groups)))
     await asyncio.to_thread(journal.append, lambda _: Validated(part=part))

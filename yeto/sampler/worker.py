@@ -10,10 +10,10 @@ import aiohttp
 
 from yeto.exchange.assignment import WorkerContext, island_folder
 from yeto.exchange.entries import Grant
-from yeto.exchange.prompts import StoredRows, read_image
+from yeto.exchange.prompts import StoredRows, read_image, write_image
 from yeto.exchange.releases.manifest import Stream
 from yeto.exchange.releases.patching import PatchingMirror
-from yeto.exchange.samples import Group
+from yeto.exchange.samples import CallCounts, Group
 from yeto.exchange.state import shard_name
 from yeto.sampler.multi_node import Head, follow_head
 from yeto.sampler.process import CannotStart, engine_link
@@ -22,6 +22,7 @@ from yeto.sampler.replica import ProbeMissed, Replica, Settings
 from yeto.sampler.replica_pool import ReplicaPool
 from yeto.sampler.rollout import Rollout, RolloutContext, Sampling
 from yeto.sampler.weight_updater import WeightUpdater
+from yeto.tasks.environments.sessions import Environments
 from yeto.tasks.rewards import Rewards
 from yeto.tasks.tools import ToolRunner
 
@@ -58,10 +59,12 @@ class Sampler:
             self.job,
             context.plan.context,
             self.replica_pool,
-            Rewards(self.job, places, patient=True),
+            Rewards(self.job, places, patient=True, samplers=len(self.journal.state.samplers()) or 1),
             Prompter(self.job, ToolRunner(self.job, places)),
             functools.partial(read_image, self.journal.run),
             abilities,
+            Environments(self.job, places, patient=True),
+            functools.partial(write_image, self.journal.run),
         )
         self.weight_updater = WeightUpdater(context, self.island.format, mirror, self.rollout_context, head)
         self.appending = asyncio.Lock()
@@ -89,10 +92,15 @@ class Sampler:
                 task.result()
 
     def _waiting_for(self, has_release: bool) -> str | None:
+        if self.weight_updater.validates_bf16:
+            return "the validation of the BF16 weights"
         if self.replica_pool.waiting_for:
             return self.replica_pool.waiting_for
         if self.rollout_context.rewards.outage:
             return f"the reward, which raises {self.rollout_context.rewards.outage[:200]}"
+        environments = self.rollout_context.environments
+        if environments and environments.outage:
+            return f"the environment, which raises {environments.outage[:200]}"
         if self.in_flight or self.weight_updater.is_validating:
             return None
         return "grants" if has_release else "the first release"
@@ -148,6 +156,14 @@ class Sampler:
             log.warning("dropping %s", group.dropped)
         return group
 
+    def _take_call_counts(self) -> dict[str, CallCounts]:
+        context = self.rollout_context
+        meters = {"reward": context.rewards.pool.meter, "tools": context.prompter.tool_runner.pool.meter}
+        if context.environments:
+            meters["environment"] = context.environments.meter
+        counts = {kind: meter.take() for kind, meter in meters.items()}
+        return {kind: count for kind, count in counts.items() if count.calls}
+
     async def _append(self, group: Group) -> None:
         """One at a time, since the trainer stops reading at a gap."""
         async with self.appending:
@@ -159,6 +175,7 @@ class Sampler:
                 "island": self.island.name,
                 "release_s": self.weight_updater.release_s,
                 "pause_s": max(self.replica_pool.pauses_s, default=None),
+                "calls": self._take_call_counts() if group.answers else {},  # no step reads a dropped group
             }
             signed = group.model_copy(update=signature)
             await asyncio.to_thread(self.journal.run.store.put, key, signed.encode())

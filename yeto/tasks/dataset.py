@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from yeto.config.job import Prompts
+from yeto.config.job import DATASET_PREFIX, Prompts
 from yeto.config.schema import matching_paths
 from yeto.errors import BadInput, quoted, some
 from yeto.exchange.prompts import IMAGE_MARK, ImageSpool
 from yeto.tasks.files import PROMPT_COLUMNS, kind_of, read_records
+from yeto.tasks.hub_datasets import dataset_files, repository_of
 from yeto.tasks.images import BadRow, read_images
 from yeto.tasks.messages import Message, parse_cell, read_messages
 
@@ -39,11 +40,16 @@ def data_files(names: str | Sequence[str]) -> list[Path]:
 
 
 class RowReader:
-    """`needs_truth` says for a data source whether its rows must have an answer."""
+    """`needs_truth` says whether a data source's rows must have an answer, and `plays` if it has an environment."""
 
     def __init__(
-        self, settings: Prompts, spool: ImageSpool, needs_truth: Callable[[str], bool] = lambda _: True
+        self,
+        settings: Prompts,
+        spool: ImageSpool,
+        needs_truth: Callable[[str], bool] = lambda _: True,
+        plays: Callable[[str], object] | None = None,
     ) -> None:
+        self._plays = plays
         self._system = settings.system
         self._encoding = settings.encoding
         self._spool = spool
@@ -56,17 +62,34 @@ class RowReader:
         self.warnings: dict[str, str] = {}
         """What the user should know, each with the place where it was first met."""
 
-    def read(self, path: Path) -> Iterator[tuple[str, RowFields]]:
-        """Each row with its place. One without a `data_source` gets the file's name, without its ending."""
+    def read_named(self, names: str | Sequence[str], *, held_out: bool) -> Iterator[tuple[str, RowFields]]:
+        """Of files, globs and datasets on the hub. A dataset's name is its rows' `data_source`."""
+        for name in [names] if isinstance(names, str) else names:
+            is_dataset = name.startswith(DATASET_PREFIX)
+            for path in dataset_files(name, held_out=held_out) if is_dataset else data_files(name):
+                yield from self.read(path, repository_of(name) if is_dataset else None)
+
+    def read_made(self, records: list[dict[str, Any]], source: str, maker: str) -> Iterator[tuple[str, RowFields]]:
+        """Those that an environment's library has made. The job's names for columns are not theirs."""
+        reader = RowReader(Prompts(system=self._system), self._spool, self._needs_truth, self._plays)
+        for number, record in enumerate(records, 1):
+            yield f"{maker}: task {number}", reader._placed_row(record, source, Path(), f"{maker}: task {number}")
+
+    def _placed_row(self, record: Any, source: str, path: Path, place: str) -> RowFields:
+        try:
+            return self._row(record, source, path, place)
+        except BadRow as cause:
+            raise BadInput(f"{place}: {cause}") from None
+
+    def read(self, path: Path, source: str | None = None) -> Iterator[tuple[str, RowFields]]:
+        """Each row with its place. One without a `data_source` gets `source`, or the file's name without its ending."""
         has_rows = False
-        source = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+        source = source or (Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem)
         is_table = kind_of(path) in (".csv", ".tsv", ".xlsx")
-        for place, record in read_records(path, self._prompt_columns, self._answer_column, self._encoding):
-            try:
-                row = self._row(record, source, path, place)
-            except BadRow as cause:
-                raise BadInput(f"{place}: {cause}") from None
-            if is_table and _TOTALS.fullmatch(row["messages"][-1]["content"]):
+        records = read_records(path, self._prompt_columns, self._answer_column, self._encoding, not self._plays)
+        for place, record in records:
+            row = self._placed_row(record, source, path, place)
+            if is_table and row["messages"] and _TOTALS.fullmatch(row["messages"][-1]["content"]):
                 self.warnings.setdefault("a row of totals is no prompt, and is left out", place)
                 continue
             yield place, row
@@ -80,11 +103,29 @@ class RowReader:
         names = self._names
         cells = _cells(record, (*self._prompt_columns, *self._known))
         prompt_column = self._prompt_columns[0] if self._prompt_columns[0] in cells else self._prompt_columns[-1]
-        if prompt_column not in cells:
-            raise _missing(" or ".join(f"`{name}`" for name in self._prompt_columns), "prompt", record)
         source = str(cells.get(names.get("data_source", "data_source"), source))
-        truth = self._truth(cells, record, source, place)
-        messages = _storable(read_messages(cells[prompt_column]))
+        plays = bool(self._plays and self._plays(source))
+        if prompt_column not in cells and not plays:
+            raise _missing(" or ".join(f"`{name}`" for name in self._prompt_columns), "prompt", record)
+        truth = self._truth(cells, record, source, place, plays)
+        messages = self._messages(cells[prompt_column], cells, place) if prompt_column in cells else []
+        row = {"messages": messages, "ground_truth": _storable(truth), "data_source": _storable(source)}
+
+        has_others = len(cells) > (prompt_column in cells) + (self._answer_column in cells)
+        others = self._other_columns(record, prompt_column, place) if has_others else {}
+        if plays:
+            others |= self._as_written(record, prompt_column, row)
+        if others or "extra_info" in cells:
+            row["extra_info"] = others | (_storable(_mapping(cells, "extra_info")) if "extra_info" in cells else {})
+        images = cells.get(names.get("images", "images"))
+        if images:
+            row["images"] = [self._spool.add(image) for image in read_images(images, path.parent)]
+            if messages:
+                _place_images(messages, len(row["images"]))
+        return row
+
+    def _messages(self, prompt: Any, cells: dict[str, Any], place: str) -> list[Message]:
+        messages: list[Message] = _storable(read_messages(prompt))
         system = cells.get("system", self._system)
         if system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": _storable(str(system))})
@@ -92,20 +133,19 @@ class RowReader:
             self.warnings.setdefault(
                 "a prompt ends with the assistant's turn, and the model will answer after it", place
             )
-        row = {"messages": messages, "ground_truth": _storable(truth), "data_source": _storable(source)}
+        return messages
 
-        others = (
-            self._other_columns(record, prompt_column, place) if len(cells) > 1 + (self._answer_column in cells) else {}
-        )
-        if others or "extra_info" in cells:
-            row["extra_info"] = others | (_storable(_mapping(cells, "extra_info")) if "extra_info" in cells else {})
-        images = cells.get(names.get("images", "images"))
-        if images:
-            row["images"] = [self._spool.add(image) for image in read_images(images, path.parent)]
-            _place_images(messages, len(row["images"]))
-        return row
+    def _as_written(self, record: dict[str, Any], prompt_column: str, row: RowFields) -> dict[str, Any]:
+        """An environment gets every column. The row holds these under another name, or in another form."""
+        held = {"prompt": row["messages"], "answer": row["ground_truth"]}
+        columns = (prompt_column, self._answer_column, "reward_model", "system")
+        return {
+            key.strip(): _storable(value)
+            for key, value in record.items()
+            if key.strip().lower() in columns and value is not None and held.get(key.strip()) != value
+        }
 
-    def _truth(self, cells: dict[str, Any], record: dict[str, Any], source: str, place: str) -> Any:
+    def _truth(self, cells: dict[str, Any], record: dict[str, Any], source: str, place: str, plays: bool) -> Any:
         truth = cells.get(self._answer_column)
         is_named = "answer" in self._names
         if "reward_model" in cells and not is_named:
@@ -115,7 +155,8 @@ class RowReader:
         if is_named or self._needs_truth(source):
             wanted = f"`{self._answer_column}`" if is_named else "`answer` or `reward_model.ground_truth`"
             raise _missing(wanted, "answer", record)
-        self.warnings.setdefault("a row has no answer, so its reward gets the truth None", place)
+        if not plays:
+            self.warnings.setdefault("a row has no answer, so its reward gets the truth None", place)
         return None
 
     def _other_columns(self, record: dict[str, Any], prompt_column: str, place: str) -> dict[str, Any]:

@@ -30,9 +30,10 @@ def read_records(
     prompt_columns: Sequence[str] = PROMPT_COLUMNS,
     answer_column: str = "answer",
     encoding: str | None = None,
+    needs_prompt: bool = True,
 ) -> Records:
     """A table's header is found by its columns. Without an `encoding`, text is UTF-8, 16 or 32."""
-    header = Header(prompt_columns, answer_column)
+    header = Header(prompt_columns, answer_column, needs_prompt)
     lines = functools.partial(_lines, path, encoding)
     readers: dict[str, Callable[[], Records]] = {
         ".jsonl": lambda: _json_lines(path, lines()),

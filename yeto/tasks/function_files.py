@@ -1,18 +1,27 @@
 """A reward's or a tool's name, and the files that must travel with it."""
 
 import ast
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from yeto.errors import BadInput, quoted, suggestion
+from yeto.config.schema import matching_paths
+from yeto.errors import BadInput, quoted, some, suggestion
 from yeto.tasks.built_in import BUILT_IN
 from yeto.user_code import file_of
 
 MAX_FILE_BYTES = 4 << 20
+MAX_LISTED_BYTES = 256 << 20
 
 
 def split_function(name: str, kind: str = "reward") -> tuple[Path | None, str]:
     """Check a reward's or a tool's name. Returns its file, if it is in one, and the function's own name."""
     if ":" not in name:
+        if kind == "environment":
+            raise BadInput(
+                f"The environment {quoted(name)} is not `file.py:Class`, `verifiers:NAME` or `reasoning_gym:NAME`. "
+                "Write one of those."
+            )
         if kind == "tool" or name.lower() not in BUILT_IN:
             hint = f"Write {name}:FUNCTION." if name.endswith(".py") or kind == "tool" else suggestion(name, BUILT_IN)
             raise BadInput(f"The {kind} {quoted(name)} is not built in, and not `file.py:function`. {hint}")
@@ -43,6 +52,31 @@ def function_files(file: Path) -> dict[str, bytes]:
             elif package_dir.is_dir():
                 queue.extend(sorted(package_dir.rglob("*.py")))
     return contents
+
+
+def listed_files(names: Sequence[str]) -> dict[Path, bytes]:
+    """What the job's `files` names: files, folders and globs."""
+    paths: list[Path] = []
+    for name in names:
+        matches = [Path(name)] if Path(name).exists() else list(map(Path, matching_paths(name)))
+        if not matches:
+            raise BadInput(f"{name}: there is no such file. Correct `files`; it is relative to the job file.")
+        for match in matches:
+            paths += sorted(match.rglob("*")) if match.is_dir() else [match]
+    paths = [path for path in paths if path.is_file() and "__pycache__" not in path.parts]
+    if sum(path.stat().st_size for path in paths) > MAX_LISTED_BYTES:
+        raise BadInput(
+            f"{some(names)}: `files` is larger than the limit of {MAX_LISTED_BYTES >> 20} MiB. "
+            "Put large files on a folder that the nodes have mounted."
+        )
+    return {path: path.read_bytes() for path in paths}
+
+
+def with_listed_files(file: Path, listed: Mapping[Path, bytes]) -> tuple[str, dict[str, bytes]]:
+    """All that travels with `file`, which keeps its place among the rest. Returns that place too."""
+    contents = {**listed, **{file.parent / name: source for name, source in function_files(file).items()}}
+    root = os.path.commonpath([path.parent for path in contents])
+    return str(file.relative_to(root)), {str(path.relative_to(root)): content for path, content in contents.items()}
 
 
 def _imported(path: Path, source: bytes) -> set[str]:

@@ -1,20 +1,21 @@
 """A process that calls rewards and tools: a numbered JSON request in, and a JSON reply with the same number out."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import json
 import math
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO, cast
 
 from yeto.processes import die_with_parent
 from yeto.tasks.built_in import BUILT_IN
 from yeto.tasks.memory_limit import limit_own_memory
-from yeto.user_code import file_of, load_object
+from yeto.user_code import enter_code_folder, file_of, load_object
 
 _MAX_EXTRAS = 64
 _YETO_FOLDER = f"{Path(__file__).parents[1]}/"
@@ -27,18 +28,18 @@ def _awaited(result: Any) -> Any:
     return _loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 
-def _number(value: Any) -> float | None:
+def finite_number(value: Any) -> float | None:
     try:
         return float(value) if hasattr(value, "__float__") and math.isfinite(value) and abs(value) <= 1e30 else None
     except (TypeError, ValueError, OverflowError):
         return None
 
 
-class _BadResult(TypeError):
-    pass
+class BadResult(TypeError):
+    """The user's code returned something that it must not."""
 
 
-def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """A function takes only the arguments that it names."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -53,28 +54,32 @@ def takes_groups(function: Callable[..., Any], arguments: dict[str, Any]) -> boo
 
 
 def score_group(function: Callable[..., Any], arguments: dict[str, Any]) -> list[dict[str, float]]:
-    results = _call(function, arguments)
+    results = call(function, arguments)
     count = len(arguments["solution_strs"])
     if isinstance(results, str | dict) or not hasattr(results, "__len__") or len(results) != count:
-        raise _BadResult(f"it returned {repr(results)[:80]}, and must return a list of {count} scores")
+        raise BadResult(f"it returned {repr(results)[:80]}, and must return a list of {count} scores")
     return [_scores_in(result) for result in results]
 
 
 def score(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, float]:
-    return _scores_in(_call(function, arguments))
+    return _scores_in(call(function, arguments))
 
 
 def _scores_in(result: Any) -> dict[str, float]:
     returned = result if isinstance(result, dict) else {"score": result}
-    total = _number(returned.get("score"))
+    total = finite_number(returned.get("score"))
     if total is None:
-        raise _BadResult(f"it returned {repr(result)[:80]}, and must return a finite number, or a dict with `score`")
-    extras: dict[str, float] = {}
+        raise BadResult(f"it returned {repr(result)[:80]}, and must return a finite number, or a dict with `score`")
+    return numbers_in(returned) | {"score": total}
+
+
+def numbers_in(returned: dict[Any, Any]) -> dict[str, float]:
+    numbers: dict[str, float] = {}
     for key, value in returned.items():
-        number = _number(value)
-        if number is not None and len(extras) < _MAX_EXTRAS:
-            extras[str(key)[:64]] = number
-    return extras | {"score": total}
+        number = finite_number(value)
+        if number is not None and len(numbers) < _MAX_EXTRAS:
+            numbers[str(key)[:64]] = number
+    return numbers
 
 
 def _is_row(parameter: inspect.Parameter) -> bool:
@@ -112,18 +117,30 @@ def describe(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[st
 
 
 def use(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
-    from pydantic import ValidationError, validate_call
+    from pydantic import validate_call
+
+    with explaining_arguments():
+        return as_text(_awaited(validate_call(function)(**arguments)))
+
+
+@contextlib.contextmanager
+def explaining_arguments() -> Iterator[None]:
+    """In few words, since the model reads them."""
+    from pydantic import ValidationError
 
     try:
-        result = _awaited(validate_call(function)(**arguments))
+        yield
     except ValidationError as failure:
         raise TypeError(
             "; ".join(f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in failure.errors())
         ) from None
+
+
+def as_text(result: Any) -> str:
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 
-def _failure(error: BaseException, name: str) -> dict[str, Any]:
+def failure_reply(error: BaseException, name: str) -> dict[str, Any]:
     """Describe an exception by the frames that lie in the user's folder."""
     file = file_of(name)
     frames = [
@@ -132,15 +149,15 @@ def _failure(error: BaseException, name: str) -> dict[str, Any]:
         if file and frame.filename.startswith(f"{file.parent}/") and not frame.filename.startswith(_YETO_FOLDER)
     ]
     return {
-        "error": f"{'TypeError' if isinstance(error, _BadResult) else type(error).__name__}: {error}"[:1000],
-        "was_raised": not isinstance(error, _BadResult | MemoryError),
+        "error": f"{'TypeError' if isinstance(error, BadResult) else type(error).__name__}: {error}"[:1000],
+        "was_raised": not isinstance(error, BadResult | MemoryError),
         "place": f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else "",
         "traceback": "".join(traceback.format_list(frames[-5:])),
         "lacks_module": isinstance(error, ModuleNotFoundError),
     }
 
 
-def _take_pipes() -> tuple[TextIO, TextIO]:
+def take_pipes() -> tuple[TextIO, TextIO]:
     """Move the requests and replies off stdin and stdout, where users' code could read or write them."""
     requests = os.fdopen(os.dup(0))
     replies = os.fdopen(os.dup(1), "w")
@@ -165,11 +182,12 @@ def _exit_status(error: BaseException) -> int:
 
 def main() -> None:
     die_with_parent()
+    enter_code_folder()
     memory_gib = limit_own_memory()
     worker_pid = os.getpid()
-    requests, replies = _take_pipes()
+    requests, replies = take_pipes()
     actions: dict[str, Callable[..., Any]] = {
-        action.__name__: action for action in (score, score_group, takes_groups, describe, use, use_with_row)
+        action.__name__: action for action in (call, score, score_group, takes_groups, describe, use, use_with_row)
     }
     for line in requests:
         number, action, name, arguments = json.loads(line)
@@ -177,7 +195,7 @@ def main() -> None:
         try:
             reply = {"result": actions[action](load_object(name, BUILT_IN), arguments)}
         except (Exception, SystemExit) as error:
-            reply = _failure(error, name)
+            reply = failure_reply(error, name)
             if isinstance(error, MemoryError) and memory_gib:
                 reply["error"] = f"MemoryError: it needs more than rollout.reward_memory_gib, {memory_gib:.3g}"
             status = _exit_status(error)

@@ -1,7 +1,6 @@
 """Which prompts are too long, by the model's own template and tokenizer, without transformers."""
 
 import json
-import re
 import time
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,9 @@ import jinja2.sandbox
 import tokenizers
 
 from yeto.errors import BadInput
-from yeto.exchange.prompts import IMAGE_MARK
 from yeto.quant.checkpoint import read_json_object
 from yeto.tasks.messages import Message, for_template
-from yeto.tasks.special_tokens import special_tokens
+from yeto.tasks.special_tokens import special_pattern
 from yeto.tasks.tool_parsers.learning import PROBE_TOOLS, PROBES, learn_form
 
 _SLACK = 8
@@ -65,8 +63,7 @@ class TokenCounter:
             name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()
         }
         self._variables |= {"add_generation_prompt": True, **options}
-        special = [re.escape(token) for token in special_tokens(folder) if token != IMAGE_MARK]
-        self._special = re.compile("|".join(special) or "(?!)")
+        self._special = special_pattern(folder)
         self._limit = limit
         self._in_parts = in_parts
         self._frames: dict[tuple[str, ...], int] = {}

@@ -3,19 +3,22 @@
 import functools
 import heapq
 import itertools
+import json
 import random
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from yeto.config.job import Job
+from yeto.config.job import Job, library_of
 from yeto.errors import BadInput, quoted, some
+from yeto.exchange.entries import SourceShare
 from yeto.exchange.prompts import EncodedRows, ImageSpool, Row
 from yeto.tasks.built_in import BUILT_IN, truth_problem
-from yeto.tasks.dataset import READER_VERSION, RowFields, RowReader, data_files
+from yeto.tasks.dataset import READER_VERSION, RowFields, RowReader
+from yeto.tasks.environments.libraries import library_rows
 from yeto.tasks.lengths import TemplateRefuses, TokenCounter
-from yeto.tasks.rewards import reward_for, selection
+from yeto.tasks.rewards import has_reward, reward_for, selection
 
 COPIES = "copies of held-out prompts"
 _MOST_TRIALS = 32
@@ -30,11 +33,12 @@ class Data:
     left_out: Counter[str] = field(default_factory=Counter)
     """By the reason."""
     trials: dict[str, Row] = field(default_factory=dict)
-    """The first row for each reward."""
+    """The first row for each reward, and for each environment."""
     first_with_images: str | None = None
     first_of_sources: dict[str, Row] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     reader_version: int = READER_VERSION
+    mixture: list[SourceShare] = field(default_factory=list)
 
     @property
     def rows_to_try(self) -> list[Row]:
@@ -49,14 +53,14 @@ def prepare_data(job: Job, token_counter: TokenCounter | None) -> Data:
     hold_out = job.validation.hold_out
     held: list[tuple[float, int, RowFields]] = []
     trained_prompts = array("q")  # hashes, since there may be millions
-    for number, row in enumerate(_usable(job, job.data, token_counter, data, "")):
+    for number, row in enumerate(_usable(job, job.data or (), token_counter, data, "")):
         if len(held) < hold_out:
             heapq.heappush(held, (chance.random(), number, row))
             continue
         trained = heapq.heappushpop(held, (chance.random(), number, row))[2] if hold_out else row
         data.rows.add(trained)
         if job.validates:
-            trained_prompts.append(hash(_prompt_of(trained)))
+            trained_prompts.append(hash(_task_of(job, trained)))
 
     if data.held_out:
         held_rows: Iterable[RowFields] = [row for _, _, row in sorted(held, key=lambda entry: entry[1])]
@@ -65,7 +69,7 @@ def prepare_data(job: Job, token_counter: TokenCounter | None) -> Data:
         held_prompts = set()
         for row in held_rows:
             data.held_out.add(row)
-            held_prompts.add(_prompt_of(row))
+            held_prompts.add(_task_of(job, row))
         hashes = set(map(hash, held_prompts))
         copies = sum(prompt in hashes for prompt in trained_prompts)
         if copies and job.validation.data:
@@ -73,20 +77,50 @@ def prepare_data(job: Job, token_counter: TokenCounter | None) -> Data:
                 f"{copies:,} training rows have a prompt of validation.data, which flatters its scores."
             )
         elif copies:
-            _leave_out_copies(data, held_prompts)
+            _leave_out_copies(job, data, held_prompts)
     if not data.rows.dataset.rows:
-        raise BadInput(f"{some(data_files(job.data))}: validation.hold_out takes all {len(held):,} rows. Lower it.")
+        raise BadInput(f"{_named(job, job.data)}: validation.hold_out takes all {len(held):,} rows. Lower it.")
+    if job.prompts.weights:
+        _sort_by_source(job, data)
     return data
 
 
-def _prompt_of(row: RowFields) -> tuple[str, ...]:
-    return (*(message["content"] for message in row["messages"]), *row.get("images", ()))
+def _named(job: Job, names: str | Sequence[str] | None) -> str:
+    return names if isinstance(names, str) else some(names or job.environments)
 
 
-def _leave_out_copies(data: Data, held_prompts: set[tuple[str, ...]]) -> None:
+def _sort_by_source(job: Job, data: Data) -> None:
+    weights = job.prompts.weights
+    by_source: dict[str, EncodedRows] = defaultdict(EncodedRows)
+    for row in data.rows.decoded():
+        by_source[row["data_source"]].add(row)
+    for source in sorted(by_source.keys() ^ weights.keys()):
+        problem = (
+            f"no row to train on has the data_source {quoted(source)}"
+            if source in weights
+            else f"has none for {quoted(source)}"
+        )
+        raise BadInput(f"prompts.weights: {problem}. Give a weight to each of {some(by_source, 12)}, and to no other.")
+    data.rows = EncodedRows()
+    for source, rows in by_source.items():
+        for row in rows.decoded():
+            data.rows.add(row)
+        data.mixture.append(SourceShare(source=source, rows=rows.count, weight=weights[source]))
+
+
+def _task_of(job: Job, row: RowFields) -> tuple[str, ...]:
+    """Its prompt. A game's rows may all have one prompt, so there the other columns count too."""
+    prompt = (*(message["content"] for message in row["messages"]), *row.get("images", ()))
+    environment = job.environment and job.environment_for(row["data_source"])
+    if not environment or library_of(environment) == "reasoning_gym":
+        return prompt
+    return (*prompt, json.dumps([row["ground_truth"], row.get("extra_info")], default=str))
+
+
+def _leave_out_copies(job: Job, data: Data, held_prompts: set[tuple[str, ...]]) -> None:
     kept = EncodedRows()
     for row in data.rows.decoded():
-        if _prompt_of(row) in held_prompts:
+        if _task_of(job, row) in held_prompts:
             data.left_out[COPIES] += 1
         else:
             kept.add(row)
@@ -95,36 +129,54 @@ def _leave_out_copies(data: Data, held_prompts: set[tuple[str, ...]]) -> None:
 
 def _built_in_for(job: Job, source: str) -> str | None:
     """None for a user's reward. A source that selects none is refused later."""
-    table = selection(job)
-    name = (table.get(source, "") if table else str(job.reward)).lower()
+    name = reward_for(job, source).lower() if has_reward(job, source) else None
     return name if name in BUILT_IN else None
 
 
 def _note_source(job: Job, data: Data, place: str, row: RowFields) -> None:
     source = row["data_source"]
-    table = selection(job)
-    if table and source not in table:
+    environment = job.environment_for(source)
+    if not environment and not has_reward(job, source):
+        known = [*(selection(job) or ()), *(job.environment or ())]
         raise BadInput(
-            f"{place}: the data_source {quoted(source)} selects no reward; {some(table, 8)} do. "
+            f"{place}: the data_source {quoted(source)} selects no reward; {some(known, 8)} do. "
             "Name one reward for all rows, or add this source under `reward`."
         )
     first = Row.model_validate(row)
-    data.trials.setdefault(reward_for(job, source), first)
+    reward = reward_for(job, source) if has_reward(job, source) else None
+    for function in filter(None, [reward, environment]):
+        data.trials.setdefault(function, first)
     if len(data.first_of_sources) < _MOST_TRIALS:
         data.first_of_sources.setdefault(source, first)
+
+
+def _library_rows(job: Job, reader: RowReader, given_sources: set[str]) -> Iterator[tuple[str, RowFields]]:
+    """Of each library's environment that the job's data has given no row."""
+    environments = job.environment or {}
+    if isinstance(environments, str):
+        environments = {} if given_sources else {environments.partition(":")[2]: environments}
+    for source, environment in environments.items():
+        if library_of(environment) and source not in given_sources:
+            yield from reader.read_made(library_rows(job, source), source, environment)
 
 
 def _usable(
     job: Job, names: str | Sequence[str], token_counter: TokenCounter | None, data: Data, label: str
 ) -> Iterator[RowFields]:
     built_in_for = functools.cache(functools.partial(_built_in_for, job))
-    reader = RowReader(job.prompts, data.images, lambda source: built_in_for(source) is not None)
-    sources = set()
+    reader = RowReader(
+        job.prompts,
+        data.images,
+        lambda source: built_in_for(source) is not None,
+        job.environment_for if job.environment else None,
+    )
+    sources: set[str] = set()
     any_usable = False
     bad_truths: list[str] = []
     too_long = f"{label}longer than rollout.max_prompt_tokens, {job.rollout.max_prompt_tokens}"
-    files = data_files(names)
-    for place, row in itertools.chain.from_iterable(map(reader.read, files)):
+    is_held_out = bool(label)
+    made_rows = () if is_held_out else _library_rows(job, reader, sources)
+    for place, row in itertools.chain(reader.read_named(names, held_out=is_held_out), made_rows):
         source = row["data_source"]
         if source not in sources:
             _note_source(job, data, place, row)
@@ -136,7 +188,7 @@ def _usable(
         if "images" in row:
             data.first_with_images = data.first_with_images or place
         try:
-            if token_counter and token_counter.is_too_long(row["messages"]):
+            if token_counter and row["messages"] and token_counter.is_too_long(row["messages"]):
                 data.left_out[too_long] += 1
                 continue
         except TemplateRefuses as refusal:
@@ -154,4 +206,4 @@ def _usable(
         fix = "Write each as a plain number, such as 3.5 or -7, or use a reward of your own."
         raise BadInput("\n".join([*bad_truths[:_ROWS_NAMED], *more, fix]))
     if not any_usable:
-        raise BadInput(f"{some(files)}: every prompt is {too_long.removeprefix(label)}. Raise that.")
+        raise BadInput(f"{_named(job, names)}: every prompt is {too_long.removeprefix(label)}. Raise that.")

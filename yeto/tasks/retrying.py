@@ -21,9 +21,13 @@ _LONGEST_WAIT_S = 5
 
 
 class Retrier:
-    """For one reward."""
+    """For one reward, or one environment."""
 
-    def __init__(self, outage_s: float, known_good: Callable[[], Awaitable[Any]]) -> None:
+    def __init__(
+        self, outage_s: float, known_good: Callable[[], Awaitable[Any]], *, what: str = "reward", tries: int = TRIES
+    ) -> None:
+        self._what = what
+        self._tries = tries
         self._outage_s = outage_s
         self._known_good = known_good
         self._last_success = 0.0
@@ -40,7 +44,7 @@ class Retrier:
                 result = await attempt()
             except CallFailed as failure:
                 failures += 1
-                if not failure.was_raised or failures == TRIES:
+                if not failure.was_raised or failures == self._tries:
                     raise
                 failed_at = time.monotonic()
                 await asyncio.sleep(_FIRST_WAIT_S * 2 ** (failures - 1) * random.uniform(0.5, 1.5))
@@ -71,6 +75,6 @@ class Retrier:
         self.outage = failure.error
         if seconds > self._outage_s:
             raise YetoError(
-                f"The reward failed in every call for rollout.reward_outage_s, {self._outage_s:g} s. The last time:\n"
-                f"{failure.traceback}{failure.error}"
+                f"The {self._what} failed in every call for rollout.reward_outage_s, {self._outage_s:g} s. "
+                f"The last time:\n{failure.traceback}{failure.error}"
             ) from None

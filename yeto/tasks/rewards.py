@@ -1,6 +1,8 @@
 """Scores answers, by the reward that each row's data source selects."""
 
+import asyncio
 import functools
+import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,6 +30,12 @@ def reward_for(job: Job, source: str) -> str:
     return table[source] if table else str(job.reward)
 
 
+def has_reward(job: Job, source: str) -> bool:
+    """A source with an environment needs none."""
+    table = selection(job)
+    return source in table if table else job.reward is not None
+
+
 def truth_as_answer(row: Row) -> str:
     """What a reward is tried on. A row for a judge may have no truth."""
     return "An answer." if row.ground_truth is None else str(row.ground_truth)
@@ -48,6 +56,7 @@ class Rewards:
     """`places` gives a function's name on this node, where that differs from the job's.
 
     A `patient` one tries a failed call again, as a run needs. A launch's trial wants the first failure.
+    `samplers` share rollout.reward_calls.
     """
 
     def __init__(
@@ -58,6 +67,7 @@ class Rewards:
         quiet: bool = False,
         env: Mapping[str, str] | None = None,
         patient: bool = False,
+        samplers: int = 1,
     ) -> None:
         self._job = job
         self._places = places
@@ -69,7 +79,10 @@ class Rewards:
             quiet=quiet,
             memory_gib=settings.reward_memory_gib,
             env=env,
+            enters_folder=bool(job.files),
         )
+        own_calls = max(1, settings.reward_calls // samplers) if settings.reward_calls else sys.maxsize
+        self._room = asyncio.Semaphore(own_calls)
         self._recent: deque[CallFailed | None] = deque(maxlen=_WINDOW)
         self._is_patient = patient and settings.reward_outage_s > 0
         self._retriers: dict[str, Retrier] = {}
@@ -93,23 +106,29 @@ class Rewards:
 
     async def score(self, row: Row, answer: str, tool_turns: int = 0) -> dict[str, float]:
         """The `score`, and any other numbers."""
-        own_truth = _arguments(row, truth_as_answer(row), 0)
-        scores: dict[str, float] = await self._call("score", row, _arguments(row, answer, tool_turns), own_truth)
+        scores: dict[str, float] = await self._call("score", row, _arguments(row, answer, tool_turns))
         return scores
 
     async def score_group(self, row: Row, answers: Sequence[tuple[str, int]]) -> list[dict[str, float]]:
         """Each answer comes with its rounds of tool calls."""
-        own_truths = _group_arguments(row, [(truth_as_answer(row), 0)] * len(answers))
-        scores: list[dict[str, float]] = await self._call(
-            "score_group", row, _group_arguments(row, answers), own_truths
-        )
+        scores: list[dict[str, float]] = await self._call("score_group", row, _group_arguments(row, answers))
         return scores
 
-    async def _call(self, action: str, row: Row, arguments: dict[str, Any], as_at_launch: dict[str, Any]) -> Any:
+    async def _attempt(self, action: str, function: str, arguments: dict[str, Any]) -> Any:
+        async with self._room:
+            return await self.pool.call(action, function, arguments)
+
+    def _as_at_launch(self, action: str, row: Row) -> dict[str, Any]:
+        own_truth = (truth_as_answer(row), 0)
+        if action == "score":
+            return _arguments(row, *own_truth)
+        return _group_arguments(row, [own_truth] * self._job.rollout.answers_per_prompt)
+
+    async def _call(self, action: str, row: Row, arguments: dict[str, Any]) -> Any:
         function = self._function_for(row)
-        attempt = functools.partial(self.pool.call, action, function, arguments)
+        attempt = functools.partial(self._attempt, action, function, arguments)
         if self._is_patient and function not in self._retriers:
-            trial = functools.partial(self.pool.call, action, function, as_at_launch)
+            trial = functools.partial(self._attempt, action, function, self._as_at_launch(action, row))
             self._retriers[function] = Retrier(self._job.rollout.reward_outage_s, trial)
         try:
             scores = await (self._retriers[function].call(attempt) if self._is_patient else attempt())

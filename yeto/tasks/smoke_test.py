@@ -1,17 +1,21 @@
-"""Tries a job's rewards and tools before any card is used."""
+"""Tries a job's rewards, tools and environments before any card is used."""
 
 import asyncio
 import re
 from collections.abc import Mapping, Sequence
 
-from yeto.config.job import Job
+from yeto.config.job import Job, library_of
 from yeto.errors import BadInput
 from yeto.exchange.prompts import Row
-from yeto.tasks.rewards import Rewards, reward_for, truth_as_answer
+from yeto.tasks.environments.observation import Observation
+from yeto.tasks.environments.sessions import Environments
+from yeto.tasks.messages import Message
+from yeto.tasks.rewards import Rewards, has_reward, reward_for, truth_as_answer
 from yeto.tasks.tools import ToolRunner
 from yeto.tasks.workers import CallFailed
 
 _TRIES = 4
+_ENVIRONMENT_HINT = "It is made with the row, and its `step` is tried on a turn whose `content` is the row's answer."
 _LACKS_SOMETHING = re.compile(r"(Key|Import|OS|FileNotFound|Permission|Connection\w*|URL)Error\b")
 
 
@@ -40,19 +44,47 @@ async def _try_reward(rewards: Rewards, row: Row, answers: int, tries: int = _TR
     return await _try_reward(rewards, row, answers, tries - 1)
 
 
+async def _try_environment(environments: Environments, row: Row, tries: int = _TRIES) -> Observation:
+    """Returns how it begins."""
+    try:
+        async with environments.open(row) as session:
+            first = await session.reset()
+            if not first.messages and not row.messages:
+                raise CallFailed("the row has no prompt, and `reset` gives no messages")
+            turn: Message = {"role": "assistant", "content": truth_as_answer(row), "reasoning": None, "tool_calls": []}
+            last = first if first.done else await session.step(turn)
+            if not last.done:
+                await session.finish()  # a library scores only now
+            return first
+    except CallFailed as failure:
+        if tries == 1 or not failure.was_raised:
+            raise
+    await asyncio.sleep(0.1)
+    return await _try_environment(environments, row, tries - 1)
+
+
 async def try_functions(
     job: Job, places: Mapping[str, str], rows: Sequence[Row], env: Mapping[str, str] | None = None
-) -> None:
-    """Each row's own truth is scored as if it were an answer."""
+) -> dict[str, Observation]:
+    """Each row's own truth is scored as if it were an answer. Returns how each source's environment begins."""
+    environments = Environments(job, places, quiet=True, env=env)
+    beginnings = {}
     rewards = Rewards(job, places, quiet=True, env=env)
     tool_runner = ToolRunner(job, places, quiet=True, env=env)
     try:
         for row in rows:
+            environment = job.environment_for(row.data_source)
+            if environment:
+                what = f"The environment {environment} fails on the first row of {row.data_source}"
+                hint = "" if library_of(environment) else _ENVIRONMENT_HINT
+                beginnings[row.data_source] = await _try_environment(environments, row)
+            if not has_reward(job, row.data_source):
+                continue
             what = f"The reward {reward_for(job, row.data_source)} fails on the first row of {row.data_source}"
             hint = "It is called by keyword, with data_source, solution_str, ground_truth and extra_info."
             scores = await _try_reward(rewards, row, job.rollout.answers_per_prompt)
             metric = job.algorithm.filter_metric
-            if metric and metric not in scores:
+            if metric and metric not in scores and not environment:
                 raise BadInput(
                     f"The reward returns no {metric!r}, only {', '.join(scores)}. Correct algorithm.filter_metric."
                 )
@@ -62,7 +94,9 @@ async def try_functions(
             await tool_runner.schema(name)
     except CallFailed as failure:
         refusal = LacksSomething if _LACKS_SOMETHING.match(failure.error) else FunctionFails
-        raise (LacksModule if failure.lacks_module else refusal)(f"{what}: {failure}\n{hint}") from None
+        raise (LacksModule if failure.lacks_module else refusal)(f"{what}: {failure}\n{hint}".strip()) from None
     finally:
+        await environments.close()
         await rewards.pool.close()
         await tool_runner.pool.close()
+    return beginnings

@@ -19,12 +19,17 @@ class Header(NamedTuple):
 
     prompt_columns: Sequence[str]
     answer_column: str
+    needs_prompt: bool = True
+    """False where an environment may give the first messages."""
 
-    def likeness(self, cells: Sequence[str]) -> tuple[bool, bool, bool]:
+    def fits(self, cells: Sequence[str]) -> bool:
+        return self.likeness(cells)[0] if self.needs_prompt else any(cell.strip() for cell in cells)
+
+    def likeness(self, cells: Sequence[str]) -> tuple[bool, bool, bool, bool]:
         """A title may hold the word `Question`, so a line that also names the answer is preferred."""
         names = {cell.strip().lower() for cell in cells}
         names_answer = not names.isdisjoint((self.answer_column, "reward_model"))
-        return not names.isdisjoint(self.prompt_columns), names_answer, len(cells) > 1
+        return not names.isdisjoint(self.prompt_columns), names_answer, len(cells) > 1, any(names)
 
     def refusal(self, place: str, first_line: str) -> BadInput:
         return BadInput(
@@ -57,7 +62,7 @@ def read_csv(path: Path, lines: Iterator[str], header: Header, cell_limit: int) 
     if not any(line.strip() for line in top):
         return
     above, delimiter, cells = max(candidates, key=lambda candidate: header.likeness(candidate[2]))
-    if not header.likeness(cells)[0]:
+    if not header.fits(cells):
         raise header.refusal(f"{path}:1", next(line.strip() for line in top if line.strip()))
     reader = csv.reader(itertools.chain(top[above:], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     yield from _csv_rows(path, reader, _column_names(cells, f"{path}:{above}"), above)
@@ -102,7 +107,7 @@ def read_workbook(path: Path, header: Header) -> Records:
                 rows = sheet.iter_rows(values_only=True)
                 top = list(itertools.islice(rows, _TITLE_LINES))
                 texts = [["" if cell is None else str(cell) for cell in row] for row in top]
-                if any(header.likeness(cells)[0] for cells in texts):
+                if any(map(header.fits, texts)):
                     above, cells = max(enumerate(texts, 1), key=lambda numbered: header.likeness(numbered[1]))
                     place = f"{path}: {sheet.title}, row"
                     names = _column_names(cells, f"{place} {above}")

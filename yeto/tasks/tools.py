@@ -15,6 +15,7 @@ from yeto.tasks.workers import CallFailed, WorkerPool
 
 _OPEN = "<tool_call>"
 _CLOSE = "</tool_call>"
+NOT_A_CALL = 'Error: a call must be JSON with a "name" and an object of "arguments", or be in the form shown.'
 
 
 def find_calls(text: str) -> list[str]:
@@ -59,6 +60,7 @@ class ToolRunner:
             quiet=quiet,
             memory_gib=job.rollout.reward_memory_gib,
             env=env,
+            enters_folder=bool(job.files),
         )
         self._by_name = {function.rpartition(":")[2]: function for function in job.tools.functions}
         self._schemas: dict[str, dict[str, Any]] = {}
@@ -68,6 +70,9 @@ class ToolRunner:
         name = function.rpartition(":")[2]
         self._schemas[name] = {"type": "function", "function": {"name": name, **described}}
         return self._schemas[name]
+
+    def offers(self, name: str | None) -> bool:
+        return name in self._by_name
 
     async def answer(self, calls: list[str]) -> list[str]:
         """Each call is the JSON of the hermes format."""
@@ -84,7 +89,7 @@ class ToolRunner:
 
     async def _run(self, call: Call, row: Row | None) -> str:
         if call.name is None:
-            return 'Error: a call must be JSON with a "name" and an object of "arguments", or be in the form shown.'
+            return NOT_A_CALL
         if call.name not in self._by_name:
             return f"Error: there is no tool {call.name!r}. The tools are: {', '.join(self._by_name)}."
         function = self._by_name[call.name]

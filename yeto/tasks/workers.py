@@ -2,23 +2,27 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import json
 import os
 import signal
 import sys
-from collections import defaultdict
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from yeto.errors import YetoError
+from yeto.exchange.samples import CallCounts
 from yeto.tasks.memory_limit import MEMORY_VARIABLE
-from yeto.user_code import file_of
+from yeto.user_code import FOLDER_VARIABLE, file_of
 
 _GROWTH_WAIT_S = 0.05
 """A call that has waited so long for a worker gets a new one. That way quick functions need few workers."""
 _MAX_REPLY_BYTES = 16 << 20
+_INSPECTIONS = ("describe", "takes_groups")
+"""These actions do not call the function."""
 _Worker = asyncio.subprocess.Process
 
 
@@ -34,11 +38,61 @@ class CallFailed(YetoError):
         """By the function itself, as when a service refuses it. The same call may then succeed later."""
 
 
+class CallMeter:
+    """Counts calls of users' code, for the metrics."""
+
+    def __init__(self) -> None:
+        self._calls = self._failures = 0
+        self._seconds = 0.0
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        except CallFailed:
+            self._failures += 1
+            raise
+        finally:
+            self._calls += 1
+            self._seconds += time.monotonic() - started
+
+    def take(self) -> CallCounts:
+        """Those since the last time."""
+        counts = CallCounts(calls=self._calls, failures=self._failures, seconds=self._seconds)
+        self._calls = self._failures = 0
+        self._seconds = 0.0
+        return counts
+
+
+async def start_python(
+    arguments: Sequence[str], env: Mapping[str, str], folder: Path | None, *, quiet: bool, reply_bytes: int
+) -> asyncio.subprocess.Process:
+    """A worker that takes requests on stdin, and replies on stdout."""
+    return await asyncio.create_subprocess_exec(
+        *(sys.executable, "-B", "-m", *arguments),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.DEVNULL if quiet else None,
+        env={**os.environ, **env, FOLDER_VARIABLE: str(folder or "")},
+        start_new_session=True,
+        limit=reply_bytes,
+    )
+
+
+def memory_setting(memory_gib: float | None) -> dict[str, str]:
+    return {MEMORY_VARIABLE: "" if memory_gib is None else str(memory_gib)}
+
+
 class _FolderWorkers:
     """The processes that run one folder's functions. Their number grows with the demand, up to `limit`."""
 
-    def __init__(self, limit: int, quiet: bool, env: Mapping[str, str]) -> None:
+    def __init__(
+        self, limit: int, quiet: bool, env: Mapping[str, str], reply_bytes: int, current_folder: Path | None
+    ) -> None:
+        self._reply_bytes = reply_bytes
         self._env = env
+        self._current_folder = current_folder
         self._limit = limit
         self._quiet = quiet
         self._idle: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
@@ -54,14 +108,12 @@ class _FolderWorkers:
                 if self._count < self._limit:
                     break
             self._count += 1
-            return await asyncio.create_subprocess_exec(
-                *(sys.executable, "-B", "-m", "yeto.tasks.function_worker"),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.DEVNULL if self._quiet else None,
-                env={**os.environ, **self._env},
-                start_new_session=True,
-                limit=_MAX_REPLY_BYTES,
+            return await start_python(
+                ["yeto.tasks.function_worker"],
+                self._env,
+                self._current_folder,
+                quiet=self._quiet,
+                reply_bytes=self._reply_bytes,
             )
 
     async def _wait_for_idle_worker(self) -> _Worker | None:
@@ -86,7 +138,8 @@ class _FolderWorkers:
 class WorkerPool:
     """Each folder of users' code gets its own processes, so that two folders may each have a `utils.py`.
 
-    With `quiet`, the workers' output is discarded. `setting` is the job key of the time limit.
+    With `quiet`, the workers' output is discarded. `setting` is the job key of the time limit. With `enters_folder`,
+    a worker's current folder is that of its code.
     """
 
     def __init__(
@@ -98,21 +151,33 @@ class WorkerPool:
         quiet: bool = False,
         memory_gib: float | None = None,
         env: Mapping[str, str] | None = None,
+        enters_folder: bool = False,
+        reply_bytes: int = _MAX_REPLY_BYTES,
     ) -> None:
+        self._reply_bytes = reply_bytes
         self.timeout = timeout
         self._setting = setting
-        variables = {**(env or {}), MEMORY_VARIABLE: "" if memory_gib is None else str(memory_gib)}
-        self._by_folder: dict[Path | None, _FolderWorkers] = defaultdict(
-            lambda: _FolderWorkers(workers, quiet, variables)
+        self._new_workers = functools.partial(
+            _FolderWorkers, workers, quiet, {**(env or {}), **memory_setting(memory_gib)}, reply_bytes
         )
+        self._enters_folder = enters_folder
+        self._by_folder: dict[Path | None, _FolderWorkers] = {}
+        self.meter = CallMeter()
         self._request_numbers = itertools.count()
 
     async def call(self, action: str, function: str, arguments: dict[str, Any]) -> Any:
         number = next(self._request_numbers)
         request = json.dumps([number, action, function, arguments]).encode() + b"\n"
         file = file_of(function)
-        workers = self._by_folder[file.parent if file else None]
+        folder = file.parent if file else None
+        if folder not in self._by_folder:
+            self._by_folder[folder] = self._new_workers(folder if self._enters_folder else None)
+        workers = self._by_folder[folder]
         worker = await workers.acquire()
+        with contextlib.nullcontext() if action in _INSPECTIONS else self.meter.timing():
+            return await self._call_on(workers, worker, request, number)
+
+    async def _call_on(self, workers: _FolderWorkers, worker: _Worker, request: bytes, number: int) -> Any:
         try:
             reply = await self._exchange(worker, request, number)
         except BaseException:
@@ -135,7 +200,7 @@ class WorkerPool:
         except asyncio.TimeoutError:
             raise CallFailed(f"it took longer than {self._setting}, {self.timeout:g} s") from None
         except ValueError:
-            raise CallFailed(f"it returned more than {_MAX_REPLY_BYTES >> 20} MiB") from None
+            raise CallFailed(f"it returned more than {self._reply_bytes >> 20} MiB") from None
         if not line.endswith(b"\n"):
             return None
         with contextlib.suppress(ValueError):

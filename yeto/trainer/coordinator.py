@@ -79,7 +79,7 @@ class Coordinator:
                 groups = self._stored_groups(step, restored.step if restored else 0)
                 yield TrainerCommand(step, groups, completes_step=step.step > state.trained_steps)
         yield TrainerCommand(
-            release=ReleaseRequest(last_step, self.journal.incarnation, archives=last_step == self.job.steps)
+            release=ReleaseRequest(last_step, self.journal.incarnation, archives=state.spec.archives(last_step))
         )
 
     def _stored_groups(self, step: Step, restored_step: int) -> tuple[Group, ...]:
@@ -128,5 +128,6 @@ class Coordinator:
         if saves and number < job.steps and self.checkpointer.busy_s > SLOW_CHECKPOINT_S:
             log.warning("leaving out checkpoint %d: the last is still on its way. Raise checkpoint.every.", number)
             saves = False
-        release = ReleaseRequest(number, self.journal.state.entries, archives=saves or number == job.steps)
+        state = self.journal.state
+        release = ReleaseRequest(number, state.entries, archives=saves or state.spec.archives(number))
         return TrainerCommand(step, tuple(groups), True, release, self._place(), saves)

@@ -20,11 +20,23 @@ def _spread(name: str, values: list[float] | list[int]) -> Metrics:
 
 
 def _lengths(groups: list[Group]) -> list[int]:
-    return [len(group.prompt_tokens) + len(answer.tokens) for group in groups for answer in group.answers]
+    return [group.prompt_length(sequence) + len(sequence.tokens) for group in groups for sequence in group.sequences]
+
+
+def _call_metrics(groups: list[Group]) -> Metrics:
+    metrics: Metrics = {}
+    for kind in sorted({kind for group in groups for kind in group.calls}):
+        counts = [group.calls[kind] for group in groups if kind in group.calls]
+        calls = sum(count.calls for count in counts)
+        metrics[f"calls/{kind}"] = calls
+        metrics[f"failures/{kind}"] = sum(count.failures for count in counts)
+        metrics[f"timing_s/{kind}_call"] = sum(count.seconds for count in counts) / max(calls, 1)
+    return metrics
 
 
 def describe(groups: list[Group], step: int) -> Metrics:
     answers = [answer for group in groups for answer in group.answers]
+    turns = [1 + answer.tool_turns for answer in answers]
     extras = defaultdict(list)
     for answer in answers:
         for name, value in answer.extras.items():
@@ -35,11 +47,14 @@ def describe(groups: list[Group], step: int) -> Metrics:
         "reward/alike_groups": statistics.fmean(
             len({answer.reward for answer in group.answers}) == 1 for group in groups
         ),
-        **_spread("response_length", [len(answer.tokens) for answer in answers]),
+        **_spread("response_length", [answer.length for answer in answers]),
         "response_length/clip_ratio": statistics.fmean(answer.truncated for answer in answers),
         **_spread("prompt_length", [len(group.prompt_tokens) for group in groups]),
         **_spread("staleness", [step - 1 - group.oldest_release for group in groups]),
-        "num_turns/mean": statistics.fmean(1 + answer.tool_turns for answer in answers),
+        "num_turns/mean": statistics.fmean(turns),
+        **_spread("turns", turns),
+        "sequences/mean": statistics.fmean(len(answer.sequences) for answer in answers),
+        **_call_metrics(groups),
         "perf/total_num_tokens": sum(_lengths(groups)),
         "timing_s/release_to_replicas": max(filter(None, (group.release_s for group in groups)), default=None),
         "timing_s/replica_pause": max(filter(None, (group.pause_s for group in groups)), default=None),

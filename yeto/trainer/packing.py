@@ -3,7 +3,7 @@
 import bisect
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from yeto.algorithms.advantages import advantages_of
 from yeto.config.job import Job
 from yeto.exchange.routes import FREE, Routes
-from yeto.exchange.samples import Answer, Group
+from yeto.exchange.samples import Group, TokenSequence
 from yeto.modeling.images import Inputs
 from yeto.modeling.rows import on_device
 from yeto.quant.tensor_file import Array
@@ -20,8 +20,10 @@ from yeto.quant.tensor_file import Array
 
 @dataclass(frozen=True)
 class Branch:
-    answer: Answer
+    answer: TokenSequence
     advantage: float
+    episode_share: float = 1.0
+    """This sequence's share of its episode's sampled tokens."""
 
 
 @dataclass
@@ -42,8 +44,21 @@ def lone_sequence(tokens: list[int], counts: bool = True) -> PackedGroup:
     """Every token after the first is scored."""
     rest = len(tokens) - 1
     scored = {"tokens": tokens[1:], "logprobs": [0.0] * rest, "mask": [int(counts)] * rest, "releases": [(0, rest)]}
-    answer = Answer.model_validate({**scored, "reward": 0, "text": "", "truncated": False})
-    return PackedGroup(tokens[:1], [Branch(answer, 0.0)])
+    return PackedGroup(tokens[:1], [Branch(TokenSequence.model_validate(scored), 0.0)])
+
+
+def _branches(group: Group, advantages: list[float]) -> Iterator[Branch]:
+    for answer, advantage in zip(group.answers, advantages, strict=True):
+        for sequence in answer.sequences:
+            share = sum(sequence.mask) / max(answer.sampled_tokens, 1) if answer.later_sequences else 1.0
+            yield Branch(sequence, advantage, share)
+
+
+def _bare_tree(group: Group, sequence: TokenSequence) -> PackedGroup:
+    own = sequence.prompt
+    if own:
+        return PackedGroup(own.tokens, [], group.island, own.images, own.routes)
+    return PackedGroup(group.prompt_tokens, [], group.island, group.images, group.prompt_routes)
 
 
 def pack_groups(
@@ -54,11 +69,15 @@ def pack_groups(
         advantages = [advantages_of(group, job) for group in groups]
     trees = []
     for group, group_advantages in zip(groups, advantages, strict=True):
-        trees.append(PackedGroup(group.prompt_tokens, [], group.island, group.images, group.prompt_routes))
-        for answer, advantage in zip(group.answers, group_advantages, strict=True):
-            if trees[-1].branches and trees[-1].tokens + len(answer.tokens) - 1 > budget:
-                trees.append(PackedGroup(group.prompt_tokens, [], group.island, group.images, group.prompt_routes))
-            trees[-1].branches.append(Branch(answer, advantage))
+        open_trees: dict[object, PackedGroup] = {}
+        for branch in _branches(group, group_advantages):
+            own = branch.answer.prompt
+            prompt = own and (*own.tokens, *own.images)
+            tree = open_trees.get(prompt)
+            if tree is None or tree.tokens + len(branch.answer.tokens) - 1 > budget:
+                tree = open_trees[prompt] = _bare_tree(group, branch.answer)
+                trees.append(tree)
+            tree.branches.append(branch)
     return trees
 
 
@@ -116,6 +135,8 @@ class FlatBatch:
     """By the number of each tree that has images."""
     routes: dict[int, Routes] = field(default_factory=dict)
     """By the input at which each begins. They stay compressed until the rank that needs them has them."""
+    episode_shares: Array | None = None
+    """Those of each token's sequence."""
 
     @classmethod
     def of(cls, trees: list[PackedGroup]) -> "FlatBatch":
@@ -139,6 +160,7 @@ class FlatBatch:
                 columns["sampler_logprobs"].append(np.array(answer.logprobs, np.float32)[sampled])
                 columns["mask"].append(mask[sampled])
                 columns["advantages"].append(np.full(len(sampled), branch.advantage, np.float32))
+                columns["episode_shares"].append(np.full(len(sampled), branch.episode_share, np.float32))
                 if answer.routes and answer.routes.tokens:
                     routes[len(inputs)] = answer.routes
                 inputs += answer.tokens[:-1]
@@ -195,6 +217,8 @@ class MicroBatch:
         self.sampler_logprobs = on_device(self.flat.sampler_logprobs, device)
         self.mask = on_device(self.flat.mask, device)
         self.advantages = on_device(self.flat.advantages, device)
+        shares = self.flat.episode_shares
+        self.episode_shares = 1.0 if shares is None else on_device(shares, device)
 
     @property
     def shapes(self) -> list[tuple[int, list[int]]]:

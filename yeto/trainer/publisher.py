@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from yeto.config.job import Format
 from yeto.exchange.assignment import WorkerContext
+from yeto.exchange.best import protected_releases
 from yeto.exchange.entries import Released, Trained
 from yeto.exchange.metrics import Metrics, write_metrics
 from yeto.exchange.releases.manifest import Probe, Stream, release_name
@@ -68,6 +69,8 @@ class _StreamPublisher:
         ranks = self.policy.ranks
         name = release_name(step, request.attempt)
         full = request.full or parent is None or step % (job.release.full_every * job.release.every) == 0
+        if self.format == "bf16" and job.checkpoint.best and job.validates_after(step):
+            full = True  # it may have to outlast the releases before it
         blocks = map(self._with_progress, self.exporter.blocks(snapshot, parent, with_constant=full))
         share = upload_share(
             self.stream, name, self.exporter.block_layout, ranks.rank, blocks, delta=parent is not None, full=full
@@ -90,7 +93,7 @@ class _StreamPublisher:
         if self.format == self.journal.state.spec.formats[0]:
             self.context.progress.update(ready=True, release=step, digest=manifest.digest)
         if full:
-            prune(self.stream, name)
+            prune(self.stream, name, protected_releases(self.journal.run, self.journal.refresh(), self.format))
         return (0, 0) if self.is_archive else (size, sum(share.changed_codes for share in shares))
 
 

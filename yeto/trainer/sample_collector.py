@@ -16,7 +16,7 @@ from yeto.exchange.merge import Merge
 from yeto.exchange.records import Malformed, decode
 from yeto.exchange.releases.manifest import digest_of
 from yeto.exchange.routes import Routes
-from yeto.exchange.samples import Group
+from yeto.exchange.samples import Group, OwnPrompt, TokenSequence
 from yeto.exchange.speeds import Speeds
 from yeto.exchange.state import incarnation_of
 from yeto.families import config_number, expert_count
@@ -124,12 +124,17 @@ class SampleCollector(Background):
     def _fault(self, group: Group, key: str) -> str | None:
         if len(group.answers) != self.journal.state.spec.job.rollout.answers_per_prompt or not group.prompt_tokens:
             return f"{key} is not a whole group"
-        if group.images and any(self.image_token in answer.tokens for answer in group.answers):
-            return f"row {group.row + 1}: an answer holds the token that stands for an image"
-        all_routes = [group.prompt_routes, *(answer.routes for answer in group.answers)]
+        sequences = group.sequences
+        prompts = [sequence.prompt for sequence in sequences if sequence.prompt]
+        for sequence in sequences:
+            images = sequence.prompt.images if sequence.prompt else group.images
+            if images and self.image_token in sequence.tokens:
+                return f"row {group.row + 1}: an answer holds the token that stands for an image"
+        parts: list[TokenSequence | OwnPrompt] = [*sequences, *prompts]
+        all_routes = [group.prompt_routes, *(part.routes for part in parts)]
         if not all(map(self._fits_the_model, filter(None, all_routes))):
             return f"{key} holds routes that do not fit the model's layers and experts"
-        highest = max(max(tokens) for tokens in (group.prompt_tokens, *(answer.tokens for answer in group.answers)))
+        highest = max(max(tokens) for tokens in (group.prompt_tokens, *(part.tokens for part in parts)))
         return f"{key} holds the token {highest}, which the model lacks" if highest >= self.vocabulary else None
 
     def _fits_the_model(self, routes: Routes) -> bool:

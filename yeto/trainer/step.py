@@ -216,7 +216,7 @@ class StepRunner:
         if self.job.trainer.replay_routing:
             self._reducer.mean("routing/replayed", on_device(batch.flat.replayed(), batch.mask.device), batch.mask)
 
-        answer_lengths = losses.over_answer(one_pass.mask, batch.answer_ids)
+        answer_lengths = losses.over_answer(one_pass.mask, batch.answer_ids) / batch.episode_shares
         longest = self.job.rollout.max_new_tokens
         shares = one_pass.mask * losses.token_share(settings.aggregation, answer_lengths, tokens, answers, longest)
         loss = (shares * one_pass.weights * token_loss).sum()

@@ -33,11 +33,12 @@ class StepPlan:
 
 
 def _sampled_tokens(group: Group) -> int:
-    return sum(sum(answer.mask) for answer in group.answers)
+    return sum(answer.sampled_tokens for answer in group.answers)
 
 
 def _packed_tokens(group: Group) -> int:
-    return len(group.prompt_tokens) + sum(len(answer.tokens) - 1 for answer in group.answers)
+    own_prompts = sum(len(sequence.prompt.tokens) for sequence in group.sequences if sequence.prompt)
+    return len(group.prompt_tokens) + own_prompts + sum(len(sequence.tokens) - 1 for sequence in group.sequences)
 
 
 def _choose_measured(learning: list[Group], idle: dict[int, Group], job: Job, with_metrics: bool) -> list[int]:

@@ -1,5 +1,7 @@
 """Which releases of a stream no reader can need any more."""
 
+from collections.abc import Collection
+
 from yeto.exchange.records import Malformed
 from yeto.exchange.releases.manifest import Stream
 from yeto.store.base import Listed
@@ -30,6 +32,11 @@ def obsolete(stream: Stream, newest: str, kept: int = KEPT_FULL_RELEASES) -> lis
     return []
 
 
-def prune(stream: Stream, newest: str) -> None:
-    for listed in obsolete(stream, newest):
+def without_releases(stream: Stream, objects: list[Listed], releases: Collection[str]) -> list[Listed]:
+    folders = tuple(f"{stream.key(release)}/" for release in releases)
+    return [listed for listed in objects if not listed.key.startswith(folders)]
+
+
+def prune(stream: Stream, newest: str, protected: Collection[str] = ()) -> None:
+    for listed in without_releases(stream, obsolete(stream, newest), protected):
         stream.store.delete(listed.key)

@@ -23,6 +23,10 @@ MALFORMED = Call(None, {})
 
 
 class CallForm(Protocol):
+    @property
+    def opening(self) -> str:
+        """What stands before each call. It may be empty."""
+
     def parse(self, text: str) -> list[Call]:
         """The calls in a turn of the model's, in order."""
 
@@ -36,6 +40,11 @@ def loosely(marker: str) -> str:
 def _after_each(opening: str, text: str) -> list[str]:
     """What follows each opening, up to the next. Without an opening, the turn is one call or none."""
     return re.split(loosely(opening.strip()), text)[1:] if opening.strip() else [text]
+
+
+def before_calls(form: CallForm, text: str) -> str:
+    """What a turn that has calls says besides."""
+    return re.split(loosely(form.opening.strip()), text, maxsplit=1)[0] if form.opening.strip() else ""
 
 
 def _json_at_start(text: str) -> Any:
@@ -164,9 +173,11 @@ _GLM = TaggedForm("", "<arg_key>", "</arg_key> <arg_value>", "</arg_value> <arg_
 class HermesForm:
     """JSON in `<tool_call>`, which yeto asks for if a template writes no calls. Qwen's and GLM's tags count too."""
 
+    opening: str = "<tool_call>"
+
     def parse(self, text: str) -> list[Call]:
         calls = []
-        for piece in text.split("<tool_call>")[1:]:
+        for piece in text.split(self.opening)[1:]:
             if piece.lstrip().startswith("<function="):
                 calls += _QWEN.parse(piece)
             elif "<arg_key>" in piece and not piece.lstrip().startswith("{"):

@@ -1,0 +1,192 @@
+"""A job's environments on one node, and the open episodes of them."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, Protocol, TypeVar
+
+from yeto.config.job import Job, library_of
+from yeto.exchange.prompts import Row
+from yeto.processes import CLEAN_UP_S, CLEANS_UP
+from yeto.tasks.environments.hosts import MAX_REPLY_BYTES, HostProcess, Hosts
+from yeto.tasks.environments.observation import Observation
+from yeto.tasks.messages import Message
+from yeto.tasks.retrying import Retrier
+from yeto.tasks.workers import CallFailed, WorkerPool, memory_setting, start_python
+from yeto.user_code import file_of
+
+log = logging.getLogger(__name__)
+ResultT = TypeVar("ResultT")
+PLAYS = 3
+"""Of one episode whose environment raises."""
+VERIFIERS_TIMEOUT_S = 600
+"""The least for one step there, which may start programs and call judges."""
+SAME_HASHES = {"PYTHONHASHSEED": "0"}
+"""reasoning-gym makes a task again from its seed, and some of its generators walk over sets."""
+_FEWEST_HOSTS = 8
+_VERIFIERS_EPISODES_PER_CORE = 8
+
+
+class Session(Protocol):
+    """One open episode. Any call may raise CallFailed."""
+
+    async def reset(self) -> Observation: ...
+
+    async def step(self, message: Message) -> Observation: ...
+
+    async def use(self, name: str, arguments: dict[str, Any]) -> str:
+        """Call one of the observation's `method_tools`."""
+
+    async def finish(self) -> Observation:
+        """The model has no turn or no room left."""
+
+
+class _HostedSession:
+    def __init__(self, call: Callable[..., Awaitable[Any]], opening: list[Any]) -> None:
+        self._call = call
+        self._opening = opening
+
+    async def reset(self) -> Observation:
+        return Observation(**await self._call("open", *self._opening))
+
+    async def step(self, message: Message) -> Observation:
+        return Observation(**await self._call("step", message))
+
+    async def use(self, name: str, arguments: dict[str, Any]) -> str:
+        return str(await self._call("use", name, arguments))
+
+    async def finish(self) -> Observation:
+        return Observation(**await self._call("finish"))
+
+
+class _GymSession:
+    """One turn. Some scorers evaluate the model's text, so each call has a process to itself, as a reward's has."""
+
+    def __init__(self, pool: WorkerPool, task: dict[str, Any]) -> None:
+        self._pool = pool
+        self._task = task
+
+    async def reset(self) -> Observation:
+        return Observation()
+
+    async def step(self, message: Message) -> Observation:
+        arguments = self._task | {"text": message["content"]}
+        scores = await self._pool.call("score", "yeto.tasks.environments.gym:score", arguments)
+        return Observation(reward=scores.pop("score"), metrics=scores, done=True)
+
+    async def use(self, name: str, arguments: dict[str, Any]) -> str:
+        raise CallFailed(f"there is no tool {name!r}")
+
+    async def finish(self) -> Observation:
+        return Observation(done=True)
+
+
+async def _nothing_to_try() -> None:
+    """Until an episode has worked, no failure can be taken for an outage."""
+
+
+class Environments:
+    """`places` and `patient` are as for `Rewards`."""
+
+    def __init__(
+        self,
+        job: Job,
+        places: Mapping[str, str],
+        *,
+        quiet: bool = False,
+        env: Mapping[str, str] | None = None,
+        patient: bool = False,
+    ) -> None:
+        settings = job.rollout
+        self._job = job
+        self._places = places
+        self._quiet = quiet
+        self._env = {**(env or {}), **memory_setting(settings.reward_memory_gib)}
+        self._is_patient = patient
+        self._scorers = WorkerPool(
+            settings.reward_timeout_s,
+            "rollout.reward_timeout_s",
+            settings.reward_workers,
+            quiet=quiet,
+            memory_gib=settings.reward_memory_gib,
+            env={**(env or {}), **SAME_HASHES},
+        )
+        self.meter = self._scorers.meter
+        self._hosts: dict[str, Hosts] = {}
+        self._retriers: dict[str, Retrier] = {}
+        self._episode_numbers = itertools.count()
+        self._cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+        # verifiers starts a Python for each episode.
+        self._verifiers_room = asyncio.Semaphore(
+            max(settings.reward_workers, _VERIFIERS_EPISODES_PER_CORE * self._cores)
+        )
+
+    @property
+    def outage(self) -> str | None:
+        return next((retrier.outage for retrier in self._retriers.values() if retrier.outage), None)
+
+    async def retrying(self, row: Row, play: Callable[[], Awaitable[ResultT]]) -> ResultT:
+        """An environment's state is lost once it has raised, so the whole episode is played again."""
+        outage_s = self._job.rollout.reward_outage_s
+        if not self._is_patient or not outage_s:
+            return await play()
+        name = self._name_for(row)
+        if name not in self._retriers:
+            self._retriers[name] = Retrier(outage_s, _nothing_to_try, what="environment", tries=PLAYS)
+        return await self._retriers[name].call(play)
+
+    def _name_for(self, row: Row) -> str:
+        name = self._job.environment_for(row.data_source)
+        assert name
+        return self._places.get(name, name)
+
+    @contextlib.asynccontextmanager
+    async def open(self, row: Row) -> AsyncIterator[Session]:
+        name = self._name_for(row)
+        options = self._job.environment_options_for(row.data_source)
+        columns = row.columns() | row.extra_info  # those of the file come back as they were written
+        if library_of(name) == "reasoning_gym":
+            yield _GymSession(self._scorers, {"name": name, "options": options, "row": columns})
+            return
+        is_published = library_of(name) == "verifiers"
+        timeout = max(self._job.tools.timeout_s, VERIFIERS_TIMEOUT_S * is_published)
+        hosts = self._hosts_of(name, options)
+        async with self._verifiers_room if is_published else contextlib.nullcontext():
+            host = hosts.acquire()
+            episode = next(self._episode_numbers)
+            try:
+                call = functools.partial(self._call, host, episode, timeout)
+                yield _HostedSession(call, [name, options, self._job.tools.max_turns, columns])
+            finally:
+                await self._close_episode(host, episode, timeout)
+                await hosts.release(host)
+
+    def _hosts_of(self, name: str, options: dict[str, Any]) -> Hosts:
+        key = repr([name, options])
+        if key not in self._hosts:
+            file = file_of(name)
+            folder = file.parent if file and self._job.files else None
+            program = ["yeto.tasks.environments.host", CLEANS_UP]
+            start = functools.partial(
+                start_python, program, self._env, folder, quiet=self._quiet, reply_bytes=MAX_REPLY_BYTES
+            )
+            useful = self._cores if library_of(name) else max(_FEWEST_HOSTS, self._cores)
+            self._hosts[key] = Hosts(start, min(useful, self._job.rollout.reward_workers))
+        return self._hosts[key]
+
+    async def _call(self, host: HostProcess, episode: int, timeout: float, action: str, *arguments: Any) -> Any:
+        with contextlib.nullcontext() if action == "finish" else self.meter.timing():
+            return await host.call([action, episode, arguments], timeout)
+
+    async def _close_episode(self, host: HostProcess, episode: int, timeout: float) -> None:
+        try:
+            await host.call(["close", episode, []], max(timeout, CLEAN_UP_S))
+        except CallFailed as failure:  # the episode's reward stands
+            log.warning("an environment could not be closed: %s", failure)
+
+    async def close(self) -> None:
+        await asyncio.gather(self._scorers.close(), *(hosts.close() for hosts in self._hosts.values()))
