@@ -33,7 +33,7 @@ def test_two_ranks_learn_and_release_what_requant_would_write(tmp_path, tiny):
     extended = rewrite(base, tmp_path / "extended", lambda all: all | {"model.layers.2.mtp.weight": torch.ones(3, 5)})
     requant(extended, tmp_path / "template")
     release = {"also": "bf16", "awq": "awq", "template": "template", "full_every": 5}
-    validation = {"hold_out": 4, "every": 8, "temperature": 1, "top_p": 0.9, "answers_per_prompt": 4}
+    validation = {"hold_out": 4, "every": 8, "temperature": 1, "top_p": 0.9, "answers_per_prompt": 4, "bf16": False}
     write_job(tmp_path, base, steps=16, release=release, trainer={"micro_batch_tokens": 30}, validation=validation)
     inventory = write_local_inventory(tmp_path, trainer={"cards": 2})
 

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from tests.support.cli import write_local_inventory
-from tests.support.fleets import a_bench, a_copy
+from tests.support.fleets import IMAGES, a_bench, a_copy
 from tests.support.models import load_reference, rewrite
 from tests.support.runs import a_job
 from tests.support.vision import OPTIONS, SMOL_VLM, logprob_gaps, save_tiny_vlm
@@ -159,3 +159,48 @@ async def test_an_interrupted_answer_to_an_image_goes_on_where_it_stopped(reques
     answer = max(group.answers, key=lambda answer: len(answer.releases))
     assert [step for step, _ in answer.releases] == [0, 1]
     assert logprob_gaps(model, [image], group.prompt_tokens, answer).mean() < 0.08
+
+
+SHOWS_IMAGES = """
+from PIL import Image
+
+class Slides:
+    def __init__(self, row):
+        self.colours = ["white", "black"]
+
+    def step(self, message):
+        if not self.colours:
+            return {"done": True}
+        picture = {"type": "image", "image": Image.new("RGB", (90, 60), self.colours.pop())}
+        return {"messages": [{"role": "user", "content": [picture, {"type": "text", "text": "And this?"}]}]}
+"""
+
+
+async def test_an_environment_shows_images_and_stop_strings_end_its_turns(request, plan_for, tmp_path):
+    model = tmp_path / "model"
+    shutil.copytree(fetch(SMOL_VLM), model) if request.config.getoption("--vllm") else save_tiny_vlm(model)
+    (tmp_path / "slides.py").write_text(SHOWS_IMAGES)
+    job = {
+        "environment": f"{tmp_path}/slides.py:Slides",
+        "reward": None,
+        "prompts": {"image_options": OPTIONS},
+        "rollout": {"max_prompt_tokens": 400, "max_new_tokens": 100, "max_turn_tokens": 40, "stop": ["e", "a"]},
+    }
+    async with a_bench(plan_for(model, a_job(**job), images=True), context=500, **job) as bench:
+        await bench.swap(release(model, 0))
+        group = await bench.group("Tell me a story.")
+        assert not group.dropped
+        for sequence in group.sequences:
+            before, whole = [
+                await bench.replica_pool.replicas[0].client.detokenize(sequence.tokens[:end]) for end in (-1, None)
+            ]
+            assert not set("ea") & set(before) and (set("ea") & set(whole) or len(sequence.tokens) == 40)
+    assert [[len(each.prompt.images) for each in answer.later_sequences] for answer in group.answers] == [[1, 2]] * 2
+    last = group.answers[0].later_sequences[-1]
+    images = [Image.open(io.BytesIO(IMAGES[digest])) for digest in last.prompt.images]
+    assert [image.getpixel((0, 0)) for image in images] == [(0, 0, 0), (255, 255, 255)]
+    gaps = [
+        logprob_gaps(model, images, each.later_sequences[-1].prompt.tokens, each.later_sequences[-1])
+        for each in group.answers
+    ]
+    assert torch.cat(gaps).mean() < 0.08

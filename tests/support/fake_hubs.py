@@ -20,6 +20,7 @@ class FakeHubs(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def answer(self, path, query):
+        path = path.replace("/api/datasets/", "/api/models/")
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
         if path == f"/api/v1/models/{REPO}/repo/files":
             listing = [{"Path": name, "Sha256": digest, "Type": "blob"} for name, digest in digests.items()]

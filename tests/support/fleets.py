@@ -18,6 +18,7 @@ from yeto.sampler.replica import Replica, Settings
 from yeto.sampler.replica_pool import ReplicaPool
 from yeto.sampler.rollout import Rollout, RolloutContext, Sampling
 from yeto.sampler.worker import engine_session
+from yeto.tasks.environments.sessions import Environments
 from yeto.tasks.rewards import Rewards
 from yeto.tasks.tools import ToolRunner
 
@@ -88,7 +89,15 @@ async def a_bench(plan, reload="in-place", replicas=1, hang_s=60, context=512, a
         own = [Replica(plan, settings, session, Path(links.name, "engine")) for _ in range(replicas)]
         replica_pool = ReplicaPool(own, interrupts=job.rollout.partial, maps_files=abilities.maps_files)
         rollout_context = RolloutContext(
-            job, context, replica_pool, Rewards(job, {}), Prompter(job, ToolRunner(job, {})), IMAGES.get, abilities
+            job,
+            context,
+            replica_pool,
+            Rewards(job, {}),
+            Prompter(job, ToolRunner(job, {})),
+            IMAGES.get,
+            abilities,
+            Environments(job, {}),
+            lambda image: IMAGES.update({hashlib.sha256(image).hexdigest(): image}),
         )
         running = asyncio.create_task(replica_pool.run())
         try:
@@ -99,5 +108,6 @@ async def a_bench(plan, reload="in-place", replicas=1, hang_s=60, context=512, a
             for replica in own:
                 await replica.stop(grace=0)
             links.cleanup()
+            await rollout_context.environments.close()
             await rollout_context.rewards.pool.close()
             await rollout_context.prompter.tool_runner.pool.close()

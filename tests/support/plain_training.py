@@ -61,14 +61,24 @@ def _scores(model, group, answer, temperature, images):
 
 
 def _free_scores(model, group, answer, temperature, images):
-    tokens = torch.tensor([group.prompt_tokens + answer.tokens])
+    """Of all of an episode's sampled tokens."""
+    parts = [_sequence_scores(model, group, each, temperature, images) for each in (answer, *answer.later_sequences)]
+    return [torch.cat(values) for values in zip(*parts, strict=True)]
+
+
+def _sampler_logprobs(answer):
+    sequences = (answer, *answer.later_sequences)
+    return torch.cat([torch.tensor(each.logprobs)[torch.tensor(each.mask).bool()] for each in sequences])
+
+
+def _sequence_scores(model, group, answer, temperature, images):
+    prompt = answer.prompt.tokens if answer.prompt else group.prompt_tokens
+    tokens = torch.tensor([prompt + answer.tokens])
     seen = dict(images[group.images[0]]) if group.images else {}
     if seen and hasattr(model.base_model, "get_rope_index"):
         seen["mm_token_type_ids"] = (tokens == model.config.image_token_id).int()
     model.base_model.rope_deltas = None
-    everything = (
-        model(tokens, use_cache=False, **seen).logits[0, len(group.prompt_tokens) - 1 : -1] / temperature
-    ).log_softmax(-1)
+    everything = (model(tokens, use_cache=False, **seen).logits[0, len(prompt) - 1 : -1] / temperature).log_softmax(-1)
     sampled = torch.tensor(answer.mask).bool()
     return everything[range(len(answer.tokens)), answer.tokens][sampled], -(everything.exp() * everything).sum(-1)[
         sampled
@@ -86,7 +96,7 @@ def plain_step(job, groups, reference=None, images=None):
         for answer in group.answers:
             spread = statistics.stdev(rewards) + 1e-6 if settings.normalize_advantages else 1
             old = _scores(model, group, answer, temperature, images)[0].detach()
-            gap = old - torch.tensor(answer.logprobs)[torch.tensor(answer.mask).bool()]
+            gap = old - _sampler_logprobs(answer)
             weight = (gap if settings.importance == "token" else gap.sum().expand_as(gap)).exp().clamp(max=2)
             low, high = settings.rejection.get("token_k1", (1e-9, 1e9))
             keep = (-gap >= math.log(low)) & (-gap <= math.log(high))

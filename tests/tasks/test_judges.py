@@ -152,3 +152,26 @@ async def test_a_group_reward_scores_a_prompts_answers_together(function, tmp_pa
     assert [(answer.reward, answer.extras) for answer in group.answers] == [(place, {"truth": 7}) for place in range(3)]
     with pytest.raises(FunctionFails, match="must return a list of 8 scores"):
         await try_functions(a_job(reward=function("too_few")), {}, [ROW])
+
+
+COUNTS_CALLERS = """
+import os, pathlib, time
+
+def score():
+    own = pathlib.Path(__file__).with_name(f"caller-{os.getpid()}")
+    own.touch()
+    time.sleep(0.3)
+    callers = len(list(own.parent.glob("caller-*")))
+    own.unlink()
+    return callers
+"""
+
+
+async def test_a_limit_on_calls_is_shared_by_the_samplers(tmp_path):
+    (tmp_path / "judge.py").write_text(COUNTS_CALLERS)
+    job = a_job(reward=f"{tmp_path}/judge.py:score", rollout={"reward_calls": 5})
+    rewards = Rewards(job, {}, samplers=2)
+    row = Row(messages=[], ground_truth=1, data_source="s")
+    scores = await asyncio.gather(*(rewards.score(row, "") for _ in range(12)))
+    await rewards.pool.close()
+    assert max(each["score"] for each in scores) == 2 and rewards.pool.meter.take().calls == 12

@@ -20,7 +20,7 @@ from tools.runs import ROOT
 from yeto.config.job import Job
 from yeto.exchange.releases.blocks import BlockLayout
 from yeto.exchange.routes import Routes
-from yeto.exchange.samples import Group
+from yeto.exchange.samples import Group, OwnPrompt
 from yeto.quant.api import requant
 from yeto.quant.source import Source
 
@@ -38,6 +38,8 @@ class Case:
     vendor: str = ""
     routes: bool = False
     """Whether the samples bring experts of their own. They are random, so the routers would choose others."""
+    episodes: bool = False
+    """Whether some answers are several sequences, with prompts of their own."""
 
 
 SMALL = {"micro_batch_tokens": 20}
@@ -64,6 +66,7 @@ CASES = {
     "sequence-weights": Case("llama", SMALL, {"importance": "sequence", "normalize_importance": True}),
     "two-updates": Case("llama", {"mini_batches": 2, **SMALL}, {"name": "dapo", "filter_groups": False}),
     "gspo": Case("llama", {"mini_batches": 2, **SMALL}, {"name": "gspo", "clip_low": 0.1, "clip_high": 0.1}),
+    "episodes": Case("llama", SMALL, {"aggregation": "seq-mean-token-mean"}, episodes=True),
     # Linear and sparse attention, and images.
     "glm5": Case("glm5_next", AGAIN, long=True, images=True),
     "glm5-at-a-log-decay-of-minus-5": Case("forgetful glm5_next", ranks=(1,), long=True),
@@ -135,6 +138,15 @@ def groups_for(case):
     for index, (digest, inputs) in zip((0, 3), IMAGES.items() if case.images else (), strict=False):
         prompt = [5, VISION_START, *[IMAGE] * (len(inputs["pixel_values"]) // 4), 6]
         groups[index] = groups[index].model_copy(update={"prompt_tokens": prompt, "images": [digest]})
+    if case.episodes:
+        own = [OwnPrompt(tokens=chance.choices(range(44), k=length)) for length in (6, 11)]
+        later = [
+            answer(length, 0).model_copy(update={"prompt": prompt})
+            for length, prompt in zip((4, 2, 5), (*own, None), strict=True)
+        ]
+        changes = [{"later_sequences": later}, {"prompt": own[0]}, {"later_sequences": later[1:2]}, {}]
+        answers = [answer.model_copy(update=change) for answer, change in zip(groups[2].answers, changes, strict=True)]
+        groups[2] = groups[2].model_copy(update={"answers": answers})
     return [*map(with_routes, groups[:-1]), groups[-1]] if case.routes else groups
 
 

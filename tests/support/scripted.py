@@ -1,0 +1,95 @@
+"""Rollouts with a real tokenizer and chat template, and a script in place of the model."""
+
+import contextlib
+import functools
+from types import SimpleNamespace
+
+from tests.support.runs import a_job
+from yeto.engine.chat import ChatReader
+from yeto.engine.protocol import TokenizeBody
+from yeto.exchange.prompts import Row
+from yeto.sampler.client import Completion
+from yeto.sampler.prompting import Prompter
+from yeto.sampler.rollout import Rollout, RolloutContext, Sampling
+from yeto.tasks.environments.sessions import Environments
+from yeto.tasks.rewards import Rewards
+from yeto.tasks.tools import ToolRunner
+
+_reader = functools.cache(lambda folder, _: ChatReader(folder, None, sees=False))
+
+
+class ScriptedEngine:
+    """`script` gets the prompt's text. It returns the turn's text, or its pieces, which are tokenized one by one."""
+
+    interrupts = True
+
+    def __init__(self, folder, script, template):
+        self.reader = _reader(folder, template)
+        self.tokenizer = self.reader.tokenizer
+        self.tokenizer.chat_template = template or self.tokenizer.chat_template
+        self.script = script
+        self.release = SimpleNamespace(folder=folder, digest="d", manifest=SimpleNamespace(step=0))
+        self.seeds = []
+
+    @contextlib.asynccontextmanager
+    async def serving(self, oldest_step):
+        yield self, self.release
+
+    async def tokenize(self, messages, options, **more):
+        return self.reader.read(TokenizeBody(messages=messages, chat_template_kwargs=options, **more)).tokens
+
+    async def detokenize(self, tokens):
+        return self.tokenizer.decode(tokens)
+
+    async def complete(self, prompt, *, n, max_tokens, seed, stop, **_):
+        self.seeds.append(seed)
+        said = self.script(self.tokenizer.decode(prompt))
+        is_interrupted = isinstance(said, tuple)
+        pieces = [said] if isinstance(said, str) else said
+        wanted = [token for piece in pieces for token in self.tokenizer.encode(piece)]
+        tokens = []
+        reason = "abort"
+        for token in wanted + [self.tokenizer.eos_token_id] * (not is_interrupted):
+            tokens.append(token)
+            if token == self.tokenizer.eos_token_id or any(each in self.tokenizer.decode(tokens) for each in stop):
+                reason = "stop"
+            elif len(tokens) == max_tokens:
+                reason = "length"
+            if reason != "abort":
+                break
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return [Completion(tokens, [-1.0] * len(tokens), text, reason)] * n
+
+    def texts(self, group, sequence):
+        """The whole sequence, and what of it the model sampled."""
+        prompt = sequence.prompt.tokens if sequence.prompt else group.prompt_tokens
+        sampled = [token for token, own in zip(sequence.tokens, sequence.mask, strict=True) if own]
+        return self.tokenizer.decode(prompt + sequence.tokens), self.tokenizer.decode(sampled)
+
+
+def in_turn(*turns):
+    """A script that says these, by the number of the model's turns in the prompt."""
+    return lambda prompt: turns[min(prompt.count("<|im_start|>assistant"), len(turns)) - 1]
+
+
+@contextlib.asynccontextmanager
+async def scripted(folder, script, template=None, context=2048, env=None, **settings):
+    job = a_job(**{"reward": None, **settings})
+    engine = ScriptedEngine(folder, script, template)
+    environments = Environments(job, {}, patient=True, env=env)
+    prompter = Prompter(job, ToolRunner(job, {}))
+    rollout_context = RolloutContext(job, context, engine, Rewards(job, {}), prompter, None, environments=environments)
+
+    def group(row=None, answers=1, number=0):
+        row = {"messages": [{"role": "user", "content": "Go."}], "ground_truth": 7, "data_source": "s", **(row or {})}
+        return Rollout(rollout_context, Row(**row), Sampling(answers, 1.0), number, 0).group(0)
+
+    engine.group = group
+    engine.environments = environments
+    try:
+        await prompter.prepare()
+        yield engine
+    finally:
+        await environments.close()
+        await rollout_context.rewards.pool.close()
+        await prompter.tool_runner.pool.close()
