@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from tools.runs import ROOT
 from yeto.config.engine import Engine
 from yeto.config.inventory_file import CardEntry, CardShare, InventoryFile, NodeEntry
-from yeto.config.job import VERL_NAMES, Job
+from yeto.config.job import VERL_NAMES, Job, Lora
 from yeto.config.reference import descriptions
 from yeto.config.store_address import StoreAddress
 from yeto.hardware.catalog import Catalog
@@ -18,8 +18,9 @@ from yeto.hardware.versions import ASCEND_STACKS
 def _rows(model: type[BaseModel], prefix: str = "") -> list[str]:
     rows = []
     for name, field in model.model_fields.items():
-        if isinstance(field.default, BaseModel):
-            rows += _rows(type(field.default), f"{name}.")
+        section = Lora if name == "lora" else type(field.default)  # that one is absent by default
+        if issubclass(section, BaseModel):
+            rows += _rows(section, f"{name}.")
             continue
         default = None if field.is_required() else field.get_default(call_default_factory=True)
         shown = (

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
 
 @pytest.mark.skipif(not has_adapters(), reason="the lowest transformers has no glm5_next")
+@pytest.mark.long
 def test_glm_trains_in_bf16_with_divided_experts_and_resumes_under_another_layout(tmp_path, tiny, monkeypatch):
     monkeypatch.setenv("YETO_CPU_BF16", "1")
     base = tiny("glm5_next")
@@ -62,6 +63,7 @@ def test_the_trainer_agrees_with_the_sampler_and_learns(tmp_path, tiny, monkeypa
     assert metrics["rollout_corr/k3_kl"] < 0.01 and metrics["release/changed_codes"] > 0
 
 
+@pytest.mark.long
 def test_an_fp8_run_trains_on_its_grid_and_releases_what_requant_would_write(tmp_path, tiny):
     rollout = {"prompts_per_step": 3, "answers_per_prompt": 6, "max_new_tokens": 6, "staleness": 0}
     write_job(tmp_path, tiny("qwen3_moe"), steps=2, rollout=rollout)

@@ -17,6 +17,7 @@ from yeto.exchange.samples import Group
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
 
+@pytest.mark.long
 def test_sampler_and_trainer_see_the_same_images(tmp_path):
     model = save_tiny_vlm(tmp_path / "model")
     rollout = {"prompts_per_step": 2, "answers_per_prompt": 4, "max_new_tokens": 6}

@@ -90,6 +90,7 @@ def test_two_ranks_learn_and_release_what_requant_would_write(tmp_path, tiny):
     assert [each.key for each in run.store.objects("runs")] == ["runs/moe2/journal/0000000000"]
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_the_run_going_and_a_stopped_run_resumes(tmp_path, tiny):
     write_job(
         tmp_path, tiny("llama"), steps=100_000, release={"every": 2}, algorithm={"name": "dapo"}, optimizer={"lr": 1e-5}

@@ -34,6 +34,7 @@ def rehearsed(inventory):
     return plan, rehearsal, rehearsal["collective_bytes"] / rehearsal["tokens"]
 
 
+@pytest.mark.long
 def test_glm_trains_on_256_ppus_at_35000_tokens(tmp_path):
     """The default step gives a rank the fewest tokens, and so the most traffic for each."""
     plan, rehearsal, bytes_a_token = rehearsed(write_site(tmp_path, GLM, PPU, 16, rollout=GLM_ROLLOUT))

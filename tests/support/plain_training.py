@@ -85,22 +85,57 @@ def _sequence_scores(model, group, answer, temperature, images):
     ]
 
 
-def plain_step(job, groups, reference=None, images=None):
-    """The gradient of the last mini-batch."""
+def _advantage(settings, reward, group, groups):
+    rewards = [answer.reward for answer in group.answers]
+    if settings.name == "rloo":
+        return reward - (sum(rewards) - reward) / (len(rewards) - 1)
+    spread = statistics.stdev(rewards) + 1e-6 if settings.normalize_advantages else 1
+    if settings.name == "scalerl":
+        all_rewards = [[answer.reward for answer in each.answers] for each in groups]
+        spread = statistics.stdev(one - statistics.mean(each) for each in all_rewards for one in each) + 1e-6
+    return (reward - statistics.mean(rewards)) / spread
+
+
+def _policy_loss(settings, logprobs, old, sampled, advantage):
+    if settings.name == "sft":
+        return -logprobs
+    to_sampler = (logprobs.detach() - sampled).exp()
+    if settings.name in ("cispo", "scalerl"):
+        return -to_sampler.clamp(max=4) * advantage * logprobs
+    if settings.name == "dppo":
+        moved = (logprobs.detach().exp() - sampled.exp()) * math.copysign(1, advantage)
+        return -to_sampler.clamp(max=20) * (moved <= settings.max_divergence) * advantage * logprobs
+    ratio = (logprobs - old).exp()
+    if settings.name == "gspo":
+        ratio = (logprobs - logprobs.detach() + (logprobs.detach() - old).mean()).exp()
+    loss = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high))
+    is_capped = torch.as_tensor(advantage < 0) & (settings.name != "gspo")
+    return torch.where(is_capped, loss.clamp(max=-advantage * 3), loss)
+
+
+def plain_step(job, groups, reference=None, images=None, weights=None):
+    """The gradient of the last mini-batch. `reference` is the teacher, if the job has one."""
     model, settings, temperature = load_reference(job.model), job.algorithm, job.rollout.temperature
+    for name, weight in (weights or {}).items():
+        model.get_parameter(name).data = weight
+    if not settings.count_alike_groups:
+        groups = [group for group in groups if len({answer.reward for answer in group.answers}) > 1]
     if job.trainer.match_grid:
         _put_on_the_grid(model)
     rows = []
     for group in groups:
-        rewards = [answer.reward for answer in group.answers]
         for answer in group.answers:
-            spread = statistics.stdev(rewards) + 1e-6 if settings.normalize_advantages else 1
             old = _scores(model, group, answer, temperature, images)[0].detach()
             gap = old - _sampler_logprobs(answer)
             weight = (gap if settings.importance == "token" else gap.sum().expand_as(gap)).exp().clamp(max=2)
+            weight = torch.ones_like(gap) if settings.importance == "none" else weight
+            advantage = _advantage(settings, answer.reward, group, groups)
+            if job.teacher:
+                taught = _free_scores(load_reference(reference), group, answer, temperature, images)[0].detach() - old
+                advantage = advantage + settings.distill_weight * taught
             low, high = settings.rejection.get("token_k1", (1e-9, 1e9))
             keep = (-gap >= math.log(low)) & (-gap <= math.log(high))
-            rows.append((group, answer, (answer.reward - statistics.mean(rewards)) / spread, old, weight, keep))
+            rows.append((group, answer, advantage, old, weight, keep))
     mean = torch.cat([row[4][: 1 if settings.importance == "sequence" else None] for row in rows]).mean()
     masters = [each.detach().clone() for each in model.parameters()]
     optimizer, size = (
@@ -112,15 +147,7 @@ def plain_step(job, groups, reference=None, images=None):
         total = sum(row[5].sum() for row in rows[start : start + size])
         for group, answer, advantage, old, weight, keep in rows[start : start + size]:
             logprobs, entropy = _scores(model, group, answer, temperature, images)
-            ratio = (
-                (logprobs - logprobs.detach() + (logprobs.detach() - old).mean()).exp()
-                if settings.name == "gspo"
-                else (logprobs - old).exp()
-            )
-            loss = torch.maximum(
-                -advantage * ratio, -advantage * ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
-            )
-            loss = loss.clamp(max=-advantage * 3) if advantage < 0 and settings.name != "gspo" else loss
+            loss = _policy_loss(settings, logprobs, old, _sampler_logprobs(answer), advantage)
             loss = loss * weight / (mean if settings.normalize_importance else 1) - settings.entropy_bonus * entropy
             if settings.kl_weight:
                 distance = (
@@ -129,6 +156,7 @@ def plain_step(job, groups, reference=None, images=None):
                 loss = loss + settings.kl_weight * (distance.exp() - distance - 1)
             divisors = {
                 "token-mean": total,
+                "prompt-mean": len(groups) * sum(len(_sampler_logprobs(each)) for each in group.answers),
                 "seq-mean-token-mean": size * len(old),
                 "seq-mean-token-sum-norm": size * job.rollout.max_new_tokens,
             }

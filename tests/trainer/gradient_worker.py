@@ -12,6 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from tests.support import vendor_calls
+from yeto.algorithms.own_loss import OwnLoss
 from yeto.config.job import Job
 from yeto.exchange.releases import blocks
 from yeto.exchange.samples import Group
@@ -28,6 +29,7 @@ from yeto.trainer.backends.fsdp2 import scoring
 from yeto.trainer.backends.fsdp2.model import ShardedModel
 from yeto.trainer.backends.fsdp2.policy import Policy
 from yeto.trainer.ranks import Ranks
+from yeto.user_code import load_object
 
 folder = Path(sys.argv[1])
 # The first rank alone lacks BF16, and the others must follow it.
@@ -50,7 +52,22 @@ def from_all_ranks(value):
     return values
 
 
+def whole_factors(policy):
+    found = {}
+    own = [(rows.name, rows.rows, rows.full_shape, values, values.grad) for rows, values in factors_of(policy)]
+    for name, rows, shape, values, gradient in (factor for factors in from_all_ranks(own) for factor in factors):
+        for key, part in ((name, values), (f"{name} gradient", gradient)):
+            found.setdefault(key, torch.full(shape, torch.nan))[rows.start : rows.stop] = part
+    return found
+
+
+def factors_of(policy):
+    return [factor for shard in policy.trained if shard.lora for factor in shard.lora.factors]
+
+
 def whole_gradients(policy):
+    if factors_of(policy):
+        return whole_factors(policy)
     gradients = {shard.name: torch.full(shard.full_shape, torch.nan) for shard in policy.trained}
     for own in from_all_ranks([(shard.name, shard.rows, shard.master.grad) for shard in policy.trained]):
         for name, rows, gradient in own:
@@ -88,9 +105,12 @@ def take(case, patch):
     ranks = Ranks(case_device(case, source, patch), job.trainer)
     policy = Policy(source, source.quantized_layout("w4a8") if job.trainer.match_grid else None, job, ranks)
     found = releases(policy, source)
+    for factor, values in factors_of(policy):  # B begins at 0, which would leave A no gradient
+        drawn = torch.randn(factor.full_shape, generator=torch.Generator().manual_seed(0))
+        values += 0.05 * drawn[factor.rows.start : factor.rows.stop]
     policy.sync_weights()
     reference = None
-    if job.algorithm.kl_weight:
+    if case["reference"]:
         reference = ShardedModel(Source.open(Path(case["reference"])), job, ranks, frozen=True)
         reference.refresh({})
 
@@ -102,6 +122,10 @@ def take(case, patch):
 
     policy.before_update = lambda: found.update(whole_gradients(policy))
     step_runner = step.StepRunner(policy, reference, job, images)
+    if job.teacher:
+        step_runner = dataclasses.replace(step_runner, reference=None, teacher=reference)
+    if job.algorithm.loss:
+        step_runner.own_loss = OwnLoss(load_object(job.algorithm.loss, {}))
     metrics, norms = step_runner.run([Group.model_validate(group) for group in case["groups"]], job.optimizer.lr)
     policy.before_update = lambda: None
     assert len(read_images) <= len(case["images"])

@@ -13,11 +13,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.models import IMAGE, VISION_START, has_adapters, is_known, rewrite
+from tests.support.models import IMAGE, VISION_START, has_adapters, is_known, load_reference, rewrite
 from tests.support.plain_training import plain_step
 from tests.support.runs import an_answer
 from tools.runs import ROOT
 from yeto.config.job import Job
+from yeto.exchange.checkpoints import LORA_A, LORA_B
 from yeto.exchange.releases.blocks import BlockLayout
 from yeto.exchange.routes import Routes
 from yeto.exchange.samples import Group, OwnPrompt
@@ -40,6 +41,8 @@ class Case:
     """Whether the samples bring experts of their own. They are random, so the routers would choose others."""
     episodes: bool = False
     """Whether some answers are several sequences, with prompts of their own."""
+    more: dict = field(default_factory=dict)
+    """Of the job's keys."""
 
 
 SMALL = {"micro_batch_tokens": 20}
@@ -48,6 +51,7 @@ EXPERTS = {"expert_parallel": 2}
 ULYSSES = {"sequence_parallel": 2}
 REPLAY = {"replay_routing": True}
 REJECTION = {"rejection": {"token_k1": [0.4, 1.6]}}
+LORA = {"lora": {"rank": 3, "alpha": 6}}
 FAMILIES = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3_moe", "granitemoe", "deepseek_v3")
 ADAPTED = ("deepseek_v32", "glm_moe_dsa", "qwen3_5_moe_text", "qwen3_vl_moe", "glm5_next")
 CASES = {
@@ -67,6 +71,17 @@ CASES = {
     "two-updates": Case("llama", {"mini_batches": 2, **SMALL}, {"name": "dapo", "filter_groups": False}),
     "gspo": Case("llama", {"mini_batches": 2, **SMALL}, {"name": "gspo", "clip_low": 0.1, "clip_high": 0.1}),
     "episodes": Case("llama", SMALL, {"aggregation": "seq-mean-token-mean"}, episodes=True),
+    "rloo": Case("llama", SMALL, {"name": "rloo"}, ranks=(2,)),
+    "cispo": Case("llama", SMALL, {"name": "cispo"}, ranks=(2,)),
+    "dppo": Case("llama", SMALL, {"name": "dppo", "max_divergence": 0.01}, ranks=(2,)),
+    "scalerl": Case("llama", SMALL, {"name": "scalerl"}, episodes=True),
+    "sft": Case("llama", SMALL, {"name": "sft"}, episodes=True),
+    "distill": Case("llama", SMALL, {"name": "distill", "distill_weight": 0.5}, more={"teacher": "t"}),
+    "own-grpo": Case("llama", SMALL, {"loss": f"{ROOT}/examples/own-loss/algorithm.py:clipped_loss"}),
+    "lora": Case("llama", SMALL, more=LORA),
+    "lora-on-experts": Case("qwen2_moe", {**AGAIN, "offload": "full"}, ranks=(1, 4), more=LORA),
+    "lora-on-divided-experts": Case("qwen2_moe", {**EXPERTS, "match_grid": True}, ranks=(4,), more=LORA),
+    "lora-and-hybrid": Case("granitemoe", {"shard_ranks": 2}, ranks=(4,), more=LORA),
     # Linear and sparse attention, and images.
     "glm5": Case("glm5_next", AGAIN, long=True, images=True),
     "glm5-at-a-log-decay-of-minus-5": Case("forgetful glm5_next", ranks=(1,), long=True),
@@ -211,12 +226,14 @@ def inputs(models):
             "optimizer": {"weight_decay": 0, "lr": 0.01, "grad_clip": 1e9},
             "algorithm": case.algorithm,
             "trainer": {"match_grid": False, **case.trainer},
+            **case.more,
         }
         images = IMAGES if case.images else {}
         return {
             "job": job,
             "groups": [group.model_dump() for group in groups_for(case)],
-            "reference": case.algorithm.get("kl_weight") and str(models(f"reference {case.family}")),
+            "reference": (case.algorithm.get("kl_weight") or job.get("teacher"))
+            and str(models(f"reference {case.family}")),
             "images": {digest: {key: images[digest][key].tolist() for key in images[digest]} for digest in images},
             "bf16": case.bf16,
             "vendor": case.vendor,
@@ -264,7 +281,31 @@ def tolerance_of(case):
     return 0.03 if case.trainer.get("match_grid") or "mini_batches" in case.trainer else 1e-5
 
 
-@pytest.mark.parametrize(("name", "ranks"), RUNS)
+@pytest.mark.parametrize(("name", "ranks"), [run for run in RUNS if "lora" in run[0]])
+def test_the_gradients_of_loras_factors_are_autograds(results, inputs, name, ranks):
+    found = results(name, ranks)
+    job = Job.model_validate(inputs(name)["job"])
+    factors = {key: found[key].requires_grad_() for key in found if key.endswith((LORA_A, LORA_B))}
+    merged = {}
+    for key, base in load_reference(job.model).named_parameters():
+        if key + LORA_A in factors:
+            a = factors[key + LORA_A].view(-1, 3, base.shape[-1])
+            b = factors[key + LORA_B].view(len(a), -1, 3)
+            merged[key] = base.detach() + 2 * (b @ a).view(base.shape)
+    assert any("q_proj" in key for key in merged) and any(weight.dim() == 3 for weight in merged.values()) != (
+        name == "lora"
+    )
+    stored = {key: weight.detach().bfloat16().float() for key, weight in merged.items()}
+    gradients = plain_step(job, groups_for(CASES[name]), weights=stored)
+    torch.autograd.backward(list(merged.values()), [gradients[key] for key in merged])
+    expected = torch.cat([factor.grad.flatten() for factor in factors.values()])
+    actual = torch.cat([found[f"{key} gradient"].flatten() for key in factors])
+    tolerance = max(tolerance_of(CASES[name]), 1e-3)  # a merged weight at a boundary of BF16 may round either way
+    assert (actual - expected).norm() <= tolerance * expected.norm()
+    assert found["norm"].item() == pytest.approx(expected.norm().item(), rel=tolerance)
+
+
+@pytest.mark.parametrize(("name", "ranks"), [run for run in RUNS if "lora" not in run[0]])
 def test_the_gradient_is_the_plain_one_however_the_batch_is_split(results, plain, name, ranks):
     case = CASES[name]
     found = results(name, ranks)
@@ -308,7 +349,7 @@ def test_each_case_exercises_what_it_is_named_for(results):
     plain, on_grid = (results(case)["model.layers.0.mlp.up_proj.weight"] for case in ("plain", "on-the-grid"))
     assert (plain - on_grid).norm() > 0.1 * plain.norm()
     assert 0.1 < results("rejection")["rollout_corr/rollout_rs_masked_fraction"] < 0.9
-    assert all(0 < results(case)["actor/pg_clipfrac"] < 1 for case in ("two-updates", "gspo"))
+    assert all(0 < results(case)["actor/pg_clipfrac"] < 1 for case in ("two-updates", "gspo", "cispo", "dppo"))
     assert results("routes", 1)["routing/replayed"].item() == pytest.approx(3 * 15 / (4 * 19))
     assert results("images")["model.visual.patch_embed.proj.weight"].norm() > 0
     assert "model.layers.0.mlp.up_proj.weight" not in results("last-layer")

@@ -26,6 +26,7 @@ from yeto.quant.convert import release_layouts
 from yeto.quant.source import Source
 from yeto.store.file import FileStore
 from yeto.store.opening import WORKER_PATIENCE, open_store
+from yeto.tasks.own_algorithm import try_own_algorithm
 from yeto.tasks.smoke_test import try_functions
 
 
@@ -49,6 +50,8 @@ class ReadinessRequest(Part):
     model_bytes: int = 0
     working_bytes: int = 0
     trusts_code: bool = False
+    own_algorithm: tuple[Job, dict[str, str]] | None = None
+    """For a trainer whose job has a loss or an advantage of the user's."""
 
 
 class ReadinessReport(Part):
@@ -86,6 +89,9 @@ def answer(request: ReadinessRequest) -> ReadinessReport:
     if request.trial and "reward" not in request.skipped:
         with noting("reward"):
             asyncio.run(try_functions(*request.trial))
+    if request.own_algorithm and "reward" not in request.skipped:
+        with noting("reward"):
+            asyncio.run(try_own_algorithm(*request.own_algorithm))
     try:
         _find_folders(request, request.store, report)
         return _with_model_checked(request, report)

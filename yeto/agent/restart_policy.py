@@ -60,7 +60,7 @@ def placement(state: RunState, island: IslandSpec, without: str | None = None) -
 
 def _can_work(state: RunState, without: str | None = None) -> bool:
     roles = {island.role for island in state.spec.islands if placement(state, island, without)}
-    return roles == {"trainer", "sampler"}
+    return roles == state.spec.needed_roles
 
 
 def is_halted(state: RunState) -> bool:

@@ -35,21 +35,32 @@ def overlong_penalty(length: int, limit: int, buffer: int, factor: float) -> flo
     return min(0.0, -excess / buffer * factor)
 
 
+def shaped_rewards(group: Group, job: Job) -> list[float]:
+    """With the overlong penalty."""
+    settings = job.algorithm
+    rewards = []
+    for answer in group.answers:
+        longest = max(len(sequence.tokens) for sequence in answer.sequences)
+        penalty = overlong_penalty(
+            longest, job.rollout.max_new_tokens, settings.overlong_buffer, settings.overlong_penalty
+        )
+        rewards.append(answer.reward + penalty)
+    return rewards
+
+
 @dataclass(frozen=True)
 class GroupRelativeAdvantage:
-    """GRPO's advantage, after the overlong penalty."""
+    """GRPO's advantage, or RLOO's, after the overlong penalty."""
 
     job: Job
 
     def __call__(self, group: Group) -> list[float]:
         settings = self.job.algorithm
-        limit = self.job.rollout.max_new_tokens
-        rewards = []
-        for answer in group.answers:
-            longest = max(len(sequence.tokens) for sequence in answer.sequences)
-            penalty = overlong_penalty(longest, limit, settings.overlong_buffer, settings.overlong_penalty)
-            rewards.append(answer.reward + penalty)
-        return group_advantages(rewards, settings.normalize_advantages)
+        rewards = shaped_rewards(group, self.job)
+        advantages = group_advantages(rewards, settings.normalize_advantages and settings.advantage_scale == "group")
+        if settings.name == "rloo" and len(rewards) > 1:  # a reward less the mean of the others
+            return [advantage * len(rewards) / (len(rewards) - 1) for advantage in advantages]
+        return advantages
 
 
 def advantage_function(job: Job) -> AdvantageFn:
@@ -60,9 +71,19 @@ def advantages_of(group: Group, job: Job) -> list[float]:
     return advantage_function(job)(group)
 
 
+def advantages_of_step(groups: Sequence[Group], job: Job) -> list[list[float]]:
+    settings = job.algorithm
+    advantages = [advantages_of(group, job) for group in groups]
+    if not settings.normalize_advantages or settings.advantage_scale == "group":
+        return advantages
+    counted = [value for group in advantages if settings.count_alike_groups or any(group) for value in group]
+    scale = statistics.stdev(counted) + 1e-6 if len(counted) > 1 else 1
+    return [[value / scale for value in group] for group in advantages]
+
+
 def step_advantages(step: Step, groups: Sequence[Group], job: Job) -> list[list[float]]:
     """The advantages that the journal keeps for these groups. They are computed for a step that was stored without."""
     if not step.advantages:
-        return [advantages_of(group, job) for group in groups]
+        return advantages_of_step(groups, job)
     by_prompt = dict(zip((place.prompt for place in step.groups), step.advantages, strict=True))
     return [by_prompt[group.prompt] for group in groups]

@@ -8,6 +8,8 @@ import torch
 from yeto.config.algorithm import Aggregation, Algorithm, KlEstimator
 
 LOG_RATIO_LIMIT = 20.0
+_MAX_DIVERGENCE = {"tv": 0.15, "kl": 0.05}
+_DPPO_RATIO_CAP = 20.0
 
 
 @dataclass(frozen=True)
@@ -115,8 +117,64 @@ class SequenceRatioLoss:
         return _with_clip_metrics(result)
 
 
+def _anchor_log_probs(inputs: LossInputs, settings: Algorithm) -> torch.Tensor:
+    return inputs.sampler_log_probs if settings.anchor == "sampler" else inputs.old_log_probs
+
+
+@dataclass(frozen=True)
+class ClippedWeightLoss:
+    """The loss of CISPO and ScaleRL. The clip bounds a token's weight, and never takes its gradient away."""
+
+    settings: Algorithm
+
+    def __call__(self, inputs: LossInputs) -> LossOutput:
+        ratio = token_ratio(inputs.log_probs.detach(), _anchor_log_probs(inputs, self.settings))
+        weight = ratio.clamp(1 - self.settings.clip_low, 1 + self.settings.clip_high)
+        return LossOutput(-weight * inputs.advantages * inputs.log_probs, {"actor/pg_clipfrac": weight != ratio})
+
+
+def _binary_kl(anchor: torch.Tensor, now: torch.Tensor) -> torch.Tensor:
+    """Between two coins that fall on the sampled token with these log-probs."""
+    rest_of_anchor = 1 - anchor.exp()
+    log_rest_ratio = ((rest_of_anchor + 1e-8) / (1 - now.exp() + 1e-8)).log()
+    return anchor.exp() * (anchor - now) + rest_of_anchor * log_rest_ratio
+
+
+@dataclass(frozen=True)
+class DivergenceMaskLoss:
+    """The loss of DPPO. It bounds the change in a token's probability, and not its ratio, so rare tokens may grow."""
+
+    settings: Algorithm
+
+    def __call__(self, inputs: LossInputs) -> LossOutput:
+        settings = self.settings
+        anchor = _anchor_log_probs(inputs, settings).clamp(max=0)
+        now = inputs.log_probs.detach()
+        change = now.exp() - anchor.exp()
+        divergence = change.abs() if settings.divergence == "tv" else _binary_kl(anchor, now)
+        limit = settings.max_divergence or _MAX_DIVERGENCE[settings.divergence]
+        is_dropped = (change * inputs.advantages > 0) & (divergence > limit)
+        weight = token_ratio(now, anchor).clamp(max=_DPPO_RATIO_CAP) * ~is_dropped
+        return LossOutput(-weight * inputs.advantages * inputs.log_probs, {"actor/pg_clipfrac": is_dropped})
+
+
+def likelihood_loss(inputs: LossInputs) -> LossOutput:
+    """The loss of SFT."""
+    return LossOutput(-inputs.log_probs, {})
+
+
 def loss_function(settings: Algorithm) -> LossFn:
-    return SequenceRatioLoss(settings) if settings.name == "gspo" else TokenRatioLoss(settings)
+    """The built-in one of a preset."""
+    match settings.name:
+        case "sft":
+            return likelihood_loss
+        case "gspo":
+            return SequenceRatioLoss(settings)
+        case "cispo" | "scalerl":
+            return ClippedWeightLoss(settings)
+        case "dppo":
+            return DivergenceMaskLoss(settings)
+    return TokenRatioLoss(settings)
 
 
 def low_variance_kl(logprobs: torch.Tensor, other_logprobs: torch.Tensor) -> torch.Tensor:
@@ -145,7 +203,10 @@ def kl_estimate(logprobs: torch.Tensor, reference: torch.Tensor, estimator: KlEs
 def token_share(
     mode: Aggregation, own_tokens: torch.Tensor, step_tokens: float, step_answers: int, max_tokens: int
 ) -> torch.Tensor | float:
-    """What each token of an answer weighs in the loss. It uses the whole step's totals, so no split alters it."""
+    """What each token of an answer weighs in the loss. It uses the whole step's totals, so no split alters it.
+
+    With `prompt-mean`, a whole group counts as one answer, in `own_tokens` and in `step_answers`.
+    """
     match mode:
         case "token-mean":
             return 1 / max(step_tokens, 1)
@@ -153,7 +214,7 @@ def token_share(
             return 1.0
         case "seq-mean-token-sum":
             return 1 / step_answers
-        case "seq-mean-token-mean":
+        case "seq-mean-token-mean" | "prompt-mean":
             return 1 / (step_answers * (own_tokens + 1e-8))
         case "seq-mean-token-sum-norm":
             return 1 / (step_answers * max_tokens)

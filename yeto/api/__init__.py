@@ -118,12 +118,18 @@ def export(
     step: int | str | None = None,
     store: str | None = None,
     node_inventory: str | Path | None = None,
+    adapter: bool = False,
 ) -> dict[str, Any]:
     """Write a run's weights as a Hugging Face checkpoint. `step` may be `best`, and the default is the newest kept."""
     from yeto.api.locating import open_journal
+    from yeto.report.adapter import export_adapter
     from yeto.report.export import export_release
 
     journal = open_journal(run, store, node_inventory)
+    if adapter and format.lower() != "bf16":
+        raise BadInput("An adapter has no quantized format. Leave out --format or --adapter.")
+    if adapter:
+        return dict(as_json(export_adapter(journal, Path(destination), step)))
     return dict(as_json(export_release(journal, Path(destination), format.lower(), step)))
 
 

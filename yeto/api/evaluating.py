@@ -14,6 +14,7 @@ from typing import Any, cast
 import yaml
 
 from yeto.api.locating import open_journal, store_address
+from yeto.api.reading import with_runs_exported
 from yeto.config.inventory import load_inventory
 from yeto.config.job import Format, Job
 from yeto.config.job_file import load_job
@@ -39,6 +40,11 @@ from yeto.quant.quantization_config import stored_format
 from yeto.report.export import export_release
 from yeto.store.opening import open_store, with_environment
 
+_ONLY_FOR_TRAINING: dict[str, Any] = {
+    **dict.fromkeys(("epochs", "algorithm", "release", "trainer", "teacher", "lora"), True),
+    "rollout": {"answers_per_prompt"},
+}
+
 
 def evaluate_step(
     node_inventory: str | Path,
@@ -53,13 +59,15 @@ def evaluate_step(
 ) -> dict[str, Any]:
     """The default job is the run's own."""
     journal = open_journal(run, store, node_inventory)
+    if not job_file and not journal.refresh().spec.job.is_scored:
+        raise BadInput(f"The run {journal.run.name} has no reward to score with. Give --job a job that has one.")
     with tempfile.TemporaryDirectory(prefix="yeto-eval-") as scratch:
         model = Path(scratch, "model")
         say(f"Fetching the weights of {journal.run.name}.")
         exported = export_release(journal, model, (format or "bf16").lower(), step)
         if not job_file:
             job = journal.state.spec.job
-            written = job.model_dump(exclude_defaults=True, exclude={"epochs", "algorithm", "release", "trainer"})
+            written = job.model_dump(exclude_defaults=True, exclude=_ONLY_FOR_TRAINING)
             job_file = Path(scratch, "job.yaml")
             job_file.write_text(yaml.safe_dump(written), encoding="utf-8")
         scores = evaluate_model(node_inventory, job_file, model, None, store, overrides, say, output)
@@ -84,7 +92,10 @@ def evaluate_model(
     if model:
         overrides = [*overrides, f"model={json.dumps(str(model), ensure_ascii=False)}"]
     job = load_job(Path(job_file or inventory.job), overrides)
+    if not job.is_scored:
+        raise BadInput(f"{job_file or inventory.job}: has no reward to score with. Give --job one that has.")
     address = with_environment(store_address(store, inventory))
+    job = with_runs_exported(job, inventory, store, say)
 
     config = read_config(model_folder(job.model))
     served_format = _served_format(job.model, stored_format(config), format)

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from yeto.api.locating import store_address
+from yeto.api.reading import load_inventory_and_job, with_runs_exported
 from yeto.config.checks import parse_checks
-from yeto.config.inventory import load_inventory
-from yeto.config.job_file import job_warnings, load_job
+from yeto.config.job_file import job_warnings
 from yeto.config.nodes import Inventory
 from yeto.config.schema import NAME_RULE, is_name
 from yeto.config.secrets import MASK
@@ -57,9 +57,10 @@ def prepare_launch(
         raise BadInput(f"--run {quoted(run)}: a run's name {NAME_RULE}.")
     if origin is not None:
         parse_origin(origin)
-    inventory = load_inventory(Path(node_inventory)).skipping(parse_checks(list(skip_checks)))
-    job = load_job(Path(job_file or inventory.job), overrides)
+    inventory, job = load_inventory_and_job(node_inventory, job_file, overrides)
+    inventory = inventory.skipping(parse_checks(list(skip_checks)))
     address = with_environment(store_address(store, inventory))
+    job = with_runs_exported(job, inventory, store, say)
     inputs = read_inputs(job, inventory, cache_folder() / "censuses")
     for warning in [*job_warnings(job), *inputs.data.warnings]:
         say(f"warning: {warning}")
@@ -138,7 +139,7 @@ def _data_text(inputs: Inputs) -> str:
     data = inputs.data
     notes = [f"{data.held_out.dataset.rows:,} held out"] if data.held_out else []
     notes += [f"{count:,} left out as {reason}" for reason, count in data.left_out.items()]
-    prompts = f"{data.rows.dataset.rows:,} prompts"
+    prompts = f"{data.rows.dataset.rows:,} {'conversations' if inputs.job.is_sft else 'prompts'}"
     return f"{prompts} ({'; '.join(notes)})" if notes else prompts
 
 

@@ -41,7 +41,7 @@ def _with_known_access(
 
 
 def open_named_store(url: str | None, inventory_file: str | Path | None) -> Store:
-    inventory = load_inventory(Path(inventory_file), needs_sizes=False) if inventory_file else None
+    inventory = load_inventory(Path(inventory_file), needed_roles=(), needs_sizes=False) if inventory_file else None
     return open_store(store_address(url, inventory))
 
 

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from yeto.config.inventory import load_inventory
+from yeto.api.reading import load_inventory_and_job, with_runs_exported
 from yeto.config.job import Job
-from yeto.config.job_file import load_job
 from yeto.plan.report import make_plan, verl_overrides
 from yeto.pool.home import cache_folder
 
@@ -24,8 +23,8 @@ def plan_job(
     verl: bool,
     rehearse: bool = False,
 ) -> PlannedJob:
-    inventory = load_inventory(Path(node_inventory))
-    job = load_job(Path(job_file or inventory.job), overrides)
+    inventory, job = load_inventory_and_job(node_inventory, job_file, overrides)
+    job = with_runs_exported(job, inventory, None, lambda _: None)
     report = make_plan(inventory, job, cache_folder() / "censuses", rehearse=rehearse)
     if verl:
         # verl's FSDP2 has no expert parallelism, so its settings are planned without.

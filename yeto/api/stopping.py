@@ -22,7 +22,7 @@ def _remembered_inventory(run: Run) -> Inventory | None:
     last = LastLaunch.load()
     if last and last.run == run.name and last.store.url == run.store.url:
         with contextlib.suppress(BadInput):
-            return load_inventory(Path(last.inventory), needs_sizes=False)
+            return load_inventory(Path(last.inventory), needed_roles=(), needs_sizes=False)
     return None
 
 
@@ -32,7 +32,9 @@ def stop_run(
     journal = open_journal(name, store, node_inventory)
     run = journal.run
     inventory = (
-        load_inventory(Path(node_inventory), needs_sizes=False) if node_inventory else _remembered_inventory(run)
+        load_inventory(Path(node_inventory), needed_roles=(), needs_sizes=False)
+        if node_inventory
+        else _remembered_inventory(run)
     )
     state = end_run(journal, say, at_once=now)
     holds_rented_nodes = state.spec.is_rented and not is_released(run, state.launch_number)

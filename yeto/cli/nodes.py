@@ -36,12 +36,12 @@ def check(
     Example: yeto nodes check --node-inventory nodes.yaml --deep
     """
     from yeto.api.locating import store_address
+    from yeto.api.reading import load_inventory_for_its_job
     from yeto.config.checks import parse_checks
-    from yeto.config.inventory import load_inventory
 
     if offline and deep:
         raise BadInput("--deep uses the nodes, and --offline connects to none. Give one of the two.")
-    inventory = load_inventory(node_inventory).skipping(parse_checks(skip_checks or []))
+    inventory = load_inventory_for_its_job(node_inventory).skipping(parse_checks(skip_checks or []))
     if offline:
         islands = [
             {"name": island.name, "role": island.role, "nodes": [m.node.name for m in island.members]}

@@ -96,6 +96,7 @@ def _text(report: dict[str, Any], model: str) -> str:
         "PAUSE S",
         "RELEASE S",
     )
+    sampler_rows = [[sampler.get(column) for column in columns] for sampler in report["samplers"]]
     lines = [
         f"{model}: {report['parameters']:,} parameters, {report['trained_parameters']:,} trained, "
         f"on {report['ranks']} ranks, in micro-batches of {report['micro_batch_tokens']:,} tokens",
@@ -108,8 +109,7 @@ def _text(report: dict[str, Any], model: str) -> str:
         "",
         *_step_lines(report),
         "",
-        table(header, ([sampler.get(column) for column in columns] for sampler in report["samplers"])),
-        "",
+        *([table(header, sampler_rows), ""] if sampler_rows else []),
         "A release's files: "
         + ", ".join(f"{size(byte_count)} in {format}" for format, byte_count in report["release_bytes"].items()),
         f"A checkpoint: {size(checkpoint['bytes'])}, about {duration(checkpoint['seconds'])} in the background; "

@@ -37,7 +37,11 @@ def report(
     journals = [open_journal(name, store, node_inventory) for name in names]
     output = output or Path("report.zip" if bundle else "report.html")
     if bundle:
-        write_bundle(journals, output, load_inventory(node_inventory, needs_sizes=False) if node_inventory else None)
+        write_bundle(
+            journals,
+            output,
+            load_inventory(node_inventory, needed_roles=(), needs_sizes=False) if node_inventory else None,
+        )
     else:
         output.write_text(render_page(journals), encoding="utf-8")
     if as_json:

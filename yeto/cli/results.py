@@ -16,6 +16,8 @@ app = typer.Typer()
 _COLUMNS = (
     "step",
     "reward/mean",
+    "sft/loss",
+    "distill/kl",
     "rollout_corr/kl",
     "response_length/mean",
     "actor/grad_norm",
@@ -45,7 +47,8 @@ def metrics(
     elif pairs:
         show("\n".join(map(pairs_text, records)))
     else:
-        show(table(_COLUMNS, ([figure(record.get(name)) for name in _COLUMNS] for record in records)))
+        columns = [name for name in _COLUMNS if not records or any(name in record for record in records)]
+        show(table(columns, ([figure(record.get(name)) for name in columns] for record in records)))
 
 
 @app.command()
@@ -141,14 +144,21 @@ def export(
     store: StoreOption = None,
     node_inventory: MaybeInventory = None,
     as_json: JsonOption = False,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Only LoRA's factors, as an adapter for peft.")] = False,
 ) -> None:
     """Write a run's weights as a Hugging Face checkpoint.
 
     Example: yeto rl export my-run trained/
     """
-    exported = api.export(run, destination, format=format, step=step, store=store, node_inventory=node_inventory)
+    exported = api.export(
+        run, destination, format=format, step=step, store=store, node_inventory=node_inventory, adapter=adapter
+    )
     if as_json:
         print_json(exported)
+        return
+    if adapter:
+        show(f"Wrote the adapter of step {exported['step']} to {destination}, for {exported['base_model']}.")
+        show(gains_text(exported["gains"], exported["step"]))
         return
     folded = ", with AWQ factors folded in" if exported["awq_folded"] else ""
     show(f"Wrote step {exported['step']} to {destination} in {exported['format']}{folded}.")

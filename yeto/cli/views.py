@@ -19,6 +19,8 @@ def progress_text(status: "Status") -> str:
     parts = [f"step {status.step}/{status.steps}"]
     if status.reward is not None:
         parts.append(f"reward {status.reward:.3f}")
+    if status.loss is not None:
+        parts.append(f"loss {status.loss:.3f}")
     if status.seconds_per_step:
         parts.append(f"{status.seconds_per_step:.1f} s/step")
     if status.seconds_left:
@@ -34,7 +36,8 @@ def pairs_text(record: "Metrics") -> str:
 def validation_text(record: dict[str, object]) -> str:
     error = f" ± {figure(record['standard_error'], '.3f')}" if record.get("standard_error") is not None else ""
     passes = (f"{name} {figure(value, '.3f')}" for name, value in record.items() if name.startswith("pass@"))
-    scores = ", ".join([f"reward {figure(record.get('reward'), '.3f')}{error}", *passes])
+    measure = "loss" if "loss" in record else "reward"
+    scores = ", ".join([f"{measure} {figure(record.get(measure), '.3f')}{error}", *passes])
     return (
         f"validation of release {record['release']} in {record['format']}, "
         f"{record['rows']} rows of {record['data_source']}: {scores}"
@@ -44,12 +47,14 @@ def validation_text(record: dict[str, object]) -> str:
 def gains_text(gains: list[dict[str, Any]], step: int) -> str:
     from yeto.report.gains import score_text
 
+    measure = gains[0]["measure"]
+
     def text(score: dict[str, Any] | None) -> str:
-        return score_text(score["reward"], score["standard_error"]) if score else score_text(None, None)
+        return score_text(score[measure], score["standard_error"]) if score else score_text(None, None)
 
     rows = [(gain["format"], gain["data_source"], text(gain["base"]), text(gain["result"])) for gain in gains]
-    lines = ["Held-out reward:", table(("FORMAT", "DATA SOURCE", "BASE", f"STEP {step}"), rows)]
-    if not all(gain["base"] and gain["result"] for gain in gains):
+    lines = [f"Held-out {measure}:", table(("FORMAT", "DATA SOURCE", "BASE", f"STEP {step}"), rows)]
+    if measure == "reward" and not all(gain["base"] and gain["result"] for gain in gains):
         lines.append("`yeto rl eval` measures what is missing: the base as it is, and the result with --model.")
     return "\n".join(lines)
 

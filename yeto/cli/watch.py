@@ -11,7 +11,7 @@ from yeto.api.watching import poll_status
 from yeto.cli.output import printable, say
 from yeto.cli.views import progress_text, validation_text
 from yeto.exchange.journal import Journal
-from yeto.exchange.metrics import read_metrics
+from yeto.exchange.metrics import loss_in, read_metrics
 from yeto.exchange.run import Run
 from yeto.report.status import Status
 
@@ -49,7 +49,8 @@ def follow(journal: Journal, tell: Callable[[str], None]) -> Status:
             for record in read_metrics(
                 journal.run, range((status.step if shown is None else shown) + 1, status.step + 1)
             ):
-                line = progress_text(replace(status, step=int(record["step"] or 0), reward=record.get("reward/mean")))
+                step = int(record["step"] or 0)
+                line = progress_text(replace(status, step=step, reward=record.get("reward/mean"), loss=loss_in(record)))
                 kl = record.get("rollout_corr/kl")
                 tell(line if kl is None else f"{line}  kl {kl:.3f}")
             shown = status.step

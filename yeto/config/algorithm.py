@@ -6,7 +6,10 @@ from pydantic import Field, model_validator
 
 from yeto.config.schema import AnyCase, OneOrMany, Section, Text, plain_keys
 
-Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+Name = Literal["grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo", "dppo", "scalerl", "sft", "distill"]
+Aggregation = Literal[
+    "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm", "prompt-mean"
+]
 KlEstimator = Literal["low_var_kl", "k3", "k3+", "low_var_kl+", "kl", "k1", "k1+", "abs", "mse", "k2"]
 Statistic = Literal[
     "token_k1", "token_k2", "token_k3",
@@ -15,7 +18,13 @@ Statistic = Literal[
     "seq_max_k2", "seq_max_k3",
 ]  # fmt: skip
 _Bounds = Annotated[tuple[Annotated[float, Field(gt=0)], ...], OneOrMany, Field(min_length=1, max_length=2)]
+_CISPO = {"anchor": "sampler", "clip_low": 1.0, "clip_high": 3.0}
 _PRESETS: dict[str, dict[str, Any]] = {
+    "rloo": {"normalize_advantages": False},
+    "cispo": _CISPO,
+    "dppo": {"anchor": "sampler"},
+    "scalerl": _CISPO | {"aggregation": "prompt-mean", "advantage_scale": "step", "count_alike_groups": False},
+    "sft": {"importance": "none"},
     "dr_grpo": {"normalize_advantages": False, "aggregation": "seq-mean-token-sum-norm"},
     "dapo": {"clip_high": 0.28, "filter_groups": True},
     "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "seq-mean-token-mean"},
@@ -23,18 +32,38 @@ _PRESETS: dict[str, dict[str, Any]] = {
 
 
 class Algorithm(Section):
-    name: Annotated[Literal["grpo", "dr_grpo", "dapo", "gspo"], AnyCase] = "grpo"
-    """`grpo`, `dr_grpo`, `dapo` or `gspo`. It [sets the defaults](algorithms.md#presets) of the other keys."""
+    name: Annotated[Name, AnyCase] = "grpo"
+    """`grpo`, or another [preset](algorithms.md#presets), which sets the defaults of the other keys."""
     normalize_advantages: bool = True
     """Divide by the group's standard deviation."""
+    advantage_scale: Annotated[Literal["group", "step"], AnyCase] = "group"
+    """Whose standard deviation that is: the `group`'s, or that of all the `step`'s advantages."""
+    count_alike_groups: bool = True
+    """Groups that score alike stay in the loss's denominator."""
     aggregation: Annotated[Aggregation, AnyCase] = "token-mean"
-    """How token losses become the step's loss: any of verl's five `loss_agg_mode` names."""
+    """How token losses become the step's loss: any of verl's five `loss_agg_mode` names, or `prompt-mean`."""
     clip_low: float = Field(default=0.2, gt=0, le=1)
     """The ratio to the proximal policy is clipped at 1 minus this."""
     clip_high: float = Field(default=0.2, gt=0)
     """The ratio is also clipped at 1 plus this."""
     dual_clip: float = Field(default=3.0, gt=1)
     """The most that the ratio counts where the advantage is negative. GSPO has none."""
+    anchor: Annotated[Literal["proximal", "sampler"], AnyCase] = "proximal"
+    """Whose probability the ratio of CISPO or DPPO is taken to. With `sampler`, no importance weight is added."""
+    divergence: Annotated[Literal["tv", "kl"], AnyCase] = "tv"
+    """How DPPO measures a token's move from the anchor: `tv` or `kl`."""
+    max_divergence: float | None = Field(default=None, gt=0)
+    """DPPO drops a token that has moved further in its advantage's direction. The default is 0.15, or 0.05 in `kl`."""
+    loss: Text | None = None
+    """`file.py:function` for [a loss of your own](algorithms.md#your-own-loss-and-advantage)."""
+    advantage: Text | None = None
+    """`file.py:function` for advantages of your own."""
+    reference: bool = False
+    """Keep a frozen copy of the base model for your loss's `ref_log_probs`, although `kl_weight` is 0."""
+    distill_weight: float = Field(default=1.0, ge=0)
+    """With a `teacher`, the weight of its term in each token's advantage."""
+    reward_weight: float = Field(default=1.0, ge=0)
+    """With a `teacher`, the weight of the reward's advantage. At 0 the reward is only watched."""
     entropy_bonus: float = Field(default=0, ge=0)
     """The weight of the policy's entropy, which is subtracted from the loss."""
     kl_weight: float = Field(default=0, ge=0)
@@ -69,11 +98,34 @@ class Algorithm(Section):
         name = str(written.get("name", "grpo")).strip().lower().replace(".", "_").replace("-", "_")
         if name not in _PRESETS:
             return written
-        return _PRESETS[name] | written | {"name": name}
+        settings = _PRESETS[name] | written | {"name": name}
+        if str(settings.get("anchor")).strip().lower() == "sampler":
+            settings.setdefault("importance", "none")
+        return settings
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.kl_weight) or self.reference
+
+    @property
+    def needs_entropy_gradient(self) -> bool:
+        return bool(self.entropy_bonus or self.loss)
 
     def conflicts(self) -> dict[str, str]:
         """By key: what would otherwise be accepted and ignored."""
         conflicts = {}
+        if self.anchor == "sampler" and self.name not in ("cispo", "dppo", "scalerl"):
+            conflicts["anchor"] = f"is for cispo, dppo and scalerl, and not for {self.name}. Remove it."
+        elif self.anchor == "sampler" and self.importance != "none":
+            conflicts["importance"] = "would correct twice, as the ratio is to the sampler already. Remove it."
+        for key in ("divergence", "max_divergence"):
+            if self.name != "dppo" and getattr(self, key) != getattr(Algorithm(), key):
+                conflicts[key] = "is for dppo alone. Remove it."
+        if self.reference and not self.loss:
+            conflicts["reference"] = "is only for a loss of your own. Remove it, or set kl_weight."
+        for key in ("advantage", "filter_groups", "rejection", "overlong_buffer") if self.name == "sft" else ():
+            if getattr(self, key):
+                conflicts[key] = "has no meaning for sft. Remove it."
         if self.name == "gspo" and self.aggregation != "seq-mean-token-mean":
             conflicts["aggregation"] = "gspo always uses seq-mean-token-mean. Remove it."
         if self.importance == "none" and (self.normalize_importance or self.importance_floor):

@@ -84,8 +84,8 @@ class Optimizer(Section):
 class Rollout(Section):
     prompts_per_step: int = Field(default=8, ge=1, le=65_536)
     """Prompts in one step."""
-    answers_per_prompt: int = Field(default=8, ge=2, le=1024)
-    """Answers that GRPO compares for each prompt."""
+    answers_per_prompt: int = Field(default=8, ge=1, le=1024)
+    """Answers that are compared for each prompt. One is enough only where no reward's baseline is needed."""
     max_prompt_tokens: int = Field(default=512, ge=1)
     """Longer prompts are left out, and counted."""
     max_new_tokens: int = Field(default=256, ge=1)
@@ -174,6 +174,8 @@ class Trainer(Section):
     """What lives on the host: `none`, `optimizer` or `full`. `auto` lets the plan choose."""
     reduce_dtype: Annotated[Literal["fp32", "bf16"], AnyCase] = "fp32"
     """The precision in which the ranks add up their gradients. `bf16` halves that traffic and its buffer."""
+    fp32_head: bool | None = None
+    """The trainer and the samplers compute the logits in FP32. The default is on for `scalerl` alone."""
     activation_checkpointing: bool | None = None
     """Compute each layer again in the backward pass. The default is on for cards, and off on `cpu`."""
     shard_ranks: int | None = Field(default=None, ge=1)
@@ -193,6 +195,15 @@ class Trainer(Section):
 
     def recomputes(self, on_cpu: bool) -> bool:
         return not on_cpu if self.activation_checkpointing is None else self.activation_checkpointing
+
+
+class Lora(Section):
+    rank: int = Field(default=16, ge=1, le=1024)
+    """The inner size of each matrix's two factors."""
+    alpha: float = Field(default=32, gt=0)
+    """The factors' product is scaled by this over the rank."""
+    targets: Annotated[tuple[Text, ...], OneOrMany] = ()
+    """Names such as `q_proj` or `experts`. The default is every linear in the layers, and the routed experts."""
 
 
 class Release(Section):
@@ -253,7 +264,7 @@ class Job(Section):
     }
 
     model: Text
-    """A Hugging Face hub name, `modelscope:ORG/NAME`, or a folder."""
+    """A Hugging Face hub name, `modelscope:ORG/NAME`, a folder, or the name of a run in the store."""
     data: Files | None = None
     """JSON Lines, JSON, CSV, Excel or parquet: a file, a glob, a Hugging Face dataset's name, or a list of them."""
     reward: BySource | None = None
@@ -262,6 +273,8 @@ class Job(Section):
     """`file.py:Class`, `verifiers:NAME` or `reasoning_gym:NAME`, or a mapping from `data_source` to those."""
     environment_options: UsersOptions = Field(default_factory=dict)
     """The [environment's](environments.md) own settings. With a mapping of environments, they go by source too."""
+    teacher: Text | None = None
+    """The model that is [distilled](distillation.md) into this one, named as `model` is."""
     files: Annotated[tuple[Text, ...], OneOrMany] = ()
     """Files, folders or globs that your rewards, tools and environments read. They travel with the code."""
     packages: Annotated[tuple[Annotated[Text, AfterValidator(_requirement)], ...], OneOrMany] = ()
@@ -281,6 +294,7 @@ class Job(Section):
     rollout: Rollout = Rollout()
     algorithm: Algorithm = Algorithm()
     trainer: Trainer = Trainer()
+    lora: Lora | None = None
     release: Release = Release()
     checkpoint: Checkpoint = Checkpoint()
     faults: Faults = Faults()
@@ -317,12 +331,38 @@ class Job(Section):
 
         With one update the learning pass gives them too, unless a correction depends on the whole step.
         """
+        if self.is_sft and not self.algorithm.loss:
+            return False
         return self.trainer.mini_batches > 1 or bool(self.algorithm.rejection) or self.algorithm.normalize_importance
 
     @property
     def extra_forward_passes(self) -> int:
-        """For each micro-batch that learns: the old log-probs' pass, and the reference model's."""
-        return self.scores_before_update + bool(self.algorithm.kl_weight)
+        """For each micro-batch that learns: the old log-probs' pass, the reference model's and the teacher's."""
+        return self.scores_before_update + self.algorithm.needs_reference + bool(self.teacher)
+
+    @property
+    def is_sft(self) -> bool:
+        return self.algorithm.name == "sft"
+
+    @property
+    def is_scored(self) -> bool:
+        return bool(self.reward or self.environment)
+
+    @property
+    def longest_row(self) -> int:
+        """In tokens. A row for sft holds its answers too."""
+        return self.rollout.max_prompt_tokens + (self.rollout.max_new_tokens if self.is_sft else 0)
+
+    @property
+    def has_fp32_head(self) -> bool:
+        return self.algorithm.name == "scalerl" if self.trainer.fp32_head is None else self.trainer.fp32_head
+
+    @property
+    def every_group_learns(self) -> bool:
+        """Whether a group has a gradient even if its advantages are all 0."""
+        settings = self.algorithm
+        has_own_code = settings.loss or settings.advantage
+        return bool(settings.entropy_bonus or settings.kl_weight or has_own_code or self.teacher or self.is_sft)
 
     def releases_after(self, step: int) -> bool:
         return step % self.release.every == 0 or step == self.steps

@@ -16,13 +16,49 @@ _HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[\w.-]*){0,2}", re.
 """ORG/NAME, with no file's ending."""
 
 
+def _sft_conflicts(job: Job) -> dict[str, str]:
+    unused = {
+        "reward": job.reward,
+        "environment": job.environment,
+        "teacher": job.teacher,
+        "tools.functions": job.tools.functions,
+        "rollout.stop": job.rollout.stop,
+        "rollout.temperature": job.rollout.temperature != 1,
+        "rollout.answers_per_prompt": "answers_per_prompt" in job.rollout.model_fields_set
+        and job.rollout.answers_per_prompt > 1,
+    }
+    return {
+        key: f"would not be used, as sft samples nothing. Remove it, as with --set {key}=null."
+        for key in unused
+        if unused[key]
+    }
+
+
+def _rl_conflicts(job: Job) -> dict[str, str]:
+    settings = job.algorithm
+    conflicts = {}
+    if settings.name == "distill" and not job.teacher:
+        conflicts["teacher"] = "is required for distill. Name a model with the same tokenizer."
+    for key in ("distill_weight", "reward_weight"):
+        if not job.teacher and getattr(settings, key) != 1:
+            conflicts[f"algorithm.{key}"] = "would not be used, as the job has no `teacher`. Remove it."
+    if job.rollout.answers_per_prompt == 1 and job.is_scored and settings.reward_weight and not settings.advantage:
+        conflicts["rollout.answers_per_prompt"] = "1 leaves an answer no other to be compared with. Give at least 2."
+    for key, is_set in (("validation", job.validates), ("algorithm.filter_groups", settings.filter_groups)):
+        if is_set and not job.is_scored:
+            conflicts[key] = (
+                "needs a `reward` to score with. Add one. With algorithm.reward_weight 0 it teaches nothing."
+            )
+    return conflicts
+
+
 def _conflicts(job: Job) -> dict[str, str]:
     rollout = job.rollout
     validation = job.validation
     conflicts = {f"algorithm.{key}": message for key, message in job.algorithm.conflicts().items()}
     if rollout.prompts_per_step % job.trainer.mini_batches:
         conflicts["trainer.mini_batches"] = f"must divide rollout.prompts_per_step, {rollout.prompts_per_step}."
-    if job.release.every - 1 > rollout.max_age:
+    if job.release.every - 1 > rollout.max_age and not job.is_sft:
         conflicts["release.every"] = (
             f"would make samples older than rollout.max_age. Raise that to {job.release.every - 1}."
         )
@@ -35,6 +71,11 @@ def _conflicts(job: Job) -> dict[str, str]:
     if not validation.temperature and validation.answers_per_prompt > 1:
         conflicts["validation.answers_per_prompt"] = (
             "would all be alike at temperature 0. Raise validation.temperature."
+        )
+    conflicts |= _sft_conflicts(job) if job.is_sft else _rl_conflicts(job)
+    if job.lora and not job.trainer.freeze_vision:
+        conflicts["trainer.freeze_vision"] = (
+            "cannot be false with `lora`, which leaves a vision tower as it is. Remove it."
         )
     if job.checkpoint.best and not job.validates:
         conflicts["checkpoint.best"] = "needs a validation to go by. Give validation.data or validation.hold_out."
@@ -65,7 +106,12 @@ def _missing_keys(written: dict[str, Any]) -> list[str]:
     environment = written.get("environment")
     names = environment.values() if isinstance(environment, dict) else [environment]
     has_rows = any(isinstance(name, str) and library_of(name) for name in names)
-    is_needed = {"data": not has_rows, "reward": not environment}
+    algorithm = written.get("algorithm")
+    name = plain_keys(algorithm).get("name") if isinstance(algorithm, dict) else None
+    is_needed = {
+        "data": not has_rows,
+        "reward": not environment and str(name).strip().lower() not in ("sft", "distill"),
+    }
     return [key for key in is_needed if is_needed[key] and key not in written]
 
 
@@ -73,11 +119,14 @@ def job_warnings(job: Job) -> list[str]:
     """Settings that are valid, and will not do what their user expects."""
     algorithm = job.algorithm
     has_own_clip = (algorithm.clip_low, algorithm.clip_high) != (Algorithm().clip_low, Algorithm().clip_high)
-    if has_own_clip and job.trainer.mini_batches == 1:
+    has_own_clip = has_own_clip or algorithm.name == "dppo"
+    if has_own_clip and job.trainer.mini_batches == 1 and algorithm.anchor == "proximal" and not algorithm.loss:
         return [
             f"The clip of {algorithm.name} never acts, because with trainer.mini_batches 1 the ratio is always 1. "
             "Raise trainer.mini_batches."
         ]
+    if algorithm.name == "sft" and job.release.also and job.release.every == 1 and job.steps > 100:
+        return ["Every step publishes a release, and no sampler needs one. Raise release.every."]
     return []
 
 
@@ -94,6 +143,8 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
             document.fault(tuple(key.split(".")), message)
     document.refuse_if_faulty()
     assert job is not None
+    if job.is_sft:
+        job = job.model_copy(update={"rollout": job.rollout.model_copy(update={"answers_per_prompt": 1})})
     return _with_absolute_paths(job, _Paths(path, document))
 
 
@@ -145,9 +196,14 @@ class _Paths:
 def _with_absolute_paths(job: Job, paths: _Paths) -> Job:
     changes: dict[str, Any] = {"data": job.data and paths.files(job.data, "data")}
 
-    model_folder = paths.absolute(job.model, "model")
-    if Path(model_folder).exists() or job.model.startswith(("/", ".", "~")):
-        changes["model"] = model_folder
+    for key, model in (("model", job.model), ("teacher", job.teacher)):
+        model_folder = paths.absolute(model or "", key)
+        if model and (Path(model_folder).exists() or model.startswith(("/", ".", "~"))):
+            changes[key] = model_folder
+
+    own_code = {"loss": job.algorithm.loss, "advantage": job.algorithm.advantage}
+    functions = {key: paths.function(name, "algorithm", key) for key, name in own_code.items() if name}
+    changes["algorithm"] = job.algorithm.model_copy(update=functions)
 
     changes["reward"] = paths.functions(job.reward, "reward")
     changes["environment"] = paths.functions(job.environment, "environment")

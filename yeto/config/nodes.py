@@ -132,6 +132,15 @@ class Inventory:
         ]
         return replace(self, nodes=list(nodes.values()), islands=islands)
 
+    def without_samplers(self) -> "Inventory":
+        def trainers_part(node: Node) -> Node:
+            shares = tuple(share for share in node.split or () if share.role == "trainer")
+            return node.model_copy(update={"split": shares or None})
+
+        names = {member.node.name for member in self.trainer.members}
+        nodes = [node for node in self.nodes if node.name in names]
+        return replace(self, nodes=nodes, islands=[self.trainer]).with_nodes_changed(trainers_part)
+
     def skipping(self, checks: Sequence[Check]) -> "Inventory":
         return self.with_nodes_changed(
             lambda node: node.model_copy(update={"skip_checks": (*node.skip_checks, *checks)})

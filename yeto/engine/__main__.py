@@ -22,6 +22,7 @@ async def _serve(options: argparse.Namespace) -> None:
         records_routes=options.enable_return_routed_experts,
         decoding=options.decoding,
         trusts_code=options.trust_remote_code,
+        fp32_head=options.hf_overrides.get("head_dtype") == "float32",
     )
     runner = web.AppRunner(server.application(), access_log=None)
     await runner.setup()
@@ -38,6 +39,7 @@ def main() -> None:
     parser.add_argument("--max-num-seqs", type=int, default=128)
     parser.add_argument("--mm-processor-kwargs", type=json.loads)
     parser.add_argument("--enable-return-routed-experts", action="store_true")
+    parser.add_argument("--hf-overrides", type=json.loads, default={}, help="Only `head_dtype` is read.")
     parser.add_argument("--trust-remote-code", action="store_true")
     parser.add_argument("--decoding", choices=("batched", "cached", "uncached"), help="What the model's proof allows.")
     options = parser.parse_args()

@@ -54,6 +54,7 @@ class Server:
         records_routes: bool = False,
         decoding: str | None = None,
         trusts_code: bool = False,
+        fp32_head: bool = False,
     ) -> None:
         device = Device.of("cpu")
         self.name = name
@@ -66,7 +67,7 @@ class Server:
         # Each thread that computes gets its own OpenMP team. With two, OpenMP sees more threads than cores, and puts
         # them to sleep after every operator, which halves the speed of decoding.
         torch_thread = ThreadPoolExecutor(1)
-        self.served = torch_thread.submit(ServedModel, folder, device, packed=packed).result()
+        self.served = torch_thread.submit(ServedModel, folder, device, packed=packed, fp32_head=fp32_head).result()
         self.chats = ChatReader(
             folder,
             device.compute_dtype,

@@ -11,15 +11,17 @@ from yeto.exchange.validations import read_validations
 
 
 def best_step(run: Run, spec: Launch, steps: Iterable[int] | None = None) -> int | None:
-    """By the mean reward over all held-out rows, in the most exact format that is served. A tie goes to the later."""
+    """By the mean reward over all held-out rows, or by sft's loss. A tie goes to the later."""
     by_step: dict[int, list[dict[str, Any]]] = defaultdict(list)
     records: list[dict[str, Any]] = read_validations(run, steps)
     for record in records:
-        if record["format"] == spec.served_formats[-1] and record["rows"] and record["release"] == record["step"]:
+        if record["format"] == spec.judged_format and record["rows"] and record["release"] == record["step"]:
             by_step[record["step"]].append(record)
 
     def rank(step: int) -> tuple[float, int]:
-        total = sum(record["reward"] * record["rows"] for record in by_step[step])
+        total = sum(
+            (-record["loss"] if spec.job.is_sft else record["reward"]) * record["rows"] for record in by_step[step]
+        )
         return round(total / sum(record["rows"] for record in by_step[step]), 9), step
 
     return max(by_step, key=rank, default=None)

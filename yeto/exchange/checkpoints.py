@@ -17,6 +17,9 @@ from yeto.store.base import Store
 from yeto.store.file import FileStore
 
 INDEX = "CHECKPOINT.json"
+LORA_A = ":lora_a"
+LORA_B = ":lora_b"
+"""After a parameter's name. A is [experts x rank, in], and B is [experts x out, rank]."""
 
 
 class CheckpointFile(Entry):

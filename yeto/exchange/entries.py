@@ -137,6 +137,10 @@ class Launch(Part):
     """Of the model's proof."""
     mixture: list[SourceShare] = Field(default_factory=list)
     """With prompts.weights, the rows are stored source by source, in this order."""
+    teacher_identity: str | None = None
+    teacher_findings: Findings | None = None
+    loss_digest: str | None = None
+    """Of the files of algorithm.loss. A replay needs the very loss."""
     job_version: int = migrations.JOB_VERSION
     """Says which keys the job has. A stored launch without it has version 1."""
 
@@ -188,8 +192,24 @@ class Launch(Part):
 
     @property
     def served_formats(self) -> list[Format]:
-        """Smallest first."""
-        return [format for format in self.formats if any(island.format == format for island in self.islands)]
+        """Smallest first. With sft, those that are published for whoever will serve them."""
+        served = {island.format for island in self.islands}
+        return [format for format in self.formats if format in served or self.job.is_sft]
+
+    @property
+    def judged_format(self) -> Format:
+        """The one whose validation says which step is the best."""
+        return (self.grid or "bf16") if self.job.is_sft else self.served_formats[-1]
+
+    @property
+    def needed_roles(self) -> set[Role]:
+        return {"trainer"} if self.job.is_sft else {"trainer", "sampler"}
+
+    def group_makers(self, island: IslandSpec, nodes: list[str]) -> list[str]:
+        """Those of an island that take grants and write shards. For sft the trainer makes its own groups."""
+        if self.job.is_sft:
+            return [slug(island.name)] if nodes else []
+        return island.samplers(nodes)
 
     def archives(self, step: int) -> bool:
         """Whether that step's BF16 weights are published, even if it has no checkpoint."""
@@ -200,7 +220,7 @@ class Launch(Part):
     @property
     def grid(self) -> Format | None:
         """The trainer follows the smallest format that a sampler serves, as that one strays the furthest."""
-        served = self.served_formats[0]
+        served: Format = next(iter(self.served_formats), "bf16")
         return served if self.job.trainer.match_grid and served != "bf16" else None
 
     @property

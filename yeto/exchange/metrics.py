@@ -42,3 +42,8 @@ def read_metrics(run: Run, steps: range) -> list[Metrics]:
 
 def is_lost(record: Metrics) -> bool:
     return record.keys() == {"step"}
+
+
+def loss_in(record: Metrics) -> float | None:
+    """What sft or distillation lowers."""
+    return record.get("sft/loss", record.get("distill/kl"))

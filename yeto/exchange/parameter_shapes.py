@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from yeto import __version__
-from yeto.config.job import Trainer
+from yeto.config.job import Lora, Trainer
 from yeto.errors import BadInput, last_lines
 from yeto.exchange.records import Malformed, Record, decode
 from yeto.families import is_vision
@@ -47,6 +47,28 @@ def is_trained(name: str, layers: int, settings: Trainer) -> bool:
         return True
     layer = layer_of(name)
     return layer is not None and layer >= layers - settings.train_layers
+
+
+def lora_names(name: str) -> set[str]:
+    """By which `lora.targets` can name a parameter. None can name a router, a convolution or a lone vector."""
+    *path, own_name = name.removesuffix(".weight").split(".")
+    if (
+        not name.endswith((".weight", "_proj"))
+        or own_name in ("gate", "router")
+        or "conv" in own_name
+        or "router" in path
+    ):
+        return set()
+    names = {own_name, "experts"} if "experts" in path else {own_name}
+    return names | {"gate_proj", "up_proj"} if own_name == "gate_up_proj" else names
+
+
+def learns(name: str, columns: int, layers: int, settings: Trainer, lora: Lora | None) -> bool:
+    """Whether a parameter changes. With `lora`, only the targeted matrices in the layers do."""
+    if not lora or not is_trained(name, layers, settings):
+        return is_trained(name, layers, settings)
+    names = lora_names(name) if columns > 1 and layer_of(name) is not None else set()
+    return bool(names.intersection(lora.targets) if lora.targets else names)
 
 
 def read_parameter_shapes(config: dict[str, Any], cache: Path) -> ParameterShapes | None:

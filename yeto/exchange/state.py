@@ -99,7 +99,9 @@ class RunState(Record):
 
     @property
     def released_step(self) -> int | None:
-        """The newest step that every stream has."""
+        """The newest step that every stream has. sft waits for none."""
+        if self.spec.job.is_sft:
+            return self.entered_steps
         steps = [self.releases[format].step for format in self.spec.formats if format in self.releases]
         return min(steps) if len(steps) == len(self.spec.formats) else None
 
@@ -135,7 +137,7 @@ class RunState(Record):
 
     def samplers(self, format: Format | None = None) -> list[str]:
         islands = (island for island in self.spec.islands if format in (None, island.format))
-        return [name for island in islands for name in island.samplers(self.nodes_of(island.name))]
+        return [name for island in islands for name in self.spec.group_makers(island, self.nodes_of(island.name))]
 
     def _validators(self, format: Format) -> list[str]:
         islands = [island for island in self.spec.islands if format == "bf16" and island.validates_bf16]
@@ -181,6 +183,8 @@ class RunState(Record):
                 changes = {"checkpoints": [*self.checkpoints, entry][-self.spec.job.checkpoint.keep :]}
             case Validated(part=part):
                 changes = {"validations": [waiting for waiting in self.validations if waiting != part]}
+                if self.spec.job.is_sft:  # its trainer validates at once, and opens none
+                    changes["last_validations"] = self.last_validations | {part.format: part.step}
             case Stopping(end=end):
                 changes = {"stopping": end, "stops": self.stops + 1}
             case End():
@@ -218,7 +222,7 @@ class RunState(Record):
     def _started(self, start: Start) -> dict[str, object]:
         name = start.island
         is_to_blame = start.fault is not None and start.fault.kind != "store"
-        samplers = self.spec.island(name).samplers(start.nodes)
+        samplers = self.spec.group_makers(self.spec.island(name), start.nodes)
         return {
             "incarnations": self.incarnations | {name: self.entries},
             "placements": self.placements | {name: start.nodes},
@@ -246,7 +250,7 @@ class RunState(Record):
         is_due = step in (self.spec.first_step - 1, job.steps)
         if format in self.spec.served_formats:
             is_due = is_due or job.has_passed(job.validation.every, step)
-        if not job.validates or not is_due or step <= self.last_validations.get(format, -1):
+        if not job.validates or job.is_sft or not is_due or step <= self.last_validations.get(format, -1):
             return {}
         count = len(self._validators(format))
         parts = [ValidationPart(format=format, step=step, key=release.key, part=at, parts=count) for at in range(count)]

@@ -24,6 +24,8 @@ FIRST_ONLY_V2_RUNNER = (0, 35)
 """Ascend's earlier default runner ignores `--logprobs-mode`, reports no experts, and draws seeded rows one by one."""
 FIRST_ROUTES = (0, 30)
 FIRST_SCALE_OUT = (0, 32)
+FIRST_FP32_HEAD = (0, 32)
+"""The first in whose source `head_dtype` was seen to hold for a generating model."""
 
 
 def series(version: str) -> tuple[int, ...]:

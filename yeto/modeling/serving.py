@@ -13,6 +13,7 @@ from yeto.modeling.building import allocate, build_empty, owner_of
 from yeto.modeling.devices import Device
 from yeto.modeling.experts import expert_modules
 from yeto.modeling.grid import round_inputs_of
+from yeto.modeling.head import use_fp32_head
 from yeto.modeling.kernels.choosing import kernels_for
 from yeto.modeling.linears import IntegerLinear, integer_linear, lay_out_weights
 from yeto.quant.checkpoint import Checkpoint
@@ -25,7 +26,10 @@ from yeto.quant.weights import model_weights
 class ServedModel:
     """Without `int8_activations`, a quantized checkpoint shows the error of its weights alone."""
 
-    def __init__(self, folder: Path, device: Device, *, packed: bool, int8_activations: bool = True) -> None:
+    def __init__(
+        self, folder: Path, device: Device, *, packed: bool, int8_activations: bool = True, fp32_head: bool = False
+    ) -> None:
+        self._has_fp32_head = fp32_head
         checkpoint = Checkpoint.open(folder)
         weights = model_weights(checkpoint)
         config = with_true_ties(checkpoint.config, weights)
@@ -81,3 +85,5 @@ class ServedModel:
                 binding.read_into(tensors[name])
         if self._decodes_on_host:
             lay_out_weights(self.model)
+        if self._has_fp32_head:
+            use_fp32_head(self.model)

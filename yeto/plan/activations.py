@@ -31,6 +31,7 @@ class Activations:
         self.tokens = -(-row_tokens(job, self._packed) // self._sequence_ranks)
         self._scored = min(self.tokens, rollout.prompts_per_step * rollout.answers_per_prompt * rollout.max_new_tokens)
 
+        self._logit_bytes = 16 if job.has_fp32_head else 12
         self.hidden = self._number("hidden_size")
         self.heads = self._number("num_attention_heads")
         self._streams = self._number("hc_mult") or 1
@@ -88,7 +89,7 @@ class Activations:
     @property
     def logits(self) -> int:
         """A chunk, its gradient, and two FP32 copies on a card."""
-        return 12 * min(self._scored, LOGIT_CHUNK) * self._number("vocab_size")
+        return self._logit_bytes * min(self._scored, LOGIT_CHUNK) * self._number("vocab_size")
 
     @property
     def earlier_logits(self) -> int:

@@ -60,6 +60,8 @@ def sampler_plan(
         common.append("--enable-return-routed-experts")
     if job.trust_remote_code:
         common.append("--trust-remote-code")
+    if job.has_fp32_head:
+        common += ["--hf-overrides", json.dumps({"head_dtype": "float32"})]
 
     reload: Reload
     if island.runs_vllm:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from yeto.config.job import Format, Job
+from yeto.config.job import Format, Job, Lora
 from yeto.config.nodes import Inventory, Island
-from yeto.errors import BadInput
+from yeto.errors import BadInput, quoted, suggestion
+from yeto.exchange.parameter_shapes import ParameterShapes, learns, lora_names
 from yeto.families import expert_count, family_of, has_experts, model_type, modes_off
 from yeto.families.attention import attention_sizes
 from yeto.plan.vllm_features import has_fp8, lacks_cutlass_int8
@@ -105,6 +106,19 @@ def require_trainable(job: Job, config: dict[str, Any], inventory: Inventory) ->
     problem = _parallelism_problem(job, config, inventory.trainer) or _missing_ability(job, config)
     if problem:
         raise BadInput(f"{job.model}: {problem}")
+
+
+def require_lora_targets(job: Job, config: dict[str, Any], parameters: ParameterShapes) -> None:
+    if not job.lora:
+        return
+    layers = text_config(config)["num_hidden_layers"]
+    matrices = [
+        name for name, (_, columns) in parameters.shapes.items() if learns(name, columns, layers, job.trainer, Lora())
+    ]
+    known = sorted({target for name in matrices for target in lora_names(name)})
+    for target in job.lora.targets:
+        if target not in known:
+            raise BadInput(f"{job.model}: has no matrix {quoted(target)} for lora.targets. {suggestion(target, known)}")
 
 
 def _missing_ability(job: Job, config: dict[str, Any]) -> str | None:

@@ -2,20 +2,22 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from packaging.requirements import InvalidRequirement, Requirement
 
 from yeto.config.job import Job, library_of
-from yeto.config.nodes import Inventory
+from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, quoted
 from yeto.exchange.folders import FolderSource, fingerprint
 from yeto.exchange.parameter_shapes import ParameterShapes
 from yeto.exchange.proofs import Proof
 from yeto.plan.formats import require_decoder, require_trainable
 from yeto.plan.proving import prove_model, proven_config, require_trust
+from yeto.plan.teacher import Teacher, prove_teacher
 from yeto.quant import hub
 from yeto.quant.checkpoint import read_config
 from yeto.quant.source import Source
@@ -23,8 +25,11 @@ from yeto.tasks.environments.libraries import require_installed
 from yeto.tasks.environments.observation import Observation
 from yeto.tasks.function_files import listed_files, split_function, with_listed_files
 from yeto.tasks.lengths import TemplateRefuses, TokenCounter, chat_template
+from yeto.tasks.own_algorithm import try_own_algorithm
 from yeto.tasks.preprocess import Data, prepare_data
 from yeto.tasks.smoke_test import FunctionFails, LacksModule, LacksSomething, try_functions
+
+ResultT = TypeVar("ResultT")
 
 
 @dataclass
@@ -48,6 +53,12 @@ class Inputs:
     """Where each of `functions` is among its files, as `path:name`."""
     packages: list[str] = field(default_factory=list)
     """The requirements of the user's code, and of the environments' libraries."""
+    teacher: Teacher | None = None
+
+    @property
+    def trainer_functions(self) -> list[str]:
+        """Those of `functions` that the trainer runs. The samplers run the others."""
+        return [name for name in (self.job.algorithm.loss, self.job.algorithm.advantage) if name and self.trains]
 
     @property
     def may_have_images(self) -> bool:
@@ -79,7 +90,11 @@ def read_inputs(job: Job, inventory: Inventory, cache: Path, *, trains: bool = T
         steps = max(1, job.epochs * inputs.data.rows.dataset.rows // job.rollout.prompts_per_step)
         inputs.job = job.model_copy(update={"steps": steps})
     require_images_supported(inputs)
-    beginnings = _try_functions_here(inputs, inventory)
+    beginnings: dict[str, Observation] = {}
+    if not job.is_sft:
+        beginnings = _try_here(inputs, inventory.samplers[0], inventory, _try_samplers_functions) or {}
+    if inputs.trainer_functions:
+        _try_here(inputs, inventory.trainer, inventory, _try_trainers_functions)
     _check_beginnings(inputs, beginnings, token_counter)
     if token_counter:
         inputs.first_prompt = _first_prompt(inputs, beginnings, token_counter)
@@ -90,11 +105,28 @@ def read_inputs(job: Job, inventory: Inventory, cache: Path, *, trains: bool = T
         require_trainable(job, inputs.config, inventory)
     elif model:
         require_trust(job, model)
+    if trains and job.teacher:
+        _find_teacher(inputs, inventory, model, cache)
     if trains and not inputs.proof:
         inputs.deferred.append(
             "the model's proof and the trainer's memory, which need the model's config.json and the `train` extra"
         )
     return inputs
+
+
+def _find_teacher(inputs: Inputs, inventory: Inventory, model: Path | None, cache: Path) -> None:
+    job = inputs.job
+    assert job.teacher
+    folder = _find_folder(inputs, inventory, "teacher", job.teacher)
+    if not folder or not model or not inputs.config:
+        raise BadInput(
+            f"{job.teacher}: the teacher and the model must both be on this machine or on a hub, to be compared."
+        )
+    if inputs.may_have_images:
+        raise BadInput(
+            f"{job.teacher}: a teacher reads only text, and this job may have images. Remove one of the two."
+        )
+    inputs.teacher = prove_teacher(job, model, inputs.config, folder, cache)
 
 
 def _collect_functions(inputs: Inputs) -> None:
@@ -105,7 +137,12 @@ def _collect_functions(inputs: Inputs) -> None:
         rewards = list((job.reward or {}).values())
     classes = [name for name in job.environments if not library_of(name)]
     listed = listed_files(job.files)
-    for kind, names in (("reward", rewards), ("tool", job.tools.functions), ("environment", classes)):
+    for kind, names in (
+        ("reward", rewards),
+        ("tool", job.tools.functions),
+        ("environment", classes),
+        ("function", inputs.trainer_functions),
+    ):
         for name in names:
             file, function = split_function(name, kind)
             if file:
@@ -152,27 +189,37 @@ def _first_prompt(inputs: Inputs, beginnings: dict[str, Observation], token_coun
     row = next(inputs.data.rows.decoded())
     beginning = beginnings.get(row["data_source"], Observation())
     messages = beginning.messages or row["messages"]
-    return token_counter.render(messages, **{"tools": beginning.tools} if beginning.tools else {}) if messages else None
+    tools = row["extra_info"].get("tools") if inputs.job.is_sft else beginning.tools
+    return token_counter.render(messages, **{"tools": tools} if tools else {}) if messages else None
 
 
-def _try_functions_here(inputs: Inputs, inventory: Inventory) -> dict[str, Observation]:
-    """A failure counts only if the first sampler would meet it too. The preflight tries them on every sampler."""
-    node = inventory.samplers[0].members[0].node
+def _try_samplers_functions(inputs: Inputs, env: Mapping[str, str] | None) -> dict[str, Observation]:
+    return asyncio.run(try_functions(inputs.job, {}, inputs.data.rows_to_try, env))
+
+
+def _try_trainers_functions(inputs: Inputs, env: Mapping[str, str] | None) -> None:
+    asyncio.run(try_own_algorithm(inputs.job, {}, env))
+
+
+def _try_here(
+    inputs: Inputs, island: Island, inventory: Inventory, trial: Callable[[Inputs, Mapping[str, str] | None], ResultT]
+) -> ResultT | None:
+    """A failure counts only if the island's first node would meet it too. The preflight tries them on every node."""
+    node = island.members[0].node
     if "reward" in node.skip_checks:
-        return {}
+        return None
     is_this_machine = node.is_local and node.runtime == "host"
     has_other_environment = bool(node.setup or (node.env and not is_this_machine))
-    rows = inputs.data.rows_to_try
     try:
-        return asyncio.run(try_functions(inputs.job, {}, rows, node.env if is_this_machine else None))
+        return trial(inputs, node.env if is_this_machine else None)
     except FunctionFails as failure:
-        may_have_more = isinstance(failure, LacksSomething) and not _all_here(inventory, "sampler")
+        may_have_more = isinstance(failure, LacksSomething) and not _all_here(inventory, island.role)
         may_get_module = isinstance(failure, LacksModule) and bool(inputs.job.packages)
         if not has_other_environment and not may_have_more and not may_get_module:
             raise
-        cause = str(failure).splitlines()[0]
-        inputs.deferred.append(f"the reward and the tools, which need something that this machine lacks ({cause})")
-        return {}
+        what = "the reward and the tools" if island.role == "sampler" else "the loss and the advantage"
+        inputs.deferred.append(f"{what}, which need something that this machine lacks ({str(failure).splitlines()[0]})")
+        return None
 
 
 def require_images_supported(inputs: Inputs) -> None:
@@ -194,7 +241,8 @@ def _token_counter(inputs: Inputs, folder: Path | None) -> TokenCounter | None:
             )
         with contextlib.suppress(ValueError):
             in_parts = "vision_config" in inputs.config
-            return TokenCounter(folder, job.prompts.template_options, job.rollout.max_prompt_tokens, in_parts=in_parts)
+            options = {"add_generation_prompt": not job.is_sft} | job.prompts.template_options
+            return TokenCounter(folder, options, job.longest_row, in_parts=in_parts)
     inputs.deferred.append("the prompts' lengths, which need the model's tokenizer.json; the samplers drop long ones")
     return None
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import Island
-from yeto.exchange.parameter_shapes import ParameterShapes, is_trained
-from yeto.families import has_experts, is_vision, target_patterns
+from yeto.exchange.parameter_shapes import ParameterShapes, learns
+from yeto.families import expert_count, has_experts, is_vision, target_patterns
 from yeto.hardware.processor import computes_in_bf16
 from yeto.plan.activations import Activations
 from yeto.plan.shard_sizes import ShardSizes, shard_sizes
@@ -26,7 +26,7 @@ _EXPERT_KERNELS = 400 << 20
 _ON_HOST: dict[Offload, tuple[str, ...]] = {
     "none": (),
     "optimizer": ("masters and optimizer",),
-    "full": ("masters and optimizer", "weights", "gradients", "reference model"),
+    "full": ("masters and optimizer", "weights", "gradients", "reference model", "teacher"),
 }
 
 
@@ -74,6 +74,7 @@ class TrainerModel:
     """The trainer's keys that the job left to the plan."""
     _memo: dict[tuple[object, ...], Any] = field(default_factory=dict, compare=False, repr=False)
     """Copies share it, since the plan tries hundreds of layouts on the same parameters."""
+    teacher: ParameterShapes | None = None
 
     @classmethod
     def of(
@@ -89,10 +90,13 @@ class TrainerModel:
     @property
     def trained(self) -> set[str]:
         layers = text_config(self.config)["num_hidden_layers"]
-        return {name for name in self.parameter_shapes.shapes if is_trained(name, layers, self.job.trainer)}
+        shapes = self.parameter_shapes.shapes
+        return {name for name in shapes if learns(name, shapes[name][1], layers, self.job.trainer, self.job.lora)}
 
     @property
     def checkpoint_bytes(self) -> int:
+        if self.job.lora:
+            return 12 * self.sizes(1).factors
         return 12 * sum(rows * columns for rows, columns in map(self.parameter_shapes.shapes.__getitem__, self.trained))
 
     def remember(self, key: tuple[object, ...], compute: Callable[[], ValueT]) -> ValueT:
@@ -115,7 +119,17 @@ class TrainerModel:
         settings = self.job.trainer
         shards = self.shards(ranks)
         key = ("sizes", shards, settings.expert_parallel)
-        return self.remember(key, lambda: shard_sizes(self.parameter_shapes, layers, settings, shards))
+        return self.remember(
+            key,
+            lambda: shard_sizes(
+                self.parameter_shapes, layers, settings, shards, self.job.lora, expert_count(self.config)
+            ),
+        )
+
+    def _teacher_sizes(self, ranks: int, teacher: ParameterShapes) -> ShardSizes:
+        settings = self.job.trainer.model_copy(update={"train_layers": None, "freeze_vision": True})
+        key = ("teacher", self.shards(ranks), settings.expert_parallel)
+        return self.remember(key, lambda: shard_sizes(teacher, 0, settings, self.shards(ranks)))
 
     def _snapshot_bytes(self, format: Format) -> int:
         return self.remember((format,), lambda: release_bytes(self.parameter_shapes, self.config, format, self.trained))
@@ -123,14 +137,21 @@ class TrainerModel:
     def estimate(self, ranks: int, offload: Offload) -> Estimate:
         sizes = self.sizes(ranks)
         width = self.value_bytes
-        model_copies = 2 if self.job.algorithm.kl_weight else 1
+        model_copies = 2 if self.job.algorithm.needs_reference else 1
         device = {
             "weights": width * sizes.held,
-            "masters and optimizer": 16 * sizes.learning,
+            "masters and optimizer": 16 * sizes.factors + 2 * sizes.learning if self.job.lora else 16 * sizes.learning,
             "reference model": width * sizes.held * (model_copies - 1),
             "replicated weights": (4 * sizes.routers + width * sizes.frozen_vision) * model_copies + 4 * sizes.routers,
         }
         phases = self._phases(self.shards(ranks), sizes)
+        device["teacher"] = 0
+        if self.teacher:
+            teacher = self._teacher_sizes(ranks, self.teacher)
+            device["teacher"] = width * (teacher.held + teacher.frozen_vision) + 4 * teacher.routers
+            gathered = teacher.gathered[None] + 2 * max(teacher.gathered[layer] for layer in teacher.layers)
+            logits = Activations(self.config, self.job, width).logits
+            phases.append({"gathered layers": width * gathered, "logits": logits})
         if offload == "full":
             phases = [_without(phase, "gradients") for phase in phases]
         elif ranks == 1:  # nothing is gathered, and each gradient goes straight to its master

@@ -132,7 +132,12 @@ def least_offload(model: TrainerModel, island: Island, nodes: int) -> Fit:
 
 
 def fitted_model(
-    island: Island, parameter_shapes: ParameterShapes, config: dict[str, Any], job: Job, formats: list[Format]
+    island: Island,
+    parameter_shapes: ParameterShapes,
+    config: dict[str, Any],
+    job: Job,
+    formats: list[Format],
+    teacher: ParameterShapes | None = None,
 ) -> TrainerModel:
     """Its job has the plan's choice for each of the trainer's keys that `job` leaves open."""
     settings = job.trainer
@@ -141,7 +146,9 @@ def fitted_model(
         open_keys.add("expert_parallel")
     if settings.offload == "auto":
         open_keys.add("offload")
-    model = replace(TrainerModel.of(island, parameter_shapes, config, job, formats), open_keys=frozenset(open_keys))
+    model = replace(
+        TrainerModel.of(island, parameter_shapes, config, job, formats), open_keys=frozenset(open_keys), teacher=teacher
+    )
     if model.on_cpu:
         return _halved_to_fit(model.with_settings(expert_parallel=settings.expert_parallel or 1), island)
     return _quickest_on_cards(model, island)

@@ -44,6 +44,8 @@ def _conflict(source: Launch, spec: Launch, step: int) -> str | None:
         return f"that run trained {source.job.model}, whose files differ from this job's model. Name the same model."
     if bool(source.job.release.awq) != bool(spec.job.release.awq):
         return f"its weights were trained with release.awq as {source.job.release.awq}. Set the same."
+    if source.job.lora != spec.job.lora:
+        return "its checkpoint is for other settings under `lora`. Set the same, or name the run as the `model`."
     if _trains_less(source.job.trainer, spec.job.trainer):
         return "this job freezes weights that that run trained. Undo trainer.train_layers or trainer.freeze_vision."
     if spec.job.steps <= step:

@@ -14,10 +14,11 @@ from yeto.exchange.assignment import CardWatch, WorkerPlan
 from yeto.exchange.entries import IslandSpec, Launch
 from yeto.plan.commands import NodeFacts, trainer_plan
 from yeto.plan.engines import context_length, sampler_plan
-from yeto.plan.formats import SMALLEST_FIRST, island_format
+from yeto.plan.formats import SMALLEST_FIRST, island_format, require_lora_targets
 from yeto.plan.inputs import Inputs
 from yeto.plan.memory_fit import divides_ranks, fit, fitted_model, least_offload, shortfall
 from yeto.plan.replicas import can_serve_bf16, replica_shape, require_room
+from yeto.plan.teacher import require_teacher_fits_layout
 from yeto.plan.vllm_features import routing_notes
 
 
@@ -69,7 +70,7 @@ def with_bf16_validators(
 def quantization_notes(spec: Launch) -> list[str]:
     """What a user must know before trusting a reward curve."""
     quantized = [format for format in spec.served_formats if format != "bf16"]
-    if not quantized:
+    if not quantized or spec.job.is_sft:
         return []
     if not spec.job.validates:
         check = "Add `validation` to score both, or compare with `yeto rl eval`."
@@ -100,12 +101,16 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
     formats = formats_of(islands, job)
     offload = "none" if job.trainer.offload == "auto" else job.trainer.offload
     planned_memory_gib = None
+    teacher_shapes = inputs.teacher.proof.parameter_shapes if inputs.teacher else None
     if inputs.parameter_shapes and inputs.config:
-        model = fitted_model(trainer, inputs.parameter_shapes, inputs.config, job, formats)
+        require_lora_targets(job, inputs.config, inputs.parameter_shapes)
+        model = fitted_model(trainer, inputs.parameter_shapes, inputs.config, job, formats, teacher_shapes)
         chosen = least_offload(model, trainer, len(trainer.working))
         if not chosen.fits:
             raise BadInput(f"{inventory.path}: {shortfall(model, trainer, chosen)} `yeto rl plan` has the details.")
         job = model.job
+        if inputs.teacher:
+            require_teacher_fits_layout(job, inputs.teacher, inventory)
         offload = chosen.offload
         planned_memory_gib = round(sum((chosen.estimate.device or chosen.estimate.host).values()) / 2**30, 2)
         counts = {len(member.cards) for member in trainer.members}
@@ -131,8 +136,20 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
         reader_version=inputs.data.reader_version,
         findings=inputs.proof.findings if inputs.proof else None,
         mixture=inputs.data.mixture,
+        teacher_identity=inputs.folders["teacher"].identity if inputs.teacher else None,
+        teacher_findings=inputs.teacher.proof.findings if inputs.teacher else None,
+        loss_digest=_loss_digest(inputs),
         is_rented=bool(inventory.provision),
     )
+
+
+def _loss_digest(inputs: Inputs) -> str | None:
+    """Of its name and its code, wherever those lie."""
+    loss = inputs.job.algorithm.loss
+    if not loss:
+        return None
+    code = sorted(source for name, source in inputs.functions.get(loss, {}).items() if name.endswith(".py"))
+    return hashlib.sha256(repr([loss.rpartition("/")[2], code]).encode()).hexdigest()
 
 
 @functools.cache

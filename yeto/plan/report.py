@@ -13,7 +13,7 @@ from yeto.plan.balance import balance
 from yeto.plan.commands import NodeFacts
 from yeto.plan.disk import checkpoint_writers
 from yeto.plan.engines import context_length
-from yeto.plan.formats import SMALLEST_FIRST, require_decoder, require_trainable
+from yeto.plan.formats import require_decoder, require_lora_targets, require_trainable
 from yeto.plan.inputs import model_folder
 from yeto.plan.memory import OFFLOADS, TrainerModel, release_bytes
 from yeto.plan.memory_fit import fit, fitted_model, least_offload, nodes_needed, shortfall
@@ -22,6 +22,7 @@ from yeto.plan.proving import proof_notes, prove_model, proven_config
 from yeto.plan.replicas import memory_share, replica_shape, require_room
 from yeto.plan.sizes import cache_bytes_per_token
 from yeto.plan.step_time import Speeds, step_time
+from yeto.plan.teacher import prove_teacher, require_teacher_fits_layout
 from yeto.plan.vllm_features import VllmFeatures, routing_notes
 from yeto.plan.weight_changes import weight_change
 from yeto.quant.checkpoint import read_config
@@ -96,7 +97,12 @@ def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = F
     islands = plan_islands(inventory, config, check_room=False)
     trainer = inventory.trainer
     parameter_shapes = proof.parameter_shapes
-    model = fitted_model(trainer, parameter_shapes, config, job, formats_of(islands, job))
+    require_lora_targets(job, config, parameter_shapes)
+    teacher = prove_teacher(job, folder, config, model_folder(job.teacher), cache) if job.teacher else None
+    teacher_shapes = teacher.proof.parameter_shapes if teacher else None
+    model = fitted_model(trainer, parameter_shapes, config, job, formats_of(islands, job), teacher_shapes)
+    if teacher:
+        require_teacher_fits_layout(model.job, teacher, inventory)
     nodes = len(trainer.working)
     ranks = sum(len(member.cards) for member in trainer.working)
     chosen = least_offload(model, trainer, nodes)
@@ -165,7 +171,7 @@ def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = F
         "price_per_hour": sum(node.price_per_hour or 0 for node in inventory.nodes),
     }
     if rehearse:
-        served = [format for format in SMALLEST_FIRST if any(spec.format == format for spec in islands)]
+        served = [format for format in model.formats if job.is_sft or any(spec.format == format for spec in islands)]
         grid = served[0] if served and settings.match_grid else None
         report["rehearsal"] = rehearsing.rehearse(
             model, chosen.offload, grid, ranks, speeds.ranks_per_node
@@ -198,7 +204,7 @@ def verl_overrides(plan: dict[str, Any], inventory: Inventory, job: Job) -> list
     others = {
         "ref.strategy": "fsdp2",
         "model.enable_gradient_checkpointing": settings.recomputes(trainer.family == "cpu"),
-        "model.lora_rank": 0,
+        "model.lora_rank": job.lora.rank if job.lora else 0,
         "rollout.n": job.rollout.answers_per_prompt,
     }
     keys = {f"actor.{key}": value for key, value in actor.items()} | others

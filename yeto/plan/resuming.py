@@ -10,13 +10,14 @@ from yeto.exchange.state import RunState
 # A replay gives the same weights whatever these are. The journal keeps each step's learning rate, and what its
 # algorithm and its longest answer were.
 _MAY_CHANGE = (
-    *("steps", "epochs", "model", "trust_remote_code", "data", "prompts.encoding"),
+    *("steps", "epochs", "model", "teacher", "trust_remote_code", "data", "prompts.encoding"),
     *("reward", "environment", "files", "packages", "tools.", "rollout.reward_"),
     *("optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps"),
     *("rollout.staleness", "rollout.max_age", "rollout.partial", "rollout.keep_special_tokens", "rollout.stop"),
     *("rollout.max_prompt_tokens", "rollout.max_new_tokens", "rollout.max_turn_tokens", "algorithm."),
     *("trainer.micro_batch_tokens", "trainer.offload", "trainer.reduce_dtype", "trainer.activation_checkpointing"),
     *("trainer.shard_ranks", "trainer.sequence_parallel", "trainer.expert_parallel", "trainer.profile_steps"),
+    "trainer.fp32_head",  # what it comes to is compared
     "trainer.replay_routing",  # it says what samplers store, and the trainer uses whatever a sample has
     *("release.every", "release.full_every", "release.also", "release.probe_tolerance"),
     *("checkpoint.every", "checkpoint.keep", "checkpoint.best", "checkpoint.grace_s", "faults.", "validation."),
@@ -28,6 +29,10 @@ def _settings(launch: Launch) -> dict[str, object]:
         "the model's files": launch.model_identity[:12],
         "the data's rows": f"{launch.data.rows:,} with the digest {launch.data.digest[:12]}",
         "the trainer's grid": launch.grid,
+        "the teacher's files": launch.teacher_identity and launch.teacher_identity[:12],
+        "the code of the loss": launch.loss_digest and launch.loss_digest[:12],
+        "the FP32 head": launch.job.has_fp32_head,
+        "its being sft": launch.job.is_sft,
     }
     for key, value in launch.job.model_dump().items():
         is_section = isinstance(getattr(launch.job, key), Section)
@@ -39,9 +44,9 @@ def require_resumable(name: str, before: Launch, now: Launch, entered_steps: int
     old = _settings(before)
     new = _settings(now)
     changes = [
-        f"{key} was {old[key]!r} and is now {new[key]!r}"
-        for key in new
-        if not key.startswith(_MAY_CHANGE) and old[key] != new[key]
+        f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
+        for key in old | new
+        if not key.startswith(_MAY_CHANGE) and old.get(key) != new.get(key)
     ]
     if now.job.steps < entered_steps:
         changes.append(f"steps is {now.job.steps}, and {entered_steps} are taken")
@@ -54,7 +59,7 @@ def require_resumable(name: str, before: Launch, now: Launch, entered_steps: int
 
 def undisturbed_nodes(before: RunState, now: Launch, alive: Set[str]) -> list[str]:
     """Those whose agents can go on, since neither the job nor anything of theirs has changed."""
-    shared = {"job", "model_identity", "data", "held_out", "formats", "context", "offload"}
+    shared = {"job", "model_identity", "teacher_identity", "data", "held_out", "formats", "context", "offload"}
     if (
         not before.launch
         or before.end

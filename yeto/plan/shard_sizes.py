@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from yeto.config.job import Trainer
-from yeto.exchange.parameter_shapes import ParameterShapes, is_trained, layer_of
+from yeto.config.job import Lora, Trainer
+from yeto.exchange.parameter_shapes import ParameterShapes, layer_of, learns
 from yeto.families import is_vision
 
 Unit = int | None
@@ -19,6 +19,8 @@ class ShardSizes:
     held: int = 0
     learning: int = 0
     """Those of `held` that are trained."""
+    factors: int = 0
+    """With LoRA, what is optimized in their place."""
     routers: int = 0
     """Whole on every rank, in FP32."""
     frozen_vision: int = 0
@@ -37,17 +39,22 @@ class ShardSizes:
         return [unit for unit in self.gathered if unit is not None]
 
 
-def shard_sizes(parameters: ParameterShapes, layers: int, settings: Trainer, shards: int) -> ShardSizes:
+def shard_sizes(
+    parameters: ParameterShapes, layers: int, settings: Trainer, shards: int, lora: Lora | None = None, experts: int = 0
+) -> ShardSizes:
     sizes = ShardSizes()
     for name, (rows, columns) in parameters.shapes.items():
-        learns = is_trained(name, layers, settings)
-        if is_vision(name) and not learns:
+        is_learning = learns(name, columns, layers, settings, lora)
+        if is_vision(name) and not is_learning:
             sizes.frozen_vision += rows * columns
             continue
         sizes.indexers += name.endswith(".indexer.wk.weight")
         own = -(-rows // shards) * columns
         sizes.held += own
-        sizes.learning += own * learns
+        sizes.learning += own * is_learning
+        if lora and is_learning:
+            matrices = experts if name.endswith("_proj") else 1
+            sizes.factors += lora.rank * (-(-rows // shards) + -(-matrices * columns // shards))
         sizes.largest_shard = max(sizes.largest_shard, own)
         if name.endswith(_ROUTERS):
             sizes.routers += rows * columns
@@ -58,5 +65,5 @@ def shard_sizes(parameters: ParameterShapes, layers: int, settings: Trainer, sha
             gathered //= settings.expert_parallel or 1
             sizes.gathered_experts[unit] += gathered
         sizes.gathered[unit] += gathered
-        sizes.gathered_learning[unit] += gathered * learns
+        sizes.gathered_learning[unit] += gathered * is_learning
     return sizes

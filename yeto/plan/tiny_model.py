@@ -84,7 +84,7 @@ def write_tiny_job(folder: Path, samplers: int) -> Path:
     others = {
         "checkpoint": {"every": 2},
         "faults": {"max_restarts": 0},
-        "validation": {"hold_out": samplers, "every": 1},
+        "validation": {"hold_out": samplers, "every": 1, "bf16": False},
     }
     (folder / "job.yaml").write_text(json.dumps(job | {"rollout": rollout} | others))
     return folder / "job.yaml"

@@ -124,6 +124,14 @@ class VllmFeatures:
             and self.is_before(versions.FIRST_GLM)
         ):
             raise self._refusal(f"has {self._name}, which does not know GLM-5.3", "Use 0.35, or at least 0.28")
+        if job.has_fp32_head and self.is_before(versions.FIRST_FP32_HEAD):
+            raise self._refusal(
+                f"has {self._name}, which has no FP32 head", "Use 0.32, or set trainer.fp32_head to false"
+            )
+        if job.has_fp32_head and "--hf-overrides" in self.arguments and "head-dtype" not in self.arguments:
+            raise self._refusal(
+                "has --hf-overrides, which would replace the FP32 head's", 'Add "head_dtype": "float32" there'
+            )
         if trains and job.rollout.temperature != 1 and self.has_ascends_first_runner:
             raise self._refusal(
                 f"has {self._name}, whose log-probs ignore rollout.temperature",

@@ -50,7 +50,7 @@ def _samples(report: NodeReport) -> bool:
 
 def _extras(inputs: Inputs, samples: bool) -> tuple[str, ...]:
     """The packages that only this job needs on a node."""
-    extras = list(inputs.packages) if samples else []
+    extras = list(inputs.packages) if samples else list(inputs.job.packages if inputs.trainer_functions else ())
     if samples and not NEED_MATH_VERIFY.isdisjoint(map(str.lower, inputs.data.trials)):
         extras.append(MATH_REQUIREMENT)
     if inputs.may_have_images:
@@ -175,8 +175,8 @@ class Preflight(PoolState):
                 wheels[platform] = asyncio.ensure_future(fetch(platform))
             bundles = [bundle for bundle in (own_code(), await wheels[platform]) if bundle]
             folders = [await ship(bundle, report, remote) for bundle in bundles]
-            if _samples(report):
-                for name, bundle in functions.items():
+            for name, bundle in functions.items():
+                if _samples(report) or (inputs and name in inputs.trainer_functions):
                     report.functions[name] = f"{await ship(bundle, report, remote)}/{places[name]}"
             remote.private_folders = folders
 
@@ -268,13 +268,14 @@ class Preflight(PoolState):
 
     def _job_fields(self, report: NodeReport, inputs: Inputs) -> dict[str, Any]:
         fields: dict[str, Any] = {"trains": inputs.trains}
-        if _samples(report):
+        if _samples(report) and not inputs.job.is_sft:
             fields["trial"] = (inputs.job, report.functions, inputs.data.rows_to_try)
         model_nodes = self._model_nodes(inputs)
         if report.node.name in model_nodes:
             fields["folders"] = inputs.folders
             fields["model_bytes"] = 2 * inputs.parameter_shapes.parameters if inputs.parameter_shapes else 0
         if report.node.name in model_nodes and inputs.trains:
+            fields["own_algorithm"] = (inputs.job, report.functions) if inputs.trainer_functions else None
             fields["checkpoints"] = inputs.job.checkpoint.store
             is_first = report.node.name == model_nodes[0]
             fields["count_model"] = is_first and self.passed and _lacks_proof(inputs, report)

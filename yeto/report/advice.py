@@ -2,7 +2,7 @@
 
 import statistics
 
-from yeto.exchange.metrics import Metrics
+from yeto.exchange.metrics import Metrics, loss_in
 from yeto.exchange.state import RunState
 
 _WINDOW = 3
@@ -30,13 +30,13 @@ def warnings_of(recent: list[Metrics]) -> list[str]:
         warnings.append(f"The KL from sampler to trainer {trend} {kl:.3f}. Lower optimizer.lr or rollout.staleness.")
     entropy = _mean(now, "actor/entropy")
     earlier = _mean(before, "actor/entropy")
-    if entropy is not None and earlier and entropy < earlier / 4:
+    if entropy is not None and earlier and entropy < earlier / 4 and loss_in(now[-1]) is None:
         warnings.append(
             f"The entropy has collapsed from {earlier:.2f} to {entropy:.2f}. Lower optimizer.lr, "
             "or set algorithm.entropy_bonus."
         )
     alike = _mean(now, "reward/alike_groups") or 0
-    if alike > 0.9:
+    if alike > 0.9 and "distill/kl" not in now[-1]:
         warnings.append(
             f"In {alike:.0%} of the groups all answers score alike, which teaches nothing. Check the reward, "
             "or the data's difficulty."

@@ -14,6 +14,8 @@ Figure = dict[str, Any]
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _CURVES = {
     "Reward": "reward/mean",
+    "Loss": "sft/loss",
+    "KL to the teacher": "distill/kl",
     "KL from sampler to trainer": "rollout_corr/kl",
     "Entropy": "actor/entropy",
     "Tokens in an answer": "response_length/mean",
@@ -110,6 +112,7 @@ def _timeline(run: History, colour: str) -> list[Figure]:
 
 def figures(runs: list[History]) -> list[Figure]:
     coloured = [(run, _COLOURS[number % len(_COLOURS)]) for number, run in enumerate(runs)]
+    recorded = {name for run in runs for record in run.metrics for name in record}
     charts = [
         _figure(
             title,
@@ -119,20 +122,22 @@ def figures(runs: list[History]) -> list[Figure]:
             ],
         )
         for title, name in _CURVES.items()
+        if name in recorded or (not recorded and name not in ("sft/loss", "distill/kl"))
     ]
     held_out = []
     for run, colour in coloured:
         curves = defaultdict(list)
         for record in run.validations:
             curves[f"{run.name}, {record['data_source']}, {record['format']}"].append(
-                (record["release"], record.get("reward"))
+                (record["release"], record.get("reward", record.get("loss")))
             )
         held_out += [
             _line(name, colour, points, dash=("solid", "dash", "dot")[at % 3])
             for at, (name, points) in enumerate(curves.items())
         ]
     if held_out:
-        charts.insert(1, _figure("Reward on held-out rows", held_out, showlegend=True))
+        measure = "Loss" if "sft/loss" in recorded else "Reward"
+        charts.insert(1, _figure(f"{measure} on held-out rows", held_out, showlegend=True))
     traces = [trace for run, colour in coloured for trace in _timeline(run, colour)]
     layout = {"showlegend": False, "barmode": "overlay", "yaxis": {"automargin": True, "type": "category"}}
     return [*charts, _figure("Islands and their faults", traces, "minutes", **layout)]

@@ -58,7 +58,7 @@ def _kept_steps(run: Run, state: RunState, format: str) -> dict[int, str]:
     return kept
 
 
-def _chosen_step(run: Run, state: RunState, step: int | str) -> int:
+def chosen_step(run: Run, state: RunState, step: int | str) -> int:
     if isinstance(step, int) or (step.isascii() and step.isdecimal() and len(step) < 12):
         return int(step)
     if step.strip().lower() != "best":
@@ -82,7 +82,7 @@ def _find_release(run: Run, state: RunState, format: str, step: int | str | None
         )
     if step is None:
         return source, newest.key
-    number = _chosen_step(run, state, step)
+    number = chosen_step(run, state, step)
     for candidate in dict.fromkeys([source, "bf16"]):
         kept = _kept_steps(run, state, candidate)
         if number in kept:
@@ -94,6 +94,11 @@ def _find_release(run: Run, state: RunState, format: str, step: int | str | None
     )
 
 
+def require_empty(destination: Path) -> None:
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise BadInput(f"{destination}: is not empty. Name a new or empty folder.")
+
+
 def export_release(journal: Journal, destination: Path, format: Any, step: int | str | None) -> Export:
     """`step` may be `best`."""
     run = journal.run
@@ -101,8 +106,7 @@ def export_release(journal: Journal, destination: Path, format: Any, step: int |
     if format not in STREAMS:
         raise BadInput(f"There is no format {format!r}. {suggestion(format, STREAMS)}")
     source, release = _find_release(run, state, format, step)
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise BadInput(f"{destination}: is not empty. Name a new or empty folder.")
+    require_empty(destination)
     stream = Stream(run.store, run.stream(source))
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".yeto-export-", dir=destination.parent) as scratch:

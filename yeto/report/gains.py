@@ -11,10 +11,11 @@ from yeto.exchange.validations import read_validations
 
 @dataclass(frozen=True)
 class Score:
-    reward: float
+    reward: float | None
     standard_error: float | None
     tokens: float | None
     """In the mean answer."""
+    loss: float | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Gain:
     base: Score | None
     """Of the weights that the run began with. None if it was not measured."""
     result: Score | None
+    measure: str = "reward"
+    """Or `loss`, for sft."""
 
 
 def score_text(reward: float | None, standard_error: float | None) -> str:
@@ -38,14 +41,15 @@ def gains(run: Run, spec: Launch, step: int, more_formats: Sequence[str] = ()) -
     records: list[dict[str, Any]] = read_validations(run, {base_step, step})
     scores = {
         (record["format"], record["data_source"], record["step"]): Score(
-            record["reward"], record.get("standard_error"), record.get("tokens")
+            record.get("reward"), record.get("standard_error"), record.get("tokens"), record.get("loss")
         )
         for record in records
         if record["rows"] and record["release"] == record["step"]
     }
     sources = sorted({source for _, source, _ in scores}) or [None]
+    measure = "loss" if spec.job.is_sft else "reward"
     return [
-        Gain(format, source, scores.get((format, source, base_step)), scores.get((format, source, step)))
+        Gain(format, source, scores.get((format, source, base_step)), scores.get((format, source, step)), measure)
         for format in dict.fromkeys(["bf16", *more_formats, *spec.served_formats])
         for source in sources
     ]

@@ -35,6 +35,8 @@ class Sample:
 def read_validation_samples(journal: Journal, number: int | None) -> list[dict[str, Any]]:
     """In every format that was scored. The default step is the last that was validated."""
     run = journal.run
+    if journal.refresh().spec.job.is_sft:
+        raise BadInput(f"The run {run.name} is sft, which answers nothing. `metrics --validation` has its loss.")
     steps = sorted(int(name) for name in run.store.folders(answers_folder(run)) if name.isdecimal())
     if not steps:
         raise BadInput(

@@ -8,7 +8,7 @@ from yeto.exchange.damage import ways_on
 from yeto.exchange.entries import Fault, IslandSpec
 from yeto.exchange.heartbeats import STALE_AFTER_S, Beats, Progress, Worker, cost_so_far, recent_heartbeats
 from yeto.exchange.journal import Journal
-from yeto.exchange.metrics import Metrics, is_lost, island_kl, read_metrics
+from yeto.exchange.metrics import Metrics, is_lost, island_kl, loss_in, read_metrics
 from yeto.exchange.rentals import is_released
 from yeto.exchange.state import RunState, shard_name
 from yeto.exchange.validations import read_validations
@@ -84,6 +84,8 @@ class Status:
     islands: list[IslandStatus]
     idle_nodes: str | None = None
     """Says so if nodes that cost money are doing nothing."""
+    loss: float | None = None
+    """The last step's `sft/loss`, or its `distill/kl`."""
 
     @property
     def has_ended(self) -> bool:
@@ -106,7 +108,8 @@ def overall_state(state: RunState, silent: list[str]) -> str:
     if state.end:
         return state.end.state
     working = {island.role for island in state.spec.islands if state.nodes_of(island.name)}
-    if len(working) < 2 or any(node in silent for island in state.spec.islands for node in state.nodes_of(island.name)):
+    is_silent = any(node in silent for island in state.spec.islands for node in state.nodes_of(island.name))
+    if working != state.spec.needed_roles or is_silent:
         return "stalled"
     return "running" if state.entered_steps >= state.spec.first_step else "starting"
 
@@ -146,8 +149,8 @@ def read_status(journal: Journal) -> Status:
         steps=steps,
         waiting_for=None if state.end else _waiting_for(state, islands, silent if overall == "stalled" else []),
         reason=state.end.reason if state.end and state.end.reason else None,
-        reward=recent[-1]["reward/mean"] if recent else None,
-        reward_trend=[record["reward/mean"] or 0 for record in recent],
+        reward=recent[-1].get("reward/mean") if recent else None,
+        reward_trend=[record["reward/mean"] or 0 for record in recent if "reward/mean" in record],
         validation=[record for record in validated if record["step"] == validated[-1]["step"]],
         seconds_per_step=pace,
         seconds_left=pace * (steps - step) if pace and overall == "running" else None,
@@ -162,6 +165,7 @@ def read_status(journal: Journal) -> Status:
         excluded={node: exclusion.fault.what for node, exclusion in state.excluded.items()},
         islands=islands,
         idle_nodes=_idle_nodes(journal, overall),
+        loss=loss_in(recent[-1]) if recent else None,
     )
 
 

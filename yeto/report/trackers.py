@@ -72,7 +72,7 @@ class Copier:
             scores = {
                 f"{prefix}/{name}": value
                 for name, value in record.items()
-                if name.startswith(("reward", "pass@")) and value is not None
+                if name.startswith(("reward", "pass@", "loss")) and value is not None
             }
             news.append((int(str(record["step"])), scores))
         return news

@@ -40,7 +40,11 @@ def data_files(names: str | Sequence[str]) -> list[Path]:
 
 
 class RowReader:
-    """`needs_truth` says whether a data source's rows must have an answer, and `plays` if it has an environment."""
+    """`needs_truth` says whether a data source's rows must have an answer, and `plays` if it has an environment.
+
+    Where rows are `conversations` to learn from, the answer becomes their last message. Without `is_scored`, no reward
+    reads it.
+    """
 
     def __init__(
         self,
@@ -48,14 +52,20 @@ class RowReader:
         spool: ImageSpool,
         needs_truth: Callable[[str], bool] = lambda _: True,
         plays: Callable[[str], object] | None = None,
+        *,
+        conversations: bool = False,
+        is_scored: bool = True,
     ) -> None:
         self._plays = plays
+        self._conversations = conversations
+        self._is_scored = is_scored
         self._system = settings.system
         self._encoding = settings.encoding
         self._spool = spool
         self._needs_truth = needs_truth
         self._names: dict[str, str] = {ours: theirs.lower() for ours, theirs in settings.columns.items()}
-        self._prompt_columns = (self._names["prompt"],) if "prompt" in self._names else PROMPT_COLUMNS
+        usual_prompts = ("messages", *PROMPT_COLUMNS) if conversations else PROMPT_COLUMNS
+        self._prompt_columns = (self._names["prompt"],) if "prompt" in self._names else usual_prompts
         self._answer_column = self._names.get("answer", "answer")
         usual = ("data_source", "images", "extra_info", "reward_model", "system")
         self._known = {self._answer_column, *(self._names.get(name, name) for name in usual)}
@@ -89,7 +99,8 @@ class RowReader:
         records = read_records(path, self._prompt_columns, self._answer_column, self._encoding, not self._plays)
         for place, record in records:
             row = self._placed_row(record, source, path, place)
-            if is_table and row["messages"] and _TOTALS.fullmatch(row["messages"][-1]["content"]):
+            asked = row["messages"][:-1] if self._conversations else row["messages"]
+            if is_table and asked and _TOTALS.fullmatch(asked[-1]["content"]):
                 self.warnings.setdefault("a row of totals is no prompt, and is left out", place)
                 continue
             yield place, row
@@ -102,13 +113,18 @@ class RowReader:
             raise BadRow(f'a row must be an object such as {{"prompt": ..., "answer": ...}}, not {quoted(record)}.')
         names = self._names
         cells = _cells(record, (*self._prompt_columns, *self._known))
-        prompt_column = self._prompt_columns[0] if self._prompt_columns[0] in cells else self._prompt_columns[-1]
+        prompt_column = self._prompt_columns[0]
+        if prompt_column not in cells:
+            prompt_column = next(filter(cells.__contains__, self._prompt_columns), self._prompt_columns[-1])
         source = str(cells.get(names.get("data_source", "data_source"), source))
         plays = bool(self._plays and self._plays(source))
         if prompt_column not in cells and not plays:
             raise _missing(" or ".join(f"`{name}`" for name in self._prompt_columns), "prompt", record)
         truth = self._truth(cells, record, source, place, plays)
         messages = self._messages(cells[prompt_column], cells, place) if prompt_column in cells else []
+        if self._conversations:
+            messages = self._with_answer(messages, truth, record)
+            truth = None
         row = {"messages": messages, "ground_truth": _storable(truth), "data_source": _storable(source)}
 
         has_others = len(cells) > (prompt_column in cells) + (self._answer_column in cells)
@@ -117,6 +133,8 @@ class RowReader:
             others |= self._as_written(record, prompt_column, row)
         if others or "extra_info" in cells:
             row["extra_info"] = others | (_storable(_mapping(cells, "extra_info")) if "extra_info" in cells else {})
+        if self._conversations:
+            row["extra_info"] = {"tools": _storable(_tool_schemas(cells["tools"]))} if cells.get("tools") else {}
         images = cells.get(names.get("images", "images"))
         if images:
             row["images"] = [self._spool.add(image) for image in read_images(images, path.parent)]
@@ -125,15 +143,25 @@ class RowReader:
         return row
 
     def _messages(self, prompt: Any, cells: dict[str, Any], place: str) -> list[Message]:
-        messages: list[Message] = _storable(read_messages(prompt))
+        messages: list[Message] = _storable(read_messages(prompt, with_reasoning=self._conversations))
         system = cells.get("system", self._system)
         if system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": _storable(str(system))})
-        if messages[-1]["role"] == "assistant":
+        if messages[-1]["role"] == "assistant" and not self._conversations:
             self.warnings.setdefault(
                 "a prompt ends with the assistant's turn, and the model will answer after it", place
             )
         return messages
+
+    def _with_answer(self, messages: list[Message], answer: Any, record: dict[str, Any]) -> list[Message]:
+        """Up to the assistant's last turn, since nothing after it is learned."""
+        if answer is not None and messages[-1]["role"] != "assistant":
+            written = answer if isinstance(answer, list) else [{"role": "assistant", "content": str(answer)}]
+            messages = [*messages, *_storable(read_messages(written, with_reasoning=True))]
+        turns = [number for number, message in enumerate(messages) if number and message["role"] == "assistant"]
+        if not turns:
+            raise _missing(f"turn of the assistant's after a prompt, and no `{self._answer_column}`", "answer", record)
+        return messages[: turns[-1] + 1]
 
     def _as_written(self, record: dict[str, Any], prompt_column: str, row: RowFields) -> dict[str, Any]:
         """An environment gets every column. The row holds these under another name, or in another form."""
@@ -155,7 +183,7 @@ class RowReader:
         if is_named or self._needs_truth(source):
             wanted = f"`{self._answer_column}`" if is_named else "`answer` or `reward_model.ground_truth`"
             raise _missing(wanted, "answer", record)
-        if not plays:
+        if not plays and self._is_scored:
             self.warnings.setdefault("a row has no answer, so its reward gets the truth None", place)
         return None
 
@@ -203,6 +231,13 @@ def _place_images(messages: list[Message], count: int) -> None:
         first["content"] = IMAGE_MARK * count + first["content"]
     elif marks != count:
         raise BadRow(f"has {count} images, and {marks} `{IMAGE_MARK}` marks in its prompt. Give each image one.")
+
+
+def _tool_schemas(cell: Any) -> list[dict[str, Any]]:
+    schemas = parse_cell(cell) if isinstance(cell, str) else cell
+    if not isinstance(schemas, list) or not all(isinstance(schema, dict) for schema in schemas):
+        raise BadRow(f"`tools` must be a list of JSON schemas, not {quoted(cell)}.")
+    return schemas
 
 
 def _mapping(cells: dict[str, Any], name: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import json
 import math
 import os
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO, cast
 
@@ -82,6 +82,25 @@ def numbers_in(returned: dict[Any, Any]) -> dict[str, float]:
     return numbers
 
 
+def advantages(function: Callable[..., Any], arguments: dict[str, Any]) -> list[list[float | None]]:
+    by_group = []
+    for rewards in arguments["groups"]:
+        result = call(function, {"rewards": list(rewards)})
+        numbers = list(map(finite_number, result)) if isinstance(result, Iterable) else []
+        if len(numbers) != len(rewards) or None in numbers:
+            raise BadResult(
+                f"it returned {repr(result)[:80]} for {rewards}, and must return {len(rewards)} finite numbers"
+            )
+        by_group.append(numbers)
+    return by_group
+
+
+def put_on_trial(function: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    """The trial is named, and not imported here, since it may need torch."""
+    trial: Callable[..., None] = load_object(arguments.pop("trial"), {})
+    trial(function, **arguments)
+
+
 def _is_row(parameter: inspect.Parameter) -> bool:
     """A `row: int` is the model's to give, as in a board game."""
     kind = parameter.annotation
@@ -140,6 +159,11 @@ def as_text(result: Any) -> str:
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 
+def _is_bad_result(error: BaseException) -> bool:
+    """By its name, since this module is also `__main__`, whose class is another."""
+    return type(error).__name__ == BadResult.__name__
+
+
 def failure_reply(error: BaseException, name: str) -> dict[str, Any]:
     """Describe an exception by the frames that lie in the user's folder."""
     file = file_of(name)
@@ -149,8 +173,8 @@ def failure_reply(error: BaseException, name: str) -> dict[str, Any]:
         if file and frame.filename.startswith(f"{file.parent}/") and not frame.filename.startswith(_YETO_FOLDER)
     ]
     return {
-        "error": f"{'TypeError' if isinstance(error, BadResult) else type(error).__name__}: {error}"[:1000],
-        "was_raised": not isinstance(error, BadResult | MemoryError),
+        "error": f"{'TypeError' if _is_bad_result(error) else type(error).__name__}: {error}"[:1000],
+        "was_raised": not _is_bad_result(error) and not isinstance(error, MemoryError),
         "place": f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else "",
         "traceback": "".join(traceback.format_list(frames[-5:])),
         "lacks_module": isinstance(error, ModuleNotFoundError),
@@ -187,7 +211,8 @@ def main() -> None:
     worker_pid = os.getpid()
     requests, replies = take_pipes()
     actions: dict[str, Callable[..., Any]] = {
-        action.__name__: action for action in (call, score, score_group, takes_groups, describe, use, use_with_row)
+        action.__name__: action
+        for action in (call, advantages, put_on_trial, score, score_group, takes_groups, describe, use, use_with_row)
     }
     for line in requests:
         number, action, name, arguments = json.loads(line)

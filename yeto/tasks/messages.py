@@ -13,6 +13,7 @@ from yeto.tasks.images import BadRow
 Message = dict[str, Any]
 _ROLES = {"human": "user", "gpt": "assistant"}
 """ShareGPT's names, which a chat template would write out as they are."""
+_REASONING_KEYS = ("reasoning_content", "thinking")
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -27,7 +28,7 @@ def parse_cell(text: str) -> Any:
         return None
 
 
-def read_messages(prompt: Any) -> list[Message]:
+def read_messages(prompt: Any, *, with_reasoning: bool = False) -> list[Message]:
     """Read a row's prompt: text, or a list of messages, which may itself have been saved as text."""
     if isinstance(prompt, str) and _STARTS_AS_MESSAGES.match(prompt):
         parsed = parse_cell(prompt)
@@ -38,7 +39,10 @@ def read_messages(prompt: Any) -> list[Message]:
         return [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list) or not prompt or not all(map(_is_message, prompt)):
         raise BadRow(f"the prompt must be text, or a list of messages with `role` and `content`, not {quoted(prompt)}.")
-    return [_read_message(message) for message in prompt]
+    messages = [_read_message(message) for message in prompt]
+    for message, written in zip(messages, prompt, strict=True) if with_reasoning else ():
+        message |= {key: written[key] for key in _REASONING_KEYS if isinstance(written.get(key), str)}
+    return messages
 
 
 def _is_message(message: Any) -> bool:

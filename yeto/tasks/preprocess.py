@@ -1,5 +1,6 @@
 """From a job's data files to the rows that are stored, with a count of those that are left out."""
 
+import contextlib
 import functools
 import heapq
 import itertools
@@ -18,6 +19,7 @@ from yeto.tasks.built_in import BUILT_IN, truth_problem
 from yeto.tasks.dataset import READER_VERSION, RowFields, RowReader
 from yeto.tasks.environments.libraries import library_rows
 from yeto.tasks.lengths import TemplateRefuses, TokenCounter
+from yeto.tasks.messages import Message
 from yeto.tasks.rewards import has_reward, reward_for, selection
 
 COPIES = "copies of held-out prompts"
@@ -136,7 +138,7 @@ def _built_in_for(job: Job, source: str) -> str | None:
 def _note_source(job: Job, data: Data, place: str, row: RowFields) -> None:
     source = row["data_source"]
     environment = job.environment_for(source)
-    if not environment and not has_reward(job, source):
+    if job.is_scored and not environment and not has_reward(job, source):
         known = [*(selection(job) or ()), *(job.environment or ())]
         raise BadInput(
             f"{place}: the data_source {quoted(source)} selects no reward; {some(known, 8)} do. "
@@ -160,6 +162,21 @@ def _library_rows(job: Job, reader: RowReader, given_sources: set[str]) -> Itera
             yield from reader.read_made(library_rows(job, source), source, environment)
 
 
+def _check_calls(token_counter: TokenCounter, messages: list[Message], place: str) -> bool:
+    """Whether the messages call a tool. A template that leaves the calls out would teach empty turns."""
+    without_calls = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
+    if without_calls == messages:
+        return False
+    rendered = token_counter.render(messages)
+    with contextlib.suppress(TemplateRefuses):  # some want a call before each result
+        if rendered and rendered == token_counter.render(without_calls):
+            raise BadInput(
+                f"{place}: has `tool_calls`, and the model's chat template leaves them out. Write the calls in the "
+                "messages' `content`, or use a model whose template knows tools."
+            )
+    return True
+
+
 def _usable(
     job: Job, names: str | Sequence[str], token_counter: TokenCounter | None, data: Data, label: str
 ) -> Iterator[RowFields]:
@@ -169,11 +186,15 @@ def _usable(
         data.images,
         lambda source: built_in_for(source) is not None,
         job.environment_for if job.environment else None,
+        conversations=job.is_sft,
+        is_scored=job.is_scored,
     )
     sources: set[str] = set()
     any_usable = False
     bad_truths: list[str] = []
-    too_long = f"{label}longer than rollout.max_prompt_tokens, {job.rollout.max_prompt_tokens}"
+    limit = "rollout.max_prompt_tokens plus max_new_tokens" if job.is_sft else "rollout.max_prompt_tokens"
+    too_long = f"{label}longer than {limit}, {job.longest_row}"
+    has_seen_calls = False
     is_held_out = bool(label)
     made_rows = () if is_held_out else _library_rows(job, reader, sources)
     for place, row in itertools.chain(reader.read_named(names, held_out=is_held_out), made_rows):
@@ -191,6 +212,8 @@ def _usable(
             if token_counter and row["messages"] and token_counter.is_too_long(row["messages"]):
                 data.left_out[too_long] += 1
                 continue
+            if job.is_sft and token_counter and not has_seen_calls:
+                has_seen_calls = _check_calls(token_counter, row["messages"], place)
         except TemplateRefuses as refusal:
             raise BadInput(f"{place}: the model's chat template refuses these messages: {refusal}") from None
         special = token_counter and token_counter.special_token_in(row["messages"])

@@ -31,6 +31,11 @@ class LacksModule(LacksSomething):
     """Another machine may have it."""
 
 
+def refusal_for(failure: CallFailed, what: str, hint: str) -> FunctionFails:
+    refusal = LacksSomething if _LACKS_SOMETHING.match(failure.error) else FunctionFails
+    return (LacksModule if failure.lacks_module else refusal)(f"{what}: {failure}\n{hint}".strip())
+
+
 async def _try_reward(rewards: Rewards, row: Row, answers: int, tries: int = _TRIES) -> dict[str, float]:
     """A judge that refuses some calls must not refuse the launch."""
     try:
@@ -93,8 +98,7 @@ async def try_functions(
             hint = "A tool is a function with a type for each parameter."
             await tool_runner.schema(name)
     except CallFailed as failure:
-        refusal = LacksSomething if _LACKS_SOMETHING.match(failure.error) else FunctionFails
-        raise (LacksModule if failure.lacks_module else refusal)(f"{what}: {failure}\n{hint}".strip()) from None
+        raise refusal_for(failure, what, hint) from None
     finally:
         await environments.close()
         await rewards.pool.close()

@@ -34,6 +34,8 @@ class TrainerCommand:
     place: CheckpointPosition | None = None
     """Where the run stands after its step, if a checkpoint may be taken there."""
     checkpoint: bool = False
+    validates: int | None = None
+    """With sft, the step whose weights are scored on the held-out rows afterwards."""
 
 
 class Coordinator:
@@ -51,6 +53,8 @@ class Coordinator:
         """Until the last step is taken, or the run is being stopped."""
         self.collector.start(self.collector.collect_forever)  # the samplers go on during the replay
         yield from self._replay(restored)
+        if self.job.is_sft:  # otherwise the first release says so
+            self.progress.update(ready=True)
         if not self.journal.state.stopping:
             yield from self._new_steps()
             state = self.journal.state
@@ -77,10 +81,20 @@ class Coordinator:
             if isinstance(step, Step):
                 self.progress.update(waiting_for=f"its replay, now at step {step.step} of {last_step}")
                 groups = self._stored_groups(step, restored.step if restored else 0)
-                yield TrainerCommand(step, groups, completes_step=step.step > state.trained_steps)
+                is_new = step.step > state.trained_steps
+                yield TrainerCommand(step, groups, completes_step=is_new, validates=self._due_validation(step.step))
         yield TrainerCommand(
-            release=ReleaseRequest(last_step, self.journal.incarnation, archives=state.spec.archives(last_step))
+            release=ReleaseRequest(last_step, self.journal.incarnation, archives=state.spec.archives(last_step)),
+            validates=self._due_validation(last_step),
         )
+
+    def _due_validation(self, step: int) -> int | None:
+        state = self.journal.state
+        job = self.job
+        if not job.is_sft or not job.validates or step <= max(state.last_validations.values(), default=-1):
+            return None
+        is_due = step == state.spec.first_step - 1 or (job.releases_after(step) and job.validates_after(step))
+        return step if is_due else None
 
     def _stored_groups(self, step: Step, restored_step: int) -> tuple[Group, ...]:
         run = self.journal.run
@@ -125,9 +139,10 @@ class Coordinator:
         if not job.releases_after(number):
             return TrainerCommand(step, tuple(groups), True, place=self._place())
         saves = job.has_passed(job.checkpoint.every, number)
+        saves = saves or (number == job.steps and job.lora is not None)  # an adapter is exported from a checkpoint
         if saves and number < job.steps and self.checkpointer.busy_s > SLOW_CHECKPOINT_S:
             log.warning("leaving out checkpoint %d: the last is still on its way. Raise checkpoint.every.", number)
             saves = False
         state = self.journal.state
         release = ReleaseRequest(number, state.entries, archives=saves or state.spec.archives(number))
-        return TrainerCommand(step, tuple(groups), True, release, self._place(), saves)
+        return TrainerCommand(step, tuple(groups), True, release, self._place(), saves, self._due_validation(number))

@@ -6,21 +6,21 @@ import logging
 import math
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from yeto.algorithms.advantages import step_advantages
+from yeto.algorithms.own_loss import OwnLoss
 from yeto.config.job import Format, Job
 from yeto.errors import YetoError
 from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.checkpoints import adopt_origin, adopt_rescued
 from yeto.exchange.entries import End, Launch, Step
-from yeto.exchange.metrics import Metrics
+from yeto.exchange.metrics import Metrics, loss_in
 from yeto.exchange.samples import Group
-from yeto.modeling.devices import HOST, join_island
+from yeto.modeling.devices import join_island
 from yeto.modeling.images import image_token
 from yeto.modeling.own_code import load_own_code
 from yeto.quant.convert import release_layouts
@@ -31,19 +31,21 @@ from yeto.trainer.backends.fsdp2.policy import Policy
 from yeto.trainer.checkpointing import Checkpointer
 from yeto.trainer.coordinator import Coordinator, TrainerCommand
 from yeto.trainer.images import Pixels
-from yeto.trainer.metrics import FlopCounter, WorkCounter, describe, pace
+from yeto.trainer.metrics import FlopCounter, WorkCounter, describe, pace, without_unused
 from yeto.trainer.probe import probe_tokens
 from yeto.trainer.profiling import saving_trace
 from yeto.trainer.progress import throttled
 from yeto.trainer.publisher import Publisher
 from yeto.trainer.ranks import Ranks
 from yeto.trainer.sample_collector import SampleCollector
+from yeto.trainer.sft.groups import GroupMaker
+from yeto.trainer.sft.validation import LossValidator
+from yeto.trainer.sharing import broadcast, scatter
 from yeto.trainer.step import StepRunner, finite_mean
-from yeto.trainer.step_plan import StepPlan
+from yeto.user_code import load_object
 
 log = logging.getLogger(__name__)
 MAX_SKIPPED_STEPS = 5
-ValueT = TypeVar("ValueT")
 
 
 class Trainer:
@@ -74,19 +76,40 @@ class Trainer:
             for operation, call in self.policy.kernels.report.items():
                 log.info("kernel for %s: %s", operation.replace("_", " "), call)
         reference = None
-        if widest_job.algorithm.kl_weight:
+        if widest_job.algorithm.needs_reference:
             reference = ShardedModel(source, self.job, self.ranks, frozen=True, report_progress=report_progress)
             reference.refresh(self.policy.grid)
         pixels = Pixels(self.journal.run, folders["model"], self.policy, self.job.prompts.image_options, trusts_code)
-        self.step_runner = StepRunner(self.policy, reference, self.job, pixels.of, context.report_progress)
+        teacher = self._load_teacher(folders["teacher"], report_progress) if self.job.teacher else None
+        loss = self.job.algorithm.loss
+        own_loss = OwnLoss(load_object(context.assignment.functions.get(loss, loss), {})) if loss else None
+        self.step_runner = StepRunner(
+            self.policy, reference, self.job, pixels.of, context.report_progress, teacher, own_loss
+        )
         probe = probe_tokens(folders["model"], spec.context, trusts_code)
         self.publisher = Publisher(context, layouts, self.policy, probe)
         self.checkpointer = Checkpointer(context, self.policy)
         self.flops = FlopCounter(self.policy.model, source.config)
         sizes = {shard.name: math.prod(shard.shape) for shard in self.policy.shards}
         self.work = WorkCounter(source.config, sizes, self.job)
+        self.group_maker = (
+            GroupMaker(self.journal, folders["model"]) if self.job.is_sft and not self.ranks.rank else None
+        )
+        self.validator = LossValidator(self.journal, self.step_runner, self.group_maker) if self.job.is_sft else None
         self.skipped = 0
         self.last_step_ended = time.monotonic()
+
+    def _load_teacher(self, folder: Path, report_progress: Callable[[], object]) -> ShardedModel:
+        """It stays off the student's grid."""
+        if self.job.trust_remote_code:
+            load_own_code(folder)
+        source = Source.open(folder)
+        findings = self.journal.state.spec.teacher_findings
+        if findings:
+            source = dataclasses.replace(source, config=findings.added_to(source.config))
+        teacher = ShardedModel(source, self.job, self.ranks, frozen=True, report_progress=report_progress)
+        teacher.refresh({})
+        return teacher
 
     def _report_progress(self) -> None:
         """Until its first report a worker has the long patience of loading, which a slower peer may still need."""
@@ -98,14 +121,21 @@ class Trainer:
             adopt_origin(self.journal)
         if self.job.rescues and not self.ranks.rank:
             adopt_rescued(self.journal)
-        restored = self.checkpointer.restore(_broadcast(self.journal.state.checkpoints))
+        restored = self.checkpointer.restore(broadcast(self.journal.state.checkpoints))
         if restored and not self.ranks.rank:
             log.info("restored checkpoint %d", restored.step)
         if self.journal.state.entered_steps:  # else the first release does it
             self.policy.sync_weights()
         model = self.policy.model
         vocabulary = model.get_input_embeddings().num_embeddings
-        collector = SampleCollector(self.journal, vocabulary, image_token(model), self._config)
+        collector = SampleCollector(
+            self.journal,
+            vocabulary,
+            image_token(model),
+            self._config,
+            self.context.assignment.functions,
+            self.group_maker,
+        )
         coordinator = Coordinator(self.context, collector, self.publisher, self.checkpointer)
         commands = iter(()) if self.ranks.rank else coordinator.commands(restored)
         self.ranks.total(torch.zeros(1)).item()
@@ -122,7 +152,7 @@ class Trainer:
 
     def _share(self, command: TrainerCommand | None) -> TrainerCommand | None:
         """The first rank's command, on every rank. Only the first has its groups."""
-        shared = _broadcast(command and dataclasses.replace(command, groups=()))
+        shared = broadcast(command and dataclasses.replace(command, groups=()))
         return shared if self.ranks.rank else command
 
     def _tracing(self, step: Step | None) -> contextlib.AbstractContextManager[None]:
@@ -150,15 +180,16 @@ class Trainer:
             self.last_step_ended = time.monotonic()
             state = self.journal.state
             sampling = sum(group.seconds for group in command.groups) / max(1, len(state.samplers()))
-            return command.step.step, metrics | pace(
-                metrics, self.last_step_ended - before, started - before, state.cards, sampling
-            )
+            timed = metrics | pace(metrics, self.last_step_ended - before, started - before, state.cards, sampling)
+            return command.step.step, without_unused(timed, self.job)
 
         if command.step or command.release:
             self.publisher.refresh(command.release, finish if command.completes_step and not self.ranks.rank else None)
         if command.checkpoint and command.place and command.release:
             self.checkpointer.save(command.place, command.release.attempt)
-        if not command.completes_step and (command.step or command.release):
+        if self.validator and command.validates is not None:
+            self.validator.validate(command.validates)
+        if command.validates is not None or (not command.completes_step and (command.step or command.release)):
             self.last_step_ended = time.monotonic()
 
     def _train(self, step: Step, groups: list[Group], with_metrics: bool) -> Metrics:
@@ -166,12 +197,12 @@ class Trainer:
         ranks = self.ranks
         started = time.monotonic()
         job = self.journal.state.spec.job_at(step.step)
-        reference = self.step_runner.reference if job.algorithm.kl_weight else None
+        reference = self.step_runner.reference if job.algorithm.needs_reference else None
         step_runner = dataclasses.replace(self.step_runner, job=job, reference=reference)
         plans = []
         if not ranks.rank:
             plans = step_runner.plans(groups, step_advantages(step, groups, job), with_metrics=with_metrics)
-        metrics, norms = step_runner.run_plan(_scatter(plans), step.lr)
+        metrics, norms = step_runner.run_plan(scatter(plans), step.lr)
         seconds = time.monotonic() - started
         peak_gib = ranks.largest(ranks.device.peak_memory() / 2**30)
 
@@ -193,7 +224,10 @@ class Trainer:
             "perf/peak_memory_gib": peak_gib,
             "perf/planned_memory_gib": self.journal.state.spec.planned_memory_gib,
         }
-        log.info("step %d: reward %.3f, gradient norm %.3g", step.step, metrics["reward/mean"], norms[-1])
+        measure, value = ("reward", metrics["reward/mean"]) if job.is_scored else ("loss", loss_in(metrics))
+        log.info(
+            "step %d: %s %.3f, gradient norm %.3g", step.step, measure, math.nan if value is None else value, norms[-1]
+        )
         return metrics
 
 
@@ -201,22 +235,8 @@ def _job_for_any_step(spec: Launch) -> Job:
     """A replayed step may need the entropy's gradient or a reference model, although the job no longer does."""
     job = spec.trainer_job
     algorithms = [job.algorithm, *(settings.algorithm for settings in spec.earlier_settings)]
-    largest = {key: max(getattr(algorithm, key) for algorithm in algorithms) for key in ("entropy_bonus", "kl_weight")}
+    largest = {
+        key: max(getattr(algorithm, key) for algorithm in algorithms)
+        for key in ("entropy_bonus", "kl_weight", "reference")
+    }
     return job.model_copy(update={"algorithm": job.algorithm.model_copy(update=largest)})
-
-
-def _broadcast(value: ValueT) -> ValueT:
-    box: list[Any] = [value]
-    dist.broadcast_object_list(box, src=0, device=HOST)
-    received: ValueT = box[0]
-    return received
-
-
-def _scatter(plans: list[StepPlan]) -> StepPlan:
-    """From the first rank, which alone has them."""
-    if dist.get_world_size() == 1:
-        return plans[0]
-    box: list[Any] = [None]
-    dist.scatter_object_list(box, plans or None, src=0)
-    received: StepPlan = box[0]
-    return received

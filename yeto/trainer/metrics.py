@@ -14,6 +14,11 @@ from yeto.families.flops import ForwardFlops
 from yeto.quant.checkpoint import text_config
 from yeto.trainer.step_plan import StepPlan
 
+_OF_SAMPLERS = (
+    *("staleness/", "idle/sampler", "response_length/clip_ratio", "num_turns/", "turns/"),
+    *("timing_s/release_to_replicas", "timing_s/replica_pause"),
+)
+
 
 def _spread(name: str, values: list[float] | list[int]) -> Metrics:
     return {f"{name}/mean": statistics.fmean(values), f"{name}/min": min(values), f"{name}/max": max(values)}
@@ -111,3 +116,10 @@ def pace(metrics: Metrics, seconds: float, waited: float, cards: int, sampling: 
         "idle/trainer": waited / seconds,
         "idle/sampler": max(0.0, 1 - sampling / seconds),
     }
+
+
+def without_unused(metrics: Metrics, job: Job) -> Metrics:
+    """A job without a reward, or without samplers, would show zeros for them."""
+    unused = () if job.is_scored else ("reward/",)
+    prefixes = (*unused, *(_OF_SAMPLERS if job.is_sft else ()))
+    return {name: value for name, value in metrics.items() if not name.startswith(prefixes)}

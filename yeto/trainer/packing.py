@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from yeto.algorithms.advantages import advantages_of
+from yeto.algorithms.advantages import advantages_of_step
 from yeto.config.job import Job
 from yeto.exchange.routes import FREE, Routes
 from yeto.exchange.samples import Group, TokenSequence
@@ -23,7 +23,7 @@ class Branch:
     answer: TokenSequence
     advantage: float
     episode_share: float = 1.0
-    """This sequence's share of its episode's sampled tokens."""
+    """This sequence's share of the sampled tokens of its episode, or with `prompt-mean` of its group."""
 
 
 @dataclass
@@ -47,10 +47,13 @@ def lone_sequence(tokens: list[int], counts: bool = True) -> PackedGroup:
     return PackedGroup(tokens[:1], [Branch(TokenSequence.model_validate(scored), 0.0)])
 
 
-def _branches(group: Group, advantages: list[float]) -> Iterator[Branch]:
+def _branches(group: Group, advantages: list[float], job: Job) -> Iterator[Branch]:
+    by_prompt = job.algorithm.aggregation == "prompt-mean"
+    group_tokens = sum(answer.sampled_tokens for answer in group.answers) if by_prompt else 0
     for answer, advantage in zip(group.answers, advantages, strict=True):
         for sequence in answer.sequences:
-            share = sum(sequence.mask) / max(answer.sampled_tokens, 1) if answer.later_sequences else 1.0
+            is_a_part = by_prompt or answer.later_sequences
+            share = sum(sequence.mask) / (group_tokens or answer.sampled_tokens) if is_a_part else 1.0
             yield Branch(sequence, advantage, share)
 
 
@@ -66,11 +69,11 @@ def pack_groups(
 ) -> list[PackedGroup]:
     """Put each group's answers behind their prompt. A group that passes the token budget is split."""
     if advantages is None:
-        advantages = [advantages_of(group, job) for group in groups]
+        advantages = advantages_of_step(groups, job)
     trees = []
     for group, group_advantages in zip(groups, advantages, strict=True):
         open_trees: dict[object, PackedGroup] = {}
-        for branch in _branches(group, group_advantages):
+        for branch in _branches(group, group_advantages, job):
             own = branch.answer.prompt
             prompt = own and (*own.tokens, *own.images)
             tree = open_trees.get(prompt)

@@ -90,7 +90,7 @@ class _StreamPublisher:
         self.stream.announce(name, step)
         verb = "archived" if self.is_archive else "published"
         log.info("%s release %d (%s), %d bytes, digest %s", verb, step, self.format, size, manifest.digest)
-        if self.format == self.journal.state.spec.formats[0]:
+        if self.format in self.journal.state.spec.formats[:1]:
             self.context.progress.update(ready=True, release=step, digest=manifest.digest)
         if full:
             prune(self.stream, name, protected_releases(self.journal.run, self.journal.refresh(), self.format))

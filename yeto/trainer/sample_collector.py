@@ -5,9 +5,10 @@ import re
 import threading
 import time
 from collections import Counter
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from yeto.algorithms.advantages import advantages_of
+from yeto.algorithms.advantages import advantages_of_step, shaped_rewards
 from yeto.errors import YetoError
 from yeto.exchange.entries import FILTERED, Step
 from yeto.exchange.grants import next_grants
@@ -21,8 +22,10 @@ from yeto.exchange.speeds import Speeds
 from yeto.exchange.state import incarnation_of
 from yeto.families import config_number, expert_count
 from yeto.families.base import ModelConfig
+from yeto.tasks.own_algorithm import OwnAdvantage
 from yeto.trainer.background import Background
 from yeto.trainer.schedule import learning_rate
+from yeto.trainer.sft.groups import GroupMaker
 
 log = logging.getLogger(__name__)
 _MIN_DROPS_IN_A_ROW = 64
@@ -34,9 +37,18 @@ _IDLE_POLL_EVERY = 20
 
 class SampleCollector(Background):
     def __init__(
-        self, journal: FencedJournal, vocabulary: int, image_token: int | None = None, config: ModelConfig | None = None
+        self,
+        journal: FencedJournal,
+        vocabulary: int,
+        image_token: int | None = None,
+        config: ModelConfig | None = None,
+        places: Mapping[str, str] | None = None,
+        group_maker: GroupMaker | None = None,
     ) -> None:
         super().__init__()
+        job = journal.state.spec.job
+        self._own_advantage = OwnAdvantage(job, places or {}) if job.algorithm.advantage else None
+        self._group_maker = group_maker
         self.journal = journal
         self.vocabulary = vocabulary
         self.image_token = image_token
@@ -55,7 +67,7 @@ class SampleCollector(Background):
                 time.sleep(self.journal.run.store.poll_seconds)
 
     def poll(self) -> int:
-        """Returns the number of groups that arrived."""
+        """Returns the number of groups that arrived, or that it has made for the next poll."""
         state = self.journal.refresh()
         with self._lock:
             delivered = self._merge.delivered
@@ -74,6 +86,9 @@ class SampleCollector(Background):
             speeds = self._speeds.groups_per_second
             stalled = self._speeds.stalled(self.journal.state, delivered, time.monotonic())
             self.journal.append(lambda state: next_grants(state, delivered, speeds, stalled))
+        maker = self._group_maker
+        if maker:
+            arrived += maker.write_missing(delivered, self._merge.next_position(self.journal.state, maker.shard))
         return arrived
 
     def next_step(self) -> tuple[Step, list[Group]] | None:
@@ -86,7 +101,11 @@ class SampleCollector(Background):
             if step is None:
                 return None
             groups = [self._merge.waiting[place.prompt].group for place in step.groups]
-            complete_step = step.model_copy(update={"advantages": [advantages_of(group, job) for group in groups]})
+            if self._own_advantage:
+                advantages = self._own_advantage([shaped_rewards(group, job) for group in groups])
+            else:
+                advantages = advantages_of_step(groups, job)
+            complete_step = step.model_copy(update={"advantages": advantages})
             self.journal.append(lambda _: complete_step)
             self._drops_in_a_row.clear()
             return complete_step, groups

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import torch
 
 from yeto.algorithms import correction, losses
-from yeto.algorithms.advantages import advantages_of
+from yeto.algorithms.advantages import advantages_of_step
+from yeto.algorithms.distillation import teacher_advantages
 from yeto.config.job import Job
 from yeto.exchange.metrics import Metrics, island_kl
 from yeto.exchange.samples import Group
@@ -33,6 +34,7 @@ class Pass:
     """The tokens that are left after rejection."""
     reference: torch.Tensor | None = field(init=False, default=None)
     """The reference model's log-probs."""
+    teacher: torch.Tensor | None = field(init=False, default=None)
 
 
 def _equal_share_per_answer(batch: MicroBatch) -> torch.Tensor:
@@ -49,6 +51,8 @@ class StepRunner:
     images: Callable[[PackedGroup], Inputs] = lambda _: {}
     report_progress: Callable[[], object] = lambda: None
     """Called after each pass, as a sign of life."""
+    teacher: ScoringModel | None = None
+    own_loss: losses.LossFn | None = None
 
     def run(
         self, groups: list[Group], lr: float, advantages: Sequence[list[float]] | None = None
@@ -58,7 +62,7 @@ class StepRunner:
         The caller brings the model up to date afterwards, since a release shares that work.
         """
         if advantages is None:
-            advantages = [advantages_of(group, self.job) for group in groups]
+            advantages = advantages_of_step(groups, self.job)
         return self.run_plan(self.plans(groups, advantages)[self.policy.ranks.rank], lr)
 
     def plans(
@@ -107,6 +111,16 @@ class StepRunner:
                 metrics[name] = total / len(norms)
         return metrics, norms
 
+    def measure(self, plan: StepPlan) -> float | None:
+        """The mean of -log p over the sampled tokens of a plan's groups, with no gradient."""
+        reducer = MetricReducer(self.policy.ranks)
+        for mini_batch in plan.mini_batches:
+            for flat in mini_batch.learning:
+                batch = self._micro_batch(flat, {})
+                reducer.mean("loss", -self.policy.logprobs(batch, 1.0).logprobs, batch.mask)
+                self.report_progress()
+        return reducer.means()["loss"]
+
     def _passes(self, mini_batch: MiniBatchPlan, prepared_images: dict[tuple[str, ...], Inputs]) -> list[Pass]:
         measured = [Pass(self._micro_batch(flat, prepared_images), learns=False) for flat in mini_batch.measured]
         learning = [Pass(self._micro_batch(flat, prepared_images), learns=True) for flat in mini_batch.learning]
@@ -140,8 +154,10 @@ class StepRunner:
         one_pass.weights = correction.truncated(raw_weights, settings)
         one_pass.mask = batch.mask * correction.kept(log_ratio, batch.answer_ids, settings.rejection)
 
+        self._reducer.mean("actor/entropy", scores.entropy.detach(), batch.mask)
+        if self.job.is_sft:  # it has no sampler
+            return
         token_metrics = {
-            "actor/entropy": scores.entropy.detach(),
             "rollout_corr/kl": -log_ratio,
             "rollout_corr/k3_kl": losses.low_variance_kl(batch.sampler_logprobs, old),
             "rollout_corr/chi2_token": losses.token_ratio(old, batch.sampler_logprobs).square() - 1,
@@ -175,12 +191,18 @@ class StepRunner:
         learning = [one_pass for one_pass in passes if one_pass.learns]
         tokens = float(mini_batch.sampled_tokens)
         if self.job.algorithm.rejection:
-            kept_tokens = torch.stack([one_pass.mask.sum() for one_pass in passes]).sum()
+            counted = passes if self.job.algorithm.count_alike_groups else learning
+            kept_tokens = sum((one_pass.mask.sum() for one_pass in counted), torch.zeros((), device=ranks.device.place))
             tokens = ranks.total(kept_tokens).item() / ranks.sequence
 
         if self.reference:
             for one_pass in learning:
                 one_pass.reference = self.reference.logprobs(one_pass.batch, temperature).logprobs
+                self.report_progress()
+
+        if self.teacher:
+            for one_pass in learning:
+                one_pass.teacher = self.teacher.logprobs(one_pass.batch, temperature).logprobs
                 self.report_progress()
 
         self._reducer.sum("actor/pg_loss", torch.zeros(()))  # it is reported even if nothing learns
@@ -199,20 +221,28 @@ class StepRunner:
             self._compare_with_sampler(one_pass, scores)
         assert one_pass.old is not None
 
+        advantages = batch.advantages
+        if one_pass.teacher is not None:
+            taught = teacher_advantages(one_pass.old, one_pass.teacher)
+            advantages = settings.reward_weight * advantages + settings.distill_weight * taught
+            self._reducer.mean("distill/kl", one_pass.old - one_pass.teacher, batch.mask)
         inputs = losses.LossInputs(
             log_probs=scores.logprobs,
             old_log_probs=one_pass.old,
             sampler_log_probs=batch.sampler_logprobs,
             ref_log_probs=one_pass.reference,
             entropy=scores.entropy,
-            advantages=batch.advantages,
+            advantages=advantages,
             mask=one_pass.mask,
             answer_ids=batch.answer_ids,
         )
-        token_loss, token_metrics = losses.loss_function(settings)(inputs)
+        token_loss, token_metrics = (self.own_loss or losses.loss_function(settings))(inputs)
         for name, values in token_metrics.items():
             self._reducer.mean(name, values, one_pass.mask)
-        self._reducer.mean("actor/ppo_kl", one_pass.old - scores.logprobs, one_pass.mask)
+        if self.job.is_sft:
+            self._reducer.mean("sft/loss", -scores.logprobs, batch.mask)
+        else:
+            self._reducer.mean("actor/ppo_kl", one_pass.old - scores.logprobs, one_pass.mask)
         if self.job.trainer.replay_routing:
             self._reducer.mean("routing/replayed", on_device(batch.flat.replayed(), batch.mask.device), batch.mask)
 
@@ -223,7 +253,7 @@ class StepRunner:
         self._reducer.sum("actor/pg_loss", loss)
         if settings.entropy_bonus:
             loss = loss - settings.entropy_bonus * (shares * scores.entropy).sum()
-        if one_pass.reference is not None:
+        if one_pass.reference is not None and settings.kl_weight:
             kl = (shares * losses.kl_estimate(scores.logprobs, one_pass.reference, settings.kl_estimator)).sum()
             self._reducer.sum("actor/kl_loss", kl)
             loss = loss + settings.kl_weight * kl

@@ -21,6 +21,7 @@ class MiniBatchPlan:
     sampled_tokens: int
     """Of the whole mini-batch, on all ranks."""
     answers: int
+    """Or with `prompt-mean`, its groups."""
 
 
 @dataclass(frozen=True)
@@ -75,13 +76,15 @@ def _plan_mini_batch(
         trees = pack_groups(chosen, job, tree_budget, [advantages[index] for index in indexes])
         return [[FlatBatch.of(batch) for batch in batches] for batches in assign_micro_batches(trees, ranks, budget)]
 
-    every_token_learns = job.algorithm.entropy_bonus or job.algorithm.kl_weight
+    every_token_learns = job.every_group_learns
     learning = [index for index in range(len(groups)) if every_token_learns or any(advantages[index])]
     idle = {index: groups[index] for index in sorted(set(range(len(groups))) - set(learning))}
     measured = _choose_measured([groups[index] for index in learning], idle, job, with_metrics)
 
-    sampled_tokens = sum(map(_sampled_tokens, groups))
-    answers = sum(len(group.answers) for group in groups)
+    counted = groups if job.algorithm.count_alike_groups else [groups[index] for index in learning]
+    sampled_tokens = sum(map(_sampled_tokens, counted))
+    by_prompt = job.algorithm.aggregation == "prompt-mean"
+    answers = len(counted) if by_prompt else sum(len(group.answers) for group in counted)
     return [
         MiniBatchPlan(rank_measured, rank_learning, sampled_tokens, answers)
         for rank_measured, rank_learning in zip(assign(measured), assign(learning), strict=True)

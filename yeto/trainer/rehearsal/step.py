@@ -67,7 +67,7 @@ def rehearse(request: RehearsalRequest) -> Rehearsal:
 
         RehearsedModel.enter_fake_mode = enter_fake_mode
         reference = None
-        if job.algorithm.kl_weight:
+        if job.algorithm.needs_reference:
             reference = RehearsedModel(source, job, ranks, frozen=True)
             modes.close()
         policy = RehearsedPolicy(source, None, job, ranks)

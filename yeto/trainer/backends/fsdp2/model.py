@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from yeto.config.job import Job, Trainer
-from yeto.exchange.parameter_shapes import is_trained
+from yeto.exchange.parameter_shapes import learns
 from yeto.families import ADAPTERS_TRANSFORMERS, has_experts, is_packable, modes_off, trains_packed
 from yeto.families.attention import attention_sizes
 from yeto.hardware.versions import series
@@ -21,6 +21,7 @@ from yeto.modeling.building import build_empty, owner_of
 from yeto.modeling.devices import HOST
 from yeto.modeling.experts import expert_modules, stack_expert_rows
 from yeto.modeling.grid import dequantize, quantize_rows, round_inputs_of
+from yeto.modeling.head import use_fp32_head
 from yeto.modeling.images import Inputs
 from yeto.modeling.kernels.choosing import kernels_for
 from yeto.modeling.recompute import recompute_layer
@@ -29,6 +30,7 @@ from yeto.quant.grid import activation_bits
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
 from yeto.trainer.backends.base import TokenScores
+from yeto.trainer.backends.fsdp2.lora import LoraWeight
 from yeto.trainer.backends.fsdp2.scoring import Scorer
 from yeto.trainer.backends.fsdp2.sharding import allocate_shards, decoder_layers, shard_parameters
 from yeto.trainer.packing import MicroBatch
@@ -56,6 +58,25 @@ class Shard:
     bits: int | None = None
     """Of the grid that it is on. 0 is none, and None is no values yet."""
     of_experts: bool = False
+    lora: LoraWeight | None = None
+    """In place of a master."""
+
+    @property
+    def learns(self) -> bool:
+        return self.master is not None or self.lora is not None
+
+    def exact(self, place: torch.device) -> torch.Tensor:
+        """Its newest values, in FP32."""
+        if self.lora:
+            return self.lora.merged(place)
+        return self.read(place) if self.master is None else self.master
+
+    def add_gradient(self, gradient: torch.Tensor, weight: float = 1) -> None:
+        if self.lora:
+            self.lora.add_gradient(gradient, weight)
+        else:
+            assert self.master is not None and self.master.grad is not None
+            self.master.grad.add_(gradient.to(self.master.device), alpha=weight)
 
     @property
     def is_replicated(self) -> bool:
@@ -122,10 +143,14 @@ class ShardedModel:
         self.model, bindings = self._build(source)
         shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
 
+        if job.has_fp32_head:
+            use_fp32_head(self.model)
         stack_expert_rows(self.model)
         layers = len(decoder_layers(self.model))
         for name, parameter in self.model.named_parameters():
-            parameter.requires_grad_(not frozen and is_trained(name, layers, job.trainer))
+            parameter.requires_grad_(
+                not frozen and learns(name, math.prod(parameter.shape[1:]), layers, job.trainer, job.lora)
+            )
         self._freezes_vision = job.trainer.freeze_vision
         recomputes = not frozen and job.trainer.recomputes(self.device.is_host)
         self._prepare_layers(recomputes=recomputes)
@@ -133,7 +158,7 @@ class ShardedModel:
             self.model,
             packed=self.packed,
             sequence_group=ranks.sequence_group,
-            entropy_gradient=bool(job.algorithm.entropy_bonus),
+            entropy_gradient=job.algorithm.needs_entropy_gradient,
             kernels=self.kernels,
             keeps_logits=self.device.is_host and not recomputes,
             steering=None if frozen else Steering(self.model),  # a reference model routes freely
@@ -204,9 +229,9 @@ class ShardedModel:
         """Bring the model up to date with the masters. `take` sees each trained shard as it is rounded."""
         for shard in self.shards:
             bits = grid.get(shard.name, 0)
-            if shard.master is None and shard.bits == bits:
+            if not shard.learns and shard.bits == bits:
                 continue
-            exact = shard.read(self.device.place) if shard.master is None else shard.master
+            exact = shard.exact(self.device.place)
             rounded = Rounded(exact.to(self.device.place, torch_dtype(shard.binding.weights[0].dtype)))
             served = dequantize(*rounded.on_grid(bits), self.device.compute_dtype, bits) if bits else rounded.values
             if isinstance(shard.parameter, DTensor):
@@ -218,7 +243,7 @@ class ShardedModel:
             if bits or shard.bits:
                 round_inputs_of(shard.module, bool(bits), activation_bits(bits))
             shard.bits = bits
-            if take and shard.master is not None:
+            if take and shard.learns:
                 take(shard, rounded)
             self.report_progress()
 

@@ -1,0 +1,147 @@
+"""SFT, LoRA, distillation and users' losses, each as a whole run of a tiny model."""
+
+import json
+import os
+import signal
+
+import peft
+import pytest
+import torch
+import transformers
+import yaml
+from PIL import Image
+
+from tests.support.cli import status_when, write_job, write_local_inventory, yeto, yeto_json
+from tests.support.models import load_reference, rewrite, tensors_of
+from tests.support.vision import OPTIONS, save_tiny_vlm
+from tools.runs import ROOT
+from yeto import api
+
+pytestmark = pytest.mark.usefixtures("leaves_nothing")
+SUMS = [(f"{a} + 1?", str(a + 1) * (1 + a % 3)) for a in range(10)]
+
+
+def write_sft_job(folder, model, **changes):
+    rows = "".join(json.dumps({"prompt": prompt, "answer": answer}) + "\n" for prompt, answer in SUMS)
+    (folder / "sums.jsonl").write_text(rows)
+    job = {"model": str(model), "data": "sums.jsonl", "algorithm": {"name": "sft"}, "steps": 40}
+    job |= {"optimizer": {"lr": 1e-2}, "rollout": {"prompts_per_step": 10}}
+    (folder / "job.yaml").write_text(yaml.safe_dump(job | changes))
+
+
+def plain_loss(folder):
+    """transformers' own, by `labels`."""
+    model = load_reference(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    total = tokens = 0
+    for prompt, answer in SUMS:
+        asked = tokenizer.encode(f"<s>{prompt}", add_special_tokens=False)
+        said = [*tokenizer.encode(answer + "=", add_special_tokens=False), tokenizer.eos_token_id]
+        loss = model(torch.tensor([asked + said]), labels=torch.tensor([[-100] * len(asked) + said])).loss
+        total += loss.item() * len(said)
+        tokens += len(said)
+    return total / tokens
+
+
+def test_sft_needs_no_sampler_and_its_run_teaches_the_next(tmp_path, tiny):
+    write_sft_job(tmp_path, tiny("llama"), validation={"data": "sums.jsonl", "every": 20}, checkpoint={"best": True})
+    inventory = write_local_inventory(tmp_path, samplers=())
+    yeto("nodes", "check", "--offline", "--node-inventory", inventory)
+
+    launch = yeto("rl", "launch", "--node-inventory", inventory, "--run", "warm")
+
+    losses = [record["sft/loss"] for record in api.metrics("warm")]
+    assert losses[0] == pytest.approx(plain_loss(tiny("llama")), rel=0.005) and losses[-1] < 0.1 * losses[0]
+    assert "step 40/40  loss 0." in launch.stdout and "reward" not in launch.stdout
+    held_out = {record["step"]: record["loss"] for record in api.metrics("warm", validation=True)}
+    assert list(held_out) == [0, 20, 40] and held_out[20] == pytest.approx(losses[20], rel=0.02)
+    exported = yeto("rl", "export", "warm", tmp_path / "warm", "--step", "best").stdout
+    assert "Wrote step 40" in exported and "Held-out loss" in exported
+    assert held_out[40] == pytest.approx(plain_loss(tmp_path / "warm"), rel=0.05)
+    assert yeto_json("rl", "audit", "--deep")["trained"] == 400
+    yeto("rl", "report", "warm", "--output", tmp_path / "report.html")
+    assert "Loss on held-out rows" in (tmp_path / "report.html").read_text()
+
+    rollout = {"prompts_per_step": 10, "answers_per_prompt": 1, "max_new_tokens": 4, "staleness": 0}
+    write_sft_job(tmp_path, tiny("llama"), algorithm={"name": "distill"}, teacher="warm", rollout=rollout, steps=25)
+    assert "there is no sampler" in yeto("rl", "launch", "--node-inventory", inventory, status=2).stderr
+    write_local_inventory(tmp_path, samplers=[{"format": "bf16"}])
+    launch = yeto("rl", "launch", "--node-inventory", inventory, "--run", "pupil")
+    assert "Fetching step 40 of the run warm, as the teacher" in launch.stderr
+    distances = [record["distill/kl"] for record in api.metrics("pupil")]
+    assert sum(distances[-5:]) < 0.6 * sum(distances[:5])
+    assert yeto_json("rl", "audit")["ok"]
+
+
+@pytest.mark.long
+def test_sft_on_the_grid_replays_after_a_kill_to_the_same_weights(tmp_path, tiny):
+    more = {"steps": 150, "release": {"also": "w4a8", "every": 5}, "checkpoint": {"every": 20}}
+    write_sft_job(tmp_path, tiny("qwen3_moe"), rollout={"prompts_per_step": 4}, validation={"hold_out": 2}, **more)
+    inventory = write_local_inventory(tmp_path, trainer={"cards": 2})  # its sampler is left alone
+    yeto("rl", "launch", "--node-inventory", inventory, "--run", "whole")
+    yeto("rl", "launch", "--node-inventory", inventory, "--run", "killed", "--detach")
+    status = status_when(inventory, lambda status: status["step"] > 25)
+    [trainer] = status["islands"]
+    assert status["grid"] == "w4a8" and trainer["state"] == "running"
+    os.kill(trainer["pids"][-1], signal.SIGKILL)
+    status = status_when(inventory, lambda status: status["state"] == "finished")
+
+    assert status["islands"][0]["restarts"] == 1 and yeto_json("rl", "audit", "--deep")["ok"]
+    digests = {api.export(run, tmp_path / run, format="w4a8")["digest"] for run in ("whole", "killed")}
+    assert len(digests) == 1
+    assert api.metrics("killed", validation=True) == api.metrics("whole", validation=True)
+
+
+@pytest.mark.long
+def test_sft_learns_what_only_the_image_tells(tmp_path):
+    settings = {"prompts": {"image_options": OPTIONS}, "rollout": {"prompts_per_step": 2}, "steps": 60}
+    write_sft_job(tmp_path, save_tiny_vlm(tmp_path / "model"), **settings)
+    for colour in ("black", "white"):
+        Image.new("RGB", (90, 60), colour).save(tmp_path / f"{colour}.png")
+    rows = [{"prompt": "Colour?", "answer": colour, "images": [f"{colour}.png"]} for colour in ("black", "white")]
+    (tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    yeto("rl", "launch", "--node-inventory", write_local_inventory(tmp_path, samplers=()), "--run", "r")
+    assert api.metrics("r")[-1]["sft/loss"] < 0.1  # a blind model cannot go below log(2) / 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
+def test_lora_trains_with_a_users_loss_and_its_adapter_loads_in_peft(tmp_path, tiny, family):
+    code = ROOT / "examples/own-loss/algorithm.py"
+    algorithm = {"loss": f"{code}:clipped_loss", "advantage": f"{code}:above_the_median"}
+    write_job(tmp_path, tiny(family), lora={"rank": 2}, algorithm=algorithm, trainer={"fp32_head": True})
+    inventory = write_local_inventory(tmp_path, trainer={"cards": 2})
+    plan = yeto_json("rl", "plan", "--node-inventory", inventory, "--rehearse")
+
+    yeto("rl", "launch", "--node-inventory", inventory, "--run", "r")
+    yeto("rl", "launch", "--node-inventory", inventory, "--run", "r", "--set", "steps=4")
+
+    metrics = api.metrics("r")
+    assert all(record["loss_extra/ratio"] == 1 and record["rollout_corr/k3_kl"] < 0.3 for record in metrics)
+    samples = yeto_json("rl", "samples")[:6]
+    middle = sum(sorted(sample["reward"] for sample in samples)[2:4]) / 2
+    assert [sample["advantage"] for sample in samples] == pytest.approx([each["reward"] - middle for each in samples])
+    assert yeto_json("rl", "audit", "--deep")["ok"]
+    adapter = yeto_json("rl", "export", "r", tmp_path / "adapter", "--adapter")
+    assert adapter["parameters"] == plan["trained_parameters"] < plan["parameters"] / 4
+    api.export("r", tmp_path / "merged")
+    by_peft = peft.PeftModel.from_pretrained(load_reference(tiny(family)), tmp_path / "adapter").merge_and_unload()
+    base = load_reference(tiny(family)).state_dict()
+    for name, weight in load_reference(tmp_path / "merged").state_dict().items():
+        torch.testing.assert_close(by_peft.state_dict()[name], weight, rtol=2**-8, atol=1e-6)
+        assert torch.equal(weight, base[name]) != ("proj" in name and "bias" not in name), name
+    assert tensors_of(tmp_path / "merged").keys() == tensors_of(tiny(family)).keys()
+
+
+def test_a_teacher_or_a_loss_that_cannot_work_is_refused_at_launch(tmp_path, tiny):
+    teacher = rewrite(tiny("llama"), tmp_path / "teacher")
+    tokenizer = json.loads((teacher / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (teacher / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (tmp_path / "mine.py").write_text("def advantage(rewards):\n    return [r / (max(rewards) - 1) for r in rewards]")
+    write_job(tmp_path, tiny("llama"))
+    launch = ("rl", "launch", "--dry-run", "--node-inventory", write_local_inventory(tmp_path), "--set")
+    assert "the teacher has another vocabulary" in yeto(*launch, f"teacher={teacher}", status=2).stderr
+    assert "ZeroDivisionError" in yeto(*launch, "algorithm.advantage=mine.py:advantage", status=2).stderr
+    assert "sft samples nothing" in yeto(*launch, "algorithm.name=sft", status=2).stderr

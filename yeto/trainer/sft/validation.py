@@ -1,0 +1,36 @@
+"""The loss on the held-out rows. Every rank takes part."""
+
+import dataclasses
+
+from yeto.exchange.entries import Validated, ValidationPart
+from yeto.exchange.journal import FencedJournal
+from yeto.exchange.validations import Findings, write_findings
+from yeto.trainer.sft.groups import GroupMaker
+from yeto.trainer.sharing import broadcast, scatter
+from yeto.trainer.step import StepRunner
+
+
+class LossValidator:
+    """Only the first rank has a `maker`."""
+
+    def __init__(self, journal: FencedJournal, step_runner: StepRunner, maker: GroupMaker | None) -> None:
+        self._journal = journal
+        job = step_runner.job
+        in_one_batch = job.model_copy(update={"trainer": job.trainer.model_copy(update={"mini_batches": 1})})
+        self._step_runner = dataclasses.replace(step_runner, job=in_one_batch)
+        held_out = journal.state.spec.held_out
+        self._groups = maker.held_out(held_out) if maker and held_out else {}
+
+    def validate(self, step: int) -> None:
+        usable = {source: [group for group in groups if group.answers] for source, groups in self._groups.items()}
+        sums = {source: {"dropped": float(len(self._groups[source]) - len(usable[source]))} for source in usable}
+        for source in broadcast([source for source in usable if usable[source]]):
+            groups = usable.get(source, [])
+            plans = self._step_runner.plans(groups, [[0.0]] * len(groups)) if groups else []
+            loss = self._step_runner.measure(scatter(plans))
+            if groups and loss is not None:
+                sums[source] |= {"rows": len(groups), "loss": loss * len(groups)}
+        if not self._step_runner.policy.ranks.rank:
+            part = ValidationPart(format=self._journal.state.spec.judged_format, step=step, key="", part=0, parts=1)
+            write_findings(self._journal.run, Findings(part=part, release=step, sums=sums))
+            self._journal.append(lambda _: Validated(part=part))
