@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.support.cli import write_job, write_local_inventory, yeto, yeto_json
 from tests.support.fake_hubs import REPO, FakeHubs
 from tests.support.runs import a_job
+from yeto.config.job import Job
 from yeto.config.job_file import load_job
 from yeto.errors import BadInput
 from yeto.exchange.entries import SourceShare
@@ -103,3 +104,10 @@ def test_a_package_that_only_the_reward_needs_reaches_the_sampler(tmp_path, tiny
     assert yeto_json("rl", "launch", "--node-inventory", inventory)["reward"] == 7
     refusal = yeto("rl", "launch", "--node-inventory", inventory, "--set", "packages=null", status=2)
     assert "No module named 'roman'" in refusal.stderr
+
+
+@pytest.mark.parametrize("above", ["", "Games of May,\n,\n", "sep=,\n"])
+def test_an_environments_table_may_have_a_title(tmp_path, above):
+    (tmp_path / "games.csv").write_text(above + "name,rooms\nfirst,3\n")
+    job = Job(model="m", data=str(tmp_path / "games.csv"), environment="game.py:Game")
+    assert [row["extra_info"] for row in prepare_data(job, None).rows.decoded()] == [{"name": "first", "rooms": "3"}]

@@ -74,10 +74,11 @@ def learned(tokenizer, sequence):
 )
 def test_each_turn_is_learned_once_with_its_end(smol, tmp_path, template, messages, expected):
     tokenizer = model_with(smol, tmp_path, template)
-    job, [row], _ = read(tmp_path, {"messages": messages, "tools": '[{"name": "add"}]'})
+    job, [row], data = read(tmp_path, {"messages": messages, "tools": '[{"name": "add"}]'})
     sequences = ConversationEncoder(tmp_path, job, None).encode(row)
     found = [[text.removeprefix("\n") for text in learned(tokenizer, sequence)] for sequence in sequences]
     assert found == expected
+    assert any("leaves out the assistant's reasoning" in each for each in data.warnings) == (template != FORGETFUL)
     assert tokenizer.decode(sequences[0].tokens).startswith('[{"name": "add"}]') == (template == UNCLOSED)
 
 

@@ -182,6 +182,7 @@ class _Converter:
         self._algorithm()
         self._mini_batches()
         self._reward()
+        self._overlong_penalty()
         self._lora()
         if "steps" in self._flat:
             self._flat.pop("epochs", None)
@@ -231,6 +232,12 @@ class _Converter:
             if self._values.get(f"{prefix}path"):
                 name = self._take(f"{prefix}name") or "compute_score"
                 self._flat["reward"] = f"{_from_here(self._take(f'{prefix}path'))}:{name}"
+
+    def _overlong_penalty(self) -> None:
+        prefix = "reward_model.overlong_buffer."
+        if self._take(f"{prefix}enable") is True:
+            self._carry_if_given(f"{prefix}len", "algorithm.overlong_buffer")
+            self._carry_if_given(f"{prefix}penalty_factor", "algorithm.overlong_penalty")
 
     def _lora(self) -> None:
         if self._is_positive(f"{_MODEL}lora_rank"):

@@ -177,6 +177,18 @@ def _check_calls(token_counter: TokenCounter, messages: list[Message], place: st
     return True
 
 
+def _check_reasoning(
+    token_counter: TokenCounter, messages: list[Message], place: str, warnings: dict[str, str]
+) -> bool:
+    """Whether the last turn has reasoning. Some templates drop even that."""
+    last = messages[-1]
+    in_content = last["content"].rpartition("</think>")[0].replace("<think>", "")
+    reasoning = (last.get("reasoning_content") or last.get("thinking") or in_content).strip()
+    if reasoning and reasoning not in (token_counter.render(messages) or reasoning):
+        warnings["the model's chat template leaves out the assistant's reasoning, so it will not be learned"] = place
+    return bool(reasoning)
+
+
 def _usable(
     job: Job, names: str | Sequence[str], token_counter: TokenCounter | None, data: Data, label: str
 ) -> Iterator[RowFields]:
@@ -195,6 +207,7 @@ def _usable(
     limit = "rollout.max_prompt_tokens plus max_new_tokens" if job.is_sft else "rollout.max_prompt_tokens"
     too_long = f"{label}longer than {limit}, {job.longest_row}"
     has_seen_calls = False
+    has_seen_reasoning = False
     is_held_out = bool(label)
     made_rows = () if is_held_out else _library_rows(job, reader, sources)
     for place, row in itertools.chain(reader.read_named(names, held_out=is_held_out), made_rows):
@@ -214,6 +227,8 @@ def _usable(
                 continue
             if job.is_sft and token_counter and not has_seen_calls:
                 has_seen_calls = _check_calls(token_counter, row["messages"], place)
+            if job.is_sft and token_counter and not has_seen_reasoning:
+                has_seen_reasoning = _check_reasoning(token_counter, row["messages"], place, reader.warnings)
         except TemplateRefuses as refusal:
             raise BadInput(f"{place}: the model's chat template refuses these messages: {refusal}") from None
         special = token_counter and token_counter.special_token_in(row["messages"])

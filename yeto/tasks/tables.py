@@ -25,11 +25,20 @@ class Header(NamedTuple):
     def fits(self, cells: Sequence[str]) -> bool:
         return self.likeness(cells)[0] if self.needs_prompt else any(cell.strip() for cell in cells)
 
-    def likeness(self, cells: Sequence[str]) -> tuple[bool, bool, bool, bool]:
-        """A title may hold the word `Question`, so a line that also names the answer is preferred."""
+    def likeness(self, cells: Sequence[str]) -> tuple[bool, ...]:
+        """A title may hold the word `Question`, so a line that also names the answer is preferred.
+
+        A spreadsheet pads a title with empty cells, so a line with several names is too.
+        """
         names = {cell.strip().lower() for cell in cells}
         names_answer = not names.isdisjoint((self.answer_column, "reward_model"))
-        return not names.isdisjoint(self.prompt_columns), names_answer, len(cells) > 1, any(names)
+        return (
+            not names.isdisjoint(self.prompt_columns),
+            names_answer,
+            len(names - {""}) > 1,
+            len(cells) > 1,
+            any(names),
+        )
 
     def refusal(self, place: str, first_line: str) -> BadInput:
         return BadInput(

@@ -108,7 +108,11 @@ class ConversationEncoder:
     def _closed(self, turn: str, *, calls: bool) -> str:
         """Up to the token that ends it. What the template writes after that is not the model's to say."""
         trimmed = turn.rstrip()
-        return trimmed if trimmed.endswith(tuple(self._ends)) else turn + self._closing(calls)
+        end = next((end for end in self._ends if trimmed.endswith(end)), None)
+        if end is None:
+            return turn + self._closing(calls)
+        before = trimmed.removesuffix(end).rstrip()
+        return before if before.endswith(tuple(self._ends)) else trimmed  # Phi's also ends the whole text
 
     def _find_closing(self, calls: bool) -> str:
         """Some templates, such as GLM's, end a turn only by the token that opens the next."""
