@@ -83,6 +83,6 @@ def test_a_game_trains_and_every_figure_is_about_the_weights_that_are_exported(t
     # The same weights, rows and seeds give the validation's very answers.
     result = api.evaluate(inventory, run="game", step=6, output=tmp_path / "answers.jsonl")
     assert result["reward/mean"] == pytest.approx(scores["bf16", 6]["reward"]) and result["model"] == "game:6"
-    assert result["turns/standard_error"] > 0
+    assert result["reward/standard_error"] == pytest.approx(scores["bf16", 6]["standard_error"], abs=1e-6)
     kept = map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines())
     assert [each["answer"] for each in kept] == [each["answer"] for each in answers]

@@ -19,7 +19,7 @@ from yeto.report.audit import audit_run
 
 SECRET = "hunter2hunter2"
 STEPS = 6
-BOOKKEEPING = ["snapshot", "latest run", "heartbeat", "log", "inspection", "latest release"]
+BOOKKEEPING = ["snapshot", "latest run", "heartbeat", "log", "inspection", "latest release", "held-out answers"]
 
 
 @pytest.fixture(scope="module")

@@ -55,9 +55,9 @@ def test_sft_needs_no_sampler_and_its_run_teaches_the_next(tmp_path, tiny):
     assert "step 40/40  loss 0." in launch.stdout and "reward" not in launch.stdout
     held_out = {record["step"]: record["loss"] for record in api.metrics("warm", validation=True)}
     assert list(held_out) == [0, 20, 40] and held_out[20] == pytest.approx(losses[20], rel=0.02)
-    exported = yeto("rl", "export", "warm", tmp_path / "warm", "--step", "best").stdout
+    exported = yeto("rl", "export", "warm", tmp_path / "best", "--step", "best").stdout
     assert "Wrote step 40" in exported and "Held-out loss" in exported
-    assert held_out[40] == pytest.approx(plain_loss(tmp_path / "warm"), rel=0.05)
+    assert held_out[40] == pytest.approx(plain_loss(tmp_path / "best"), rel=0.05)
     assert yeto_json("rl", "audit", "--deep")["trained"] == 400
     yeto("rl", "report", "warm", "--output", tmp_path / "report.html")
     assert "Loss on held-out rows" in (tmp_path / "report.html").read_text()
@@ -66,7 +66,9 @@ def test_sft_needs_no_sampler_and_its_run_teaches_the_next(tmp_path, tiny):
     write_sft_job(tmp_path, tiny("llama"), algorithm={"name": "distill"}, teacher="warm", rollout=rollout, steps=25)
     assert "there is no sampler" in yeto("rl", "launch", "--node-inventory", inventory, status=2).stderr
     write_local_inventory(tmp_path, samplers=[{"format": "bf16"}])
-    launch = yeto("rl", "launch", "--node-inventory", inventory, "--run", "pupil")
+    launch = yeto(
+        "rl", "launch", "--node-inventory", inventory, "--run", "pupil", env={"XDG_CACHE_HOME": str(tmp_path)}
+    )
     assert "Fetching step 40 of the run warm, as the teacher" in launch.stderr
     distances = [record["distill/kl"] for record in api.metrics("pupil")]
     assert sum(distances[-5:]) < 0.6 * sum(distances[:5])
@@ -129,7 +131,8 @@ def test_lora_trains_with_a_users_loss_and_its_adapter_loads_in_peft(tmp_path, t
     base = load_reference(tiny(family)).state_dict()
     for name, weight in load_reference(tmp_path / "merged").state_dict().items():
         torch.testing.assert_close(by_peft.state_dict()[name], weight, rtol=2**-8, atol=1e-6)
-        assert torch.equal(weight, base[name]) != ("proj" in name and "bias" not in name), name
+        is_adapted = ("proj" in name and "bias" not in name) or "shared_expert_gate" in name
+        assert torch.equal(weight, base[name]) != is_adapted, name
     assert tensors_of(tmp_path / "merged").keys() == tensors_of(tiny(family)).keys()
 
 

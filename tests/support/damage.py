@@ -10,6 +10,7 @@ KINDS = {
     "inspection": "runs/r/inspection.json",
     "metrics": "runs/r/metrics/*",
     "validation": "runs/r/validations/*/*",
+    "held-out answers": "runs/r/validation-answers/*/*",
     "rows": "runs/r/data/*/*",
     "sample": "runs/r/shards/*/*/*",
     "checkpoint index": "runs/r/checkpoints/*/CHECKPOINT.json",

@@ -78,6 +78,7 @@ NAMES: dict[str, dict[str, str]] = {
     "yeto.tasks.tools": {"Toolbox": "ToolRunner"},
     "yeto.trainer.backends.fsdp2.model": {"Network": "ShardedModel"},
     "yeto.trainer.coordinator": {"Director": "Coordinator", "Order": "TrainerCommand"},
+    "yeto.trainer.loop": {"ValueT": "yeto.trainer.sharing:ValueT"},
     "yeto.trainer.metric_reducer": {"Tally": "MetricReducer"},
     "yeto.trainer.packing": {"Tree": "PackedGroup", "plant": "pack_groups", "deal": "assign_micro_batches"},
     "yeto.trainer.publisher": {"Occasion": "ReleaseRequest"},

@@ -19,8 +19,6 @@ class ShardSizes:
     held: int = 0
     learning: int = 0
     """Those of `held` that are trained."""
-    factors: int = 0
-    """With LoRA, what is optimized in their place."""
     routers: int = 0
     """Whole on every rank, in FP32."""
     frozen_vision: int = 0
@@ -33,6 +31,8 @@ class ShardSizes:
     largest_shard: int = 0
     indexers: int = 0
     """How many layers of sparse attention choose their own tokens."""
+    factors: int = 0
+    """With LoRA, what is optimized in the place of `learning`."""
 
     @property
     def layers(self) -> list[int]:

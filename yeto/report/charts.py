@@ -22,6 +22,8 @@ _CURVES = {
     "Tokens a second on each card": "perf/throughput",
     "Bytes in a release": "release/bytes",
 }
+_WITHOUT_REWARD = {"sft/loss", "distill/kl"}
+"""A run with one of these may lack the usual curves, and any other lacks these."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def figures(runs: list[History]) -> list[Figure]:
             ],
         )
         for title, name in _CURVES.items()
-        if name in recorded or (not recorded and name not in ("sft/loss", "distill/kl"))
+        if name in recorded or not (name in _WITHOUT_REWARD or recorded & _WITHOUT_REWARD)
     ]
     held_out = []
     for run, colour in coloured:

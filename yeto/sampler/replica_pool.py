@@ -30,9 +30,9 @@ class ReplicaSlot:
     fault: EngineError | None = None
     is_loading: bool = False
     """Whether its engine may be reading the model's files."""
-    stands_aside: bool = False
     pause_s: float | None = None
     """How long it took no request at its last change of weights."""
+    stands_aside: bool = False
 
 
 class ReplicaPool:
