@@ -1,4 +1,4 @@
-# The base model learns the sums from the run that examples/sft makes. Launch that first.
+# Distils the run that examples/sft makes into the base model. Launch that first. Its learning is not yet stable.
 #   yeto rl launch --node-inventory inventories/local.yaml --job examples/distill/job.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 teacher: warm
