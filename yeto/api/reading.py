@@ -21,11 +21,15 @@ def _with_a_trainer(path: Path) -> Inventory:
     return load_inventory(path, needed_roles=["trainer"])
 
 
+def _has_a_sampler(inventory: Inventory) -> bool:
+    return any(island.working for island in inventory.samplers)
+
+
 def load_inventory_for_its_job(path: Path) -> Inventory:
     """It needs no sampler if the job that it names is sft."""
     with contextlib.suppress(BadInput):  # the plain reading below lists all of its faults
         inventory = _with_a_trainer(path)
-        if not inventory.samplers and load_job(inventory.job).is_sft:
+        if _has_a_sampler(inventory) or (not inventory.samplers and load_job(inventory.job).is_sft):
             return inventory
     return load_inventory(path)
 
@@ -36,7 +40,11 @@ def load_inventory_and_job(
     """sft leaves an inventory's samplers alone."""
     inventory = _with_a_trainer(Path(node_inventory))
     job = load_job(Path(job_file or inventory.job), overrides)
-    return inventory.without_samplers() if job.is_sft else load_inventory(inventory.path), job
+    if job.is_sft:
+        return inventory.without_samplers(), job
+    if not _has_a_sampler(inventory):
+        load_inventory(inventory.path)  # it refuses, and names the place
+    return inventory, job
 
 
 def with_runs_exported(job: Job, inventory: Inventory, store: str | None, say: Callable[[str], None]) -> Job:

@@ -148,9 +148,9 @@ class _Converter:
         if key in self._waiting:
             self._left_out.append((self._waiting.pop(key), cause))
 
-    def _take(self, key: str, default: Any = None) -> Any:
+    def _take(self, key: str) -> Any:
         self._waiting.pop(key, None)
-        return self._values.get(key, default)
+        return self._values.get(key)
 
     def _carry(self, theirs: str, ours: str, value: Any) -> None:
         try:

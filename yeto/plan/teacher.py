@@ -29,10 +29,11 @@ def prove_teacher(job: Job, student: Path, student_config: dict[str, Any], folde
     assert job.teacher
     require_same_vocabulary(student, folder, job.teacher)
     as_model = job.model_copy(update={"model": job.teacher})
-    proof = prove_model(as_model, read_config(folder), folder, cache)
+    stored_config = read_config(folder)
+    proof = prove_model(as_model, stored_config, folder, cache)
     if proof is None:
         raise BadInput(f"{job.teacher}: counting a teacher needs torch and transformers. Install yeto's `train` extra.")
-    config = proven_config(as_model, read_config(folder), proof)
+    config = proven_config(as_model, stored_config, proof)
     if any(can(student_config) and not can(config) for can in (trains_packed, _shares_prompts)):
         raise BadInput(f"{job.teacher}: cannot take the packed rows that {job.model} trains on. Use another teacher.")
     return Teacher(config, proof)

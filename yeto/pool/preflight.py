@@ -268,7 +268,7 @@ class Preflight(PoolState):
 
     def _job_fields(self, report: NodeReport, inputs: Inputs) -> dict[str, Any]:
         fields: dict[str, Any] = {"trains": inputs.trains}
-        if _samples(report) and not inputs.job.is_sft:
+        if _samples(report):
             fields["trial"] = (inputs.job, report.functions, inputs.data.rows_to_try)
         model_nodes = self._model_nodes(inputs)
         if report.node.name in model_nodes:

@@ -4,9 +4,9 @@ import base64
 from collections.abc import Sequence
 from typing import Any
 
-from yeto.exchange.prompts import IMAGE_MARK
 from yeto.sampler.client import Completion, EngineClient, RequestRefused
 from yeto.sampler.prompting import Messages
+from yeto.tasks.messages import in_parts
 
 
 def _data_url(image: bytes) -> str:
@@ -15,16 +15,11 @@ def _data_url(image: bytes) -> str:
 
 def _with_images(messages: Messages, urls: Sequence[str]) -> Messages:
     remaining = iter(urls)
-    shown = []
-    for message in messages:
-        parts: list[dict[str, Any]] = []
-        for position, text in enumerate(message["content"].split(IMAGE_MARK)):
-            if position:
-                parts.append({"type": "image_url", "image_url": {"url": next(remaining)}})
-            if text:
-                parts.append({"type": "text", "text": text})
-        shown.append({**message, "content": parts})
-    return shown
+
+    def image_part() -> dict[str, Any]:
+        return {"type": "image_url", "image_url": {"url": next(remaining)}}
+
+    return [in_parts(message, image_part) for message in messages]
 
 
 def collapse(tokens: list[int], spans: Sequence[tuple[int, int]], mark: int) -> list[int]:

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from yeto.errors import quoted
@@ -112,6 +113,17 @@ def for_template(message: Message) -> Message:
             function["arguments"] = json.loads(function["arguments"])
         calls.append({**call, "function": function})
     return {**message, "content": message.get("content") or "", "tool_calls": calls}
+
+
+def in_parts(message: Message, image_part: Callable[[], dict[str, Any]]) -> Message:
+    """Its content as a list, with a part for each image's mark."""
+    parts = []
+    for position, text in enumerate(message["content"].split(IMAGE_MARK)):
+        if position:
+            parts.append(image_part())
+        if text:
+            parts.append({"type": "text", "text": text})
+    return {**message, "content": parts}
 
 
 def assistant_calling(calls: list[tuple[str, dict[str, Any]]], *, names_in_ids: bool = False) -> Message:

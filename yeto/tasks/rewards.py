@@ -52,6 +52,20 @@ def _group_arguments(row: Row, answers: Sequence[tuple[str, int]]) -> dict[str, 
     return {f"{name}s": [single[name] for single in singles] for name in singles[0]}
 
 
+def reward_pool(job: Job, *, quiet: bool, env: Mapping[str, str] | None, enters_folder: bool = False) -> WorkerPool:
+    """Workers under the job's limits for rewards."""
+    settings = job.rollout
+    return WorkerPool(
+        settings.reward_timeout_s,
+        "rollout.reward_timeout_s",
+        settings.reward_workers,
+        quiet=quiet,
+        memory_gib=settings.reward_memory_gib,
+        env=env,
+        enters_folder=enters_folder,
+    )
+
+
 class Rewards:
     """`places` gives a function's name on this node, where that differs from the job's.
 
@@ -72,15 +86,7 @@ class Rewards:
         self._job = job
         self._places = places
         settings = job.rollout
-        self.pool = WorkerPool(
-            settings.reward_timeout_s,
-            "rollout.reward_timeout_s",
-            settings.reward_workers,
-            quiet=quiet,
-            memory_gib=settings.reward_memory_gib,
-            env=env,
-            enters_folder=bool(job.files),
-        )
+        self.pool = reward_pool(job, quiet=quiet, env=env, enters_folder=bool(job.files))
         own_calls = max(1, settings.reward_calls // samplers) if settings.reward_calls else sys.maxsize
         self._room = asyncio.Semaphore(own_calls)
         self._recent: deque[CallFailed | None] = deque(maxlen=_WINDOW)

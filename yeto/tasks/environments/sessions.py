@@ -16,6 +16,7 @@ from yeto.tasks.environments.hosts import MAX_REPLY_BYTES, HostProcess, Hosts
 from yeto.tasks.environments.observation import Observation
 from yeto.tasks.messages import Message
 from yeto.tasks.retrying import Retrier
+from yeto.tasks.rewards import reward_pool
 from yeto.tasks.workers import CallFailed, WorkerPool, memory_setting, start_python
 from yeto.user_code import file_of
 
@@ -107,14 +108,7 @@ class Environments:
         self._quiet = quiet
         self._env = {**(env or {}), **memory_setting(settings.reward_memory_gib)}
         self._is_patient = patient
-        self._scorers = WorkerPool(
-            settings.reward_timeout_s,
-            "rollout.reward_timeout_s",
-            settings.reward_workers,
-            quiet=quiet,
-            memory_gib=settings.reward_memory_gib,
-            env={**(env or {}), **SAME_HASHES},
-        )
+        self._scorers = reward_pool(job, quiet=quiet, env={**(env or {}), **SAME_HASHES})
         self.meter = self._scorers.meter
         self._hosts: dict[str, Hosts] = {}
         self._retriers: dict[str, Retrier] = {}

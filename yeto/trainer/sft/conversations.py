@@ -18,7 +18,7 @@ from yeto.errors import YetoError
 from yeto.exchange.prompts import IMAGE_MARK, Row
 from yeto.modeling.images import ImageReader
 from yeto.quant.checkpoint import read_config, stop_tokens
-from yeto.tasks.messages import Message, assistant_calling, for_template
+from yeto.tasks.messages import Message, assistant_calling, for_template, in_parts
 
 
 class Unreadable(Exception):
@@ -39,14 +39,6 @@ class MarkedSequence:
     mask: list[int] = field(default_factory=list)
     images: list[str] = field(default_factory=list)
     """Their digests. All of them come before the first marked token."""
-
-
-def _in_parts(message: Message) -> Message:
-    parts: list[dict[str, str]] = []
-    for position, text in enumerate(message["content"].split(IMAGE_MARK)):
-        parts += [{"type": "image"}] if position else []
-        parts += [{"type": "text", "text": text}] if text else []
-    return {**message, "content": parts}
 
 
 def _common_length(first: str, second: str) -> int:
@@ -74,7 +66,7 @@ class ConversationEncoder:
         messages = [for_template(message) for message in messages]
         try:
             text = self._tokenizer.apply_chat_template(
-                [_in_parts(message) for message in messages] if self._images else messages,
+                [in_parts(message, lambda: {"type": "image"}) for message in messages] if self._images else messages,
                 chat_template=self._images.template if self._images else None,
                 tools=tools,
                 tokenize=False,
