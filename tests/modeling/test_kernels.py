@@ -35,6 +35,12 @@ def test_each_vendors_calls_are_taken_when_they_agree(monkeypatch, vendor, calls
     assert kernels.fused_adam and kernels.attention and kernels.delta_rule is not Kernels().delta_rule
 
 
+def test_torch_2_11s_attention_is_taken_too(monkeypatch):
+    vendor_calls.install(monkeypatch, "nvidia")
+    monkeypatch.setattr(sys.modules["torch.nn.attention.varlen"], "varlen_attn", vendor_calls.varlen_attn_of_torch_2_11)
+    assert chosen("nvidia").report["attention"] == "torch varlen_attn"
+
+
 def ignoring_the_window(*arguments, **options):
     return vendor_calls.npu_fusion_attention(*arguments, **options | {"sparse_mode": 3})
 

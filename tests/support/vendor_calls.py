@@ -42,6 +42,11 @@ def varlen_attn(
     return _attend(query, key, value, _ends(cu_seq_q, max_q), _ends(cu_seq_k, max_k), scale, window_size[0])
 
 
+def varlen_attn_of_torch_2_11(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
+    options = {"scale": scale, "window_size": window_size, "enable_gqa": True}
+    return varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, **options)
+
+
 def flash_attn_varlen_func(
     q,
     k,

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -34,8 +35,9 @@ from yeto.user_code import load_object
 folder = Path(sys.argv[1])
 # The first rank alone lacks BF16, and the others must follow it.
 os.environ["YETO_CPU_BF16"] = "1" if int(os.environ["RANK"]) else "0"
-island_device = join_island("cpu")
-assert island_device.compute_dtype == torch.float32
+island_device = join_island(sys.argv[2])
+assert island_device.compute_dtype == torch.float32 or not island_device.is_host
+torch.backends.cudnn.allow_tf32 = False
 
 # Small enough that a tiny model meets every loop over chunks, blocks and segments more than once.
 scoring.LOGIT_CHUNK = 5
@@ -107,7 +109,7 @@ def take(case, patch):
     found = releases(policy, source)
     for factor, values in factors_of(policy):  # B begins at 0, which would leave A no gradient
         drawn = torch.randn(factor.full_shape, generator=torch.Generator().manual_seed(0))
-        values += 0.05 * drawn[factor.rows.start : factor.rows.stop]
+        values += 0.05 * drawn[factor.rows.start : factor.rows.stop].to(values.device)
     policy.sync_weights()
     reference = None
     if case["reference"]:
@@ -152,8 +154,14 @@ def drifts(policy):
 def main():
     for name, case in json.loads((folder / f"cases-{dist.get_world_size()}.json").read_text()).items():
         print("case", name, file=sys.stderr)
-        with pytest.MonkeyPatch.context() as patch:
-            policy, found = take(case, patch)
+        try:
+            with pytest.MonkeyPatch.context() as patch:
+                policy, found = take(case, patch)
+        except Exception:
+            if dist.get_world_size() > 1:  # the other ranks would wait for this one
+                raise
+            (folder / f"{name}-1.error").write_text(traceback.format_exc())
+            continue
         found |= drifts(policy) if name == "plain" else {}
         if dist.get_rank() == 0:
             save_file(found, folder / f"{name}-{dist.get_world_size()}.safetensors")

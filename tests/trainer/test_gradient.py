@@ -6,7 +6,7 @@ import os
 import random
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -125,6 +125,13 @@ CASES = {
     or case.family in FAMILIES
     or (is_known(case.family.split()[-1]) and not case.vendor and "sequence_parallel" not in case.trainer)
 }
+FAMILY = os.environ.get("CARD_FAMILY", "cpu")
+if FAMILY != "cpu":  # `make test-card` takes each case that one card can
+    CASES = {
+        name: replace(case, ranks=(1,))
+        for name, case in CASES.items()
+        if not case.vendor and not [key for key in case.trainer if key.endswith(("_parallel", "_ranks"))]
+    }
 RUNS = [(name, ranks) for name, case in CASES.items() for ranks in case.ranks]
 
 
@@ -252,13 +259,14 @@ def results(inputs, tmp_path_factory):
         (folder / f"cases-{ranks}.json").write_text(json.dumps({name: inputs(name) for name in names}))
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command += ["-m", "tests.trainer.gradient_worker", folder]
+        command += ["-m", "tests.trainer.gradient_worker", folder, FAMILY]
         env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
 
     def result(name, ranks=2):
         errors = run_all(ranks).stderr
-        assert (folder / f"{name}-{ranks}.safetensors").exists(), errors
+        own_error = folder / f"{name}-{ranks}.error"
+        assert (folder / f"{name}-{ranks}.safetensors").exists(), own_error.read_text() if own_error.exists() else errors
         return load_file(folder / f"{name}-{ranks}.safetensors")
 
     return result

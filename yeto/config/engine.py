@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from yeto.config.schema import AnyCase, Section, Text, Variables, as_words
+from yeto.hardware.catalog import Family
 
 _LOGPROBS = "would change the log-probs that the trainer relies on. Remove it"
 _OWN = "is yeto's to set. Remove it"
@@ -65,3 +66,8 @@ class Engine(Section):
     """More arguments for `vllm serve`. One that would break the log-probs is refused."""
     env: Annotated[Variables, AfterValidator(_not_ours)] = Field(default_factory=dict)
     """More variables for the engine alone. `--dry-run` prints them, so put secrets in the node's `env`."""
+    builtin: bool = False
+    """Run the built-in engine on each card, in place of vLLM. It is slow, and needs only torch and transformers."""
+
+    def is_vllm(self, family: Family) -> bool:
+        return not self.builtin and (family != "cpu" or self.executable is not None)

@@ -333,14 +333,14 @@ def _check_spares(island: Island, drafts: list[_NodeDraft]) -> None:
 def _check_engine(draft: _NodeDraft, island: Island, engine: Engine) -> None:
     if "engine" in draft.faulty:
         return
-    vllm_keys = sorted(engine.model_fields_set - {"reload", "env"})
+    vllm_keys = sorted(engine.model_fields_set - {"reload", "env", "builtin"})
     if engine.model_dump() != island.engine.model_dump():
         draft.fault("engine", f"the nodes of the island {island.name!r} differ in `engine`. Give them the same.")
     elif vllm_keys and not island.runs_vllm:
-        draft.fault(
-            "engine",
-            f"`{vllm_keys[0]}` is for vLLM, and cpu runs the built-in engine. Remove it, or name an `executable`.",
-        )
+        cause = "cpu runs the built-in engine. Remove it, or name an `executable`"
+        if engine.builtin:
+            cause = "`builtin` is set. Remove one of the two"
+        draft.fault("engine", f"`{vllm_keys[0]}` is for vLLM, and {cause}.")
 
 
 def _check_same_kind(draft: _NodeDraft, founder: _NodeDraft, island: Island, format: str | None) -> None:

@@ -104,7 +104,7 @@ class Island:
 
     @property
     def runs_vllm(self) -> bool:
-        return self.role == "sampler" and (self.family != "cpu" or self.engine.executable is not None)
+        return self.role == "sampler" and self.engine.is_vllm(self.family)
 
     @property
     def family(self) -> Family:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from yeto.hardware.catalog import TORCH_DEVICE
 from yeto.processes import die_with_parent, run_worker
 
 
@@ -23,6 +24,7 @@ async def _serve(options: argparse.Namespace) -> None:
         decoding=options.decoding,
         trusts_code=options.trust_remote_code,
         fp32_head=options.hf_overrides.get("head_dtype") == "float32",
+        family=options.family,
     )
     runner = web.AppRunner(server.application(), access_log=None)
     await runner.setup()
@@ -42,6 +44,7 @@ def main() -> None:
     parser.add_argument("--hf-overrides", type=json.loads, default={}, help="Only `head_dtype` is read.")
     parser.add_argument("--trust-remote-code", action="store_true")
     parser.add_argument("--decoding", choices=("batched", "cached", "uncached"), help="What the model's proof allows.")
+    parser.add_argument("--family", choices=TORCH_DEVICE, default="cpu", help="It takes that family's first card.")
     options = parser.parse_args()
     die_with_parent()
     run_worker(lambda: asyncio.new_event_loop().run_until_complete(_serve(options)))

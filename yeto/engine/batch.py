@@ -121,7 +121,7 @@ class Batch:
     def _keep_routes(self, owners: list[list[Choice]], lengths: list[int]) -> None:
         """Give each run of the last pass's tokens to the choices that share it."""
         if self._recorder:
-            for choices, routes in zip(owners, self._recorder.routes().split(lengths), strict=True):
+            for choices, routes in zip(owners, self._recorder.routes().cpu().split(lengths), strict=True):
                 for choice in choices:
                     choice.routes.append(routes)
 

@@ -44,7 +44,8 @@ class PlainBatch(Batch):
         tokens = self._tensor([request.prompt + answer])
         if hasattr(self.model.base_model, "rope_deltas"):  # the last request's images would shift this one's positions
             self.model.base_model.rope_deltas = None
-        options = request.images | image_marks(self.model, tokens) if request.images else {}
+        images = {name: values.to(self.device) for name, values in request.images.items()}
+        options = images | image_marks(self.model, tokens) if images else {}
         if not every_logit and "logits_to_keep" in self._parameters:
             return self.model(input_ids=tokens, use_cache=use_cache, logits_to_keep=1, **options)
         return self.model(input_ids=tokens, use_cache=use_cache, **options)
@@ -86,7 +87,7 @@ class UncachedBatch(PlainBatch):
         for choice in self.running:
             logits.append(self._whole_pass(choice.request, choice.tokens, use_cache=False).logits[0, -1])
             if self._recorder:
-                choice.routes.append(self._recorder.routes()[-1:])
+                choice.routes.append(self._recorder.routes()[-1:].cpu())
         return torch.stack(logits)
 
 

@@ -33,6 +33,7 @@ from yeto.engine.protocol import (
 )
 from yeto.engine.runner import Runner
 from yeto.errors import YetoError
+from yeto.hardware.catalog import Family
 from yeto.modeling.devices import Device
 from yeto.modeling.own_code import load_own_code
 from yeto.modeling.serving import ServedModel
@@ -55,8 +56,9 @@ class Server:
         decoding: str | None = None,
         trusts_code: bool = False,
         fp32_head: bool = False,
+        family: Family = "cpu",
     ) -> None:
-        device = Device.of("cpu")
+        device = Device.of(family)
         self.name = name
         self.max_length = max_length
         config = read_config(folder)

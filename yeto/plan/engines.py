@@ -79,9 +79,8 @@ def sampler_plan(
         engines = _vllm_replicas(features, facts, shape, argv, _vllm_variables(features, shape, format, reload))
     else:
         reload = "restart" if island.engine.reload == "restart" else "in-place"
-        variables = _sharing_cores(member, job) | island.engine.env
         argv = ["{python}", "-m", "yeto.engine", *common, *(["--decoding", decoding(config)] if config else [])]
-        engines = [EnginePlan(argv=argv, env=variables)] * len(member.cards)
+        engines = _built_in_replicas(island, member, node_facts, job, argv)
     return WorkerPlan(
         island=island.name,
         argv=["{python}", "-m", "yeto.sampler"],
@@ -91,6 +90,15 @@ def sampler_plan(
         context=length,
         abilities=abilities,
     )
+
+
+def _built_in_replicas(island: Island, member: Member, facts: NodeFacts, job: Job, argv: list[str]) -> list[EnginePlan]:
+    if island.family == "cpu":
+        return [EnginePlan(argv=argv, env=_sharing_cores(member, job) | island.engine.env)] * len(member.cards)
+    return [
+        EnginePlan(argv=[*argv, "--family", island.family], env=environment(island, member, facts, (card,)) | island.engine.env)
+        for card in member.cards
+    ]
 
 
 def _sharing_cores(member: Member, job: Job) -> dict[str, str]:

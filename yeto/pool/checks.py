@@ -263,7 +263,7 @@ def _needed_packages(node: Node) -> dict[str, tuple[int, ...]]:
         floors |= {"torch": torch} | ({"torch-npu": (0,)} if node.family == "npu" else {})
         if share.role == "trainer":  # it gets transformers from the launcher if need be
             continue
-        if node.family == "cpu":
+        if not node.engine_of(share).is_vllm(node.family):
             floors["transformers"] = LOWEST
         else:
             floors |= {"vllm": (0, 18)} | ({"vllm-ascend": (0, 18)} if node.family == "npu" else {})

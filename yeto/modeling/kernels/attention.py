@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from typing import Protocol
 
 import torch
@@ -36,7 +37,10 @@ def torch_varlen_attention(
     scale: float,
     window: int | None,
 ) -> torch.Tensor:
-    output: torch.Tensor = importlib.import_module("torch.nn.attention.varlen").varlen_attn(
+    attend = importlib.import_module("torch.nn.attention.varlen").varlen_attn
+    # torch 2.11 takes grouped heads unasked, and has no such argument.
+    grouping = {"enable_gqa": True} if "enable_gqa" in inspect.signature(attend).parameters else {}
+    output: torch.Tensor = attend(
         query,
         key,
         value,
@@ -46,7 +50,7 @@ def torch_varlen_attention(
         keys.longest,
         scale=scale,
         window_size=(-1 if window is None else window - 1, 0),
-        enable_gqa=True,
+        **grouping,
     )
     return output
 
