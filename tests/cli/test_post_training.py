@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import peft
@@ -16,6 +17,8 @@ from tests.support.models import load_reference, rewrite, tensors_of
 from tests.support.vision import OPTIONS, save_tiny_vlm
 from tools.runs import ROOT
 from yeto import api
+from yeto.exchange.records import decode
+from yeto.exchange.samples import Group
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 SUMS = [(f"{a} + 1?", str(a + 1) * (1 + a % 3)) for a in range(10)]
@@ -148,3 +151,38 @@ def test_a_teacher_or_a_loss_that_cannot_work_is_refused_at_launch(tmp_path, tin
     assert "the teacher has another vocabulary" in yeto(*launch, f"teacher={teacher}", status=2).stderr
     assert "ZeroDivisionError" in yeto(*launch, "algorithm.advantage=mine.py:advantage", status=2).stderr
     assert "sft samples nothing" in yeto(*launch, "algorithm.name=sft", status=2).stderr
+
+
+@pytest.mark.long
+def test_a_teachers_island_gives_the_scores_of_the_teacher_itself_and_a_replay_gets_them_again(tmp_path, tiny):
+    teacher = rewrite(tiny("qwen2"), tmp_path / "teacher")
+    rollout = {"prompts_per_step": 3, "answers_per_prompt": 2, "max_new_tokens": 5, "staleness": 0}
+    algorithm = {"name": "distill", "distill_baseline": True}
+    write_sft_job(tmp_path, tiny("llama"), algorithm=algorithm, teacher=str(teacher), rollout=rollout, steps=4)
+    teachers = [{"name": f"teacher-{number}", "role": "teacher"} for number in range(2)]
+    inventory = write_local_inventory(tmp_path, {"cards": 2}, [{"format": "bf16"}], teachers)
+    launch = ("rl", "launch", "--node-inventory", inventory, "--run", "r")
+    assert "only at a temperature of 1" in yeto(*launch, "--set", "rollout.temperature=0.7", status=2).stderr
+
+    yeto(*launch)
+
+    stored = tmp_path / "store/runs/r"
+    reference = load_reference(teacher)
+    gaps = []
+    for file in sorted(stored.glob("shards/*/*/*"))[:3]:
+        group = decode(Group, file.read_bytes(), file.name)
+        for answer in group.answers:
+            logits = reference(torch.tensor([group.prompt_tokens + answer.tokens])).logits[0]
+            taught = logits[len(group.prompt_tokens) - 1 : -1].log_softmax(-1)[range(len(answer.tokens)), answer.tokens]
+            gaps += (torch.tensor(answer.logprobs) - taught).tolist()
+    assert api.metrics("r")[0]["distill/kl"] == pytest.approx(sum(gaps) / len(gaps), abs=0.02)
+    assert [island["role"] for island in api.status("r")["islands"]] == ["trainer", "sampler", "teacher", "teacher"]
+    assert yeto("rl", "logs", "r").stdout.count("starting the engine") == 3
+
+    first, second, *_ = sorted(stored.glob("teacher-scores/*/*/*"))
+    first.unlink()
+    second.write_bytes(second.read_bytes()[:-9])
+    yeto(*launch, "--set", "steps=5")
+    republished = re.findall(r"published release 4 .* digest (\w+)", yeto("rl", "logs", "r").stdout)
+    assert len(republished) == 2 and len(set(republished)) == 1
+    assert first.exists() and yeto_json("rl", "audit", "--deep")["ok"]

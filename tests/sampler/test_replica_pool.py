@@ -290,3 +290,43 @@ async def test_an_engine_that_is_slow_with_seeds_gets_none(fake):
         await bench.swap(fake.release(0))
         await bench.group()
     assert fake.events("seed") == ["seed None n 2"]
+
+
+async def test_a_sleeping_engine_wakes_its_weights_reloads_and_only_then_wakes_its_cache(fake):
+    fake.order(token_s=0.02)
+    async with a_bench(fake.plan, "auto", abilities={"sleeps": True}, rollout={"max_new_tokens": 30}) as bench:
+        pool = bench.replica_pool
+        await bench.swap(fake.release(0))
+        requests = len(fake.events("seed"))
+        running = bench.group()
+        while len(fake.events("seed")) == requests:
+            await asyncio.sleep(0.01)
+        await pool.sleep()
+        asleep_from = len(fake.events(""))
+        swapping = asyncio.ensure_future(bench.swap(fake.release(1)))
+        await asyncio.sleep(0.2)
+        assert pool.needs_cards and not running.done() and len(fake.events("")) == asleep_from
+
+        await pool.wake()
+        await swapping
+
+        assert [[step for step, _ in answer.releases] for answer in (await running).answers] == [[0, 1]] * 2
+        assert not pool.needs_cards
+    calls = [event for event in fake.events("")[asleep_from - 2 :] if event.startswith(("/", "rpc"))]
+    assert calls[:6] == [
+        *("/pause", "/sleep?level=1"),
+        *("/wake_up?tags=weights", "rpc yeto_update", "/wake_up?tags=kv_cache", "/resume"),
+    ]
+    assert len(fake.events("start")) == 1 and not fake.events("misuse")
+
+
+@pytest.mark.parametrize(("reload", "orders"), [("restart", {}), ("in-place", {"cannot_sleep": True})])
+async def test_an_engine_that_cannot_sleep_is_ended_for_the_trainers_turn(fake, reload, orders):
+    fake.order(**orders)
+    async with a_bench(fake.plan, reload, abilities={"sleeps": True}) as bench:
+        await bench.swap(fake.release(0))
+        engine = engine_of(bench)
+        await bench.replica_pool.sleep()
+        assert not engine.is_running()
+        await bench.replica_pool.wake()
+        assert logprobs_of(await bench.group()) == {-2}

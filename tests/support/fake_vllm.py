@@ -39,11 +39,14 @@ class Server:
     def __init__(self, folder):
         self.folder = folder
         self.weights, self.state, self.pauses, self.tokens = weights_in(folder), "well", 0, 0
+        self.asleep = set()
 
     def logprob(self):
         return -sum(self.weights.values()) * (9 if self.state == "noise" else 1)
 
     async def completions(self, body):
+        if self.asleep:
+            note("misuse: generating while asleep")
         if self.state == "doomed" or orders().get("dies_on") in body["prompt"]:
             os._exit(1)
         if self.state == "nan":
@@ -94,6 +97,8 @@ class Server:
 
     async def rpc(self, body):
         note(f"rpc {body['method']}")
+        if "weights" in self.asleep:
+            note("misuse: reloading while asleep")
         folder, fault = body["kwargs"].get("weights_path", self.folder), orders().get("reload")
         await asyncio.sleep(orders().get("reload_s", 0))
         if "units" in body["kwargs"]:
@@ -127,6 +132,18 @@ class Server:
                 return web.json_response({"prompt": self.text(body["tokens"])})
             case "/metrics":
                 return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {self.tokens}\n')
+            case "/sleep" if orders().get("cannot_sleep"):
+                raise web.HTTPInternalServerError(text="out of host memory")
+            case "/sleep":
+                self.asleep = {"weights", "kv_cache"}
+                note(request.path_qs)
+                return web.Response()
+            case "/wake_up":
+                self.asleep -= set(request.query.getall("tags"))
+                note(request.path_qs)
+                return web.Response()
+            case "/resume" if self.asleep:
+                note("misuse: resuming while asleep")
             case "/pause":
                 self.pauses += request.query["mode"] == "abort"
         note(request.path)

@@ -84,7 +84,9 @@ async def a_bench(plan, reload="in-place", replicas=1, hang_s=60, context=512, a
     abilities = EngineAbilities(**abilities or {})
     job = a_job(**{"rollout": {"max_new_tokens": 8}, **job})
     async with engine_session() as session:
-        settings = Settings(reload, job.release.tolerance("bf16"), hang_s, temperature=job.rollout.temperature)
+        settings = Settings(
+            reload, job.release.tolerance("bf16"), hang_s, temperature=job.rollout.temperature, sleeps=abilities.sleeps
+        )
         links = tempfile.TemporaryDirectory()
         own = [Replica(plan, settings, session, Path(links.name, "engine")) for _ in range(replicas)]
         replica_pool = ReplicaPool(own, interrupts=job.rollout.partial, maps_files=abilities.maps_files)

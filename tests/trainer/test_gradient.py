@@ -266,7 +266,9 @@ def results(inputs, tmp_path_factory):
     def result(name, ranks=2):
         errors = run_all(ranks).stderr
         own_error = folder / f"{name}-{ranks}.error"
-        assert (folder / f"{name}-{ranks}.safetensors").exists(), own_error.read_text() if own_error.exists() else errors
+        assert (folder / f"{name}-{ranks}.safetensors").exists(), (
+            own_error.read_text() if own_error.exists() else errors
+        )
         return load_file(folder / f"{name}-{ranks}.safetensors")
 
     return result

@@ -29,6 +29,7 @@ from yeto.exchange.entries import Fault
 from yeto.exchange.heartbeats import Heartbeat, read_heartbeat
 from yeto.exchange.journal import Journal
 from yeto.exchange.state import RunState
+from yeto.exchange.turns import clear_marks
 from yeto.processes import adopt_orphans, sweep_descendants
 from yeto.store.base import StoreError
 
@@ -80,6 +81,7 @@ class Agent:
 
     def serve(self) -> None:
         adopt_orphans()  # as well as the supervisor, which may be killed
+        clear_marks()  # the supervisor has swept an earlier agent's workers
         signal.signal(signal.SIGTERM, lambda *_: self.terminated.set())
         threading.Thread(target=self._keep_roll, daemon=True).start()
         try:
@@ -155,6 +157,7 @@ class Agent:
 
     def _kill_children(self) -> None:
         sweep_descendants()
+        clear_marks()
         self.standbys.clear()
         for child in self.children.values():
             for folder in filter(lambda path: path.is_dir(), child.folder.glob("*")):

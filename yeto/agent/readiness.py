@@ -129,7 +129,7 @@ def _find_folders(request: ReadinessRequest, address: StoreAddress, report: Read
 
 def _with_model_checked(request: ReadinessRequest, report: ReadinessReport) -> ReadinessReport:
     folders = {name: Path(path) for name, path in report.folders.items()}
-    if not folders or folders.keys() != request.folders.keys() or not request.trains:
+    if "model" not in folders or folders.keys() != request.folders.keys() or not request.trains:
         return report
     source = Source.open(folders["model"], folders.get("awq"))
     release_layouts(source, request.formats, folders.get("template"))  # it refuses what the trainer would

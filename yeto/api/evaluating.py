@@ -86,7 +86,7 @@ def evaluate_model(
 ) -> dict[str, Any]:
     if output and (Path(output).exists() or not Path(output).absolute().parent.is_dir()):
         raise BadInput(f"--output {output}: must be a new file, in a folder that exists.")
-    inventory = load_inventory(Path(node_inventory), needed_roles=["sampler"])
+    inventory = load_inventory(Path(node_inventory), needed_roles=["sampler"]).with_only(["sampler"])
     require_own_nodes(inventory)
     inventory = with_allocated_hosts(inventory, say)
     if model:

@@ -37,14 +37,14 @@ def load_inventory_for_its_job(path: Path) -> Inventory:
 def load_inventory_and_job(
     node_inventory: str | Path, job_file: str | Path | None, overrides: Sequence[str]
 ) -> tuple[Inventory, Job]:
-    """sft leaves an inventory's samplers alone."""
+    """Nodes whose role the job has no use for are left alone."""
     inventory = _with_a_trainer(Path(node_inventory))
     job = load_job(Path(job_file or inventory.job), overrides)
     if job.is_sft:
         return inventory.without_samplers(), job
     if not _has_a_sampler(inventory):
         load_inventory(inventory.path)  # it refuses, and names the place
-    return inventory, job
+    return (inventory if job.teacher else inventory.with_only(["trainer", "sampler"])), job
 
 
 def with_runs_exported(job: Job, inventory: Inventory, store: str | None, say: Callable[[str], None]) -> Job:

@@ -86,7 +86,7 @@ def certify(
     from yeto.pool.slurm import with_allocated_hosts
     from yeto.store.opening import with_environment
 
-    inventory = load_inventory(node_inventory)
+    inventory = load_inventory(node_inventory).with_only(["trainer", "sampler"])
     require_own_nodes(inventory)
     inventory = with_allocated_hosts(inventory, say)
     address = with_environment(store_address(store, inventory))

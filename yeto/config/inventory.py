@@ -8,7 +8,7 @@ from typing import Any
 
 from yeto.config.document import Document, Place, load_mapping
 from yeto.config.engine import Engine
-from yeto.config.inventory_file import InventoryFile, NodeEntry, Role
+from yeto.config.inventory_file import InventoryFile, NodeEntry, Role, WrittenRole
 from yeto.config.nodes import Inventory, Island, Member, Node, Source
 from yeto.config.schema import beside, plain_keys, validate
 from yeto.config.slurm_sizes import allocated_cards, allocated_memory_gib
@@ -21,7 +21,7 @@ _HOW_TO_GIVE = {
     "ssh": "[USER@]HOST[:PORT], or `local`, or a `count` of nodes from Slurm",
     "family": "ppu, npu, cuda or cpu",
     "host_memory_gib": "the node's main memory in GiB",
-    "role": "trainer or sampler, or use `split`",
+    "role": "trainer, sampler or both, or use `split`",
     "card": "the card's name, such as 910B3",
     "cards": "the number of devices",
     "image": "an image for the container, or set `runtime: host`",
@@ -77,9 +77,8 @@ def load_inventory(
         _check_spares(island, drafts)
     for role in needed_roles:
         if not unsure and not any(island.role == role and island.working for island in islands):
-            document.fault(
-                ("nodes",), f"there is no {role}. Give at least one node `role: {role}`, and not as a spare."
-            )
+            fix = f"Give at least one node `role: {role}`, and not as a spare. With `role: both`, one node is enough."
+            document.fault(("nodes",), f"there is no {role}. {fix}")
     document.refuse_if_faulty()
     return Inventory(
         path=path,
@@ -173,7 +172,7 @@ def _check_renting(file: InventoryFile, drafts: list[_NodeDraft], document: Docu
         document.fault(("provision",), "every node has `ssh`, so none is rented. Give `count` in its place.")
 
 
-def _not_applicable(entry: NodeEntry, family: str | None, role: Role | None) -> list[str]:
+def _not_applicable(entry: NodeEntry, family: str | None, role: WrittenRole | None) -> list[str]:
     """Defaults that are meant for other kinds of node."""
     keys = []
     if family == "cpu":
@@ -182,6 +181,8 @@ def _not_applicable(entry: NodeEntry, family: str | None, role: Role | None) -> 
         keys += ["role", "format", "island"]
     elif role == "trainer":
         keys += ["format", "island", "engine"]
+    elif role == "teacher":
+        keys.append("format")
     if entry.role:
         keys.append("split")
     if entry.runtime == "host" and "runtime" in entry.model_fields_set:
@@ -211,13 +212,15 @@ def _check_keys(draft: _NodeDraft) -> None:
         draft.fault(
             "spare", "a spare is a whole node, and a spare sampler is its own island. Remove `split` or `island`."
         )
+    if entry.spare and entry.role in ("both", "teacher"):
+        draft.fault("spare", "a spare is a trainer or a sampler. Change its `role`, or remove this.")
     if entry.split:
         for key in ("role", "island", "format"):
             if getattr(entry, key):
                 draft.fault(key, f"a split node takes `{key}` in each part of `split`. Move it there.")
     elif "split" not in draft.faulty:
         draft.require("role")
-        if entry.role == "trainer" and entry.format:
+        if entry.role in ("trainer", "teacher") and entry.format:
             draft.fault("format", "only a sampler has a release format. Remove it.")
         if entry.role == "trainer" and entry.engine:
             draft.fault("engine", "only a sampler has an engine. Remove it.")
@@ -256,7 +259,7 @@ def _check_split(draft: _NodeDraft) -> None:
                 message = f"there is no card {card}. This node's are 0 to {draft.entry.cards - 1}."
                 draft.document.fault((*place, "cards"), message)
             taken.add(card)
-        if share.role == "trainer" and share.format:
+        if share.role in ("trainer", "teacher") and share.format:
             draft.document.fault((*place, "format"), "only a sampler has a release format. Remove it.")
         if share.role == "trainer" and share.engine:
             draft.document.fault((*place, "engine"), "only a sampler has an engine. Remove it.")
@@ -289,8 +292,9 @@ def _islands(drafts: list[_NodeDraft]) -> list[Island]:
         if not draft.entry.role and not draft.entry.split:
             continue
         node = Node.model_construct(**{**dict(draft.entry), "cards": draft.entry.cards or 1, "source": draft.source})
-        several = sum(share.role == "sampler" for share in node.shares) > 1
+        several = sum(share.role != "trainer" for share in node.shares) > 1
         for slot, share in enumerate(node.shares):
+            assert share.role != "both"
             key = "split" if node.split else "island"
             if share.role == "trainer":
                 name = trainer_name = trainer_name or share.island or "trainer"
@@ -301,12 +305,15 @@ def _islands(drafts: list[_NodeDraft]) -> list[Island]:
             island = islands.setdefault(name, Island(name, share.role, share.format, [], node.engine_of(share)))
             founder = founders.setdefault(name, draft)
             if island.role != share.role:
-                draft.fault(key, f"the island {name!r} would hold a trainer and a sampler. Give one another `island`.")
+                roles = " and a ".join(sorted([island.role, share.role], reverse=True))
+                draft.fault(key, f"the island {name!r} would hold a {roles}. Give one another `island`.")
             elif island.members and founder is not draft:
                 _check_same_kind(draft, founder, island, share.format)
             if island.members and island.members[-1].node is node and island.role == share.role:
                 draft.fault(key, f"two parts of this node are in the island {name!r}. Join them.")
             island.members.append(Member(node, tuple(sorted(share.cards)), slot))
+            if island.role == "sampler" and island.members[0].takes_turns != island.members[-1].takes_turns:
+                draft.fault(key, f"only some nodes of the island {name!r} have `role: both`. Give those their own.")
             _check_engine(draft, island, node.engine_of(share))
     return list(islands.values())
 

@@ -13,7 +13,9 @@ from yeto.config.store_address import StoreAccess, StoreAddress
 from yeto.hardware.catalog import Family
 from yeto.hardware.environment import Fabric
 
-Role = Literal["trainer", "sampler"]
+Role = Literal["trainer", "sampler", "teacher"]
+WrittenRole = Literal["trainer", "sampler", "both", "teacher"]
+"""`both` is a trainer and a sampler that take turns on the same cards."""
 Runtime = Literal["host", "docker", "podman"]
 
 
@@ -34,8 +36,8 @@ Interface = Annotated[Text, matching(r"[^\s/,=^]{1,15}", "must be one interface'
 class CardShare(Section):
     """Some of a node's cards, under `split:`."""
 
-    role: Annotated[Role, AnyCase]
-    """`trainer` or `sampler`."""
+    role: Annotated[WrittenRole, AnyCase]
+    """As on a node."""
     cards: Annotated[tuple[Annotated[int, Field(ge=0)], ...], OneOrMany, Field(min_length=1)]
     """Indexes of the node's cards, from 0."""
     island: Name | None = None
@@ -55,8 +57,8 @@ class NodeEntry(Section):
     """So many nodes of this kind, from [a Slurm allocation or from `provision`](sites.md)."""
     transport: Annotated[Literal["auto", "builtin", "system"], AnyCase] = "auto"
     """Whose SSH client connects: yeto's own, or the system's `ssh`. `auto` goes by your SSH config."""
-    role: Annotated[Role, AnyCase] | None = None
-    """`trainer` or `sampler`. Required, unless `split` is given."""
+    role: Annotated[WrittenRole, AnyCase] | None = None
+    """`trainer`, `sampler`, [`both`](colocation.md) or [`teacher`](distillation.md). Required without `split`."""
     family: Annotated[Family, AnyCase] | None = None
     """Required. `ppu`, `npu`, `cuda` or `cpu`."""
     card: Text | None = None

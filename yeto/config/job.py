@@ -333,7 +333,9 @@ class Job(Section):
         """
         if self.is_sft and not self.algorithm.loss:
             return False
-        return self.trainer.mini_batches > 1 or bool(self.algorithm.rejection) or self.algorithm.normalize_importance
+        settings = self.algorithm
+        needs_whole_step = bool(settings.rejection) or settings.normalize_importance or settings.distill_baseline
+        return self.trainer.mini_batches > 1 or needs_whole_step
 
     @property
     def extra_forward_passes(self) -> int:

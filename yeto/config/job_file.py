@@ -39,8 +39,8 @@ def _rl_conflicts(job: Job) -> dict[str, str]:
     conflicts = {}
     if settings.name == "distill" and not job.teacher:
         conflicts["teacher"] = "is required for distill. Name a model with the same tokenizer."
-    for key in ("distill_weight", "reward_weight"):
-        if not job.teacher and getattr(settings, key) != 1:
+    for key in ("distill_weight", "reward_weight", "distill_baseline"):
+        if not job.teacher and getattr(settings, key) != getattr(Algorithm(), key):
             conflicts[f"algorithm.{key}"] = "would not be used, as the job has no `teacher`. Remove it."
     if job.rollout.answers_per_prompt == 1 and job.is_scored and settings.reward_weight and not settings.advantage:
         conflicts["rollout.answers_per_prompt"] = "1 leaves an answer no other to be compared with. Give at least 2."

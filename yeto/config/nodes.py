@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -58,7 +58,7 @@ class Node(NodeEntry):
 
     @property
     def used_cards(self) -> list[int]:
-        return sorted(card for share in self.shares for card in share.cards)
+        return sorted({card for share in self.shares for card in share.cards})
 
     @property
     def passes_some_cards(self) -> bool:
@@ -70,10 +70,29 @@ class Node(NodeEntry):
         return self.used_cards.index(card) if self.passes_some_cards else card
 
     def engine_of(self, share: CardShare) -> Engine:
-        return (share.engine or self.engine or Engine()) if share.role == "sampler" else Engine()
+        return Engine() if share.role == "trainer" else (share.engine or self.engine or Engine())
 
     @property
     def shares(self) -> tuple[CardShare, ...]:
+        """One for each island on the node, so two for `role: both`."""
+        shares = []
+        for share in self.written_shares:
+            if share.role == "both":
+                shares.append(CardShare(role="trainer", cards=share.cards))
+                shares.append(share.model_copy(update={"role": "sampler"}))
+            else:
+                shares.append(share)
+        return tuple(shares)
+
+    def with_only(self, roles: Collection[Role]) -> "Node":
+        """It must have one of those roles."""
+        if all(share.role in roles for share in self.shares):
+            return self
+        shares = tuple(share for share in self.shares if share.role in roles)
+        return self.model_copy(update={"role": None, "island": None, "format": None, "split": shares})
+
+    @property
+    def written_shares(self) -> tuple[CardShare, ...]:
         if self.split:
             return self.split
         assert self.role is not None
@@ -88,6 +107,10 @@ class Member:
     cards: tuple[int, ...]
     slot: int
     """Its position among the islands on that node."""
+
+    @property
+    def takes_turns(self) -> bool:
+        return any(share.role == "both" and self.cards[0] in share.cards for share in self.node.written_shares)
 
 
 @dataclass(frozen=True)
@@ -104,7 +127,12 @@ class Island:
 
     @property
     def runs_vllm(self) -> bool:
-        return self.role == "sampler" and self.engine.is_vllm(self.family)
+        return self.role != "trainer" and self.engine.is_vllm(self.family)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether a trainer and a sampler share any of its cards."""
+        return any(member.takes_turns for member in self.members)
 
     @property
     def family(self) -> Family:
@@ -132,14 +160,14 @@ class Inventory:
         ]
         return replace(self, nodes=list(nodes.values()), islands=islands)
 
-    def without_samplers(self) -> "Inventory":
-        def trainers_part(node: Node) -> Node:
-            shares = tuple(share for share in node.split or () if share.role == "trainer")
-            return node.model_copy(update={"split": shares or None})
-
-        names = {member.node.name for member in self.trainer.members}
+    def with_only(self, roles: Collection[Role]) -> "Inventory":
+        islands = [island for island in self.islands if island.role in roles]
+        names = {member.node.name for island in islands for member in island.members}
         nodes = [node for node in self.nodes if node.name in names]
-        return replace(self, nodes=nodes, islands=[self.trainer]).with_nodes_changed(trainers_part)
+        return replace(self, nodes=nodes, islands=islands).with_nodes_changed(lambda node: node.with_only(roles))
+
+    def without_samplers(self) -> "Inventory":
+        return self.with_only(["trainer"])
 
     def skipping(self, checks: Sequence[Check]) -> "Inventory":
         return self.with_nodes_changed(
@@ -160,3 +188,7 @@ class Inventory:
     @property
     def samplers(self) -> list[Island]:
         return [island for island in self.islands if island.role == "sampler"]
+
+    @property
+    def teachers(self) -> list[Island]:
+        return [island for island in self.islands if island.role == "teacher"]

@@ -186,6 +186,10 @@ class Batch:
             if all(choice.finish_reason for choice in request.choices):
                 request.done()
 
+    def drop_cache(self) -> None:
+        """No sequence may be running."""
+        self._cache = KeyValueCache()
+
     def abort(self) -> None:
         """End every request where it stands."""
         for choice in self.running:

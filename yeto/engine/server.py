@@ -36,6 +36,7 @@ from yeto.errors import YetoError
 from yeto.hardware.catalog import Family
 from yeto.modeling.devices import Device
 from yeto.modeling.own_code import load_own_code
+from yeto.modeling.parking import Parking, Resident
 from yeto.modeling.serving import ServedModel
 from yeto.quant.checkpoint import read_config, stop_tokens
 
@@ -81,6 +82,9 @@ class Server:
         self.stop_tokens = {*stop_tokens(folder), self.tokenizer.eos_token_id} - {None}
         batch = DECODERS[decoding](self.served.model, device.place, max_sequences, records_routes=records_routes)
         self.runner = Runner(batch, torch_thread)
+        self._parking = Parking(device)
+        self._asleep: set[str] = set()
+        """Which of the weights and the cache are off the card."""
 
     def application(self) -> web.Application:
         routes: dict[tuple[str, str], Route] = {
@@ -97,6 +101,9 @@ class Server:
             ("GET", "/metrics"): _constant(lambda: f"vllm:generation_tokens_total {self.runner.batch.sampled}\n"),
             ("POST", "/pause"): self._pause,
             ("POST", "/resume"): self._resume,
+            ("POST", "/sleep"): self._sleep,
+            ("POST", "/wake_up"): self._wake_up,
+            ("GET", "/is_sleeping"): _constant(lambda: {"is_sleeping": bool(self._asleep)}),
             ("POST", "/collective_rpc"): self._rpc,
             ("POST", "/reset_prefix_cache"): _constant(lambda: {"success": True}),  # nothing outlives its request
         }
@@ -219,14 +226,37 @@ class Server:
         return {"status": "paused"}
 
     async def _resume(self, http: web.Request) -> object:
+        if self._asleep:
+            raise ApiError(500, "The engine is asleep. Wake it up first.")
         await self.runner.resume()
         return {"status": "resumed"}
+
+    async def _sleep(self, http: web.Request) -> object:
+        """As vLLM's level 1: the weights wait on the host, and the cache is given up."""
+        await self.runner.pause("abort")
+        await self.runner.between_tokens(self.runner.batch.drop_cache)
+        if "weights" not in self._asleep:
+            weights = Resident(list(self.served.model.parameters()))
+            await self.runner.between_tokens(lambda: self._parking.park([weights]))
+        self._asleep = {"weights", "kv_cache"}
+        return {"status": "sleeping"}
+
+    async def _wake_up(self, http: web.Request) -> object:
+        tags = set(http.query.getall("tags", self._asleep))
+        if "weights" in tags:
+            await self.runner.between_tokens(self._parking.restore)
+        self._asleep -= tags
+        if not self._asleep:
+            await self.runner.resume()
+        return {"status": "sleeping" if self._asleep else "awake"}
 
     async def _rpc(self, http: web.Request) -> object:
         body = await self._body(RpcBody, http)
         path = body.arguments.get("weights_path")
         if body.method != "reload_weights" or not isinstance(path, str):
             raise ApiError(500, "The only method is reload_weights, with weights_path.")
+        if "weights" in self._asleep:
+            raise ApiError(500, "The weights are asleep. Wake them up first.")
         try:
             await self.runner.between_tokens(lambda: self.served.reload(Path(path)))
         except YetoError as error:

@@ -65,6 +65,8 @@ class EngineAbilities(Part):
     """False where a seed for each request would be slow. Each start of an engine then has its own."""
     maps_files: bool = False
     """Whether they may still read the model's files while they run."""
+    sleeps: bool = False
+    """Whether they can leave their cards to the trainer, and take them back."""
 
 
 class WorkerPlan(Command):
@@ -123,6 +125,11 @@ def run_folder() -> Path:
 
 def island_folder(incarnation: int) -> Path:
     return run_folder() / f"incarnation-{incarnation}"
+
+
+def nearby_packs() -> Path:
+    """Where a trainer leaves its packs for the sampler that shares its cards."""
+    return run_folder() / "packs"
 
 
 def last_tick(incarnation: int) -> int | None:

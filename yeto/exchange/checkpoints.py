@@ -160,5 +160,7 @@ def forget_before(run: Run, job: Job, kept: list[Checkpointed]) -> None:
         return
     with ThreadPoolExecutor(16) as pool:
         for shard, position in kept[0].positions.items():
-            keys = [listed.key for listed in run.store.objects(f"{run.folder}/shards/{shard}")]
-            list(pool.map(run.store.delete, [key for key in keys if key < run.sample_key(shard, position)]))
+            first_kept = [run.sample_key(shard, position), *([run.scores_key(shard, position)] if job.teacher else [])]
+            for kept_key in first_kept:
+                keys = [listed.key for listed in run.store.objects(kept_key.rpartition("/")[0])]
+                list(pool.map(run.store.delete, [key for key in keys if key < kept_key]))

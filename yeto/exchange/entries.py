@@ -32,6 +32,8 @@ class IslandSpec(Part):
     price_per_hour: float = 0
     validates_bf16: bool = False
     """Whether its samplers put their own format aside at the start and the end, to score the BF16 weights."""
+    takes_turns: bool = False
+    """Whether it is a sampler on the trainer's cards."""
 
     @property
     def usual_nodes(self) -> list[str]:
@@ -203,7 +205,21 @@ class Launch(Part):
 
     @property
     def needed_roles(self) -> set[Role]:
-        return {"trainer"} if self.job.is_sft else {"trainer", "sampler"}
+        if self.job.is_sft:
+            return {"trainer"}
+        return {"trainer", "sampler", "teacher"} if self.has_teacher_island else {"trainer", "sampler"}
+
+    @property
+    def has_teacher_island(self) -> bool:
+        return any(island.role == "teacher" for island in self.islands)
+
+    @property
+    def takes_turns(self) -> bool:
+        return any(island.takes_turns for island in self.islands)
+
+    def sampler_beside_trainer(self, node: str) -> IslandSpec | None:
+        """The island that takes turns with the trainer on that node's cards."""
+        return next((island for island in self.islands if island.takes_turns and node in island.cards), None)
 
     def group_makers(self, island: IslandSpec, nodes: list[str]) -> list[str]:
         """Those of an island that take grants and write shards. For sft the trainer makes its own groups."""

@@ -41,6 +41,11 @@ class Merge:
             self._unusable.pop(group.prompt, None)
             self.waiting[group.prompt] = Arrival(place, group)
 
+    def reject(self, prompt: int, reason: str) -> None:
+        """For a group that waits, and has turned out to be unusable."""
+        if prompt in self.waiting:
+            self._unusable[prompt] = self.waiting.pop(prompt).place, reason
+
     def forget_closed(self, state: RunState) -> None:
         self.waiting = {prompt: arrival for prompt, arrival in self.waiting.items() if prompt in state.open}
         self._unusable = {prompt: unusable for prompt, unusable in self._unusable.items() if prompt in state.open}

@@ -45,6 +45,9 @@ class Run:
     def sample_key(self, shard: str, position: int) -> str:
         return f"{self.folder}/shards/{shard}/{position:010d}"
 
+    def scores_key(self, shard: str, position: int) -> str:
+        return f"{self.folder}/teacher-scores/{shard}/{position:010d}"
+
     def metrics_key(self, step: int) -> str:
         return f"{self.folder}/metrics/{step:010d}"
 

@@ -40,6 +40,8 @@ class TokenSequence(Part):
     routes: Routes | None = None
     """For its tokens from the first on. The last is never an input, and has none."""
     prompt: OwnPrompt | None = None
+    teacher_logprobs: list[float] | None = Field(default=None, exclude=True)
+    """The trainer adds those of a teacher's island, which are stored apart."""
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> "TokenSequence":

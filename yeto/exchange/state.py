@@ -133,7 +133,8 @@ class RunState(Record):
     @property
     def cards(self) -> int:
         """Those at work."""
-        return sum(island.cards[node] for island in self.spec.islands for node in self.nodes_of(island.name))
+        islands = (island for island in self.spec.islands if not island.takes_turns)
+        return sum(island.cards[node] for island in islands for node in self.nodes_of(island.name))
 
     def samplers(self, format: Format | None = None) -> list[str]:
         islands = (island for island in self.spec.islands if format in (None, island.format))

@@ -72,6 +72,13 @@ class Device:
         module.reset_peak_memory_stats(self.place)
         return peak
 
+    def release_cached_memory(self) -> None:
+        """Give the card back what torch keeps of freed tensors."""
+        if not self.is_host:
+            module = getattr(torch, self.place.type)
+            module.synchronize()
+            module.empty_cache()
+
     def profiler(self) -> Any:
         """A context that records operators and kernels, and then has `export_chrome_trace`."""
         if self.place.type == "npu":

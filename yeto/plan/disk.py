@@ -26,7 +26,8 @@ def working_bytes(inventory: Inventory, inputs: Inputs, *, store_is_bucket: bool
         if spec.format:
             size = int(release_bytes(inputs.parameter_shapes, inputs.config, spec.format))
             size += int(release_bytes(inputs.parameter_shapes, inputs.config, "bf16")) if spec.validates_bf16 else 0
-        elif store_is_bucket and not job.checkpoint.store:
+            size += size if spec.takes_turns else 0  # the packs that the trainer leaves for it
+        elif island.role == "trainer" and store_is_bucket and not job.checkpoint.store:
             model = fitted_model(island, inputs.parameter_shapes, inputs.config, job, formats_of(islands, job))
             size = model.checkpoint_bytes // checkpoint_writers(island, job)
         for member in island.members:

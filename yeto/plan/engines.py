@@ -51,6 +51,7 @@ def sampler_plan(
         continues_images=images and not (island.runs_vllm and features.is_before(FIRST_SCALE_OUT)),
         takes_seeds=not features.has_ascends_first_runner,
         maps_files=island.runs_vllm and island.family == "cpu",
+        sleeps=island.takes_turns and not (island.runs_vllm and island.family == "cpu"),
     )
     length = context_length(job, config)
     common = ["{release}", "--port", "{port}", "--served-model-name", MODEL_NAME, "--max-model-len", str(length)]
@@ -69,6 +70,8 @@ def sampler_plan(
         shape = replica_shape(island, format, config)
         reload = (island.engine.reload or "auto") if features.can_reload else "restart"
         argv = [*common, *_vllm_arguments(features, shape, reload)]
+        if abilities.sleeps and reload == "auto":
+            argv.append("--enable-sleep-mode")
         if abilities.continues_images or (images and job.tools.functions):
             argv.append("--enable-scale-out")
         if not images and "vision_config" in config:  # it would load and profile the vision tower
@@ -96,7 +99,9 @@ def _built_in_replicas(island: Island, member: Member, facts: NodeFacts, job: Jo
     if island.family == "cpu":
         return [EnginePlan(argv=argv, env=_sharing_cores(member, job) | island.engine.env)] * len(member.cards)
     return [
-        EnginePlan(argv=[*argv, "--family", island.family], env=environment(island, member, facts, (card,)) | island.engine.env)
+        EnginePlan(
+            argv=[*argv, "--family", island.family], env=environment(island, member, facts, (card,)) | island.engine.env
+        )
         for card in member.cards
     ]
 
@@ -105,7 +110,7 @@ def _sharing_cores(member: Member, job: Job) -> dict[str, str]:
     """While a trainer computes on the same cores, an engine's idle thread must sleep at once, and not spin."""
     node = member.node
     beside_trainer = node.is_local or len(node.shares) > 1
-    overlaps = job.rollout.staleness >= 1 and beside_trainer
+    overlaps = job.rollout.staleness >= 1 and beside_trainer and not member.takes_turns
     return {"GOMP_SPINCOUNT": "100"} if overlaps and "GOMP_SPINCOUNT" not in node.env else {}
 
 

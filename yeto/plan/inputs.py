@@ -17,7 +17,7 @@ from yeto.exchange.parameter_shapes import ParameterShapes
 from yeto.exchange.proofs import Proof
 from yeto.plan.formats import require_decoder, require_trainable
 from yeto.plan.proving import prove_model, proven_config, require_trust
-from yeto.plan.teacher import Teacher, prove_teacher
+from yeto.plan.teacher import Teacher, prove_teacher, served_teacher
 from yeto.quant import hub
 from yeto.quant.checkpoint import read_config
 from yeto.quant.source import Source
@@ -54,6 +54,9 @@ class Inputs:
     packages: list[str] = field(default_factory=list)
     """The requirements of the user's code, and of the environments' libraries."""
     teacher: Teacher | None = None
+    """If it runs on the trainer's cards."""
+    served_teacher: dict[str, Any] = field(default_factory=dict)
+    """The config of one that has islands of its own."""
 
     @property
     def trainer_functions(self) -> list[str]:
@@ -126,7 +129,10 @@ def _find_teacher(inputs: Inputs, inventory: Inventory, model: Path | None, cach
         raise BadInput(
             f"{job.teacher}: a teacher reads only text, and this job may have images. Remove one of the two."
         )
-    inputs.teacher = prove_teacher(job, model, inputs.config, folder, cache)
+    if inventory.teachers:
+        inputs.served_teacher = served_teacher(job, model, folder, inventory)
+    else:
+        inputs.teacher = prove_teacher(job, model, inputs.config, folder, cache)
 
 
 def _collect_functions(inputs: Inputs) -> None:

@@ -23,6 +23,7 @@ _HEAP_SLACK = 0.25
 """On a processor, of all that is allocated afresh in each step. The heap never shrinks there."""
 _EXPERT_KERNELS = 400 << 20
 """A processor compiles and keeps a kernel for each shape of product, and each expert's batch has its own."""
+_PARKED = ("weights", "masters and optimizer", "reference model", "teacher", "replicated weights")
 _ON_HOST: dict[Offload, tuple[str, ...]] = {
     "none": (),
     "optimizer": ("masters and optimizer",),
@@ -75,6 +76,8 @@ class TrainerModel:
     _memo: dict[tuple[object, ...], Any] = field(default_factory=dict, compare=False, repr=False)
     """Copies share it, since the plan tries hundreds of layouts on the same parameters."""
     teacher: ParameterShapes | None = None
+    sleeping_engine: int | None = None
+    """With `role: both`, the bytes of an engine's weights on each card, which wait on the host while it sleeps."""
 
     @classmethod
     def of(
@@ -92,6 +95,11 @@ class TrainerModel:
         layers = text_config(self.config)["num_hidden_layers"]
         shapes = self.parameter_shapes.shapes
         return {name for name in shapes if learns(name, shapes[name][1], layers, self.job.trainer, self.job.lora)}
+
+    @property
+    def extra_forward_passes(self) -> int:
+        """A teacher with cards of its own costs the trainer none."""
+        return self.job.extra_forward_passes - bool(self.job.teacher and not self.teacher)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -169,6 +177,10 @@ class TrainerModel:
             host["allocator's slack"] = int(_HEAP_SLACK * (sum(peak.values()) + host["snapshots and parents"]))
             host["process"] += _EXPERT_KERNELS * has_experts(self.config)
             return Estimate({}, _listed(host | device))
+        if self.sleeping_engine is not None:
+            host["sleeping engine"] = self.sleeping_engine
+            host["resting trainer"] = sum(device.get(name, 0) for name in _PARKED)
+            device["sleeping engine"] = _CARD_RUNTIME
         return Estimate(_listed(device) | {"runtime": _CARD_RUNTIME}, _listed(host))
 
     def _phases(self, shards: int, sizes: ShardSizes) -> list[dict[str, int]]:

@@ -138,6 +138,7 @@ def fitted_model(
     job: Job,
     formats: list[Format],
     teacher: ParameterShapes | None = None,
+    sleeping_engine: int | None = None,
 ) -> TrainerModel:
     """Its job has the plan's choice for each of the trainer's keys that `job` leaves open."""
     settings = job.trainer
@@ -147,7 +148,10 @@ def fitted_model(
     if settings.offload == "auto":
         open_keys.add("offload")
     model = replace(
-        TrainerModel.of(island, parameter_shapes, config, job, formats), open_keys=frozenset(open_keys), teacher=teacher
+        TrainerModel.of(island, parameter_shapes, config, job, formats),
+        open_keys=frozenset(open_keys),
+        teacher=teacher,
+        sleeping_engine=sleeping_engine,
     )
     if model.on_cpu:
         return _halved_to_fit(model.with_settings(expert_parallel=settings.expert_parallel or 1), island)

@@ -12,13 +12,14 @@ from yeto.config.secrets import MASK, is_secret, masked_arguments
 from yeto.errors import BadInput
 from yeto.exchange.assignment import CardWatch, WorkerPlan
 from yeto.exchange.entries import IslandSpec, Launch
+from yeto.plan.colocation import sleeping_engine_bytes, with_default_staleness
 from yeto.plan.commands import NodeFacts, trainer_plan
 from yeto.plan.engines import context_length, sampler_plan
 from yeto.plan.formats import SMALLEST_FIRST, island_format, require_lora_targets
 from yeto.plan.inputs import Inputs
 from yeto.plan.memory_fit import divides_ranks, fit, fitted_model, least_offload, shortfall
 from yeto.plan.replicas import can_serve_bf16, replica_shape, require_room
-from yeto.plan.teacher import require_teacher_fits_layout
+from yeto.plan.teacher import require_teacher_fits_layout, teacher_plan
 from yeto.plan.vllm_features import routing_notes
 
 
@@ -38,6 +39,8 @@ def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | 
         if check_room:
             require_room(island, shape, format)
 
+    takes_turns = island.role == "sampler" and island.takes_turns
+    paid_for = [] if takes_turns else island.members  # the trainer's price has the shared cards
     return IslandSpec(
         name=island.name,
         role=island.role,
@@ -49,8 +52,9 @@ def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | 
         sizes=[len(island.working)] if island.role == "trainer" else [],
         tflops=island.members[0].node.tflops,
         price_per_hour=sum(
-            (member.node.price_per_hour or 0) * len(member.cards) / member.node.cards for member in island.members
+            (member.node.price_per_hour or 0) * len(member.cards) / member.node.cards for member in paid_for
         ),
+        takes_turns=takes_turns,
     )
 
 
@@ -95,7 +99,7 @@ def formats_of(islands: list[IslandSpec], job: Job) -> list[Format]:
 
 def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
     """Until the model is counted, what the plan chooses for the trainer is provisional."""
-    job = inputs.job
+    job = with_default_staleness(inputs.job, inventory)
     islands = with_bf16_validators(inventory, plan_islands(inventory, inputs.config), job, inputs.config)
     trainer = inventory.trainer
     formats = formats_of(islands, job)
@@ -104,7 +108,8 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
     teacher_shapes = inputs.teacher.proof.parameter_shapes if inputs.teacher else None
     if inputs.parameter_shapes and inputs.config:
         require_lora_targets(job, inputs.config, inputs.parameter_shapes)
-        model = fitted_model(trainer, inputs.parameter_shapes, inputs.config, job, formats, teacher_shapes)
+        sleeping = sleeping_engine_bytes(inventory, islands, inputs.config)
+        model = fitted_model(trainer, inputs.parameter_shapes, inputs.config, job, formats, teacher_shapes, sleeping)
         chosen = least_offload(model, trainer, len(trainer.working))
         if not chosen.fits:
             raise BadInput(f"{inventory.path}: {shortfall(model, trainer, chosen)} `yeto rl plan` has the details.")
@@ -136,7 +141,7 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
         reader_version=inputs.data.reader_version,
         findings=inputs.proof.findings if inputs.proof else None,
         mixture=inputs.data.mixture,
-        teacher_identity=inputs.folders["teacher"].identity if inputs.teacher else None,
+        teacher_identity=inputs.folders["teacher"].identity if job.teacher else None,
         teacher_findings=inputs.teacher.proof.findings if inputs.teacher else None,
         loss_digest=_loss_digest(inputs),
         is_rented=bool(inventory.provision),
@@ -177,6 +182,8 @@ def plan_workers(
         for member in island.members:
             if format:
                 plan = sampler_plan(island, member, facts, format, job, inputs.config or {}, images=images)
+            elif island.role == "teacher":
+                plan = teacher_plan(island, member, facts, job, inputs.served_teacher)
             else:
                 plan = trainer_plan(island, member, facts[member.node.name], leader, job.checkpoint.grace_s)
             workers[member.node.name].append(plan)

@@ -14,6 +14,8 @@ _ROOMY = 0.5
 _TIGHT = 0.75
 """Shares of a card that weights may fill. The KV cache needs the rest."""
 _RESERVE_GIB = 3
+_RESTING_TRAINER_GIB = 3
+"""Its context and its collectives' buffers stay on a shared card."""
 HCCL_BUFFER_MB = 1024
 """For sending tokens to experts. HCCL allocates it twice."""
 
@@ -29,7 +31,7 @@ class ReplicaShape:
     loading_gib: float = 0
     """On each card while it starts, if that is more."""
     outside_gib: float = 0
-    """What each card needs beside vLLM's share, to change weights and to exchange tokens."""
+    """What each card needs beside vLLM's share, to change weights, to exchange tokens, and for a resting trainer."""
 
     @property
     def cards(self) -> int:
@@ -50,15 +52,20 @@ def divides_experts(island: Island, shape: ReplicaShape, config: dict[str, Any])
 def _shape(island: Island, format: Format, config: dict[str, Any], tensor: int, cards: int, nodes: int) -> ReplicaShape:
     experts, others = served_bytes(config, format)
     weights = (experts / cards + others / tensor) / 2**30
-    shape = ReplicaShape(tensor, cards // tensor, nodes, weights)
+    resting = _RESTING_TRAINER_GIB if island.takes_turns else 0
+    shape = ReplicaShape(tensor, cards // tensor, nodes, weights, outside_gib=resting)
     if island.family != "npu":
         return shape
     buffers = 2 * HCCL_BUFFER_MB / 1024 * divides_experts(island, shape, config)
     if format != "w4a8":
-        return replace(shape, outside_gib=buffers)
+        return replace(shape, outside_gib=resting + buffers)
     # Ascend loads a byte for each int4 code, and packs them only once the whole model is there.
     scratch = packing_scratch_bytes(config) / cards / 2**30
-    return replace(shape, loading_gib=weights + experts / cards / 2**30 + scratch, outside_gib=buffers + scratch)
+    return replace(
+        shape,
+        loading_gib=resting + weights + experts / cards / 2**30 + scratch,
+        outside_gib=resting + buffers + scratch,
+    )
 
 
 def _shapes(island: Island, format: Format, config: dict[str, Any]) -> list[ReplicaShape]:

@@ -10,6 +10,7 @@ from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, YetoError
 from yeto.plan import rehearsing
 from yeto.plan.balance import balance
+from yeto.plan.colocation import sleeping_engine_bytes
 from yeto.plan.commands import NodeFacts
 from yeto.plan.disk import checkpoint_writers
 from yeto.plan.engines import context_length
@@ -22,7 +23,7 @@ from yeto.plan.proving import proof_notes, prove_model, proven_config
 from yeto.plan.replicas import memory_share, replica_shape, require_room
 from yeto.plan.sizes import cache_bytes_per_token
 from yeto.plan.step_time import Speeds, step_time
-from yeto.plan.teacher import prove_teacher, require_teacher_fits_layout
+from yeto.plan.teacher import prove_teacher, require_teacher_fits_layout, served_teacher
 from yeto.plan.vllm_features import VllmFeatures, routing_notes
 from yeto.plan.weight_changes import weight_change
 from yeto.quant.checkpoint import read_config
@@ -40,6 +41,7 @@ def _sampler(island: Island, format: Format, model: TrainerModel) -> dict[str, A
     size = release_bytes(model.parameter_shapes, model.config, format)
     card = island.members[0].node.hbm_gib
     sampler = {"name": island.name, "format": format, "disk_gib": _gib(size), "problem": None}
+    sampler["takes_turns"] = island.takes_turns
     if not island.runs_vllm:
         return sampler | {
             "replicas": sum(len(member.cards) for member in island.members),
@@ -98,9 +100,14 @@ def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = F
     trainer = inventory.trainer
     parameter_shapes = proof.parameter_shapes
     require_lora_targets(job, config, parameter_shapes)
-    teacher = prove_teacher(job, folder, config, model_folder(job.teacher), cache) if job.teacher else None
+    teacher = None
+    if job.teacher and inventory.teachers:
+        served_teacher(job, folder, model_folder(job.teacher), inventory)
+    elif job.teacher:
+        teacher = prove_teacher(job, folder, config, model_folder(job.teacher), cache)
     teacher_shapes = teacher.proof.parameter_shapes if teacher else None
-    model = fitted_model(trainer, parameter_shapes, config, job, formats_of(islands, job), teacher_shapes)
+    sleeping = sleeping_engine_bytes(inventory, islands, config)
+    model = fitted_model(trainer, parameter_shapes, config, job, formats_of(islands, job), teacher_shapes, sleeping)
     if teacher:
         require_teacher_fits_layout(model.job, teacher, inventory)
     nodes = len(trainer.working)
@@ -142,7 +149,7 @@ def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = F
             "link_gb_s": speeds.link / 1e9,
             "fabric_gbit_s": speeds.fabric * 8 / 1e9,
         },
-        "balance": None if model.on_cpu else balance(job, step.seconds, ranks, samplers),
+        "balance": None if model.on_cpu or trainer.takes_turns else balance(job, step.seconds, ranks, samplers),
         "device_gib": chosen.device_gib,
         "host_gib": chosen.host_gib,
         "nodes_needed": nodes_needed(model, trainer),

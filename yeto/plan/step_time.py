@@ -86,7 +86,7 @@ def _gathering(model: TrainerModel, ranks: int, speeds: Speeds) -> tuple[float, 
     expert_ranks = settings.expert_parallel or 1
     reduced = 4 if settings.reduce_dtype == "fp32" else model.value_bytes
     learning_share = sizes.learning / sizes.held
-    element_bytes = model.value_bytes * (2 + model.job.extra_forward_passes) + reduced * learning_share
+    element_bytes = model.value_bytes * (2 + model.extra_forward_passes) + reduced * learning_share
     experts = sizes.gathered_experts.total()
     seconds = speeds.gather_s(element_bytes * (sizes.gathered.total() - experts), shards)
     seconds += speeds.gather_s(element_bytes * experts, max(1, shards // expert_ranks), stride=expert_ranks)
@@ -122,7 +122,7 @@ def step_time(model: TrainerModel, ranks: int, offload: Offload, speeds: Speeds)
 
     elements = model.parameter_shapes.elements
     forward = model.remember(("flops",), lambda: ForwardFlops(model.config, elements()))
-    forwards = 1 + job.extra_forward_passes
+    forwards = 1 + model.extra_forward_passes
     backward_share = len([layer for layer in sizes.layers if sizes.gathered_learning[layer]]) / len(sizes.layers)
     repeats = settings.recomputes(model.on_cpu) * backward_share
     flops = forward(tree) * (forwards + repeats + 2 * backward_share) + forward.indexing(tree) * forwards

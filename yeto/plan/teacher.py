@@ -1,17 +1,23 @@
-"""Whether a teacher can score the student's micro-batches, on the student's ranks."""
+"""Whether a teacher can score the student's micro-batches, on the student's ranks or on islands of its own."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from yeto.config.job import Job
-from yeto.config.nodes import Inventory
+from yeto.config.job import Format, Job
+from yeto.config.nodes import Inventory, Island, Member
 from yeto.errors import BadInput
+from yeto.exchange.assignment import WorkerPlan
 from yeto.exchange.proofs import Proof
 from yeto.families import has_experts, modes_off, trains_packed
+from yeto.plan.commands import NodeFacts
+from yeto.plan.engines import sampler_plan
 from yeto.plan.formats import require_trainable
 from yeto.plan.proving import prove_model, proven_config
+from yeto.plan.replicas import replica_shape, require_room
 from yeto.quant.checkpoint import read_config
+from yeto.quant.quantization_config import stored_format
 from yeto.tasks.vocabulary import require_same_vocabulary
 
 
@@ -47,3 +53,38 @@ def require_teacher_fits_layout(job: Job, teacher: Teacher, inventory: Inventory
     no_release = job.release.model_copy(update={"also": ()})
     as_model = job.model_copy(update={"model": job.teacher, "trainer": settings, "release": no_release})
     require_trainable(as_model, teacher.config, inventory)
+
+
+def _format_of(config: dict[str, Any]) -> Format:
+    return cast(Format, stored_format(config) or "bf16")
+
+
+def served_teacher(job: Job, student: Path, folder: Path, inventory: Inventory) -> dict[str, Any]:
+    """The config of a teacher with islands of its own. Their engines serve it as it is, so it needs no proof."""
+    assert job.teacher
+    require_same_vocabulary(student, folder, job.teacher)
+    if job.rollout.temperature != 1:
+        raise BadInput(
+            f"{inventory.path}: an engine scores only at a temperature of 1, and rollout.temperature is "
+            f"{job.rollout.temperature:g}. Set it to 1, or remove the nodes with `role: teacher`."
+        )
+    config = read_config(folder)
+    try:
+        for island in filter(lambda island: island.runs_vllm, inventory.teachers):
+            shape = replica_shape(island, _format_of(config), config)
+            require_room(island, shape, _format_of(config))
+            if shape.nodes > 1:
+                raise BadInput(f"the teacher does not fit one node of {island.name!r}. Use a quantized copy of it.")
+    except BadInput as error:
+        raise BadInput(f"{inventory.path}: {error}") from None
+    return config
+
+
+def teacher_plan(
+    island: Island, member: Member, facts: Mapping[str, NodeFacts], job: Job, config: dict[str, Any]
+) -> WorkerPlan:
+    # To score a sequence, an engine must have room for one more token.
+    rollout = job.rollout.model_copy(update={"max_new_tokens": job.rollout.max_new_tokens + 1})
+    loads_once = replace(island, engine=island.engine.model_copy(update={"reload": "restart"}))
+    job = job.model_copy(update={"rollout": rollout})
+    return sampler_plan(loads_once, member, facts, _format_of(config), job, config, trains=False)

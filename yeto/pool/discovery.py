@@ -50,15 +50,9 @@ def _entry(target: str, info: NodeInfo, declared: dict[str, dict[str, Any]]) -> 
 
 
 def _assign_roles(entries: list[dict[str, Any]], infos: list[NodeInfo]) -> None:
-    """One trainer, by preference a node that could not sample, and every other node a sampler."""
+    """One trainer, by preference a node that could not sample, and the others samplers. A lone node does both."""
     if len(entries) == 1:
-        count = entries[0].setdefault("cards", 2)
-        if count < 2:
-            raise YetoError(
-                f"{entries[0]['ssh']} has one card, and a run needs one to train and one to sample. Add a node."
-            )
-        halves = {"trainer": range(count // 2), "sampler": range(count // 2, count)}
-        entries[0]["split"] = [{"role": role, "cards": list(cards)} for role, cards in halves.items()]
+        entries[0]["role"] = "both"
         return
     only_trains = [
         at for at, entry in enumerate(entries) if entry["family"] != "cpu" and "vllm" not in infos[at].packages

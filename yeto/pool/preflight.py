@@ -119,7 +119,7 @@ class Preflight(PoolState):
                 info.outputs += await remote.call("run", {"commands": retries, "seconds": 60})
             report.info = info
             check_node(report, self.inventory.catalog, may_be_busy=node.name in may_be_busy)
-            if _samples(report):
+            if any(share.role != "trainer" for share in node.shares):
                 known_versions.remember(node, info)
 
         await self.on_each(look)
@@ -226,7 +226,7 @@ class Preflight(PoolState):
                 return
             nodes_to_ask_again = set()
             for key in inputs.folders:
-                model_nodes = [name for name in self._model_nodes(inputs) if name in self._answered]
+                model_nodes = [name for name in self._readers_of(key, inputs) if name in self._answered]
                 lacking = [name for name in model_nodes if key not in self.reports[name].folders]
                 if lacking:
                     await self._send_through_store(inputs, key, lacking)
@@ -266,13 +266,18 @@ class Preflight(PoolState):
             return list(self.reports)
         return [member.node.name for member in self.inventory.trainer.members]
 
+    def _readers_of(self, folder_key: str, inputs: Inputs) -> list[str]:
+        teacher_nodes = [member.node.name for island in self.inventory.teachers for member in island.members]
+        return teacher_nodes if folder_key == "teacher" and teacher_nodes else self._model_nodes(inputs)
+
     def _job_fields(self, report: NodeReport, inputs: Inputs) -> dict[str, Any]:
         fields: dict[str, Any] = {"trains": inputs.trains}
         if _samples(report):
             fields["trial"] = (inputs.job, report.functions, inputs.data.rows_to_try)
         model_nodes = self._model_nodes(inputs)
+        own_keys = [key for key in inputs.folders if report.node.name in self._readers_of(key, inputs)]
+        fields["folders"] = {key: inputs.folders[key] for key in own_keys}
         if report.node.name in model_nodes:
-            fields["folders"] = inputs.folders
             fields["model_bytes"] = 2 * inputs.parameter_shapes.parameters if inputs.parameter_shapes else 0
         if report.node.name in model_nodes and inputs.trains:
             fields["own_algorithm"] = (inputs.job, report.functions) if inputs.trainer_functions else None

@@ -56,6 +56,8 @@ def limit_sentence(state: RunState, recent: list[Metrics], swap_share: float) ->
     )
     if state.end or not seconds or trainer_idle is None or sampler_idle is None:
         return None
+    if state.spec.takes_turns:
+        return f"The shared cards train for {1 - trainer_idle:.0%} of a step, and sample or change hands for the rest."
     if (_mean(recent, "timing_s/publish") or 0) > 0.8 * seconds:
         return "Publishing limits the run: a release takes a whole step. Raise release.every, or use a nearer store."
     if trainer_idle > _IDLE and swap_share > _IDLE:

@@ -16,6 +16,7 @@ from yeto.exchange.releases.manifest import LATEST, Latest, Stream
 from yeto.exchange.run import STREAMS, Run
 from yeto.exchange.samples import Group
 from yeto.exchange.state import RunState
+from yeto.exchange.teaching import TeacherScores
 from yeto.exchange.validations import Findings, HeldOutAnswers, findings_key
 from yeto.quant.digest import content_digest
 from yeto.store.base import Store
@@ -74,6 +75,7 @@ def harmless_damage(run: Run) -> list[str]:
         ("heartbeats", Heartbeat),
         ("logs", LogChunk),
         ("shards", Group),
+        ("teacher-scores", TeacherScores),
         ("validation-answers", HeldOutAnswers),
     ):
         kinds |= {listed.key: kind for listed in run.store.objects(f"{run.folder}/{folder}")}

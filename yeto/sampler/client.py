@@ -145,6 +145,7 @@ class EngineClient:
     def __init__(self, session: aiohttp.ClientSession, port: int) -> None:
         self._session = session
         self._url = f"http://127.0.0.1:{port}"
+        self.is_asleep = False
 
     async def _post_until_taken(self, path: str, body: dict[str, Any] | None) -> tuple[int, str]:
         """From 0.35 on, vLLM answers 503 to a request that meets a pause. That is no fault."""
@@ -164,7 +165,7 @@ class EngineClient:
                 refused = status == 400 and "Out of range float" not in text
                 error_class = RequestRefused if refused else EngineError
                 raise error_class(f"{path} answered {status}: {text[:500]}")
-            return json.loads(text)
+            return json.loads(text or "null")  # older versions answer /sleep with no body
         except (aiohttp.ClientError, ValueError) as error:
             raise EngineError(f"The engine did not answer {path}: {error}") from None
 
@@ -230,13 +231,32 @@ class EngineClient:
         await self._post("/pause?mode=abort")
         await self._post("/resume")
 
+    async def sleep(self) -> None:
+        """Level 1 keeps the weights on the host. Level 2 would also lose tensors that no release brings back."""
+        await self._post("/pause?mode=abort")
+        await self._post("/sleep?level=1")
+        self.is_asleep = True
+
+    async def wake_weights(self) -> None:
+        """The cache comes last, so that a reload has its room to work in."""
+        await self._post("/wake_up?tags=weights")
+
+    async def wake_cache(self) -> None:
+        await self._post("/wake_up?tags=kv_cache")
+        await self._post("/resume")
+        self.is_asleep = False
+
     async def reload(self, folder: Path, method: str = "reload_weights") -> None:
         await self.change_weights(method, weights_path=str(folder))
 
     async def change_weights(self, method: str, **arguments: str) -> None:
         """Call a method of every worker of the engine, during a pause."""
+        call = {"method": method, "kwargs": arguments}
+        if self.is_asleep:  # it is paused, and has no cache
+            await self._post("/collective_rpc", call)
+            return
         await self._post("/pause?mode=wait")
-        await self._post("/collective_rpc", {"method": method, "kwargs": arguments})
+        await self._post("/collective_rpc", call)
         await self._post("/resume")
         if not (await self._post("/reset_prefix_cache") or {}).get("success", True):
             raise EngineError("The engine kept its prefix cache, which holds the old weights' states.")

@@ -10,7 +10,6 @@ from yeto.errors import YetoError
 from yeto.exchange.assignment import run_folder
 from yeto.exchange.evaluations import EvaluationRequest, EvaluationRun
 from yeto.exchange.prompts import StoredRows, read_image
-from yeto.exchange.releases.manifest import Manifest
 from yeto.exchange.releases.mirror import LocalRelease
 from yeto.processes import adopt_orphans, die_with_parent, run_worker, sweep_descendants
 from yeto.sampler.prompting import Prompter
@@ -36,8 +35,7 @@ async def _answer(request: EvaluationRequest, run: EvaluationRun, pool: ReplicaP
         job, request.plan.context, pool, rewards, prompter, images, request.plan.abilities, environments
     )
 
-    manifest = Manifest(format=request.format, step=0, derived_from=0, blocks="none", files=[])
-    await pool.swap_to(LocalRelease("model", manifest, Path(request.model_folder), digest=""))
+    await pool.swap_to(LocalRelease.of_folder(Path(request.model_folder), request.format))
     numbers = range(request.part, request.dataset.rows, request.parts)
     for _, group in await answer_rows(context, StoredRows(run, request.dataset), numbers, release=0):
         await asyncio.to_thread(run.store.put, run.group_key(group.row), group.encode())

@@ -11,6 +11,7 @@ from yeto.config.nodes import slug
 from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.records import Malformed, Record, read
 from yeto.exchange.releases.patching import PatchingMirror
+from yeto.exchange.turns import SamplerClaim
 from yeto.hardware.failures import signatures
 from yeto.sampler.process import CannotStart, EngineProcess, engine_link, point
 
@@ -25,9 +26,12 @@ class Cue(Record):
     start: int = 0
     """Goes up whenever the engines must start afresh."""
     serve: str = ""
-    """The release that they then serve."""
+    """The release that they then serve. With none, they only end."""
     attempt: int = 0
     rpc_port: int = 0
+    turn: int = 0
+    """With `role: both`, it goes up whenever the replica takes its cards or gives them back."""
+    holds_cards: bool = False
 
 
 class Reply(Record):
@@ -38,6 +42,7 @@ class Reply(Record):
     start: int = 0
     failure: str | None = None
     """How that start's engine ended."""
+    turn: int = 0
 
 
 def _key(context: WorkerContext, node: str) -> str:
@@ -50,10 +55,13 @@ class Head:
         self._peers = peers
         self._store = context.journal.run.store
         self._cue = Cue(release="")
+        self._telling = asyncio.Lock()
 
     async def _tell(self, **changes: object) -> None:
         self._cue = self._cue.model_copy(update=changes)
-        await asyncio.to_thread(self._store.put, _key(self._context, self._context.assignment.node), self._cue.encode())
+        key = _key(self._context, self._context.assignment.node)
+        async with self._telling:
+            await asyncio.to_thread(self._store.put, key, self._cue.encode())
 
     async def _replies(self) -> dict[str, Reply]:
         await asyncio.sleep(self._store.poll_seconds)
@@ -81,6 +89,16 @@ class Head:
 
     async def start(self, release: str, attempt: int, rpc_port: int) -> None:
         await self._tell(start=self._cue.start + 1, serve=release, attempt=attempt, rpc_port=rpc_port)
+
+    async def set_turn(self, *, holds_cards: bool) -> None:
+        await self._tell(turn=self._cue.turn + 1, holds_cards=holds_cards)
+
+    async def peers_are_in_turn(self) -> bool:
+        return all(reply.turn == self._cue.turn for reply in (await self._replies()).values())
+
+    async def stop_peers(self) -> None:
+        """Their engines end before they give their cards back."""
+        await self._tell(start=self._cue.start + 1, serve="")
 
     async def peer_failure(self) -> str:
         """Returns once a peer's engine has ended."""
@@ -112,11 +130,14 @@ async def follow_head(
     reply = Reply()
     staged = None
     engine = None
+    claim = SamplerClaim(context.journal.incarnation)
     while True:
         await asyncio.to_thread(context.journal.refresh)
         context.report_progress()
         cue = await asyncio.to_thread(read, Cue, store, _key(context, head)) or Cue(release="")
         before = reply
+        if cue.turn != reply.turn and cue.start == reply.start and _follow_turn(cue, claim):
+            reply = reply.model_copy(update={"turn": cue.turn})
         if cue.commit != reply.commit:
             assert staged and staged.copy.release == cue.commit, "the head waits until it is staged"
             await _with_progress(context, functools.partial(mirror.commit, staged))
@@ -126,7 +147,7 @@ async def follow_head(
         elif cue.start != reply.start:
             if engine:
                 await engine.stop()
-            engine = EngineProcess(plan, link, session, cue.attempt, cue.rpc_port)
+            engine = EngineProcess(plan, link, session, cue.attempt, cue.rpc_port) if cue.serve else None
             reply = reply.model_copy(update={"start": cue.start, "failure": None})
         elif cue.release != reply.release:
             try:
@@ -143,6 +164,14 @@ async def follow_head(
         if reply != before:
             await asyncio.to_thread(store.put, _key(context, context.assignment.node), reply.encode())
         await asyncio.sleep(max(0.25, store.poll_seconds))
+
+
+def _follow_turn(cue: Cue, claim: SamplerClaim) -> bool:
+    """False while the trainer has this node's cards."""
+    if cue.holds_cards:
+        return claim.try_to_take()
+    claim.give_back()
+    return True
 
 
 async def _with_progress(context: WorkerContext, work: Callable[[], ResultT]) -> ResultT:

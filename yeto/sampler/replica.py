@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import statistics
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,8 @@ class Settings:
     probes: bool = True
     """False for a model that no trainer published, which comes without a probe."""
     temperature: float = 1.0
+    sleeps: bool = False
+    """Whether the engine was started so that it can leave its cards to the trainer."""
 
 
 class Replica:
@@ -54,6 +57,7 @@ class Replica:
         """Those that a fault called for."""
         self.gap: float | None = None
         """By which it missed the trainer's log-probs at its last probe."""
+        self._loaded: LocalRelease | None = None
 
     @property
     def client(self) -> EngineClient:
@@ -123,6 +127,7 @@ class Replica:
                 starting = self._head.unless_a_peer_fails(starting)
             try:
                 await starting
+                self._loaded = release
                 return
             except CannotStart as failure:
                 port_is_taken = failure.signature is not None and failure.signature.kind == "port"
@@ -133,8 +138,32 @@ class Replica:
 
     async def _reload(self, copy: LocalRelease) -> None:
         update: WeightUpdate = in_place.InPlace() if self._uses_extension else reload.Reload()
-        await update.apply(self, copy)
+        if self.client.is_asleep:
+            await self._in_time(self.client.wake_weights())
+        if copy is not self._loaded:
+            await update.apply(self, copy)
+            self._loaded = copy
+        if self.client.is_asleep:
+            await self._in_time(self.client.wake_cache())
         await self._probe(copy)
+
+    async def _in_time(self, call: Awaitable[None]) -> None:
+        try:
+            await asyncio.wait_for(call, self.settings.hang_s)
+        except asyncio.TimeoutError:
+            raise EngineError(f"The engine did not sleep or wake within {self.settings.hang_s:g} s.") from None
+
+    async def free_cards(self) -> None:
+        """Until the next `load_release`. No request may be running."""
+        if self.reload == "restart":
+            await self.stop()
+        elif self.process and self.settings.sleeps and not self.client.is_asleep:
+            try:
+                await self._in_time(self.client.sleep())
+            except EngineError as error:
+                log.warning("the engine could not sleep, so it is ended: %s", error)
+                self.restarts += 1
+                await self.stop(grace=0)
 
     async def _probe(self, copy: LocalRelease) -> list[float]:
         if not self.settings.probes:

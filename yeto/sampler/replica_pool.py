@@ -33,13 +33,20 @@ class ReplicaSlot:
     pause_s: float | None = None
     """How long it took no request at its last change of weights."""
     stands_aside: bool = False
+    is_asleep: bool = False
 
 
 class ReplicaPool:
     """With `interrupts`, a swap does not wait for running answers, and their owners continue them elsewhere."""
 
     def __init__(
-        self, replicas: list[Replica], *, interrupts: bool, head: Head | None = None, maps_files: bool = False
+        self,
+        replicas: list[Replica],
+        *,
+        interrupts: bool,
+        head: Head | None = None,
+        maps_files: bool = False,
+        starts_asleep: bool = False,
     ) -> None:
         self.replicas = replicas
         self.interrupts = interrupts
@@ -49,6 +56,8 @@ class ReplicaPool:
         self._maps_files = maps_files
         self._files_are_changing = False
         self._cards_are_wanted = False
+        self._must_sleep = starts_asleep
+        self._is_swapping = False
         self._target: LocalRelease | None = None
         self._waiting: Counter[int] = Counter()
         self._first_served: float | None = None
@@ -66,7 +75,14 @@ class ReplicaPool:
         return min(1.0, self._swapping_s / (len(self._slots) * elapsed)) if elapsed else 0.0
 
     @property
+    def needs_cards(self) -> bool:
+        can_answer = self._target and any(step <= self._target.manifest.step for step in +self._waiting)
+        return bool(can_answer) or self._is_swapping or self._cards_are_wanted
+
+    @property
     def waiting_for(self) -> str | None:
+        if self._must_sleep and self._target:
+            return "its cards"
         if self._target and not any(slot.serving for slot in self._slots):
             return f"its engine to load release {self._target.manifest.step}"
         return f"release {self.needed_step}" if self._target and self.needed_step > self._target.manifest.step else None
@@ -112,8 +128,10 @@ class ReplicaPool:
         if write_files:
             await self._change_files(copy, write_files)
         self._aim_at(copy)
+        self._is_swapping = True
         async with self._changed:
             await self._changed.wait_for(lambda: all(slot.serving is copy for slot in self._slots))
+        self._is_swapping = False
         self._first_served = self._first_served or time.monotonic()
 
     def _aim_at(self, copy: LocalRelease) -> None:
@@ -162,6 +180,32 @@ class ReplicaPool:
         slot.stands_aside = False
         slot.fault = None
 
+    async def sleep(self) -> None:
+        """Returns once no engine uses its cards. Requests wait for `wake`."""
+        async with self._changed:
+            await self._changed.wait_for(lambda: not self._cards_are_wanted)
+            self._must_sleep = True
+            for slot in self._slots:
+                slot.nudged.set()
+            await self._changed.wait_for(lambda: all(slot.is_asleep for slot in self._slots))
+
+    async def wake(self) -> None:
+        self._must_sleep = False
+        await self._notify()
+
+    async def _sleep(self, slot: ReplicaSlot) -> None:
+        slot.serving = None
+        await self._unless_it_fails(slot, asyncio.create_task(self._drain(slot)))
+        if slot.fault:  # it is started again on the next turn
+            await slot.replica.stop(grace=0)
+        else:
+            await slot.replica.free_cards()
+        slot.is_asleep = True
+        async with self._changed:
+            self._changed.notify_all()
+            await self._changed.wait_for(lambda: not self._must_sleep)
+        slot.is_asleep = False
+
     async def run(self) -> None:
         supervisors = [asyncio.create_task(self._supervise(slot)) for slot in self._slots]
         try:
@@ -173,7 +217,9 @@ class ReplicaPool:
     async def _supervise(self, slot: ReplicaSlot) -> None:
         while True:
             await self._next_event(slot)
-            if self._cards_are_wanted:
+            if self._must_sleep:
+                await self._sleep(slot)
+            elif self._cards_are_wanted:
                 await self._stand_aside(slot)
             elif slot.fault:
                 await self._restart_replica(slot)
@@ -183,7 +229,7 @@ class ReplicaPool:
                 await self._swap(slot)
 
     async def _next_event(self, slot: ReplicaSlot) -> None:
-        if not slot.fault and slot.serving is self._target and not self._cards_are_wanted:
+        if not slot.fault and slot.serving is self._target and not self._cards_are_wanted and not self._must_sleep:
             slot.nudged.clear()
             await self._unless_it_fails(slot, asyncio.create_task(slot.nudged.wait()))
 

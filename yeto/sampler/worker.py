@@ -8,19 +8,21 @@ from collections import deque
 
 import aiohttp
 
-from yeto.exchange.assignment import WorkerContext, island_folder
+from yeto.exchange.assignment import WorkerContext, island_folder, nearby_packs
 from yeto.exchange.entries import Grant
 from yeto.exchange.prompts import StoredRows, read_image, write_image
 from yeto.exchange.releases.manifest import Stream
 from yeto.exchange.releases.patching import PatchingMirror
 from yeto.exchange.samples import CallCounts, Group
 from yeto.exchange.state import shard_name
+from yeto.exchange.turns import SamplerClaim
 from yeto.sampler.multi_node import Head, follow_head
 from yeto.sampler.process import CannotStart, engine_link
 from yeto.sampler.prompting import Prompter
 from yeto.sampler.replica import ProbeMissed, Replica, Settings
 from yeto.sampler.replica_pool import ReplicaPool
 from yeto.sampler.rollout import Rollout, RolloutContext, Sampling
+from yeto.sampler.turns import take_turns
 from yeto.sampler.weight_updater import WeightUpdater
 from yeto.tasks.environments.sessions import Environments
 from yeto.tasks.rewards import Rewards
@@ -47,12 +49,20 @@ class Sampler:
         abilities = context.plan.abilities
         tolerance = self.job.release.tolerance(self.island.format)
         settings = Settings(
-            context.plan.reload, tolerance, self.job.faults.hang_s, temperature=self.job.rollout.temperature
+            context.plan.reload,
+            tolerance,
+            self.job.faults.hang_s,
+            temperature=self.job.rollout.temperature,
+            sleeps=abilities.sleeps,
         )
         link = engine_link(self.island.name)
         replicas = [Replica(plan, settings, session, link, head) for plan in context.plan.engines]
         self.replica_pool = ReplicaPool(
-            replicas, interrupts=self.job.rollout.partial, head=head, maps_files=abilities.maps_files
+            replicas,
+            interrupts=self.job.rollout.partial,
+            head=head,
+            maps_files=abilities.maps_files,
+            starts_asleep=self.island.takes_turns,
         )
         places = context.assignment.functions
         self.rollout_context = RolloutContext(
@@ -79,6 +89,9 @@ class Sampler:
         await self.rollout_context.prompter.prepare()
         tasks = {asyncio.create_task(self.weight_updater.run()), asyncio.create_task(self.replica_pool.run())}
         tasks.add(asyncio.create_task(self._replace_lost_groups()))
+        if self.island.takes_turns:
+            claim = SamplerClaim(self.journal.incarnation)
+            tasks.add(asyncio.create_task(take_turns(self.replica_pool, claim, self.weight_updater.head)))
         taken: set[int] = set()
         while True:
             state = await asyncio.to_thread(self.journal.refresh)
@@ -197,9 +210,8 @@ async def sample(context: WorkerContext) -> None:
     run = context.journal.run
     island = context.journal.state.spec.island(context.plan.island)
     assert island.format is not None
-    mirror = PatchingMirror(
-        Stream(run.store, run.stream(island.format)), island_folder(context.journal.incarnation) / "releases"
-    )
+    stream = Stream(run.store, run.stream(island.format), nearby_packs() if island.takes_turns else None)
+    mirror = PatchingMirror(stream, island_folder(context.journal.incarnation) / "releases")
     head = island.replica_nodes(context.assignment.node)[0]
     async with engine_session() as session:
         if head == context.assignment.node:

@@ -33,6 +33,7 @@ from yeto.exchange.entries import Checkpointed
 from yeto.exchange.records import Malformed, await_record
 from yeto.exchange.releases.manifest import release_name
 from yeto.modeling.devices import HOST
+from yeto.modeling.parking import MOVING
 from yeto.quant.digest import content_digest
 from yeto.store.file import FileStore
 from yeto.trainer.backends.base import ParameterRows, TrainBackend
@@ -162,7 +163,9 @@ class Checkpointer(Background):
         written = []
         for number, tensors in files.items():
             file_name = f"rank-{self.ranks.rank:05d}-{number:05d}.safetensors"
-            save = functools.partial(_save_tensors, {name: tensor.detach().to(HOST) for name, _, tensor in tensors})
+            with MOVING:
+                on_host = {name: tensor.detach().to(HOST) for name, _, tensor in tensors}
+            save = functools.partial(_save_tensors, on_host)
             if isinstance(self.store, FileStore):
                 self.store.write_file(f"{folder}/{file_name}", save, durable=False)
             else:

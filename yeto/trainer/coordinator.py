@@ -15,6 +15,7 @@ from yeto.exchange.samples import Group
 from yeto.trainer.background import Background
 from yeto.trainer.publisher import ReleaseRequest
 from yeto.trainer.sample_collector import SampleCollector
+from yeto.trainer.teacher_scores import TeacherScoreReader
 
 log = logging.getLogger(__name__)
 MAX_REPAIRS = 5
@@ -25,7 +26,7 @@ _IDLE_COMMAND_S = 5
 
 @dataclass(frozen=True)
 class TrainerCommand:
-    """Any of a step, a release and a checkpoint. With none, it only keeps the collective from timing out."""
+    """Any of a step, a release and a checkpoint. With none, it frees shared cards, and keeps the ranks in touch."""
 
     step: Step | None = None
     groups: tuple[Group, ...] = ()
@@ -36,6 +37,10 @@ class TrainerCommand:
     checkpoint: bool = False
     validates: int | None = None
     """With sft, the step whose weights are scored on the held-out rows afterwards."""
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.step or self.release)
 
 
 class Coordinator:
@@ -81,12 +86,24 @@ class Coordinator:
             if isinstance(step, Step):
                 self.progress.update(waiting_for=f"its replay, now at step {step.step} of {last_step}")
                 groups = self._stored_groups(step, restored.step if restored else 0)
+                if self.collector.teacher:
+                    yield from self._await_teacher(self.collector.teacher, step)
+                    if self.journal.state.stopping:
+                        return
+                    groups = tuple(self.collector.teacher.added_to(groups, step))
                 is_new = step.step > state.trained_steps
                 yield TrainerCommand(step, groups, completes_step=is_new, validates=self._due_validation(step.step))
         yield TrainerCommand(
             release=ReleaseRequest(last_step, self.journal.incarnation, archives=state.spec.archives(last_step)),
             validates=self._due_validation(last_step),
         )
+
+    def _await_teacher(self, teacher: TeacherScoreReader, step: Step) -> Iterator[TrainerCommand]:
+        teacher.replaying = step.groups
+        while not teacher.has_scored(step) and not self.journal.state.stopping:
+            self.collector.check()
+            time.sleep(self.journal.run.store.poll_seconds)
+            yield TrainerCommand()
 
     def _due_validation(self, step: int) -> int | None:
         state = self.journal.state
@@ -110,7 +127,8 @@ class Coordinator:
     def _new_steps(self) -> Iterator[TrainerCommand]:
         journal = self.journal
         repairs = 0
-        idle_since = time.monotonic()
+        idle_command_s = min(_IDLE_COMMAND_S, self.job.faults.hang_s / 4)
+        next_idle_command = 0.0  # the first comes at once, since a sampler may be waiting for the cards
         while journal.state.entered_steps < self.job.steps and not journal.state.stopping:
             self.checkpointer.check()
             if self.publisher.is_idle and journal.state.needs_full_release:
@@ -121,17 +139,18 @@ class Coordinator:
                 yield TrainerCommand(
                     release=ReleaseRequest(journal.state.entered_steps, journal.state.entries, full=True)
                 )
+                next_idle_command = 0.0
             elif next_step := self.collector.next_step():
                 self.progress.update(waiting_for=None)
                 repairs = 0
                 yield self._command_for(*next_step)
-            elif time.monotonic() - idle_since > min(_IDLE_COMMAND_S, self.job.faults.hang_s / 4):
+                next_idle_command = 0.0
+            elif time.monotonic() > next_idle_command:
                 yield TrainerCommand()
+                next_idle_command = time.monotonic() + idle_command_s
             else:
-                self.progress.update(waiting_for="samples")
+                self.progress.update(waiting_for="the teacher" if self.collector.awaits_teacher else "samples")
                 time.sleep(0.02)
-                continue
-            idle_since = time.monotonic()
 
     def _command_for(self, step: Step, groups: list[Group]) -> TrainerCommand:
         job = self.job

@@ -42,6 +42,7 @@ from yeto.trainer.sft.groups import GroupMaker
 from yeto.trainer.sft.validation import LossValidator
 from yeto.trainer.sharing import broadcast, scatter
 from yeto.trainer.step import StepRunner, finite_mean
+from yeto.trainer.turns import TrainerTurns
 from yeto.user_code import load_object
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,11 @@ class Trainer:
         spec = self.journal.state.spec
         island = spec.island(context.plan.island)
         self.job = spec.trainer_job
-        self.ranks = Ranks(join_island(island.family), self.job.trainer)
+        self._is_loading = True
+        device = join_island(island.family)
+        self.turns = TrainerTurns(context, device, self._report_progress)
+        self.turns.take()
+        self.ranks = Ranks(device, self.job.trainer)
         self.peak_flops = (island.tflops or 0) * 1e12 or self.ranks.device.measure_flops()
         folders = {name: Path(folder) for name, folder in context.assignment.folders.items()}
         source = Source.open(folders["model"], folders.get("awq"))
@@ -68,7 +73,6 @@ class Trainer:
             source = dataclasses.replace(source, config=spec.findings.added_to(source.config))
         self._config = source.config
         grid = layouts[spec.grid] if spec.grid else None
-        self._is_loading = True
         report_progress = throttled(self._report_progress)
         widest_job = _job_for_any_step(spec)
         self.policy = Policy(source, grid, widest_job, self.ranks, report_progress=report_progress)
@@ -80,7 +84,9 @@ class Trainer:
             reference = ShardedModel(source, self.job, self.ranks, frozen=True, report_progress=report_progress)
             reference.refresh(self.policy.grid)
         pixels = Pixels(self.journal.run, folders["model"], self.policy, self.job.prompts.image_options, trusts_code)
-        teacher = self._load_teacher(folders["teacher"], report_progress) if self.job.teacher else None
+        holds_teacher = self.job.teacher and not spec.has_teacher_island
+        teacher = self._load_teacher(folders["teacher"], report_progress) if holds_teacher else None
+        self._models = [model for model in (self.policy, reference, teacher) if model]
         loss = self.job.algorithm.loss
         own_loss = OwnLoss(load_object(context.assignment.functions.get(loss, loss), {})) if loss else None
         self.step_runner = StepRunner(
@@ -91,7 +97,9 @@ class Trainer:
         self.checkpointer = Checkpointer(context, self.policy)
         self.flops = FlopCounter(self.policy.model, source.config)
         sizes = {shard.name: math.prod(shard.shape) for shard in self.policy.shards}
-        self.work = WorkCounter(source.config, sizes, self.job)
+        self.work = WorkCounter(
+            source.config, sizes, self.job if teacher else self.job.model_copy(update={"teacher": None})
+        )
         self.group_maker = (
             GroupMaker(self.journal, folders["model"]) if self.job.is_sft and not self.ranks.rank else None
         )
@@ -144,6 +152,7 @@ class Trainer:
             with self._tracing(command.step):
                 self._execute(command)
             self.context.report_progress()
+        self.turns.give_back(self._models)  # for the last validation
         self.publisher.wait_for_all_ranks()
         self.checkpointer.wait()
         self.ranks.total(torch.zeros(1))  # no rank leaves while another still publishes
@@ -169,8 +178,14 @@ class Trainer:
         self.journal.append(lambda state: End(state="finished") if finished else state.stopping)
 
     def _execute(self, command: TrainerCommand) -> None:
+        if command.is_idle:
+            self.turns.give_back(self._models)
+            return
         started = time.monotonic()
+        taking_s = self.turns.take()
         metrics = self._train(command.step, list(command.groups), command.completes_step) if command.step else {}
+        if taking_s is not None:
+            metrics["timing_s/take_cards"] = taking_s
         if command.place:
             self.checkpointer.settle(command.place)
 

@@ -140,6 +140,8 @@ class FlatBatch:
     """By the input at which each begins. They stay compressed until the rank that needs them has them."""
     episode_shares: Array | None = None
     """Those of each token's sequence."""
+    teacher_logprobs: Array | None = None
+    """From a teacher's island."""
 
     @classmethod
     def of(cls, trees: list[PackedGroup]) -> "FlatBatch":
@@ -164,6 +166,8 @@ class FlatBatch:
                 columns["mask"].append(mask[sampled])
                 columns["advantages"].append(np.full(len(sampled), branch.advantage, np.float32))
                 columns["episode_shares"].append(np.full(len(sampled), branch.episode_share, np.float32))
+                if answer.teacher_logprobs:
+                    columns["teacher_logprobs"].append(np.array(answer.teacher_logprobs, np.float32)[sampled])
                 if answer.routes and answer.routes.tokens:
                     routes[len(inputs)] = answer.routes
                 inputs += answer.tokens[:-1]

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from yeto.config.job import Format
-from yeto.exchange.assignment import WorkerContext
+from yeto.exchange.assignment import WorkerContext, nearby_packs
 from yeto.exchange.best import protected_releases
 from yeto.exchange.entries import Released, Trained
 from yeto.exchange.metrics import Metrics, write_metrics
@@ -46,7 +46,9 @@ class _StreamPublisher:
         self.format = format
         self.policy = policy
         self.is_archive = format not in self.journal.state.spec.formats
-        self.stream = Stream(self.journal.run.store, self.journal.run.stream(format))
+        neighbour = self.journal.state.spec.sampler_beside_trainer(context.assignment.node)
+        nearby = nearby_packs() if neighbour and neighbour.format == format else None
+        self.stream = Stream(self.journal.run.store, self.journal.run.stream(format), nearby)
         self.exporter = policy.exporter(layout)
         self.manifests: ManifestWriter | None = None
         self.parent: Snapshot | None = None
@@ -76,6 +78,7 @@ class _StreamPublisher:
             self.stream, name, self.exporter.block_layout, ranks.rank, blocks, delta=parent is not None, full=full
         )
         self.parent = None if self.is_archive else snapshot
+        self.stream.forget_nearby(kept_releases=2)
         if ranks.rank:
             hand_in(self.stream, name, ranks.rank, share)
             return 0, 0

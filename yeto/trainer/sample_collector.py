@@ -26,6 +26,7 @@ from yeto.tasks.own_algorithm import OwnAdvantage
 from yeto.trainer.background import Background
 from yeto.trainer.schedule import learning_rate
 from yeto.trainer.sft.groups import GroupMaker
+from yeto.trainer.teacher_scores import TeacherScoreReader
 
 log = logging.getLogger(__name__)
 _MIN_DROPS_IN_A_ROW = 64
@@ -60,6 +61,8 @@ class SampleCollector(Background):
         self._drops_in_a_row: list[str] = []
         self._readers = ThreadPoolExecutor(16)
         self._polls = 0
+        self.teacher = TeacherScoreReader(journal.run) if journal.state.spec.has_teacher_island else None
+        self.awaits_teacher = False
 
     def collect_forever(self) -> None:
         while True:
@@ -80,7 +83,10 @@ class SampleCollector(Background):
             if shard not in self._drained and (everyone or shard.rpartition("/")[0] in owing)
         ]
         arrived = sum(self._readers.map(self._read_shard, shards))
+        refusals = self._poll_teacher()
         with self._lock:
+            for prompt, reason in refusals.items():
+                self._merge.reject(prompt, reason)
             self._append_drops()
             delivered = self._merge.delivered
             speeds = self._speeds.groups_per_second
@@ -91,6 +97,11 @@ class SampleCollector(Background):
             arrived += maker.write_missing(delivered, self._merge.next_position(self.journal.state, maker.shard))
         return arrived
 
+    def _poll_teacher(self) -> dict[int, str]:
+        with self._lock:
+            waiting = [arrival.place for arrival in self._merge.waiting.values()]
+        return self.teacher.poll(waiting) if self.teacher else {}
+
     def next_step(self) -> tuple[Step, list[Group]] | None:
         """Append the next step, if its groups have arrived."""
         self.check()
@@ -98,9 +109,13 @@ class SampleCollector(Background):
             state = self.journal.state
             job = state.spec.job
             step = self._merge.step(state, learning_rate(job.optimizer, state.entered_steps + 1, job.steps))
-            if step is None:
+            teacher = self.teacher
+            self.awaits_teacher = bool(step and teacher and (not teacher.has_scored(step) or teacher.refuses(step)))
+            if step is None or self.awaits_teacher:
                 return None
             groups = [self._merge.waiting[place.prompt].group for place in step.groups]
+            if teacher:
+                groups = teacher.added_to(groups, step)
             if self._own_advantage:
                 advantages = self._own_advantage([shaped_rewards(group, job) for group in groups])
             else:

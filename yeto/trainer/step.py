@@ -200,10 +200,12 @@ class StepRunner:
                 one_pass.reference = self.reference.logprobs(one_pass.batch, temperature).logprobs
                 self.report_progress()
 
-        if self.teacher:
+        if self.job.teacher:
             for one_pass in learning:
-                one_pass.teacher = self.teacher.logprobs(one_pass.batch, temperature).logprobs
+                one_pass.teacher = self._teacher_logprobs(one_pass.batch)
                 self.report_progress()
+
+        self._teacher_baseline = self._mean_teacher_advantage(learning) if self.job.algorithm.distill_baseline else 0.0
 
         self._reducer.sum("actor/pg_loss", torch.zeros(()))  # it is reported even if nothing learns
         self.policy.forward_backward(
@@ -211,6 +213,21 @@ class StepRunner:
             temperature,
             lambda index, scores: self._loss(learning[index], scores, tokens, mini_batch.answers),
         )
+
+    def _teacher_logprobs(self, batch: MicroBatch) -> torch.Tensor:
+        if self.teacher:
+            return self.teacher.logprobs(batch, self.job.rollout.temperature).logprobs
+        from_island = batch.flat.teacher_logprobs  # filler has none
+        return torch.zeros_like(batch.mask) if from_island is None else on_device(from_island, batch.mask.device)
+
+    def _mean_teacher_advantage(self, passes: list[Pass]) -> float:
+        sums = torch.zeros(2, device=self.policy.ranks.device.place)
+        for one_pass in passes:
+            assert one_pass.old is not None and one_pass.teacher is not None
+            advantages = teacher_advantages(one_pass.old, one_pass.teacher)
+            sums += torch.stack([(advantages * one_pass.mask).sum(), one_pass.mask.sum()])
+        total, count = self.policy.ranks.total(sums).tolist()
+        return float(total / max(count, 1))
 
     def _loss(self, one_pass: Pass, scores: TokenScores, tokens: float, answers: int) -> torch.Tensor:
         """This micro-batch's part of the loss of a mini-batch with so many tokens and answers."""
@@ -223,7 +240,7 @@ class StepRunner:
 
         advantages = batch.advantages
         if one_pass.teacher is not None:
-            taught = teacher_advantages(one_pass.old, one_pass.teacher)
+            taught = teacher_advantages(one_pass.old, one_pass.teacher) - self._teacher_baseline
             advantages = settings.reward_weight * advantages + settings.distill_weight * taught
             self._reducer.mean("distill/kl", one_pass.old - one_pass.teacher, batch.mask)
         inputs = losses.LossInputs(

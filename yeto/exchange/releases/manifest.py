@@ -1,6 +1,9 @@
 """The records of a release stream."""
 
+import contextlib
+import shutil
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Literal
 
 from blake3 import blake3
@@ -107,9 +110,33 @@ class Latest(Record):
 class Stream:
     """A release is named by its folder within the stream."""
 
-    def __init__(self, store: Store, folder: str) -> None:
+    def __init__(self, store: Store, folder: str, nearby: Path | None = None) -> None:
+        """`nearby` is a folder on this node through which packs also pass, so that its own need not be fetched."""
         self.store = store
         self.folder = folder
+        self.nearby = nearby
+
+    def put_pack(self, release: str, name: str, data: bytes) -> None:
+        if self.nearby:
+            with contextlib.suppress(OSError):  # the store has it too
+                (self.nearby / release).mkdir(parents=True, exist_ok=True)
+                (self.nearby / release / name).write_bytes(data)
+        self.store.put(self.key(release, name), data)
+
+    def get_pack(self, release: str, pack: Entry) -> bytes | None:
+        if self.nearby:
+            with contextlib.suppress(OSError):
+                path = self.nearby / release / pack.name
+                data = path.read_bytes()
+                path.unlink()
+                if digest_of(data) == pack.digest:
+                    return data
+        return self.store.get(self.key(release, pack.name))
+
+    def forget_nearby(self, kept_releases: int) -> None:
+        """Of the releases that no sampler here has come for."""
+        for folder in sorted(self.nearby.glob("*"))[:-kept_releases] if self.nearby else ():
+            shutil.rmtree(folder, ignore_errors=True)
 
     def key(self, *parts: str) -> str:
         return "/".join(filter(None, (self.folder, *parts)))

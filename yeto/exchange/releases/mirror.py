@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
+from yeto.config.job import Format
 from yeto.errors import YetoError
 from yeto.exchange.records import Malformed
 from yeto.exchange.releases.codec import BadBlock, Encoding, decode
@@ -39,6 +40,11 @@ class LocalRelease:
     """Of the bytes that were written here."""
     changed: frozenset[str] | None = None
     """The tensors that differ from the release which this folder held before. None if that is not known."""
+
+    @classmethod
+    def of_folder(cls, folder: Path, format: Format = "bf16") -> "LocalRelease":
+        """For a model that no trainer published."""
+        return cls("model", Manifest(format=format, step=0, derived_from=0, blocks="none", files=[]), folder, digest="")
 
 
 class Route(NamedTuple):
@@ -170,7 +176,7 @@ class Mirror:
             raise Malformed(key, f"is listed at {pack.size} bytes, more than any pack has.")
         data = path.read_bytes() if path.exists() else b""  # kept from a build that broke off
         if digest_of(data) != pack.digest:
-            data = self.stream.store.get(key) or b""
+            data = self.stream.get_pack(release, pack) or b""
             if len(data) != pack.size or digest_of(data) != pack.digest:
                 raise Malformed(key, "does not match its digest." if data else "is missing from the store.")
             path.write_bytes(data)

@@ -47,7 +47,7 @@ class PackWriter:
         self.entries.append(entry)
         if len(self.uploads) >= TRANSFERS:
             self.uploads.pop(0).result()
-        self.uploads.append(self.pool.submit(self.stream.store.put, self.stream.key(self.release, entry.name), data))
+        self.uploads.append(self.pool.submit(self.stream.put_pack, self.release, entry.name, data))
 
     def close(self) -> list[Entry]:
         if self.pending:

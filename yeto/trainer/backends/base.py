@@ -7,6 +7,7 @@ import torch
 
 from yeto.exchange.releases.blocks import BlockLayout
 from yeto.modeling.images import Inputs
+from yeto.modeling.parking import Resident
 from yeto.quant.layout import Layout
 from yeto.quant.tensor_file import Array
 from yeto.trainer.packing import MicroBatch
@@ -26,6 +27,9 @@ class TokenScores(NamedTuple):
 class ScoringModel(Protocol):
     def logprobs(self, batch: MicroBatch, temperature: float) -> TokenScores:
         """A forward pass without gradients."""
+
+    def resident(self) -> Resident:
+        """What it keeps on the card between steps."""
 
 
 class WeightExporter(Protocol):

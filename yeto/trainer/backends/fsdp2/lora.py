@@ -70,6 +70,10 @@ class LoraWeight:
         """[matrices, rank, columns] for the matrices that this rank has rows of, as of the last merge."""
         self._own_a_gradient = torch.empty(0)
 
+    @property
+    def working_tensors(self) -> list[torch.Tensor]:
+        return [self._base, self._own_a, self._own_a_gradient]
+
     def _first_a(self, place: torch.device) -> torch.Tensor:
         """As torch begins a linear. Each row has its own seed, so that every layout draws the same."""
         values = torch.empty(len(self._a_rows), self._columns)

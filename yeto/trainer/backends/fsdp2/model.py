@@ -24,6 +24,7 @@ from yeto.modeling.grid import dequantize, quantize_rows, round_inputs_of
 from yeto.modeling.head import use_fp32_head
 from yeto.modeling.images import Inputs
 from yeto.modeling.kernels.choosing import kernels_for
+from yeto.modeling.parking import Resident
 from yeto.modeling.recompute import recompute_layer
 from yeto.modeling.routing import Steering
 from yeto.quant.grid import activation_bits
@@ -246,6 +247,11 @@ class ShardedModel:
             if take and shard.learns:
                 take(shard, rounded)
             self.report_progress()
+
+    @torch.no_grad()
+    def resident(self) -> Resident:
+        parameters = (shard.parameter for shard in self.shards)
+        return Resident([values.to_local() if isinstance(values, DTensor) else values for values in parameters])
 
     def prepare_images(self, images: Inputs) -> Inputs:
         row_images = self._scorer.row_images

@@ -18,6 +18,7 @@ from yeto.exchange.releases.blocks import BlockLayout
 from yeto.modeling.arrays import torch_dtype
 from yeto.modeling.devices import HOST
 from yeto.modeling.experts import is_experts
+from yeto.modeling.parking import Resident
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
 from yeto.trainer.backends.base import ParameterRows, TokenScores, WeightExporter
@@ -97,6 +98,14 @@ class Policy(ShardedModel):
                 yield shard.name, shard, master
                 for name in ("exp_avg", "exp_avg_sq"):
                     yield f"{shard.name}:{name}", shard, self._optimizer.state[master][name]
+
+    def resident(self) -> Resident:
+        of_lora = [tensor for shard in self.trained if shard.lora for tensor in shard.lora.working_tensors]
+        return Resident(
+            weights=[*super().resident().weights, *of_lora],
+            state=[tensor for _, _, tensor in self.state()],
+            zeros=[master.grad for master in self._masters if master.grad is not None],
+        )
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add this pass's gradient to the masters', in FP32. A replicated parameter keeps it until the step."""

@@ -1,0 +1,104 @@
+"""A teacher's worker: its engines load the teacher once, and score the groups that the trainer asks for."""
+
+import asyncio
+import time
+from pathlib import Path
+
+from yeto.exchange.assignment import WorkerContext
+from yeto.exchange.entries import GroupPlace
+from yeto.exchange.records import Malformed, read_if_whole, require_digest
+from yeto.exchange.releases.mirror import LocalRelease
+from yeto.exchange.samples import Group, TokenSequence
+from yeto.exchange.teaching import TeacherScores, WantedScores, wanted_key
+from yeto.sampler.client import EngineError, RequestRefused
+from yeto.sampler.generation import SENDS, Dropped
+from yeto.sampler.process import engine_link
+from yeto.sampler.replica import Replica, Settings
+from yeto.sampler.replica_pool import ReplicaPool
+from yeto.sampler.worker import engine_session
+
+_GROUPS_PER_REPLICA = 8
+_LOOK_AGAIN_S = 10
+"""A group that is still wanted so long after it was scored may have lost its scores."""
+
+
+class Teacher:
+    def __init__(self, context: WorkerContext, pool: ReplicaPool) -> None:
+        self._context = context
+        self._journal = context.journal
+        self._run = context.journal.run
+        self._pool = pool
+        self._room = asyncio.Semaphore(_GROUPS_PER_REPLICA * len(pool.replicas))
+        self._due: dict[str, float] = {}
+        """By the key of its scores, when a group that has been taken up may be looked at again."""
+
+    async def run(self) -> None:
+        tasks = {asyncio.create_task(self._pool.run()), asyncio.create_task(self._load())}
+        while True:
+            wanted = {self._key(place): place for place in await asyncio.to_thread(self._own_share)}
+            self._due = {key: due for key, due in self._due.items() if key in wanted}
+            for key, place in wanted.items():
+                if self._due.get(key, 0) < time.monotonic():
+                    self._due[key] = float("inf")
+                    tasks.add(asyncio.create_task(self._serve(place)))
+            self._context.report_progress()
+            self._context.progress.update(
+                waiting_for=self._pool.waiting_for or (None if wanted else "samples"),
+                engine_restarts=sum(replica.restarts for replica in self._pool.replicas),
+            )
+            await asyncio.sleep(self._run.store.poll_seconds)
+            for task in [task for task in tasks if task.done()]:
+                tasks.remove(task)
+                task.result()
+
+    async def _load(self) -> None:
+        await self._pool.swap_to(LocalRelease.of_folder(Path(self._context.assignment.folders["teacher"])))
+        self._context.progress.update(ready=True)
+
+    def _key(self, place: GroupPlace) -> str:
+        return self._run.scores_key(place.shard, place.position)
+
+    def _own_share(self) -> list[GroupPlace]:
+        state = self._journal.refresh()
+        islands = [island for island in state.spec.islands if island.role == "teacher"]
+        workers = [(island.name, node) for island in islands for node in state.nodes_of(island.name)]
+        own = (self._context.plan.island, self._context.assignment.node)
+        wanted = read_if_whole(WantedScores, self._run.store, wanted_key(self._run))
+        return [place for place in wanted.groups if workers[place.prompt % len(workers)] == own] if wanted else []
+
+    async def _serve(self, place: GroupPlace) -> None:
+        key = self._key(place)
+        async with self._room:
+            if await asyncio.to_thread(self._run.store.size, key) is None:
+                scores = await self._scores(place)
+                await asyncio.to_thread(self._run.store.put, key, scores.encode())
+        self._due[key] = time.monotonic() + _LOOK_AGAIN_S
+
+    async def _scores(self, place: GroupPlace) -> TeacherScores:
+        key = self._run.sample_key(place.shard, place.position)
+        try:
+            group = await asyncio.to_thread(require_digest, Group, self._run.store, key, place.digest)
+            logprobs = await asyncio.gather(*(self._score(group, sequence) for sequence in group.sequences))
+        except (Malformed, Dropped) as cause:
+            return TeacherScores(group_digest=place.digest, refusal=f"the teacher could not score it: {cause}")
+        return TeacherScores(group_digest=place.digest, logprobs=logprobs)
+
+    async def _score(self, group: Group, sequence: TokenSequence) -> list[float]:
+        prompt = sequence.prompt.tokens if sequence.prompt else group.prompt_tokens
+        for _ in range(SENDS):
+            try:
+                async with self._pool.serving(0) as (engine, _):
+                    return (await engine.score(prompt + sequence.tokens))[len(prompt) - 1 :]
+            except RequestRefused as refusal:
+                raise Dropped(str(refusal)) from None
+            except EngineError as error:
+                last_error = error
+        raise Dropped(f"its engine failed {SENDS} times: {last_error}")
+
+
+async def teach(context: WorkerContext) -> None:
+    settings = Settings("restart", tolerance=0, hang_s=context.journal.state.spec.job.faults.hang_s, probes=False)
+    link = engine_link(context.plan.island)
+    async with engine_session() as session:
+        replicas = [Replica(plan, settings, session, link) for plan in context.plan.engines]
+        await Teacher(context, ReplicaPool(replicas, interrupts=False)).run()
