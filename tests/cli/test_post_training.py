@@ -157,7 +157,7 @@ def test_a_teacher_or_a_loss_that_cannot_work_is_refused_at_launch(tmp_path, tin
 def test_a_teachers_island_gives_the_scores_of_the_teacher_itself_and_a_replay_gets_them_again(tmp_path, tiny):
     teacher = rewrite(tiny("qwen2"), tmp_path / "teacher")
     rollout = {"prompts_per_step": 3, "answers_per_prompt": 2, "max_new_tokens": 5, "staleness": 0}
-    algorithm = {"name": "distill", "distill_baseline": True}
+    algorithm = {"name": "distill"}
     write_sft_job(tmp_path, tiny("llama"), algorithm=algorithm, teacher=str(teacher), rollout=rollout, steps=4)
     teachers = [{"name": f"teacher-{number}", "role": "teacher"} for number in range(2)]
     inventory = write_local_inventory(tmp_path, {"cards": 2}, [{"format": "bf16"}], teachers)

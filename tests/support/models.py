@@ -80,6 +80,29 @@ _SETTINGS = {
         "image_token_id": IMAGE,
     },
 }
+_GROUPED = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5}
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 8,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+_DEEP = {
+    "llama": _SETTINGS["llama"],
+    "qwen2": {**_COMMON, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
+    "qwen3": {**_COMMON, "head_dim": 16},
+    "qwen3_moe": {**_SETTINGS["qwen3_moe"], "num_experts": 4, "norm_topk_prob": True},
+    "deepseek_v3": {
+        **_SETTINGS["deepseek_v3"],
+        **_GROUPED,
+        "rms_norm_eps": 1e-3,
+        "max_position_embeddings": 32,
+        "rope_parameters": {**_YARN, "mscale_all_dim": 1.0, "rope_theta": 1e4},
+    },
+    "glm4_moe": {**_COMMON, **_EXPERTS, **_GROUPED, "head_dim": 8, "attention_bias": True, "use_qk_norm": True},
+}
+"""As `deep-FAMILY`: four layers for a pipeline, with each option that Megatron's layers must follow."""
 MIXTURES = [name for name in _SETTINGS if name not in ("llama", "mistral", "qwen2")]
 
 
@@ -109,7 +132,9 @@ def need_family(family):
 def save_tiny(family, folder):
     need_family(family)
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_SETTINGS[family])
+    name = family.removeprefix("deep-")
+    settings = _SETTINGS[name] if name == family else _DEEP[name] | {"num_hidden_layers": 4}
+    config = transformers.AutoConfig.for_model(name, **settings)
     model = _loader(config).from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():

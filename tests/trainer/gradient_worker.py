@@ -26,9 +26,9 @@ from yeto.processes import run_worker
 from yeto.quant.convert import release_layouts
 from yeto.quant.source import Source
 from yeto.trainer import step, step_plan
-from yeto.trainer.backends.fsdp2 import scoring
-from yeto.trainer.backends.fsdp2.model import ShardedModel
-from yeto.trainer.backends.fsdp2.policy import Policy
+from yeto.trainer.backends import scores
+from yeto.trainer.backends.choosing import frozen_model, trained_model
+from yeto.trainer.probe import take_probe
 from yeto.trainer.ranks import Ranks
 from yeto.user_code import load_object
 
@@ -40,7 +40,7 @@ assert island_device.compute_dtype == torch.float32 or not island_device.is_host
 torch.backends.cudnn.allow_tf32 = False
 
 # Small enough that a tiny model meets every loop over chunks, blocks and segments more than once.
-scoring.LOGIT_CHUNK = 5
+scores.LOGIT_CHUNK = 5
 step_plan.MEASURED_TOKENS = 0
 attention._MASK_TOKENS = 100
 sparse_attention.BLOCK_ELEMENTS = 30_000
@@ -68,13 +68,11 @@ def factors_of(policy):
 
 
 def whole_gradients(policy):
-    if factors_of(policy):
-        return whole_factors(policy)
-    gradients = {shard.name: torch.full(shard.full_shape, torch.nan) for shard in policy.trained}
-    for own in from_all_ranks([(shard.name, shard.rows, shard.master.grad) for shard in policy.trained]):
-        for name, rows, gradient in own:
-            gradients[name][rows.start : rows.stop] = gradient
-    return {shard.name: gradients[shard.name].view(shard.shape) for shard in policy.trained}
+    gradients = {}
+    own = [(shard.name, shard.rows, shard.full_shape, shard.master.grad) for shard in policy.trained]
+    for name, rows, shape, gradient in (shard for shards in from_all_ranks(own) for shard in shards):
+        gradients.setdefault(name, torch.full(shape, torch.nan))[rows.start : rows.stop] = gradient
+    return {name: gradient.view(policy.shapes[name]) for name, gradient in gradients.items()}
 
 
 def releases(policy, source):
@@ -105,15 +103,18 @@ def take(case, patch):
     job = Job.model_validate(case["job"])
     source = Source.open(Path(job.model))
     ranks = Ranks(case_device(case, source, patch), job.trainer)
-    policy = Policy(source, source.quantized_layout("w4a8") if job.trainer.match_grid else None, job, ranks)
+    policy = trained_model(source, source.quantized_layout("w4a8") if job.trainer.match_grid else None, job, ranks)
     found = releases(policy, source)
     for factor, values in factors_of(policy):  # B begins at 0, which would leave A no gradient
         drawn = torch.randn(factor.full_shape, generator=torch.Generator().manual_seed(0))
         values += 0.05 * drawn[factor.rows.start : factor.rows.stop].to(values.device)
     policy.sync_weights()
+    if job.trainer.backend == "megatron":
+        probe = take_probe(policy, list(range(2, 30)))
+        found |= {"probe tokens": torch.tensor(probe.tokens), "probe": torch.tensor(probe.logprobs)}
     reference = None
     if case["reference"]:
-        reference = ShardedModel(Source.open(Path(case["reference"])), job, ranks, frozen=True)
+        reference = frozen_model(Source.open(Path(case["reference"])), job, ranks)
         reference.refresh({})
 
     read_images = []
@@ -122,7 +123,7 @@ def take(case, patch):
         read_images.append(tree.images)
         return {name: torch.tensor(value) for name, value in case["images"][tree.images[0]].items()}
 
-    policy.before_update = lambda: found.update(whole_gradients(policy))
+    policy.before_update = lambda: found.update((whole_factors if job.lora else whole_gradients)(policy))
     step_runner = step.StepRunner(policy, reference, job, images)
     if job.teacher:
         step_runner = dataclasses.replace(step_runner, reference=None, teacher=reference)

@@ -43,6 +43,8 @@ class Case:
     """Whether some answers are several sequences, with prompts of their own."""
     more: dict = field(default_factory=dict)
     """Of the job's keys."""
+    is_drill: bool = False
+    """Whether it is left to `make test-all`."""
 
 
 SMALL = {"micro_batch_tokens": 20}
@@ -118,6 +120,58 @@ CASES = {
     **{f"bf16-{family}": Case(family, AGAIN, ranks=(2,), bf16=True) for family in (*FAMILIES, *ADAPTED)},
     "bf16-all-of-glm": Case("glm5_next", {**EXPERTS, **ULYSSES, **AGAIN}, ranks=(4,), bf16=True),
 }
+
+
+def megatron(family, trainer, algorithm=None, *, ranks, is_drill=True, **options):
+    settings = {"backend": "megatron", **SMALL, **trainer}
+    return Case(f"deep-{family}", settings, algorithm or {}, ranks, is_drill=is_drill, **options)
+
+
+STAGES = {"pipeline_parallel": 2}
+DENSE_LAYOUTS = {
+    "one-stage": ({}, (2,)),
+    "two-stages": (STAGES, (2, 4)),
+    "four-stages": ({"pipeline_parallel": 4}, (4,)),
+}
+EXPERT_LAYOUTS = {
+    "experts": (EXPERTS, (2, 4)),
+    "one-expert-a-rank": ({"expert_parallel": 4}, (4,)),
+    "unequal-stages-and-experts": ({"stage_layers": [3, 1], **EXPERTS, **AGAIN}, (4,)),
+}
+MEGATRON_MIXTURES = ("qwen3_moe", "deepseek_v3", "glm4_moe")
+MEGATRON_FAMILIES = ("llama", "qwen2", "qwen3", *MEGATRON_MIXTURES)
+MEGATRON_LAYOUTS = tuple(f"megatron-{name}" for name in (*MEGATRON_FAMILIES, "tied-table", "routes"))
+MEGATRON = {
+    **{
+        f"{family}-{name}": megatron(family, layout, ranks=ranks)
+        for family in MEGATRON_FAMILIES
+        for name, (layout, ranks) in (DENSE_LAYOUTS | (EXPERT_LAYOUTS if family in MEGATRON_MIXTURES else {})).items()
+    },
+    "tied-table": megatron("llama", {"stage_layers": [1, 3]}, {"kl_weight": 0.5}, ranks=(2,), is_drill=False),
+    "routes": megatron(
+        "deepseek_v3", {**STAGES, **EXPERTS, **REPLAY, **AGAIN}, ranks=(4,), routes=True, is_drill=False
+    ),
+    "on-the-grid": megatron("qwen3_moe", {**STAGES, "match_grid": True, **AGAIN}, ranks=(4,), is_drill=False),
+    "dense-on-the-grid": megatron("qwen2", {**STAGES, "match_grid": True}, ranks=(2,)),
+    "one-rank": megatron("glm4_moe", AGAIN, ranks=(1,), long=True),
+    "ulysses": megatron("glm4_moe", {**STAGES, **EXPERTS, **ULYSSES, **AGAIN}, REJECTION, ranks=(4,), long=True),
+    "offloaded": megatron("qwen3_moe", {**STAGES, "offload": "optimizer"}, {"entropy_bonus": 0.3}, ranks=(4,)),
+    "last-layer": megatron("llama", {"pipeline_parallel": 4, "train_layers": 1}, ranks=(4,)),
+    "two-updates": megatron(
+        "llama", {**STAGES, "mini_batches": 2}, {"name": "dapo", "filter_groups": False}, ranks=(2,)
+    ),
+    "lora": megatron("deepseek_v3", {**STAGES, **EXPERTS}, ranks=(4,), more=LORA),
+    **{
+        name: megatron("llama", STAGES, CASES[name].algorithm, ranks=(2,), episodes=True, more=CASES[name].more)
+        for name in ("sequence-weights", "rloo", "cispo", "dppo", "scalerl", "sft", "distill", "own-grpo")
+    },
+    **{f"bf16-{family}": megatron(family, STAGES, ranks=(2,), bf16=True) for family in MEGATRON_FAMILIES},
+}
+CASES |= {f"megatron-{name}": case for name, case in MEGATRON.items()}
+CASES |= {
+    f"bf16-deep-{family}": Case(f"deep-{family}", SMALL, ranks=(2,), bf16=True, is_drill=True)
+    for family in MEGATRON_FAMILIES
+}
 CASES = {
     name: case
     for name, case in CASES.items()
@@ -130,9 +184,19 @@ if FAMILY != "cpu":  # `make test-card` takes each case that one card can
     CASES = {
         name: replace(case, ranks=(1,))
         for name, case in CASES.items()
-        if not case.vendor and not [key for key in case.trainer if key.endswith(("_parallel", "_ranks"))]
+        if not case.vendor
+        and not [key for key in case.trainer if key.endswith(("_parallel", "_ranks", "stage_layers"))]
     }
-RUNS = [(name, ranks) for name, case in CASES.items() for ranks in case.ranks]
+CASES = {name: case for name, case in CASES.items() if os.environ.get("ONLY_CASES", "") in name}
+
+
+def runs(is_chosen=lambda name: True):
+    return [
+        pytest.param(name, ranks, marks=[pytest.mark.long] * case.is_drill)
+        for name, case in CASES.items()
+        for ranks in case.ranks
+        if is_chosen(name)
+    ]
 
 
 def pixels(height, width):
@@ -146,6 +210,7 @@ IMAGES = {"0" * 64: pixels(4, 4), "1" * 64: pixels(4, 6)}
 def groups_for(case):
     """One group scores alike, and one answer has a tool's tokens in it."""
     chance = random.Random(0)
+    layers = 4 if case.family.startswith("deep-") else 2
     longest = 140 if case.long else 9
 
     def answer(length, reward):
@@ -169,15 +234,15 @@ def groups_for(case):
         changes = [{"later_sequences": later}, {"prompt": own[0]}, {"later_sequences": later[1:2]}, {}]
         answers = [answer.model_copy(update=change) for answer, change in zip(groups[2].answers, changes, strict=True)]
         groups[2] = groups[2].model_copy(update={"answers": answers})
-    return [*map(with_routes, groups[:-1]), groups[-1]] if case.routes else groups
+    return [*(with_routes(group, layers) for group in groups[:-1]), groups[-1]] if case.routes else groups
 
 
-def with_routes(group):
+def with_routes(group, layers):
     """The last answer's routes stop short, as after an interruption."""
     chance = np.random.default_rng(len(group.prompt_tokens))
 
     def routes(tokens):
-        return Routes.of(chance.random((tokens, 2, 4)).argsort(-1)[..., :2])
+        return Routes.of(chance.random((tokens, layers, 4)).argsort(-1)[..., :2])
 
     lengths = [len(answer.tokens) - 1 for answer in group.answers[:-1]] + [2]
     answers = [
@@ -254,8 +319,8 @@ def results(inputs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gradients")
 
     @functools.cache
-    def run_all(ranks):
-        names = [name for name, case in CASES.items() if ranks in case.ranks]
+    def run_all(ranks, of_drills):
+        names = [name for name, case in CASES.items() if ranks in case.ranks and case.is_drill == of_drills]
         (folder / f"cases-{ranks}.json").write_text(json.dumps({name: inputs(name) for name in names}))
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -264,7 +329,7 @@ def results(inputs, tmp_path_factory):
         return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
 
     def result(name, ranks=2):
-        errors = run_all(ranks).stderr
+        errors = run_all(ranks, CASES[name].is_drill).stderr
         own_error = folder / f"{name}-{ranks}.error"
         assert (folder / f"{name}-{ranks}.safetensors").exists(), (
             own_error.read_text() if own_error.exists() else errors
@@ -291,7 +356,7 @@ def tolerance_of(case):
     return 0.03 if case.trainer.get("match_grid") or "mini_batches" in case.trainer else 1e-5
 
 
-@pytest.mark.parametrize(("name", "ranks"), [run for run in RUNS if "lora" in run[0]])
+@pytest.mark.parametrize(("name", "ranks"), runs(lambda name: "lora" in name))
 def test_the_gradients_of_loras_factors_are_autograds(results, inputs, name, ranks):
     found = results(name, ranks)
     job = Job.model_validate(inputs(name)["job"])
@@ -315,11 +380,14 @@ def test_the_gradients_of_loras_factors_are_autograds(results, inputs, name, ran
     assert found["norm"].item() == pytest.approx(expected.norm().item(), rel=tolerance)
 
 
-@pytest.mark.parametrize(("name", "ranks"), [run for run in RUNS if "lora" not in run[0]])
+@pytest.mark.parametrize(("name", "ranks"), runs(lambda name: "lora" not in name))
 def test_the_gradient_is_the_plain_one_however_the_batch_is_split(results, plain, name, ranks):
     case = CASES[name]
     found = results(name, ranks)
-    expected = {key: gradient for key, gradient in plain(name).items() if name != "last-layer" or ".layers.1." in key}
+    expected = plain(name)
+    if "train_layers" in case.trainer:
+        last = max(key.split(".")[2] for key in expected if ".layers." in key)
+        expected = {key: gradient for key, gradient in expected.items() if f".layers.{last}." in key}
     if case.trainer.get("freeze_vision", True):
         expected = {key: gradient for key, gradient in expected.items() if ".visual." not in key}
     tolerance = tolerance_of(case)
@@ -345,7 +413,7 @@ def converted(models, tmp_path_factory):
     return files
 
 
-@pytest.mark.parametrize(("name", "ranks"), RUNS)
+@pytest.mark.parametrize(("name", "ranks"), runs())
 def test_a_release_has_the_converters_bytes_under_every_layout(results, models, converted, name, ranks):
     found = results(name, ranks)
     assert found["release w4a8"].numpy().tobytes() == converted(CASES[name].family)
@@ -353,6 +421,29 @@ def test_a_release_has_the_converters_bytes_under_every_layout(results, models, 
     for file in models(CASES[name].family).glob("*.safetensors"):
         for key, tensor in load_file(file).items():
             assert tensor.flatten().view(torch.uint8).numpy().tobytes() in unquantized, key
+
+
+@pytest.mark.parametrize(("name", "ranks"), runs(lambda name: name.startswith(MEGATRON_LAYOUTS)))
+def test_megatrons_log_probs_are_transformers(results, models, name, ranks):
+    found = results(name, ranks)
+    tokens = found["probe tokens"]
+    logits = load_reference(models(CASES[name].family))(tokens[None]).logits[0, :-1]
+    assert (found["probe"] - logits.log_softmax(-1)[range(len(logits)), tokens[1:]]).abs().max() <= 1e-5
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", MEGATRON_FAMILIES)
+def test_in_bf16_megatrons_gradient_norm_is_fsdps(results, family):
+    norm = results(f"megatron-bf16-{family}")["norm"].item()
+    assert norm == pytest.approx(results(f"bf16-deep-{family}")["norm"].item(), rel=0.02)
+
+
+@pytest.mark.long
+def test_metrics_do_not_depend_on_the_stages(results):
+    one, four = results("megatron-llama-one-stage", 2), results("megatron-llama-four-stages", 4)
+    names = [name for name in one if "/" in name]
+    assert "actor/pg_loss" in names
+    assert [four[name].item() for name in names] == pytest.approx([one[name].item() for name in names], abs=1e-4)
 
 
 def test_each_case_exercises_what_it_is_named_for(results):

@@ -64,8 +64,6 @@ class Algorithm(Section):
     """With a `teacher`, the weight of its term in each token's advantage."""
     reward_weight: float = Field(default=1.0, ge=0)
     """With a `teacher`, the weight of the reward's advantage. At 0 the reward is only watched."""
-    distill_baseline: bool = False
-    """Subtract the mini-batch's mean from the teacher's term. It steadies a distant model, and costs a forward pass."""
     entropy_bonus: float = Field(default=0, ge=0)
     """The weight of the policy's entropy, which is subtracted from the loss."""
     kl_weight: float = Field(default=0, ge=0)

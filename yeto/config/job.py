@@ -9,6 +9,7 @@ from yeto.config.algorithm import Algorithm
 from yeto.config.schema import AnyCase, OneOrMany, Section, Text, typed, written_as
 
 Format = Annotated[Literal["bf16", "fp8", "w8a8", "w4a8"], AnyCase]
+Backend = Literal["fsdp", "megatron"]
 Offload = Literal["none", "optimizer", "full"]
 Files = Annotated[Text | Annotated[tuple[Text, ...], Field(min_length=1)], written_as("a path, or a list of paths")]
 BySource = Annotated[
@@ -45,9 +46,13 @@ VERL_NAMES = {
     "ppo_max_token_len_per_gpu": "trainer.micro_batch_tokens",
     "fsdp_size": "trainer.shard_ranks",
     "ulysses_sequence_parallel_size": "trainer.sequence_parallel",
+    "pipeline_model_parallel_size": "trainer.pipeline_parallel",
+    "expert_model_parallel_size": "trainer.expert_parallel",
     "save_freq": "checkpoint.every",
     "test_freq": "validation.every",
 }
+_VERSION_BOUND = r"[<>=!~]=?\s*(\d+!)?[\w.*+]+\s*(,\s*)?"
+_REQUIREMENT = rf"[A-Za-z0-9][\w.-]*\s*(\[[\w, .-]+\]\s*)?({_VERSION_BOUND})*"
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -61,7 +66,7 @@ def _known_encoding(name: str) -> str:
 
 def _requirement(text: str) -> str:
     """Only its look is checked here, since a node reads the job without the `packaging` library."""
-    if not re.fullmatch(r"[A-Za-z0-9][\w.-]*\s*(\[[\w, .-]+\])?\s*([<>=!~]=?\s*[\w.*+!]+\s*,?\s*)*", text):
+    if not re.fullmatch(_REQUIREMENT, text):
         raise ValueError("must be a package's name, with or without versions, such as sympy>=1.12")
     return text
 
@@ -192,6 +197,17 @@ class Trainer(Section):
     """Leave a vision tower as it is."""
     profile_steps: Annotated[tuple[Annotated[int, Field(ge=1)], ...], OneOrMany] = ()
     """Steps of which the first rank saves a [profiler trace](large-models.md#measuring-a-run) to the store."""
+
+    backend: Annotated[Backend, AnyCase] = "fsdp"
+    """`fsdp`, which trains any model, or [`megatron`](megatron.md), which has pipeline stages."""
+    pipeline_parallel: int | None = Field(default=None, ge=1)
+    """Stages, with `megatron`. Unless it is set, the plan chooses it."""
+    stage_layers: Annotated[tuple[Annotated[int, Field(ge=1)], ...], OneOrMany] = ()
+    """The layers of each stage, such as `[11, 12, 12, 11]`. Unless it is set, the plan chooses it."""
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline_parallel or len(self.stage_layers) or 1
 
     def recomputes(self, on_cpu: bool) -> bool:
         return not on_cpu if self.activation_checkpointing is None else self.activation_checkpointing
@@ -334,7 +350,7 @@ class Job(Section):
         if self.is_sft and not self.algorithm.loss:
             return False
         settings = self.algorithm
-        needs_whole_step = bool(settings.rejection) or settings.normalize_importance or settings.distill_baseline
+        needs_whole_step = bool(settings.rejection) or settings.normalize_importance
         return self.trainer.mini_batches > 1 or needs_whole_step
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 
 from yeto.config.algorithm import Algorithm
 from yeto.config.document import USERS_OWN_KEYS, Document, load_mapping, parse_yaml, plain_key
-from yeto.config.job import DATASET_PREFIX, Job, library_of
+from yeto.config.job import DATASET_PREFIX, Job, Trainer, library_of
 from yeto.config.schema import beside, matching_paths, plain_keys, validate
 from yeto.errors import BadInput, quoted, some
 from yeto.user_code import is_module_name
@@ -39,7 +39,7 @@ def _rl_conflicts(job: Job) -> dict[str, str]:
     conflicts = {}
     if settings.name == "distill" and not job.teacher:
         conflicts["teacher"] = "is required for distill. Name a model with the same tokenizer."
-    for key in ("distill_weight", "reward_weight", "distill_baseline"):
+    for key in ("distill_weight", "reward_weight"):
         if not job.teacher and getattr(settings, key) != getattr(Algorithm(), key):
             conflicts[f"algorithm.{key}"] = "would not be used, as the job has no `teacher`. Remove it."
     if job.rollout.answers_per_prompt == 1 and job.is_scored and settings.reward_weight and not settings.advantage:
@@ -52,12 +52,29 @@ def _rl_conflicts(job: Job) -> dict[str, str]:
     return conflicts
 
 
+def _backend_conflicts(settings: Trainer) -> dict[str, str]:
+    conflicts = {}
+    if settings.backend == "fsdp":
+        if settings.stages > 1:
+            key = "pipeline_parallel" if settings.pipeline_parallel else "stage_layers"
+            conflicts[key] = "needs `trainer.backend: megatron`. Set that, or remove this key."
+        return conflicts
+    if settings.stage_layers and len(settings.stage_layers) != settings.stages:
+        conflicts["stage_layers"] = f"must have a number for each of the {settings.stages} stages."
+    if settings.offload == "full":
+        conflicts["offload"] = "cannot be `full` with `megatron`. Use `optimizer`, more stages, or the backend `fsdp`."
+    if settings.shard_ranks:
+        conflicts["shard_ranks"] = "is for the backend `fsdp`. With `megatron`, remove it."
+    return conflicts
+
+
 def _conflicts(job: Job) -> dict[str, str]:
     rollout = job.rollout
     validation = job.validation
     conflicts = {f"algorithm.{key}": message for key, message in job.algorithm.conflicts().items()}
     if rollout.prompts_per_step % job.trainer.mini_batches:
         conflicts["trainer.mini_batches"] = f"must divide rollout.prompts_per_step, {rollout.prompts_per_step}."
+    conflicts |= {f"trainer.{key}": message for key, message in _backend_conflicts(job.trainer).items()}
     if job.release.every - 1 > rollout.max_age and not job.is_sft:
         conflicts["release.every"] = (
             f"would make samples older than rollout.max_age. Raise that to {job.release.every - 1}."

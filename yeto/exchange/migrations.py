@@ -27,9 +27,13 @@ def _as_in_version_3(job: Fields) -> Fields:
     return job | {"validation": {"bf16": False, **job.get("validation", {})}}
 
 
-JOB_VERSION = 4
+def _as_in_version_4(job: Fields) -> Fields:
+    return job | {"trainer": {"backend": "fsdp", **job.get("trainer", {})}}
 
-JOB_STEPS: dict[int, Migration] = {1: _as_in_version_1, 2: _as_in_version_2, 3: _as_in_version_3}
+
+JOB_VERSION = 5
+
+JOB_STEPS: dict[int, Migration] = {1: _as_in_version_1, 2: _as_in_version_2, 3: _as_in_version_3, 4: _as_in_version_4}
 """By the version that the step starts from."""
 
 RECORD_STEPS: dict[tuple[str, int], Migration] = {}

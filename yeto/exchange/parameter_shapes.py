@@ -2,11 +2,13 @@
 
 import hashlib
 import importlib.metadata
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,17 @@ def layer_of(name: str) -> int | None:
     """The decoder layer that holds a parameter."""
     match = re.search(r"\.(\d+)\.(?!weight$|bias$)", name)  # a list of bare linears holds no layers
     return int(match[1]) if match and not is_vision(name) else None
+
+
+def even_stages(layers: int, stages: int) -> tuple[int, ...]:
+    """Later stages get what is left over, since earlier ones keep more micro-batches in flight."""
+    share, left_over = divmod(layers, stages)
+    return tuple(share + (stage >= stages - left_over) for stage in range(stages))
+
+
+def stage_ranges(sizes: Sequence[int]) -> list[range]:
+    """The numbers of each stage's layers."""
+    return [range(start, stop) for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
 def is_trained(name: str, layers: int, settings: Trainer) -> bool:

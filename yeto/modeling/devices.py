@@ -17,7 +17,7 @@ from yeto.modeling.kernels import Kernels
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}
 # Above HCCL_EXEC_TIMEOUT's default of 1836 s, so that the vendor's own fault log is written first.
-_COLLECTIVE_TIMEOUT = timedelta(seconds=2400)
+COLLECTIVE_TIMEOUT = timedelta(seconds=2400)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ HOST = torch.device("cpu")
 def join_island(family: Family) -> Device:
     """In a process that torchrun started."""
     device = Device.of(family, int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(_BACKENDS[device.place.type], timeout=_COLLECTIVE_TIMEOUT)
+    dist.init_process_group(_BACKENDS[device.place.type], timeout=COLLECTIVE_TIMEOUT)
     # Ranks gather each other's weights, so an island of unlike processors must settle on one precision.
     in_fp32 = torch.tensor(int(device.compute_dtype == torch.float32))
     dist.all_reduce(in_fp32)

@@ -58,13 +58,13 @@ def round_activations(values: torch.Tensor, bits: int = ACTIVATION_BITS) -> torc
     return rounded
 
 
-def _rounded_input(module: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor] | None:
-    return (round_activations(inputs[0], module.activation_bits),) if module.rounds_activations else None
+def _rounded_input(module: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
+    return (round_activations(inputs[0], module.activation_bits), *inputs[1:]) if module.rounds_activations else None
 
 
-def round_inputs_of(module: Any, rounds: bool = True, bits: int = ACTIVATION_BITS) -> None:
+def round_inputs_of(module: Any, rounds: bool = True, bits: int = ACTIVATION_BITS, *, is_linear: bool = False) -> None:
     """For a linear, or for fused experts, whose forward pass in `modeling.experts` looks for the mark."""
-    if isinstance(module, torch.nn.Linear) and not hasattr(module, "rounds_activations"):
+    if (is_linear or isinstance(module, torch.nn.Linear)) and not hasattr(module, "rounds_activations"):
         module.register_forward_pre_hook(_rounded_input)
     module.rounds_activations = rounds
     module.activation_bits = bits

@@ -15,7 +15,7 @@ class _Fp32Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(hidden, weight)
-        if hidden.is_cuda and _has_out_dtype():
+        if hidden.device.type == "cuda" and _has_out_dtype():  # MindSpeed makes `is_cuda` true on an NPU
             return torch.mm(hidden, weight.T, out_dtype=torch.float32)
         logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
         widened = hidden.float()

@@ -119,17 +119,18 @@ class Checkpointer(Background):
     def _save(self, key: str, updates: int, place: CheckpointPosition) -> None:
         folder = checkpoint_folder(self.journal.run, key, self._run_id)
         rank = self.ranks.rank
+        writers = self.ranks.shards * self.ranks.stages
         step = place.step
         try:
-            written = self._write(folder) if rank < self.ranks.shards else []
+            written = self._write(folder) if rank < writers else []
         finally:
             self._written.set()
         files = self._send(folder, written)
-        if 0 < rank < self.ranks.shards:
+        if 0 < rank < writers:
             self.store.put(f"{folder}/rank-{rank:05d}.json", RankFiles(files=files).encode())
         if rank:
             return
-        for other in range(1, self.ranks.shards):
+        for other in range(1, writers):
             files += await_record(RankFiles, self.store, f"{folder}/rank-{other:05d}.json", self.journal.refresh).files
         while self.journal.refresh().trained_steps < step:  # only a replay could write the step's metrics again
             time.sleep(self.store.poll_seconds)

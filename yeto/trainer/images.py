@@ -7,13 +7,13 @@ from yeto.errors import YetoError
 from yeto.exchange.prompts import read_image
 from yeto.exchange.run import Run
 from yeto.modeling.images import ImageReader, Inputs, image_token
-from yeto.trainer.backends.fsdp2.model import ShardedModel
+from yeto.trainer.backends.shards import ShardedWeights
 from yeto.trainer.packing import PackedGroup
 
 
 class Pixels:
     def __init__(
-        self, run: Run, model: Path, network: ShardedModel, options: dict[str, Any], trusts_code: bool = False
+        self, run: Run, model: Path, network: ShardedWeights, options: dict[str, Any], trusts_code: bool = False
     ) -> None:
         self._trusts_code = trusts_code
         self._run = run

@@ -26,8 +26,8 @@ from yeto.modeling.own_code import load_own_code
 from yeto.quant.convert import release_layouts
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
-from yeto.trainer.backends.fsdp2.model import ShardedModel
-from yeto.trainer.backends.fsdp2.policy import Policy
+from yeto.trainer.backends.choosing import frozen_model, trained_model
+from yeto.trainer.backends.shards import ShardedWeights
 from yeto.trainer.checkpointing import Checkpointer
 from yeto.trainer.coordinator import Coordinator, TrainerCommand
 from yeto.trainer.images import Pixels
@@ -75,13 +75,13 @@ class Trainer:
         grid = layouts[spec.grid] if spec.grid else None
         report_progress = throttled(self._report_progress)
         widest_job = _job_for_any_step(spec)
-        self.policy = Policy(source, grid, widest_job, self.ranks, report_progress=report_progress)
+        self.policy = trained_model(source, grid, widest_job, self.ranks, report_progress)
         if os.environ["LOCAL_RANK"] == "0":
             for operation, call in self.policy.kernels.report.items():
                 log.info("kernel for %s: %s", operation.replace("_", " "), call)
         reference = None
         if widest_job.algorithm.needs_reference:
-            reference = ShardedModel(source, self.job, self.ranks, frozen=True, report_progress=report_progress)
+            reference = frozen_model(source, self.job, self.ranks, report_progress)
             reference.refresh(self.policy.grid)
         pixels = Pixels(self.journal.run, folders["model"], self.policy, self.job.prompts.image_options, trusts_code)
         holds_teacher = self.job.teacher and not spec.has_teacher_island
@@ -96,7 +96,7 @@ class Trainer:
         self.publisher = Publisher(context, layouts, self.policy, probe)
         self.checkpointer = Checkpointer(context, self.policy)
         self.flops = FlopCounter(self.policy.model, source.config)
-        sizes = {shard.name: math.prod(shard.shape) for shard in self.policy.shards}
+        sizes = {name: shape.numel() for name, shape in self.policy.shapes.items()}
         self.work = WorkCounter(
             source.config, sizes, self.job if teacher else self.job.model_copy(update={"teacher": None})
         )
@@ -107,7 +107,7 @@ class Trainer:
         self.skipped = 0
         self.last_step_ended = time.monotonic()
 
-    def _load_teacher(self, folder: Path, report_progress: Callable[[], object]) -> ShardedModel:
+    def _load_teacher(self, folder: Path, report_progress: Callable[[], object]) -> ShardedWeights:
         """It stays off the student's grid."""
         if self.job.trust_remote_code:
             load_own_code(folder)
@@ -115,7 +115,7 @@ class Trainer:
         findings = self.journal.state.spec.teacher_findings
         if findings:
             source = dataclasses.replace(source, config=findings.added_to(source.config))
-        teacher = ShardedModel(source, self.job, self.ranks, frozen=True, report_progress=report_progress)
+        teacher = frozen_model(source, self.job, self.ranks, report_progress)
         teacher.refresh({})
         return teacher
 
@@ -235,7 +235,7 @@ class Trainer:
             "actor/lr": step.lr,
             "timing_s/update_actor": seconds,
             "perf/mfu/actor": self.flops(groups) / possible_flops,
-            "perf/mfu/done": self.work(plans[:: ranks.sequence]) / possible_flops,
+            "perf/mfu/done": self.work(plans[: ranks.stage_size : ranks.sequence]) / possible_flops,
             "perf/peak_memory_gib": peak_gib,
             "perf/planned_memory_gib": self.journal.state.spec.planned_memory_gib,
         }

@@ -32,6 +32,6 @@ class MetricReducer:
         metrics: Metrics = {}
         for name, (total, weight) in zip(names, pairs, strict=True):
             if name in self._sums:
-                weight = self._ranks.sequence  # the ranks that share a micro-batch have each added all of it
+                weight = self._ranks.sharing_a_batch  # each has added all of it
             metrics[name] = total / weight if weight and math.isfinite(total / weight) else None
         return metrics

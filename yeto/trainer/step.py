@@ -1,7 +1,7 @@
 """One step: a batch of groups, in one or more optimizer steps. The methods stand in the order in which they run."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -14,7 +14,7 @@ from yeto.exchange.metrics import Metrics, island_kl
 from yeto.exchange.samples import Group
 from yeto.modeling.images import Inputs
 from yeto.modeling.rows import on_device
-from yeto.trainer.backends.base import ScoringModel, TokenScores, TrainBackend
+from yeto.trainer.backends.base import ScoringModel, TokenScores, TrainBackend, score_all
 from yeto.trainer.metric_reducer import MetricReducer
 from yeto.trainer.packing import FlatBatch, MicroBatch, PackedGroup
 from yeto.trainer.step_plan import MiniBatchPlan, StepPlan, plan_step
@@ -41,6 +41,11 @@ def _equal_share_per_answer(batch: MicroBatch) -> torch.Tensor:
     """Weights for the sampled tokens that add up to 1 over each answer."""
     lengths = losses.over_answer(batch.mask, batch.answer_ids)
     return torch.div(batch.mask, lengths.clamp(min=1))
+
+
+def _island_teachers_logprobs(batch: MicroBatch) -> torch.Tensor:
+    logprobs = batch.flat.teacher_logprobs  # filler has none
+    return torch.zeros_like(batch.mask) if logprobs is None else on_device(logprobs, batch.mask.device)
 
 
 @dataclass
@@ -75,12 +80,12 @@ class StepRunner:
             groups,
             advantages,
             self.job,
-            ranks.world // ranks.sequence,
+            ranks.stage_size // ranks.sequence,
             budget,
             with_metrics=with_metrics,
             shares_prompts=self.policy.shares_prompts,
         )
-        return [plans[rank // ranks.sequence] for rank in range(ranks.world)]
+        return [plans[rank % ranks.stage_size // ranks.sequence] for rank in range(ranks.world)]
 
     def run_plan(self, plan: StepPlan, lr: float) -> tuple[Metrics, list[float]]:
         """As `run`, given this rank's share of the step."""
@@ -115,9 +120,9 @@ class StepRunner:
         """The mean of -log p over the sampled tokens of a plan's groups, with no gradient."""
         reducer = MetricReducer(self.policy.ranks)
         for mini_batch in plan.mini_batches:
-            for flat in mini_batch.learning:
-                batch = self._micro_batch(flat, {})
-                reducer.mean("loss", -self.policy.logprobs(batch, 1.0).logprobs, batch.mask)
+            batches = [self._micro_batch(flat, {}) for flat in mini_batch.learning]
+            for batch, scores in zip(batches, score_all(self.policy, batches, 1.0), strict=True):
+                reducer.mean("loss", -scores.logprobs, batch.mask)
                 self.report_progress()
         return reducer.means()["loss"]
 
@@ -138,10 +143,15 @@ class StepRunner:
             batch.images[tree] = prepared_images[tuple(digests)]
         return batch
 
-    def _score_before_update(self, passes: list[Pass]) -> None:
-        for one_pass in passes:
-            self._compare_with_sampler(one_pass, self.policy.logprobs(one_pass.batch, self.job.rollout.temperature))
+    def _scored_by(self, model: ScoringModel, passes: list[Pass]) -> Iterator[tuple[Pass, TokenScores]]:
+        all_scores = score_all(model, [one_pass.batch for one_pass in passes], self.job.rollout.temperature)
+        for one_pass, scores in zip(passes, all_scores, strict=True):
+            yield one_pass, scores
             self.report_progress()
+
+    def _score_before_update(self, passes: list[Pass]) -> None:
+        for one_pass, scores in self._scored_by(self.policy, passes):
+            self._compare_with_sampler(one_pass, scores)
 
     def _compare_with_sampler(self, one_pass: Pass, scores: TokenScores) -> None:
         """Keep the old log-probs, and work out the importance weights and the rejection mask from them."""
@@ -193,19 +203,17 @@ class StepRunner:
         if self.job.algorithm.rejection:
             counted = passes if self.job.algorithm.count_alike_groups else learning
             kept_tokens = sum((one_pass.mask.sum() for one_pass in counted), torch.zeros((), device=ranks.device.place))
-            tokens = ranks.total(kept_tokens).item() / ranks.sequence
+            tokens = ranks.total(kept_tokens).item() / ranks.sharing_a_batch
 
         if self.reference:
+            for one_pass, scores in self._scored_by(self.reference, learning):
+                one_pass.reference = scores.logprobs
+        if self.teacher:
+            for one_pass, scores in self._scored_by(self.teacher, learning):
+                one_pass.teacher = scores.logprobs
+        elif self.job.teacher:
             for one_pass in learning:
-                one_pass.reference = self.reference.logprobs(one_pass.batch, temperature).logprobs
-                self.report_progress()
-
-        if self.job.teacher:
-            for one_pass in learning:
-                one_pass.teacher = self._teacher_logprobs(one_pass.batch)
-                self.report_progress()
-
-        self._teacher_baseline = self._mean_teacher_advantage(learning) if self.job.algorithm.distill_baseline else 0.0
+                one_pass.teacher = _island_teachers_logprobs(one_pass.batch)
 
         self._reducer.sum("actor/pg_loss", torch.zeros(()))  # it is reported even if nothing learns
         self.policy.forward_backward(
@@ -213,21 +221,6 @@ class StepRunner:
             temperature,
             lambda index, scores: self._loss(learning[index], scores, tokens, mini_batch.answers),
         )
-
-    def _teacher_logprobs(self, batch: MicroBatch) -> torch.Tensor:
-        if self.teacher:
-            return self.teacher.logprobs(batch, self.job.rollout.temperature).logprobs
-        from_island = batch.flat.teacher_logprobs  # filler has none
-        return torch.zeros_like(batch.mask) if from_island is None else on_device(from_island, batch.mask.device)
-
-    def _mean_teacher_advantage(self, passes: list[Pass]) -> float:
-        sums = torch.zeros(2, device=self.policy.ranks.device.place)
-        for one_pass in passes:
-            assert one_pass.old is not None and one_pass.teacher is not None
-            advantages = teacher_advantages(one_pass.old, one_pass.teacher)
-            sums += torch.stack([(advantages * one_pass.mask).sum(), one_pass.mask.sum()])
-        total, count = self.policy.ranks.total(sums).tolist()
-        return float(total / max(count, 1))
 
     def _loss(self, one_pass: Pass, scores: TokenScores, tokens: float, answers: int) -> torch.Tensor:
         """This micro-batch's part of the loss of a mini-batch with so many tokens and answers."""
@@ -240,7 +233,7 @@ class StepRunner:
 
         advantages = batch.advantages
         if one_pass.teacher is not None:
-            taught = teacher_advantages(one_pass.old, one_pass.teacher) - self._teacher_baseline
+            taught = teacher_advantages(one_pass.old, one_pass.teacher)
             advantages = settings.reward_weight * advantages + settings.distill_weight * taught
             self._reducer.mean("distill/kl", one_pass.old - one_pass.teacher, batch.mask)
         inputs = losses.LossInputs(

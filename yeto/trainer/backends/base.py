@@ -1,7 +1,7 @@
 """What the training loop asks of a back end. Every rank must make the same calls, in the same order."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -30,6 +30,18 @@ class ScoringModel(Protocol):
 
     def resident(self) -> Resident:
         """What it keeps on the card between steps."""
+
+
+@runtime_checkable
+class Pipeline(Protocol):
+    def logprobs_of_all(self, batches: Sequence[MicroBatch], temperature: float) -> list[TokenScores]:
+        """Its stages work on several at once."""
+
+
+def score_all(model: ScoringModel, batches: Sequence[MicroBatch], temperature: float) -> Iterator[TokenScores]:
+    if isinstance(model, Pipeline):
+        return iter(model.logprobs_of_all(batches, temperature))
+    return (model.logprobs(batch, temperature) for batch in batches)
 
 
 class WeightExporter(Protocol):

@@ -20,9 +20,10 @@ from yeto.quant.grid import WEIGHT_BITS
 from yeto.quant.source import Source
 from yeto.trainer.backends.base import TokenScores
 from yeto.trainer.backends.fsdp2.expert_parallel import ExpertDispatch
-from yeto.trainer.backends.fsdp2.model import Grid, ShardedModel
+from yeto.trainer.backends.fsdp2.model import ShardedModel
 from yeto.trainer.backends.fsdp2.policy import Policy
 from yeto.trainer.backends.fsdp2.vision import FEATURES, GRID
+from yeto.trainer.backends.shards import Grid
 from yeto.trainer.packing import MicroBatch
 from yeto.trainer.rehearsal.meter import Meter
 

@@ -7,7 +7,7 @@ import torch
 
 from yeto.modeling.experts import Permutation, expert_modules
 from yeto.modeling.recompute import remembered
-from yeto.trainer.backends.fsdp2.exchange import all_to_all
+from yeto.trainer.backends.exchange import all_to_all
 from yeto.trainer.ranks import Ranks
 
 

@@ -9,13 +9,14 @@ import torch
 
 from yeto.exchange.releases.blocks import BlockLayout, as_bytes
 from yeto.modeling.arrays import to_numpy, torch_dtype
+from yeto.modeling.binding import Binding
 from yeto.modeling.devices import HOST
 from yeto.quant.tensor_file import Array
 from yeto.quant.writer import Piece, render
 from yeto.trainer.backends.base import Snapshot
-from yeto.trainer.backends.fsdp2.block_routes import Routes
-from yeto.trainer.backends.fsdp2.converted import ConvertedBlocks
-from yeto.trainer.backends.fsdp2.model import Grid, Rounded, Shard, ShardedModel
+from yeto.trainer.backends.block_routes import Routes
+from yeto.trainer.backends.converted import ConvertedBlocks
+from yeto.trainer.backends.shards import Grid, Rounded, Shard, ShardedWeights
 
 _Form = tuple[str, int]
 """Values, codes or scales, and their bits."""
@@ -53,10 +54,16 @@ def _block_source(number: int, piece: Piece, shard: Shard, offset: int) -> _Bloc
     return _BlockSource(number, output.dtype, experts, part, tuple(shard.shape[1:]))
 
 
+def _offsets(binding: Binding) -> dict[str, int]:
+    """Where each stored tensor begins in a parameter, by every name that a release may have for it."""
+    other_names = dict.fromkeys([binding.weights[0].stored.name, *binding.aliases], 0)
+    return other_names | {weight.name: offset for weight, offset in binding.offsets()}
+
+
 class Snapshotter:
     """For one stream."""
 
-    def __init__(self, policy: ShardedModel, block_layout: BlockLayout, grid: Grid | None = None) -> None:
+    def __init__(self, policy: ShardedWeights, block_layout: BlockLayout, grid: Grid | None = None) -> None:
         self._policy = policy
         self._grid = grid or {}
         self.block_layout = block_layout
@@ -66,8 +73,8 @@ class Snapshotter:
         for shard in policy.trained:
             if shard.binding.convert:
                 continue
-            places |= dict.fromkeys([shard.binding.weights[0].stored.name, *shard.binding.aliases], (shard, 0))
-            places |= {weight.name: (shard, offset) for weight, offset in shard.binding.offsets()}
+            places |= {name: (shard, offset) for name, offset in _offsets(shard.binding).items()}
+        elsewhere = {name for binding in policy.trained_elsewhere for name in _offsets(binding)}
 
         self._routes: dict[str, dict[_Form, Routes]] = defaultdict(dict)
         self._own_blocks: dict[tuple[str, _Form], list[_BlockSource]] = defaultdict(list)
@@ -75,6 +82,8 @@ class Snapshotter:
         """Headers, small files, and tensors that training does not touch, such as a prediction layer."""
         loads = [0] * ranks.world
         for number, (content, size, _) in enumerate(block_layout.blocks):
+            if isinstance(content, Piece) and content.output.weight.name in elsewhere:
+                continue
             if isinstance(content, Piece) and self._converted.claims(number, content):
                 continue
             if not isinstance(content, Piece) or content.output.weight.name not in places:

@@ -14,11 +14,11 @@ from yeto.modeling.devices import HOST
 from yeto.modeling.grid import quantize_rows
 from yeto.quant.writer import Piece
 from yeto.trainer.backends.base import Snapshot
-from yeto.trainer.backends.fsdp2.model import Rounded, Shard, ShardedModel
+from yeto.trainer.backends.shards import Rounded, Shard, ShardedWeights
 
 
 class ConvertedBlocks:
-    def __init__(self, policy: ShardedModel) -> None:
+    def __init__(self, policy: ShardedWeights) -> None:
         self._policy = policy
         self._parameters: dict[str, set[str]] = defaultdict(set)
         """By the stored tensor that they come from."""
@@ -33,7 +33,8 @@ class ConvertedBlocks:
         name = piece.output.weight.name
         if name not in self._parameters:
             return False
-        if number % self._policy.ranks.world == self._policy.ranks.rank:
+        ranks = self._policy.ranks
+        if (number - ranks.rank) % ranks.stage_size == 0:
             self._own_pieces[name][number] = piece
         return True
 

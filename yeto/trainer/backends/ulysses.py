@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from yeto.modeling.attention import PackedRow
-from yeto.trainer.backends.fsdp2.exchange import all_to_all
+from yeto.trainer.backends.exchange import all_to_all
 
 
 class SlicedRow:

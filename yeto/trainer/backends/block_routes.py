@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from yeto.trainer.backends.fsdp2.model import Shard
+from yeto.trainer.backends.shards import Shard
 from yeto.trainer.ranks import Ranks
 
 
@@ -45,7 +45,8 @@ class Routes:
         """Choose the rank that gets `span`: of those that hold some of it in any copy, the least loaded."""
         ranks = self._ranks
         parts = self._parts(span)
-        candidates = [copy * ranks.shards + holder for copy in range(ranks.copies) for _, holder in parts]
+        first_rank = ranks.stage * ranks.stage_size
+        candidates = [first_rank + copy * ranks.shards + holder for copy in range(ranks.copies) for _, holder in parts]
         owner = min(candidates, key=loads.__getitem__)
         if owner // ranks.shards == ranks.rank // ranks.shards and (span, owner) not in self._routed:
             self._routed.add((span, owner))
