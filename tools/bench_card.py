@@ -20,8 +20,9 @@ from yeto.exchange.samples import Answer, Group
 from yeto.modeling.counting import count
 from yeto.modeling.devices import Device, join_island
 from yeto.plan.memory import TrainerModel
+from yeto.plan.pipeline import PipelineModel
 from yeto.quant.source import Source
-from yeto.trainer.backends.fsdp2.policy import Policy
+from yeto.trainer.backends.choosing import trained_model
 from yeto.trainer.metrics import WorkCounter
 from yeto.trainer.ranks import Ranks
 from yeto.trainer.step import StepRunner
@@ -56,6 +57,8 @@ ARMS = {
     "dense-long": ("Qwen3-1.7B", "w8a8", {"rollout": LONG}),
     "moe": ("3 layers of Qwen3-30B-A3B", "w4a8", {"rollout": SHORT}),
     "moe-long": ("3 layers of Qwen3-30B-A3B", "w4a8", {"rollout": LONG}),
+    "dense-megatron": ("Qwen3-1.7B", "w8a8", {"rollout": SHORT, "trainer": {"backend": "megatron"}}),
+    "moe-megatron": ("3 layers of Qwen3-30B-A3B", "w4a8", {"rollout": SHORT, "trainer": {"backend": "megatron"}}),
 }
 """The model, the grid that it trains on, and the job."""
 
@@ -96,7 +99,7 @@ def measure(arm: str, device: Device, scratch: Path, steps: int) -> None:
     source = Source.open(folder)
     shapes = count(source.config)
     layout = source.quantized_layout(grid) if grid else source.unquantized_layout()
-    policy = Policy(source, layout if grid else None, job, Ranks(device, job.trainer))
+    policy = trained_model(source, layout if grid else None, job, Ranks(device, job.trainer))
     policy.sync_weights()
     step_runner = StepRunner(policy, None, job)
     groups = random_groups(job)
@@ -114,7 +117,8 @@ def measure(arm: str, device: Device, scratch: Path, steps: int) -> None:
     snapshot_s = time.perf_counter() - started
 
     seconds = statistics.median(step_seconds[1:])
-    estimate = TrainerModel(shapes, source.config, job, [grid or "bf16"], on_cpu=False).estimate(1, "none").device
+    kind = PipelineModel if job.trainer.backend == "megatron" else TrainerModel
+    estimate = kind(shapes, source.config, job, [grid or "bf16"], on_cpu=False).estimate(1, "none").device
     report(
         arm,
         parameters=shapes.parameters,

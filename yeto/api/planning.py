@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from yeto.api.reading import load_inventory_and_job, with_runs_exported
 from yeto.config.job import Job
+from yeto.plan.backends import on_backend
 from yeto.plan.report import make_plan, verl_overrides
 from yeto.pool.home import cache_folder
 
@@ -28,6 +29,7 @@ def plan_job(
     report = make_plan(inventory, job, cache_folder() / "censuses", rehearse=rehearse)
     if verl:
         # verl's FSDP2 has no expert parallelism, so its settings are planned without.
-        whole_layers = job.model_copy(update={"trainer": job.trainer.model_copy(update={"expert_parallel": 1})})
+        sharded = on_backend(job, "fsdp").trainer
+        whole_layers = job.model_copy(update={"trainer": sharded.model_copy(update={"expert_parallel": 1})})
         report["verl"] = verl_overrides(make_plan(inventory, whole_layers, cache_folder() / "censuses"), inventory, job)
     return PlannedJob(job, report)

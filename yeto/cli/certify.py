@@ -1,6 +1,8 @@
 """`yeto nodes certify`."""
 
 import contextlib
+import enum
+import math
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -21,6 +23,33 @@ if TYPE_CHECKING:
 
 _SHARED_KEYS = ("name", "role", "family", "card", "cards", "hbm_gib", "host_memory_gib", "fabric", "runtime", "format")
 _LOG_LINES = 300
+
+
+class _Backend(str, enum.Enum):
+    fsdp = "fsdp"
+    megatron = "megatron"
+
+
+def _trainer_settings(backend: _Backend | None, inventory: "Inventory") -> dict[str, object]:
+    from yeto.config.job_file import load_job
+    from yeto.plan.layouts import steady_divisor
+
+    name = backend.value if backend else "fsdp"
+    if not backend:
+        with contextlib.suppress(YetoError):  # nodes are often certified before there is a job
+            name = load_job(inventory.job).trainer.backend
+    if name == "fsdp":
+        return {}
+    ranks = steady_divisor(inventory.trainer, len(inventory.trainer.working))
+    return {"backend": name, "pipeline_parallel": math.gcd(ranks, 2)}
+
+
+def _comparison_checks(comparisons: dict[str, dict[str, Any]]) -> dict[str, bool]:
+    return {
+        f"Megatron computes {model} as transformers does, with the layers of {found['layers']}: log-probs differ by "
+        f"{found['logprob_gap']:.1g}, and gradients by {found['gradient_gap']:.1g}": found["ok"]
+        for model, found in comparisons.items()
+    }
 
 
 def _outcome(journal: "Journal", inventory: "Inventory") -> dict[str, Any]:
@@ -68,6 +97,10 @@ def certify(
     store: StoreOption = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("yeto-certificate.json"),
     as_json: JsonOption = False,
+    backend: Annotated[
+        _Backend | None,
+        typer.Option(case_sensitive=False, help="The trainer's. The default is that of the inventory's job."),
+    ] = None,
 ) -> None:
     """Take a tiny MoE model through the whole loop on your cards, and write a report without secrets.
 
@@ -107,14 +140,19 @@ def certify(
         }
 
         report["kernels"] = {name: node.kernels for name, node in preflight.reports.items() if node.kernels}
+        if preflight.megatron_comparisons:
+            report["megatron"] = preflight.megatron_comparisons
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         stack.callback(lambda: output.write_text(json_text(report) + "\n", encoding="utf-8"))
-        job = load_job(write_tiny_job(Path(scratch), sum(len(island.members) for island in inventory.samplers)))
+        samplers = sum(len(island.members) for island in inventory.samplers)
+        job = load_job(write_tiny_job(Path(scratch), samplers, _trainer_settings(backend, inventory)))
         try:
             inputs = read_inputs(job, inventory, cache_folder() / "censuses")
             launcher = Launcher(inventory, inputs, address, f"certify-{new_run_name()}", say, note, tries_kernels=True)
             report |= _outcome(Journal(launcher.launch()), inventory)
+            report["checks"] |= _comparison_checks(report.get("megatron", {}))
+            report["ok"] = all(report["checks"].values())
         except YetoError as error:
             report["error"] = str(error)
     if as_json:

@@ -8,6 +8,9 @@ from yeto.cli.options import InventoryOption, JobOption, SetOption
 from yeto.cli.output import JsonOption, duration, print_json, say, show, size, table
 from yeto.errors import YetoError
 
+_ALIKE = 0.1
+"""The estimate cannot tell times apart that are this close."""
+
 
 def plan(
     node_inventory: InventoryOption,
@@ -40,14 +43,39 @@ def _terms(terms: dict[str, float]) -> str:
     return ", ".join(f"{name} {value:g}" for name, value in terms.items() if value)
 
 
+def _stage_lines(report: dict[str, Any]) -> list[str]:
+    if not report["stage_layers"]:
+        return []
+    layers = ", ".join(map(str, report["stage_layers"]))
+    return [f"{report['pipeline_parallel']} stages of {layers} layers, idle for {report['idle_share']:.0%} of a step"]
+
+
+def _backend_lines(report: dict[str, Any]) -> list[str]:
+    own = report["backend"]
+    lines = []
+    for name, other in report["backends"].items():
+        if name == own:
+            continue
+        if not other["fits"]:
+            lines.append(f"With `trainer.backend: {name}` it would not fit.")
+            continue
+        verdict = f"{report['faster_backend']} should be faster"
+        if report["backends"][own]["fits"] and abs(other["step_s"] - report["step_s"]) <= _ALIKE * report["step_s"]:
+            verdict = "the two should be about as fast"
+        lines.append(f"With `trainer.backend: {name}` it would take about {duration(other['step_s'])}, so {verdict}.")
+    return lines
+
+
 def _step_lines(report: dict[str, Any]) -> list[str]:
     step = report["step"]
     parts = _terms({part: round(seconds, 1) for part, seconds in step["seconds"].items()})
+    overlap = ", of which gathering overlaps arithmetic" if report["backend"] == "fsdp" else ""
     lines = [
         f"A step of longest answers takes the trainer about {duration(report['step_s'])}, bound by {step['bound']}.",
-        f"Seconds, of which gathering overlaps arithmetic: {parts or 'under 0.1'}",
+        f"Seconds{overlap}: {parts or 'under 0.1'}",
         f"That takes {step['tflops']:g} TFLOPS a card, {step['link_gb_s']:g} GB/s between cards, and "
         f"{step['fabric_gbit_s']:g} Gbit/s from a node. The inventory can set each.",
+        *_backend_lines(report),
     ]
     balance = report["balance"]
     if balance:
@@ -61,6 +89,7 @@ def _step_lines(report: dict[str, Any]) -> list[str]:
             f"{rehearsal['operators']:,} operators, {rehearsal['flops'] / 1e12:,.1f} TFLOP, and "
             f"{size(rehearsal['collective_bytes'])} of collectives, of which "
             f"{size(rehearsal['inter_node_bytes'])} cross between nodes.",
+            f"Over its whole way, {size(rehearsal['inter_node_bytes_per_token'])} cross for each token trained.",
         ]
     return lines
 
@@ -101,6 +130,7 @@ def _text(report: dict[str, Any], model: str) -> str:
         f"{model}: {report['parameters']:,} parameters, {report['trained_parameters']:,} trained, "
         f"on {report['ranks']} ranks, in micro-batches of {report['micro_batch_tokens']:,} tokens",
         f"Expert parallelism {report['expert_parallel']}, sequence parallelism {report['sequence_parallel']}",
+        *_stage_lines(report),
         *report["notes"],
         "",
         table(("OFFLOAD", "CARD GiB", "HOST GiB", "FITS"), modes),

@@ -17,10 +17,13 @@ class RehearsalRequest(Part):
     """The fullest pass: each prompt's length, and its answers'."""
     own_code: str | None = None
     """The model's folder, if its code is trusted."""
+    stage: int = 0
+    passes: int = 1
+    """In one update."""
 
 
 class Rehearsal(Part):
-    """All but the memory are of one forward and backward pass on the first rank."""
+    """All but the memory are of one forward and backward pass on the first rank of the fullest stage."""
 
     peak_gib: float
     tokens: int
@@ -31,3 +34,6 @@ class Rehearsal(Part):
     """Each collective counts as its larger buffer."""
     inter_node_bytes: int
     """The part of those buffers that belongs to ranks on other nodes."""
+    inter_node_bytes_per_token: int = 0
+    """Through all stages, and with the token's share of what crosses once for each update."""
+    stage: int = 0

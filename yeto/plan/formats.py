@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from yeto.config.job import Format, Job, Lora
+from yeto.config.job import Format, Job, Lora, Trainer
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, quoted, suggestion
 from yeto.exchange.parameter_shapes import ParameterShapes, learns, lora_names
 from yeto.families import expert_count, family_of, has_experts, model_type, modes_off
 from yeto.families.attention import attention_sizes
+from yeto.families.megatron import megatron_obstacle
 from yeto.plan.vllm_features import has_fp8, lacks_cutlass_int8
 from yeto.quant.checkpoint import text_config
 from yeto.quant.source import refuse_if_quantized
@@ -59,18 +60,46 @@ def island_format(island: Island, config: dict[str, Any] | None) -> Format:
     return island.format or choices[0]
 
 
+def group_sizes(settings: Trainer) -> dict[str, int]:
+    """Each must divide the ranks. They are named as a message names them."""
+    sizes = {
+        "trainer.shard_ranks": settings.shard_ranks or 1,
+        "trainer.sequence_parallel": settings.sequence_parallel,
+        "trainer.expert_parallel": settings.expert_parallel or 1,
+    }
+    if settings.stages == 1:
+        return sizes
+    stages = "trainer.pipeline_parallel" if settings.pipeline_parallel else "the length of trainer.stage_layers"
+    return {stages: settings.stages} | {
+        f"{key} times the stages": size * settings.stages for key, size in sizes.items()
+    }
+
+
+def _megatron_problem(settings: Trainer, config: dict[str, Any]) -> str | None:
+    if settings.backend != "megatron" or not config:
+        return None
+    obstacle = megatron_obstacle(config)
+    if obstacle:
+        return f"the back end `megatron` {obstacle}. Use `trainer.backend: fsdp`."
+    layers = config["num_hidden_layers"]
+    if settings.stage_layers and sum(settings.stage_layers) != layers:
+        return f"trainer.stage_layers add up to {sum(settings.stage_layers)}, and it has {layers} layers. Correct them."
+    if settings.stages > layers:
+        return f"trainer.pipeline_parallel is {settings.stages}, and it has only {layers} layers. Lower that."
+    return None
+
+
 def _parallelism_problem(job: Job, config: dict[str, Any], trainer: Island) -> str | None:
     settings = job.trainer
     text = text_config(config)
     ranks = sum(len(member.cards) for member in trainer.working)
-    for key in ("shard_ranks", "sequence_parallel", "expert_parallel"):
-        size = getattr(settings, key) or 1
+    for key, size in group_sizes(settings).items():
         if ranks % size:
-            return f"trainer.{key} is {size}, which does not divide the trainer's {ranks} ranks. Change one of the two."
+            return f"{key} is {size}, which does not divide the trainer's {ranks} ranks. Change one of the two."
         for spare in (member for member in trainer.members if member.node.spare):
             if any((len(spare.cards) - len(member.cards)) % size for member in trainer.working):
                 return (
-                    f"trainer.{key} is {size}, which would not divide the ranks once the spare {spare.node.name} "
+                    f"{key} is {size}, which would not divide the ranks once the spare {spare.node.name} "
                     "takes over. Give it as many cards as the other trainer nodes."
                 )
     if settings.sequence_parallel > 1 and "shared_prompts" in modes_off(config):
@@ -103,7 +132,11 @@ def _parallelism_problem(job: Job, config: dict[str, Any], trainer: Island) -> s
 
 def require_trainable(job: Job, config: dict[str, Any], inventory: Inventory) -> None:
     require_decoder(job, config)
-    problem = _parallelism_problem(job, config, inventory.trainer) or _missing_ability(job, config)
+    problem = (
+        _megatron_problem(job.trainer, config)
+        or _parallelism_problem(job, config, inventory.trainer)
+        or _missing_ability(job, config)
+    )
     if problem:
         raise BadInput(f"{job.model}: {problem}")
 

@@ -9,6 +9,7 @@ from yeto.config.nodes import Island
 from yeto.families import expert_count, modes_off
 from yeto.families.attention import attention_sizes
 from yeto.plan.memory import TrainerModel
+from yeto.plan.pipeline import PipelineModel
 
 _MOST_SEQUENCE_RANKS = 64
 
@@ -43,15 +44,37 @@ def expert_sizes(config: dict[str, Any], job: Job, ranks: int) -> list[int]:
     return _divisors(math.gcd(expert_count(config) or 1, ranks, job.trainer.shard_ranks or 0))
 
 
+def _fixed_group(model: TrainerModel) -> int:
+    """What the sizes that the job sets demand that a stage's ranks are a multiple of."""
+    keys = {"shard_ranks", "sequence_parallel", "expert_parallel"} - model.open_keys
+    return math.lcm(*(getattr(model.job.trainer, key) or 1 for key in keys))
+
+
+def fixed_multiple(model: TrainerModel) -> int:
+    """The same, of all ranks."""
+    return _fixed_group(model) * (1 if "pipeline_parallel" in model.open_keys else model.job.trainer.stages)
+
+
+def _stagings(model: TrainerModel, divisor: int) -> list[TrainerModel]:
+    if not isinstance(model, PipelineModel):
+        return [model]
+    if "pipeline_parallel" not in model.open_keys:
+        return [model.in_stages(model.job.trainer.stages)]
+    room = divisor // math.gcd(divisor, _fixed_group(model))
+    return [model.in_stages(stages) for stages in _divisors(room) if stages <= model.most_stages]
+
+
 def layouts(model: TrainerModel, divisor: int) -> Iterator[TrainerModel]:
     """The model with each choice of the parallel sizes that its job leaves open. They all divide `divisor`."""
-    settings = model.job.trainer
-    sequences = [settings.sequence_parallel]
-    if "sequence_parallel" in model.open_keys:
-        sequences = sequence_sizes(model.config, divisor)
-    experts = [settings.expert_parallel or 1]
-    if "expert_parallel" in model.open_keys:
-        experts = expert_sizes(model.config, model.job, divisor)
-    for sequence_ranks in sequences:
-        for expert_ranks in experts:
-            yield model.with_settings(sequence_parallel=sequence_ranks, expert_parallel=expert_ranks)
+    for staged in _stagings(model, divisor):
+        settings = staged.job.trainer
+        in_a_stage = divisor // math.gcd(divisor, settings.stages)
+        sequences = [settings.sequence_parallel]
+        if "sequence_parallel" in model.open_keys:
+            sequences = sequence_sizes(model.config, in_a_stage)
+        experts = [settings.expert_parallel or 1]
+        if "expert_parallel" in model.open_keys:
+            experts = expert_sizes(model.config, model.job, in_a_stage)
+        for sequence_ranks in sequences:
+            for expert_ranks in experts:
+                yield staged.with_settings(sequence_parallel=sequence_ranks, expert_parallel=expert_ranks)

@@ -15,6 +15,7 @@ from yeto.plan.shard_sizes import ShardSizes, shard_sizes
 from yeto.quant.checkpoint import text_config
 
 ValueT = TypeVar("ValueT")
+ModelT = TypeVar("ModelT", bound="TrainerModel")
 OFFLOADS: tuple[Offload, ...] = ("none", "optimizer", "full")
 _CARD_RUNTIME = 3 << 30
 """The driver's context, collectives' buffers and the allocator's slack. An idle Ascend card already uses that."""
@@ -91,6 +92,10 @@ class TrainerModel:
         )
 
     @property
+    def offloads(self) -> tuple[Offload, ...]:
+        return OFFLOADS
+
+    @property
     def trained(self) -> set[str]:
         layers = text_config(self.config)["num_hidden_layers"]
         shapes = self.parameter_shapes.shapes
@@ -116,7 +121,7 @@ class TrainerModel:
         value: ValueT = self._memo[key]
         return value
 
-    def with_settings(self, **changes: Any) -> "TrainerModel":
+    def with_settings(self: ModelT, **changes: Any) -> ModelT:
         return replace(self, job=self.job.model_copy(update={"trainer": self.job.trainer.model_copy(update=changes)}))
 
     def shards(self, ranks: int) -> int:
@@ -142,13 +147,16 @@ class TrainerModel:
     def _snapshot_bytes(self, format: Format) -> int:
         return self.remember((format,), lambda: release_bytes(self.parameter_shapes, self.config, format, self.trained))
 
+    def _optimizer_bytes(self, sizes: ShardSizes) -> int:
+        return 16 * sizes.factors + 2 * sizes.learning if self.job.lora else 16 * sizes.learning
+
     def estimate(self, ranks: int, offload: Offload) -> Estimate:
         sizes = self.sizes(ranks)
         width = self.value_bytes
         model_copies = 2 if self.job.algorithm.needs_reference else 1
         device = {
             "weights": width * sizes.held,
-            "masters and optimizer": 16 * sizes.factors + 2 * sizes.learning if self.job.lora else 16 * sizes.learning,
+            "masters and optimizer": self._optimizer_bytes(sizes),
             "reference model": width * sizes.held * (model_copies - 1),
             "replicated weights": (4 * sizes.routers + width * sizes.frozen_vision) * model_copies + 4 * sizes.routers,
         }
@@ -166,13 +174,18 @@ class TrainerModel:
             one_gradient = {"gradients": 2 * width * sizes.largest_shard}
             phases = [phase | {"gathered layers": 0} | one_gradient for phase in phases]
         peak = max(phases, key=lambda phase: sum(phase.values()))
-        device |= peak
+        return self._with_host(device, peak, offload, sizes.learning, ranks)
 
+    def _with_host(
+        self, resident: dict[str, int], peak: dict[str, int], offload: Offload, learning: int, publishers: int
+    ) -> Estimate:
+        """Adds the host's own terms, and moves to it what is offloaded. The rank has one part in `publishers`."""
+        device = resident | peak
         snapshots = 2 * sum(map(self._snapshot_bytes, self.formats))
         if "bf16" not in self.formats:
             snapshots += self._snapshot_bytes("bf16")
-        host = {"process": _PROCESS, "snapshots and parents": snapshots // ranks}
-        host |= {name: device.pop(name, width * sizes.learning) for name in _ON_HOST[offload]}
+        host = {"process": _PROCESS, "snapshots and parents": snapshots // publishers}
+        host |= {name: device.pop(name, self.value_bytes * learning) for name in _ON_HOST[offload]}
         if self.on_cpu:
             host["allocator's slack"] = int(_HEAP_SLACK * (sum(peak.values()) + host["snapshots and parents"]))
             host["process"] += _EXPERT_KERNELS * has_experts(self.config)

@@ -10,9 +10,11 @@ from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import Island
 from yeto.exchange.parameter_shapes import ParameterShapes
 from yeto.families import trains_packed
-from yeto.plan.layouts import layouts, ranks_on, steady_divisor
+from yeto.plan.formats import group_sizes
+from yeto.plan.layouts import fixed_multiple, layouts, ranks_on, steady_divisor
 from yeto.plan.memory import OFFLOADS, Estimate, TrainerModel
-from yeto.plan.passes import longest_sequence
+from yeto.plan.passes import answers_of_a_replica, longest_sequence
+from yeto.plan.pipeline import PipelineModel
 from yeto.plan.step_time import Speeds, step_time
 
 _MOST_NODES = 4096
@@ -23,6 +25,9 @@ _COMFORTABLE = 0.88
 _CLOSE = 1.1
 _LARGEST_MICRO_BATCH = 32_768
 """Beyond this, a pass's fixed costs are too small to matter."""
+_PASSES_A_STAGE = 8
+_SMALLEST_STAGED_BATCH = 4096
+"""A pipeline idles unless it has many more passes than stages, and a card does on fewer tokens than this."""
 
 
 @dataclass(frozen=True)
@@ -35,16 +40,12 @@ class Fit:
 
 
 def divides_ranks(job: Job, ranks: int) -> bool:
-    settings = job.trainer
-    return all(
-        ranks % (size or 1) == 0
-        for size in (settings.shard_ranks, settings.sequence_parallel, settings.expert_parallel)
-    )
+    return all(ranks % size == 0 for size in group_sizes(job.trainer).values())
 
 
 def _smallest_settings(model: TrainerModel, divisor: int) -> Iterator[TrainerModel]:
     """Each layout and offload mode that the job leaves open, with a micro-batch of one longest sequence."""
-    offloads = OFFLOADS if "offload" in model.open_keys else [model.job.trainer.offload]
+    offloads = model.offloads if "offload" in model.open_keys else [model.job.trainer.offload]
     for layout in layouts(model, divisor):
         changes = {}
         if "micro_batch_tokens" in model.open_keys:
@@ -65,9 +66,10 @@ def _largest_micro_batch(model: TrainerModel, island: Island, nodes: int) -> Tra
         return model
     job = model.job
     settings = job.trainer
-    answers = -(-job.rollout.prompts_per_step // settings.mini_batches) * job.rollout.answers_per_prompt
-    own_answers = -(-answers * settings.sequence_parallel // ranks_on(island, nodes))
+    own_answers = answers_of_a_replica(job, ranks_on(island, nodes))
     own_tokens = -(-own_answers * longest_sequence(job) // settings.sequence_parallel)
+    if settings.stages > 1:
+        own_tokens = min(own_tokens, max(_SMALLEST_STAGED_BATCH, own_tokens // (_PASSES_A_STAGE * settings.stages)))
     sizes = [
         settings.micro_batch_tokens,
         *range(settings.micro_batch_tokens // 256 * 256 + 256, min(own_tokens + 255, _LARGEST_MICRO_BATCH) + 1, 256),
@@ -124,7 +126,7 @@ def least_offload(model: TrainerModel, island: Island, nodes: int) -> Fit:
     """The first offload mode that fits. If none does, the last."""
     if model.job.trainer.offload != "auto":
         return fit(model, island, model.job.trainer.offload, nodes)
-    for mode in OFFLOADS:
+    for mode in model.offloads:
         result = fit(model, island, mode, nodes)
         if result.fits or model.on_cpu:  # a processor has nowhere to offload to
             break
@@ -147,13 +149,20 @@ def fitted_model(
         open_keys.add("expert_parallel")
     if settings.offload == "auto":
         open_keys.add("offload")
+    kind = TrainerModel
+    if settings.backend == "megatron":
+        kind = PipelineModel
+        if not settings.stage_layers:
+            open_keys |= {"stage_layers"} if settings.pipeline_parallel else {"stage_layers", "pipeline_parallel"}
     model = replace(
-        TrainerModel.of(island, parameter_shapes, config, job, formats),
+        kind.of(island, parameter_shapes, config, job, formats),
         open_keys=frozenset(open_keys),
         teacher=teacher,
         sleeping_engine=sleeping_engine,
     )
     if model.on_cpu:
+        if isinstance(model, PipelineModel):
+            model = model.in_stages(settings.stages)
         return _halved_to_fit(model.with_settings(expert_parallel=settings.expert_parallel or 1), island)
     return _quickest_on_cards(model, island)
 
@@ -165,17 +174,19 @@ def _fits_somehow(model: TrainerModel, island: Island, nodes: int) -> bool:
 
 def nodes_needed(model: TrainerModel, island: Island) -> int | None:
     """None if no number will do, as when one rank's part of a sequence is too much for a card."""
-    if not _fits_somehow(model, island, _MOST_NODES):
-        return None
+    multiple = fixed_multiple(model)
+    unit = multiple // math.gcd(multiple, *(len(member.cards) for member in island.working))
     too_few = 0
-    enough = _MOST_NODES
+    enough = max(1, _MOST_NODES // unit)
+    if not _fits_somehow(model, island, enough * unit):
+        return None
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
-        if _fits_somehow(model, island, middle):
+        if _fits_somehow(model, island, middle * unit):
             enough = middle
         else:
             too_few = middle
-    return enough
+    return enough * unit
 
 
 def shortfall(model: TrainerModel, island: Island, found: Fit) -> str:

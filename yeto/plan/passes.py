@@ -41,3 +41,14 @@ def whole_answers_in_a_pass(job: Job, packed: bool) -> int:
     group = rollout.max_prompt_tokens + rollout.answers_per_prompt * rollout.max_new_tokens
     groups, room = divmod(row_tokens(job, packed), group)
     return groups * rollout.answers_per_prompt + max(0, room - rollout.max_prompt_tokens) // rollout.max_new_tokens
+
+
+def answers_of_a_replica(job: Job, ranks: int) -> int:
+    """In one mini-batch. A replica is the ranks that share a micro-batch, in all stages."""
+    settings = job.trainer
+    answers = -(-job.rollout.prompts_per_step // settings.mini_batches) * job.rollout.answers_per_prompt
+    return -(-answers // max(1, ranks // (settings.sequence_parallel * settings.stages)))
+
+
+def passes_in_an_update(job: Job, ranks: int, packed: bool) -> int:
+    return -(-answers_of_a_replica(job, ranks) // whole_answers_in_a_pass(job, packed))

@@ -1,5 +1,6 @@
 """Has another process rehearse the planned step, since that needs torch and changes it for good."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -11,10 +12,13 @@ from yeto.exchange.rehearsals import Rehearsal, RehearsalRequest
 from yeto.families import trains_packed
 from yeto.plan.inputs import model_folder
 from yeto.plan.memory import TrainerModel
-from yeto.plan.passes import fullest_pass
+from yeto.plan.passes import fullest_pass, passes_in_an_update
+from yeto.plan.pipeline import PipelineModel
 
 
 def rehearse(model: TrainerModel, offload: Offload, grid: Format | None, ranks: int, ranks_per_node: int) -> Rehearsal:
+    if isinstance(model, PipelineModel) and not importlib.util.find_spec("megatron"):
+        raise YetoError("Rehearsing the Megatron back end needs it on this machine. Install yeto's `megatron` extra.")
     recomputes = model.job.trainer.recomputes(model.on_cpu)
     job = model.with_settings(offload=offload, activation_checkpointing=recomputes).job
     # An answer's last token is predicted and never fed in, so one more makes the row as full as the plan's.
@@ -30,6 +34,8 @@ def rehearse(model: TrainerModel, offload: Offload, grid: Format | None, ranks: 
         ranks_per_node=ranks_per_node,
         trees=trees,
         own_code=str(model_folder(job.model)) if job.trust_remote_code else None,
+        stage=model.fullest_stage(ranks, offload) if isinstance(model, PipelineModel) else 0,
+        passes=passes_in_an_update(job, ranks, trains_packed(model.config)),
     )
     result = subprocess.run(
         [sys.executable, "-m", "yeto.trainer.rehearsal"],

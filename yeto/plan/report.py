@@ -9,6 +9,7 @@ from yeto.config.job_file import job_warnings
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, YetoError
 from yeto.plan import rehearsing
+from yeto.plan.backends import compare_backends
 from yeto.plan.balance import balance
 from yeto.plan.colocation import sleeping_engine_bytes
 from yeto.plan.commands import NodeFacts
@@ -16,7 +17,7 @@ from yeto.plan.disk import checkpoint_writers
 from yeto.plan.engines import context_length
 from yeto.plan.formats import require_decoder, require_lora_targets, require_trainable
 from yeto.plan.inputs import model_folder
-from yeto.plan.memory import OFFLOADS, TrainerModel, release_bytes
+from yeto.plan.memory import TrainerModel, release_bytes
 from yeto.plan.memory_fit import fit, fitted_model, least_offload, nodes_needed, shortfall
 from yeto.plan.placement import formats_of, plan_islands
 from yeto.plan.proving import proof_notes, prove_model, proven_config
@@ -113,7 +114,7 @@ def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = F
     nodes = len(trainer.working)
     ranks = sum(len(member.cards) for member in trainer.working)
     chosen = least_offload(model, trainer, nodes)
-    modes = [fit(model, trainer, mode, nodes) for mode in OFFLOADS]
+    modes = [fit(model, trainer, mode, nodes) for mode in model.offloads]
     samplers = [
         _sampler(island, spec.format, model)
         for island, spec in zip(inventory.islands, islands, strict=True)
@@ -141,6 +142,11 @@ def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = F
         "micro_batch_tokens": settings.micro_batch_tokens,
         "sequence_parallel": settings.sequence_parallel,
         "expert_parallel": settings.expert_parallel,
+        "backend": settings.backend,
+        "pipeline_parallel": settings.stages,
+        "stage_layers": list(settings.stage_layers),
+        "idle_share": round(step.idle_share, 3),
+        **compare_backends(job, model, trainer, teacher.config if teacher else None),
         "step_s": round(step.seconds, 3),
         "step": {
             "bound": step.bound,

@@ -33,6 +33,8 @@ class ShardSizes:
     """How many layers of sparse attention choose their own tokens."""
     factors: int = 0
     """With LoRA, what is optimized in the place of `learning`."""
+    learning_experts: int = 0
+    """The routed experts' part of `gathered_learning`."""
 
     @property
     def layers(self) -> list[int]:
@@ -64,6 +66,7 @@ def shard_sizes(
         if ".experts." in name:
             gathered //= settings.expert_parallel or 1
             sizes.gathered_experts[unit] += gathered
+            sizes.learning_experts += gathered * is_learning
         sizes.gathered[unit] += gathered
         sizes.gathered_learning[unit] += gathered * is_learning
     return sizes

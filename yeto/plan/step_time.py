@@ -8,7 +8,8 @@ from yeto.families import config_number, trains_packed
 from yeto.families.attention import attention_sizes, layer_kinds
 from yeto.families.flops import ForwardFlops
 from yeto.plan.memory import TrainerModel
-from yeto.plan.passes import whole_answers_in_a_pass
+from yeto.plan.passes import answers_of_a_replica, passes_in_an_update, whole_answers_in_a_pass
+from yeto.plan.pipeline import PipelineModel
 
 _ACHIEVED = 0.5
 """The share of a card's peak that a whole layer is taken to reach."""
@@ -61,6 +62,14 @@ class Speeds:
         across = size_bytes * (1 - neighbours / ranks) * self.ranks_per_node / self.fabric
         return max(within, across)
 
+    def handover_s(self, size_bytes: float, stage_ranks: int, stages: int) -> float:
+        """From each rank of a stage to its peer in the next."""
+        if stages == 1:
+            return 0
+        if stage_ranks * stages <= self.ranks_per_node:
+            return size_bytes / self.link
+        return size_bytes * min(stage_ranks, self.ranks_per_node) / self.fabric
+
 
 @dataclass(frozen=True)
 class StepTime:
@@ -70,12 +79,17 @@ class StepTime:
 
     @property
     def seconds(self) -> float:
-        shorter = min(self.parts["arithmetic"], self.parts["gathering weights"])
+        shorter = min(self.parts["arithmetic"], self.parts.get("gathering weights", 0))
         return sum(self.parts.values()) - (1 - _EXPOSED) * shorter
 
     @property
     def bound(self) -> str:
         return max(self.parts, key=self.parts.__getitem__)
+
+    @property
+    def idle_share(self) -> float:
+        """Of the step, in which a typical stage waits for the others."""
+        return self.parts.get("idle stages", 0) / self.seconds
 
 
 def _gathering(model: TrainerModel, ranks: int, speeds: Speeds) -> tuple[float, float]:
@@ -103,6 +117,36 @@ def _ulysses_values(model: TrainerModel) -> int:
     return sum(by_kind.get(kind, dense) for kind in layer_kinds(model.config))
 
 
+def _in_stages(
+    whole: StepTime, state_bytes: float, model: PipelineModel, ranks: int, offload: Offload, speeds: Speeds
+) -> StepTime:
+    """`whole` is of one rank's tokens through all layers, and `state_bytes` are what they take to the next stage."""
+    settings = model.job.trainer
+    stages = settings.stages
+    shards = model.shards(ranks)
+    parts = {part: seconds / stages for part, seconds in whole.parts.items()}
+    parts["between stages"] = speeds.handover_s(state_bytes, shards, stages)
+
+    # Every stage keeps the slowest one's pace, and each update must fill the pipeline and drain it.
+    *earlier, last = model.stage_layers
+    loads = [*earlier, last + model.head_in_layers]
+    passes = passes_in_an_update(model.job, ranks, packed=True)
+    stretch = max(loads) / (sum(loads) / stages) * (passes + stages - 1) / passes
+    parts["idle stages"] = sum(parts.values()) * (stretch - 1)
+
+    sizes = max(model.stage_sizes(ranks), key=lambda sizes: sizes.learning)
+    expert_ranks = settings.expert_parallel or 1
+    reduced = 4 if settings.reduce_dtype == "fp32" else model.value_bytes
+    element_bytes = settings.mini_batches * (reduced + model.value_bytes)  # a gradient out, and its weight back
+    others = sizes.gathered_learning.total() - sizes.learning_experts
+    parts["adding up gradients"] = speeds.gather_s(element_bytes * others, shards) + speeds.gather_s(
+        element_bytes * sizes.learning_experts, max(1, shards // expert_ranks), stride=expert_ranks
+    )
+    updates = settings.mini_batches * sizes.learning * (offload != "none" and not model.on_cpu)
+    parts["offloading"] = 8 * updates / _HOST_LINK + updates / _HOST_ADAM
+    return StepTime(parts, whole.collective_bytes / stages + element_bytes * sizes.gathered_learning.total())
+
+
 def step_time(model: TrainerModel, ranks: int, offload: Offload, speeds: Speeds) -> StepTime:
     """Of the busiest rank, for which all the others wait."""
     job = model.job
@@ -111,8 +155,7 @@ def step_time(model: TrainerModel, ranks: int, offload: Offload, speeds: Speeds)
     sizes = model.sizes(ranks)
     sequence_ranks = settings.sequence_parallel
 
-    answers = -(-rollout.prompts_per_step // settings.mini_batches) * rollout.answers_per_prompt
-    own_answers = -(-answers // max(1, ranks // sequence_ranks))
+    own_answers = answers_of_a_replica(job, ranks)
     per_pass = whole_answers_in_a_pass(job, trains_packed(model.config))
     passes = -(-own_answers // per_pass) * settings.mini_batches
     branches = min(rollout.answers_per_prompt, per_pass, own_answers)
@@ -132,6 +175,15 @@ def step_time(model: TrainerModel, ranks: int, offload: Offload, speeds: Speeds)
     routed_values *= config_number(model.config, "num_experts_per_tok")
     routed_bytes = exchanged_bytes * routed_values if expert_ranks > 1 else 0
     ulysses_bytes = exchanged_bytes * _ulysses_values(model) if sequence_ranks > 1 else 0
+    arithmetic_s = own_trees * flops / (_ACHIEVED * speeds.flops)
+    exchanges = {
+        "sending tokens to experts": speeds.all_to_all_s(routed_bytes, expert_ranks),
+        "sequence parallelism": speeds.all_to_all_s(ulysses_bytes, sequence_ranks),
+    }
+    if isinstance(model, PipelineModel):
+        state_bytes = model.value_bytes * own_tokens * config_number(model.config, "hidden_size") * (forwards + 1)
+        whole = StepTime({"arithmetic": arithmetic_s, **exchanges}, routed_bytes + ulysses_bytes)
+        return _in_stages(whole, state_bytes, model, ranks, offload, speeds)
     gathering_s, gathered_bytes = _gathering(model, ranks, speeds)
 
     offloading_s = 0.0
@@ -140,10 +192,9 @@ def step_time(model: TrainerModel, ranks: int, offload: Offload, speeds: Speeds)
         updates = settings.mini_batches * sizes.learning
         offloading_s = (moved + 4 * updates) / _HOST_LINK + updates / _HOST_ADAM
     parts = {
-        "arithmetic": own_trees * flops / (_ACHIEVED * speeds.flops),
+        "arithmetic": arithmetic_s,
         "gathering weights": passes * gathering_s,
-        "sending tokens to experts": speeds.all_to_all_s(routed_bytes, expert_ranks),
-        "sequence parallelism": speeds.all_to_all_s(ulysses_bytes, sequence_ranks),
+        **exchanges,
         "offloading": offloading_s,
     }
     return StepTime(parts, passes * gathered_bytes + routed_bytes + ulysses_bytes)

@@ -72,7 +72,7 @@ def _write_model(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def write_tiny_job(folder: Path, samplers: int) -> Path:
+def write_tiny_job(folder: Path, samplers: int, trainer: dict[str, object] | None = None) -> Path:
     """Returns the job file. Every sampler gets prompts in every step, and must take every release."""
     _write_model(folder / "model")
     (folder / "reward.py").write_text(_REWARD)
@@ -82,6 +82,7 @@ def write_tiny_job(folder: Path, samplers: int) -> Path:
     job = {"model": "model", "data": "rows.jsonl", "reward": "reward.py:score", "steps": 3, "optimizer": {"lr": 1e-3}}
     rollout = {"prompts_per_step": 4 * samplers, "answers_per_prompt": 4, "max_new_tokens": 16, "staleness": 0}
     others = {
+        "trainer": trainer or {},
         "checkpoint": {"every": 2},
         "faults": {"max_restarts": 0},
         "validation": {"hold_out": samplers, "every": 1, "bf16": False},

@@ -145,30 +145,52 @@ async def all_reduce(pool: PoolState) -> None:
     await _on_each_island(pool, _all_reduce)
 
 
-async def _all_reduce(pool: PoolState, island: Island) -> None:
+async def _run_on_all_ranks(
+    pool: PoolState, island: Island, what: str, program: Callable[[NodeReport], list[str]], seconds: int
+) -> str:
+    """Returns what all nodes printed."""
     facts = pool.facts
     members = {member.node.name: member for member in island.members}
+    outputs = []
 
     async def take_part(report: NodeReport, remote: Remote) -> None:
         member = members[report.node.name]
-        argv = torchrun(
-            island, member, facts[_nodes(island)[0]], "yeto.modeling.allreduce", island.family, with_spares=True
-        )
+        argv = torchrun(island, member, facts[_nodes(island)[0]], *program(report), with_spares=True)
         command = ["check" if argument == "{incarnation}" else argument for argument in argv]
         arguments = {
             "commands": [command],
-            "seconds": _ALL_REDUCE_S,
+            "seconds": seconds,
             "env": environment(island, member, facts[report.node.name]),
         }
-        [result] = await remote.call("run", arguments, seconds=_ALL_REDUCE_S + 60)
+        [result] = await remote.call("run", arguments, seconds=seconds + 60)
         if result["status"] != 0:
             own_words = re.split(r"\n[WE]\d{4} .*torch/distributed/elastic", result["output"])[0]
-            raise YetoError(f"The all-reduce of {island.name} failed:\n{last_lines(own_words, 6)}")
-        rate_line = re.search(r'^\{"all_reduce_gb_per_s.*', result["output"], re.MULTILINE)
-        if rate_line:
-            pool.bandwidths[island.name] = json.loads(rate_line[0])["all_reduce_gb_per_s"]
+            raise YetoError(f"{what} of {island.name} failed:\n{last_lines(own_words, 6)}")
+        outputs.append(result["output"])
 
     await pool.on_each(take_part, members)
+    return "\n".join(outputs)
+
+
+async def _all_reduce(pool: PoolState, island: Island) -> None:
+    program = ["yeto.modeling.allreduce", island.family]
+    output = await _run_on_all_ranks(pool, island, "The all-reduce", lambda _: program, _ALL_REDUCE_S)
+    rate_line = re.search(r'^\{"all_reduce_gb_per_s.*', output, re.MULTILINE)
+    if rate_line:
+        pool.bandwidths[island.name] = json.loads(rate_line[0])["all_reduce_gb_per_s"]
+
+
+async def compare_megatron(pool: PoolState) -> None:
+    """With transformers, on all of the trainer's cards."""
+    trainer = pool.inventory.trainer
+
+    def program(report: NodeReport) -> list[str]:
+        return ["yeto.proof.megatron", trainer.family, *filter(None, [report.trainer_packages])]
+
+    output = await _run_on_all_ranks(pool, trainer, "The Megatron back end", program, _KERNELS_S)
+    line = re.search(r'^\{"megatron".*', output, re.MULTILINE)
+    if line:
+        pool.megatron_comparisons = json.loads(line[0])["megatron"]
 
 
 async def try_kernels(pool: PoolState) -> None:

@@ -166,6 +166,8 @@ class Launcher:
         await preflight.check_all(self.inputs, may_be_busy=set() if before.end else set(before.agents))
         if self.tries_kernels and preflight.passed:
             await island_checks.try_kernels(preflight)
+            if self.inputs.job.trainer.backend == "megatron" and preflight.passed:
+                await island_checks.compare_megatron(preflight)
         self.show(preflight)
         preflight.require_passed()
         require_trainable(self.inputs.job, self.inputs.config or {}, self.inventory)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 from yeto.config.nodes import Inventory
 from yeto.errors import YetoError, some
@@ -18,6 +19,8 @@ class PoolState:
         self.reports = {node.name: NodeReport(node) for node in inventory.nodes}
         self.bandwidths: dict[str, float] = {}
         """Of each island's all-reduce, in GB/s."""
+        self.megatron_comparisons: dict[str, dict[str, Any]] = {}
+        """With transformers, by the model's type, if they have been made."""
 
     @property
     def passed(self) -> bool:

@@ -27,6 +27,7 @@ from yeto.pool import island_checks, known_versions
 from yeto.pool.access import Access, address_for, node_access
 from yeto.pool.bundles import Bundle, own_code
 from yeto.pool.checks import MIN_FREE_GIB, NodeReport, check_island, check_node, disk_problems, executables
+from yeto.pool.megatron_versions import check_megatron
 from yeto.pool.own_transformers import reason_to_ship, shipped_version, transformers_bundle
 from yeto.pool.pool_state import PoolState
 from yeto.pool.probing import inspect_node
@@ -129,6 +130,9 @@ class Preflight(PoolState):
 
     async def check_all(self, inputs: Inputs | None, *, may_be_busy: Set[str] = frozenset()) -> None:
         await self.inspect(may_be_busy=may_be_busy)
+        if inputs and inputs.trains and inputs.job.trainer.backend == "megatron":
+            trainers = [self.reports[member.node.name] for member in self.inventory.trainer.members]
+            check_megatron([report for report in trainers if report.info])
         try:
             await self.deploy(inputs)
             await self.check_readiness(inputs)

@@ -59,13 +59,13 @@ def _fused_attention(
     return output
 
 
-def start_fake_island(ranks: int) -> torch.device:
-    """Make this process the first of so many ranks. It cannot be undone."""
+def start_fake_island(ranks: int, rank: int = 0) -> torch.device:
+    """Make this process one of so many ranks. It cannot be undone."""
     _setup_privateuseone_for_python_backend(DEVICE_TYPE, _Backend())
     # fully_shard makes an empty placeholder on the device, before there are fake tensors.
     torch.library.impl("aten::empty.memory_format", "PrivateUse1", lambda size, **_: torch.empty(size, device="meta"))
     torch.library.impl("aten::scaled_dot_product_attention", "AutogradPrivateUse1", _fused_attention)
     torch._C._set_only_lift_cpu_tensors(True)  # or torch.tensor would allocate on the device before it is faked
     dist.Backend.register_backend("fake", dist.Backend._plugins["FAKE"].creator_fn, True, ["cpu", DEVICE_TYPE])
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     return torch.device(DEVICE_TYPE, 0)

@@ -1,7 +1,9 @@
 """Counts what would reach the card: live bytes, operators, arithmetic and traffic."""
 
+import contextlib
 import weakref
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -26,6 +28,8 @@ class Meter(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.peak_bytes = 0
         self.counts = Counter[str]()
+        self.parts: dict[str, Counter[str]] = {}
+        """The counts of the last time that each named part of the step ran."""
         self._ranks_per_node = ranks_per_node
         self._live_bytes = 0
         self._sizes: dict[int, int] = {}
@@ -62,7 +66,23 @@ class Meter(TorchDispatchMode):
         ranks = dist.get_process_group_ranks(dist.ProcessGroup.unbox(boxed))
         if len(ranks) > 1:
             self.counts["collective_bytes"] += size
-            self.counts["inter_node_bytes"] += size * sum(rank >= self._ranks_per_node for rank in ranks) // len(ranks)
+            own_node = dist.get_rank() // self._ranks_per_node
+            elsewhere = sum(rank // self._ranks_per_node != own_node for rank in ranks)
+            self.counts["inter_node_bytes"] += size * elsewhere // len(ranks)
+
+    def count_handover(self, states: torch.Tensor, stage_size: int) -> None:
+        """To the next stage or the one before. Of stages smaller than a node, only some end at a node's edge."""
+        self.counts["collective_bytes"] += states.nbytes
+        if dist.get_world_size() > self._ranks_per_node:
+            self.counts["inter_node_bytes"] += (
+                states.nbytes * min(stage_size, self._ranks_per_node) // self._ranks_per_node
+            )
+
+    @contextlib.contextmanager
+    def counting(self, part: str) -> Iterator[None]:
+        before = self.counts.copy()
+        yield
+        self.parts[part] = self.counts - before
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         if DTensor in types:

@@ -1,7 +1,6 @@
 """The trainer's own models, with a stand-in wherever they would read a value: from a file, or from a tensor."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -23,7 +22,7 @@ from yeto.trainer.backends.fsdp2.expert_parallel import ExpertDispatch
 from yeto.trainer.backends.fsdp2.model import ShardedModel
 from yeto.trainer.backends.fsdp2.policy import Policy
 from yeto.trainer.backends.fsdp2.vision import FEATURES, GRID
-from yeto.trainer.backends.shards import Grid
+from yeto.trainer.backends.shards import Grid, ShardedWeights
 from yeto.trainer.packing import MicroBatch
 from yeto.trainer.rehearsal.meter import Meter
 
@@ -39,7 +38,8 @@ class _NoWeights(Binding):
         pass
 
 
-class RehearsedModel(ShardedModel):
+class RehearsedWeights(ShardedWeights):
+    meter: ClassVar[Meter]
     enter_fake_mode: ClassVar[Callable[[], object]]
     """Called once the model is sharded. Meshes need real numbers, and cutting fake tensors would take minutes."""
 
@@ -48,16 +48,6 @@ class RehearsedModel(ShardedModel):
             model = build_empty(source.config, self.device.compute_dtype, packed=self.packed)
         stored: Any = SimpleNamespace(dtype="BF16", name="", stored=SimpleNamespace(name=""))
         return model, {name: _NoWeights([stored], []) for name, _ in model.named_parameters()}
-
-    def _allocate(self, settings: Trainer) -> None:
-        type(self).enter_fake_mode()
-        super()._allocate(settings)
-        for experts in expert_modules(self.model):
-            if hasattr(experts, "dispatch"):
-                experts.dispatch = _EvenDispatch(self.ranks.expert_group)
-        row_images: Any = self._scorer.row_images
-        if row_images:
-            row_images.prompt_positions = lambda prompt, images: np.arange(len(prompt))
 
     def grid_of_format(self, config: dict[str, Any], format: Format | None) -> Grid:
         if format is None or format == "bf16":
@@ -70,6 +60,18 @@ class RehearsedModel(ShardedModel):
                 grid[shard.name] = WEIGHT_BITS[format]
         return grid
 
+
+class RehearsedModel(RehearsedWeights, ShardedModel):
+    def _allocate(self, settings: Trainer) -> None:
+        type(self).enter_fake_mode()
+        super()._allocate(settings)
+        for experts in expert_modules(self.model):
+            if hasattr(experts, "dispatch"):
+                experts.dispatch = _EvenDispatch(self.ranks.expert_group)
+        row_images: Any = self._scorer.row_images
+        if row_images:
+            row_images.prompt_positions = lambda prompt, images: np.arange(len(prompt))
+
     def prepare_images(self, images: Inputs) -> Inputs:
         """A vision tower reads its images' sizes from a tensor, so only its output is rehearsed."""
         config = self.model.config
@@ -79,12 +81,8 @@ class RehearsedModel(ShardedModel):
 
 
 class RehearsedPolicy(RehearsedModel, Policy):
-    meter: Meter
-    pass_counts: Counter[str]
-
     def forward_backward(
         self, batches: Sequence[MicroBatch], temperature: float, loss: Callable[[int, TokenScores], torch.Tensor]
     ) -> None:
-        before = self.meter.counts.copy()
-        super().forward_backward(batches, temperature, loss)
-        self.pass_counts = self.meter.counts - before
+        with self.meter.counting("pass"):
+            super().forward_backward(batches, temperature, loss)

@@ -15,11 +15,13 @@ from yeto.modeling.devices import Device
 from yeto.modeling.images import Inputs
 from yeto.modeling.own_code import load_own_code
 from yeto.trainer.backends.fsdp2.vision import GRID
+from yeto.trainer.backends.megatron.cpu_shims import apply_shims
 from yeto.trainer.packing import Branch, FlatBatch, PackedGroup
 from yeto.trainer.ranks import Ranks
 from yeto.trainer.rehearsal.fake_device import start_fake_island
 from yeto.trainer.rehearsal.meter import Meter
-from yeto.trainer.rehearsal.models import RehearsedModel, RehearsedPolicy
+from yeto.trainer.rehearsal.models import RehearsedModel, RehearsedPolicy, RehearsedWeights
+from yeto.trainer.rehearsal.stages import RehearsedStage, RehearsedStagePolicy
 from yeto.trainer.rehearsal.vendor_calls import rehearsed_kernels
 from yeto.trainer.step import StepRunner
 from yeto.trainer.step_plan import MiniBatchPlan, StepPlan
@@ -44,13 +46,24 @@ def _step_plan(request: RehearsalRequest, image_token: int | None) -> StepPlan:
     return StepPlan([MiniBatchPlan([], [batch], len(batch.targets), len(batch.islands))], [])
 
 
+def _stages_like_this_one(request: RehearsalRequest) -> float:
+    """By which its traffic is multiplied. If it has fewer layers than the others, the whole way has more."""
+    sizes = request.job.trainer.stage_layers
+    return max(len(sizes), sum(sizes) / sizes[request.stage]) if sizes else 1
+
+
 def rehearse(request: RehearsalRequest) -> Rehearsal:
     job = request.job
     config = request.config
     if request.own_code:
         load_own_code(Path(request.own_code))
     meter = Meter(request.ranks_per_node)
-    ranks = Ranks(Device(start_fake_island(request.ranks), torch.bfloat16, rehearsed_kernels(meter)), job.trainer)
+    place = start_fake_island(request.ranks, request.stage * request.ranks // job.trainer.stages)
+    ranks = Ranks(Device(place, torch.bfloat16, rehearsed_kernels(meter)), job.trainer)
+    is_pipelined = job.trainer.backend == "megatron"
+    if is_pipelined:
+        apply_shims(place)
+        RehearsedStage.in_flight = min(ranks.stages - ranks.stage, request.passes)
     source: Any = SimpleNamespace(config=config)
     image_token = config.get("image_token_id") if "vision_config" in config and trains_packed(config) else None
     plan = _step_plan(request, image_token)
@@ -65,27 +78,33 @@ def rehearse(request: RehearsalRequest) -> Rehearsal:
             modes.enter_context(fake_mode)
             modes.enter_context(meter)
 
-        RehearsedModel.enter_fake_mode = enter_fake_mode
+        RehearsedWeights.enter_fake_mode = enter_fake_mode
+        RehearsedWeights.meter = meter
         reference = None
         if job.algorithm.needs_reference:
-            reference = RehearsedModel(source, job, ranks, frozen=True)
+            reference = (RehearsedStage if is_pipelined else RehearsedModel)(source, job, ranks, frozen=True)
             modes.close()
-        policy = RehearsedPolicy(source, None, job, ranks)
-        policy.meter = meter
+        policy = (RehearsedStagePolicy if is_pipelined else RehearsedPolicy)(source, None, job, ranks)
         policy.grid = policy.grid_of_format(config, request.grid)
-        policy.sync_weights()
+        with meter.counting("new weights"):
+            policy.sync_weights()
         if reference:
             reference.refresh(policy.grid)
         StepRunner(policy, reference, job, images).run_plan(plan, job.optimizer.lr)
 
     [batch] = plan.mini_batches[0].learning
-    counts = policy.pass_counts
+    counts = meter.parts.pop("pass")
+    tokens = -(-len(batch.inputs) // ranks.sequence)
+    once_an_update = sum(part["inter_node_bytes"] for part in meter.parts.values())
+    crossing = counts["inter_node_bytes"] + once_an_update / request.passes
     return Rehearsal(
         peak_gib=round(meter.peak_bytes / 2**30, 2),
-        tokens=-(-len(batch.inputs) // ranks.sequence),
+        tokens=tokens,
         sequences=len(batch.islands),
         operators=counts["operators"],
         flops=counts["flops"],
         collective_bytes=counts["collective_bytes"],
         inter_node_bytes=counts["inter_node_bytes"],
+        inter_node_bytes_per_token=round(crossing * _stages_like_this_one(request) / tokens),
+        stage=request.stage,
     )

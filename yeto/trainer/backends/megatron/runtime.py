@@ -52,7 +52,7 @@ def import_megatron(device_type: str) -> Layers:
     from megatron.core.transformer import multi_latent_attention
 
     multi_latent_attention.HAVE_TE = False  # 0.16 takes it for present, and then fails
-    return Layers("Megatron's own", LocalSpecProvider(), groups_experts=False)
+    return Layers("megatron-core", LocalSpecProvider(), groups_experts=False)
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,0 +1,21 @@
+"""`torchrun -m yeto.proof.megatron FAMILY [PACKAGES]`. PACKAGES is the folder of a transformers that was shipped."""
+
+import json
+import sys
+from typing import cast
+
+from yeto.hardware.catalog import Family
+from yeto.processes import run_worker
+
+
+def main() -> None:
+    sys.path[:0] = sys.argv[2:]
+    from yeto.proof.megatron.comparison import compare_all
+
+    comparisons = compare_all(cast(Family, sys.argv[1]))
+    if comparisons:
+        print("\n" + json.dumps({"megatron": comparisons}), flush=True)
+
+
+if __name__ == "__main__":
+    run_worker(main)
