@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := -n 2 --dist loadfile --no-loadscope-reorder --durations 15 --tb short
 export PYTHON
 
-.PHONY: demo test test-all test-lowest lint servers vllm-ascend aarch64 check-vllm
+.PHONY: demo test test-all test-lowest lint servers vllm-ascend aarch64 megatron check-vllm test-card
 
 demo: .venv/.train
 	$(BIN)/yeto rl launch --node-inventory inventories/local.yaml
@@ -12,8 +12,12 @@ demo: .venv/.train
 test: .venv/.train,dev servers vllm-ascend
 	$(BIN)/python -m pytest $(PYTEST) -m "not long" $(TESTS)
 
-test-all: .venv/.train,dev servers vllm-ascend aarch64
+test-all: .venv/.train,dev servers vllm-ascend aarch64 megatron
 	$(BIN)/python -m pytest $(PYTEST) $(TESTS)
+
+# On a node with a card, in its own Python: make test-card FAMILY=npu
+test-card:
+	CARD_FAMILY=$(or $(FAMILY),cuda) $(PYTHON) -m pytest tests/trainer/test_gradient.py -k "gradient_is or loras or converters or log_probs"
 
 test-lowest: servers
 	bash tools/make_lowest_environment.sh
@@ -30,6 +34,9 @@ lint: .venv/.train,dev
 
 servers:
 	bash tools/fetch_servers.sh
+
+megatron: .venv/.train,dev
+	bash tools/fetch_megatron.sh
 
 aarch64:
 	bash tools/fetch_aarch64.sh

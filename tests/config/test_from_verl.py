@@ -61,6 +61,13 @@ def test_a_script_becomes_a_job_without_being_run(tmp_path, line_end):
     assert "hunter2" not in printed and not (tmp_path / "ran").exists()
 
 
+def test_a_megatron_script_keeps_its_back_end_and_nothing_is_dropped_in_silence(tmp_path):
+    (tmp_path / "run.sh").write_text("main actor_rollout_ref.actor.strategy=megatron trainer.test_freq=5")
+    printed = yeto("init", "job", "--from-verl", "run.sh", cwd=tmp_path).stdout
+    assert yaml.safe_load((tmp_path / "job/job.yaml").read_text())["trainer"]["backend"] == "megatron"
+    assert "trainer.test_freq=5: the script gives no data.val_files" in printed and "This job uses GRPO" in printed
+
+
 def test_a_file_without_overrides_is_refused_and_nothing_is_written(tmp_path):
     (tmp_path / "run.sh").write_text("A=$A$A\n" * 100)
     assert "has no overrides" in yeto("init", "job", "--from-verl", "run.sh", cwd=tmp_path, status=2).stderr

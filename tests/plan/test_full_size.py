@@ -6,9 +6,10 @@ import json
 import pytest
 
 from tests.support.cli import yeto, yeto_json
-from tests.support.full_size import ASCEND, GLM, PPU, QWEN, write_site
+from tests.support.full_size import ASCEND, GLM, PPU, QWEN, QWEN_235B, QWEN_HALF_B, write_site
 from tests.support.models import has_adapters
 from tests.support.proofs import proof_in_this_process
+from tools.runs import ROOT
 from yeto import api
 from yeto.families.flops import ForwardFlops
 from yeto.modeling.counting import count
@@ -26,8 +27,8 @@ def count_in_this_process(monkeypatch):
     monkeypatch.setattr(proving, "read_proof", proof_in_this_process)
 
 
-def rehearsed(inventory):
-    plan = api.plan(inventory, rehearse=True)
+def rehearsed(inventory, **overrides):
+    plan = api.plan(inventory, overrides=overrides, rehearse=True)
     rehearsal = plan["rehearsal"]
     assert plan["fits"] and plan["device_gib"] == pytest.approx(rehearsal["peak_gib"] + 3, rel=0.15)
     assert 0 < rehearsal["inter_node_bytes"] < rehearsal["collective_bytes"]
@@ -130,3 +131,89 @@ def test_the_command_prints_the_bound_and_the_rehearsal(tmp_path):
     text = yeto(*command, "--rehearse").stdout
     assert "bound by" in text and "Rehearsal:" in text and "operators" in text
     assert "rehearsal" not in yeto_json(*command)
+
+
+@pytest.mark.long
+def test_siirls_quick_start_rehearses_on_one_node(tmp_path):
+    write_site(tmp_path, QWEN_HALF_B, ASCEND, 1)
+    plan = api.plan(
+        ROOT / "examples/siirl-gsm8k/nodes.yaml", overrides={"model": str(tmp_path / "model")}, rehearse=True
+    )
+    assert plan["fits"] and plan["parameters"] == 494_032_768 and plan["samplers"][0]["takes_turns"]
+    runtimes = 6  # the trainer's, and the sleeping engine's
+    assert plan["device_gib"] == pytest.approx(plan["rehearsal"]["peak_gib"] + runtimes, rel=0.15)
+
+
+def test_lora_saves_the_trainer_12_bytes_a_parameter(tmp_path):
+    inventory = write_site(tmp_path, QWEN_235B, PPU, 16, trainer={"offload": "none"})
+    full, lora = (api.plan(inventory, overrides=overrides) for overrides in ({}, {"lora.rank": 16}))
+    masters = [plan["modes"]["none"]["device"]["masters and optimizer"] for plan in (full, lora)]
+    assert (masters[0] - masters[1]) * 2**30 * 256 / full["parameters"] >= 12
+
+
+@pytest.mark.long
+def test_stages_send_a_third_of_fsdps_bytes_between_nodes_at_most(tmp_path):
+    write_site(tmp_path, QWEN_235B, ASCEND, 1)
+    inventory = ROOT / "examples/qwen3-235b-ascend/nodes.yaml"
+    plan, staged, _ = rehearsed(inventory, model=str(tmp_path / "model"))
+    _, sharded, _ = rehearsed(inventory, model=str(tmp_path / "model"), **{"trainer.backend": "fsdp"})
+    assert (plan["parameters"], plan["ranks"]) == (235_093_634_560, 128)
+    assert staged["inter_node_bytes_per_token"] <= sharded["inter_node_bytes_per_token"] / 3
+    states_and_gradients = 2 * 2 * 4096  # in BF16, at each of the seven places where a token changes node
+    assert staged["inter_node_bytes_per_token"] >= 7 * states_and_gradients
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"trainer": {"stage_layers": [1, 5], "sequence_parallel": 1}, "algorithm": {"kl_weight": 0.1}},
+        {"trainer": {"pipeline_parallel": 2, "expert_parallel": 4, "offload": "optimizer"}},
+        {"trainer": {"pipeline_parallel": 2}, "lora": {"rank": 16}},
+    ],
+)
+def test_the_fullest_stage_rehearses_as_planned(tmp_path, keys):
+    keys = keys | {"trainer": keys["trainer"] | {"backend": "megatron"}}
+    config = QWEN_235B | {"num_hidden_layers": 6}
+    plan, rehearsal, _ = rehearsed(write_site(tmp_path, config, ASCEND, 2, rollout=GLM_ROLLOUT, **keys))
+    assert plan["stage_layers"][rehearsal["stage"]] == max(plan["stage_layers"])
+
+
+def test_the_plan_sizes_stages_and_prefers_them_on_a_slow_fabric(tmp_path):
+    def plan(gigabits, **trainer):
+        rollout = GLM_ROLLOUT | {"prompts_per_step": 64}
+        node = ASCEND | {"fabric_gbit_s": gigabits}
+        return api.plan(write_site(tmp_path, QWEN_235B, node, 8, rollout=rollout, trainer=trainer))
+
+    assert plan(100)["faster_backend"] == "megatron"
+    staged = plan(100, backend="megatron")
+    layers = staged["stage_layers"]
+    assert sum(layers) == 94 and len(layers) == staged["pipeline_parallel"] >= 8 and layers[-1] < layers[0]
+    assert staged["backends"]["fsdp"]["step_s"] > 2 * staged["step_s"] and list(staged["modes"]) == [
+        "none",
+        "optimizer",
+    ]
+
+    fixed = {"pipeline_parallel": 8, "sequence_parallel": 16, "micro_batch_tokens": 2176, "mini_batches": 64}
+    starved = plan(1600, backend="megatron", **fixed)  # 8 passes in 8 stages
+    assert starved["idle_share"] == pytest.approx(7 / 15, abs=0.03) and starved["faster_backend"] == "fsdp"
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "message"),
+    [
+        (QWEN, {}, "has no layers for a qwen3_vl_moe model.* Use `trainer.backend: fsdp`"),
+        (QWEN_235B | {"attention_bias": True}, {}, "attention_bias. Use `trainer.backend: fsdp`"),
+        (QWEN_235B, {"pipeline_parallel": 3}, "pipeline_parallel is 3, which does not divide the trainer's 128"),
+        (QWEN_235B, {"pipeline_parallel": 128}, "has only 94 layers"),
+        (QWEN_235B, {"pipeline_parallel": 8, "expert_parallel": 32}, "expert_parallel times the stages is 256"),
+        (QWEN_235B, {"stage_layers": [47, 46]}, "add up to 93"),
+        (QWEN_235B, {"stage_layers": [47, 47], "pipeline_parallel": 4}, "each of the 4 stages"),
+        (QWEN_235B, {"offload": "full"}, "cannot be `full` with `megatron`"),
+        (QWEN_235B, {"shard_ranks": 16}, "is for the backend `fsdp`"),
+        (QWEN_235B, {"backend": "fsdp", "pipeline_parallel": 2}, "needs `trainer.backend: megatron`"),
+    ],
+)
+def test_what_megatron_cannot_do_is_refused_by_name(tmp_path, config, settings, message):
+    with pytest.raises(api.BadInput, match=message):
+        api.plan(write_site(tmp_path, config, ASCEND, 8, trainer={"backend": "megatron"} | settings))

@@ -15,6 +15,7 @@ from yeto.exchange.assignment import CardWatch
 from yeto.hardware.catalog import Catalog
 from yeto.hardware.failures import diagnose
 from yeto.pool.checks import NodeReport, check_node
+from yeto.pool.megatron_versions import check_megatron
 from yeto.pool.probing import inspect_node
 from yeto.pool.remote import Remote
 
@@ -141,3 +142,33 @@ def test_a_disk_that_is_too_small_for_the_run_is_refused(tmp_path, tiny):
     small = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o size=1g tmpfs {tmp_path}/work; exec "$@"', "sh"]
     refusal = yeto("rl", "launch", "--node-inventory", write_local_inventory(tmp_path), status=1, prefix=small).stderr
     assert "1.0 GiB of free disk" in refusal and "[disk]" in refusal
+
+
+ASCEND = {"family": "npu", "card": "910C", "cards": 2}
+MEGATRON = {"megatron-core": "0.16.1"}
+
+
+@pytest.mark.parametrize(
+    ("node", "packages", "message"),
+    [
+        (ASCEND, [MEGATRON | {"mindspeed": "0.16.0"}], None),
+        (H20, [{"megatron-core": "0.20.0", "transformer-engine": "2.9.0"}], None),
+        (H20, [{}], "pip install megatron-core`. [software]"),
+        (H20, [{"megatron-core": "0.12.1"}], "needs 0.16 or later"),
+        (H20, [MEGATRON], "no transformer-engine"),
+        (H20, [MEGATRON, {"megatron-core": "0.17.0"}], "that of n0 in the same island is 0.16.1"),
+        (ASCEND, [MEGATRON], "no mindspeed"),
+        (ASCEND, [MEGATRON | {"mindspeed": "0.12.1"}], "does not patch its megatron-core 0.16.1"),
+    ],
+)
+async def test_megatrons_versions_are_checked(tmp_path, node, packages, message):
+    usual = {"role": "trainer", "host_memory_gib": 1, "work_dir": str(tmp_path)}
+    info = await inspect_node(Remote(Node(name="n", ssh="local", family="cpu", cards=1, **usual), None), [])
+    assert "megatron-core" in info.packages
+    reports = [
+        NodeReport(Node(name=f"n{number}", ssh="far", **usual, **node), info=info.model_copy(update={"packages": own}))
+        for number, own in enumerate(packages)
+    ]
+    check_megatron(reports)
+    findings = " ".join(reports[-1].problems + reports[-1].warnings)
+    assert message in findings if message else not findings

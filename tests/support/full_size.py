@@ -1,4 +1,4 @@
-"""The two architectures that yeto is built for, at their published sizes, and the pools that they are meant for."""
+"""The architectures that yeto is built for, at their published sizes, and the pools that they are meant for."""
 
 import json
 
@@ -59,6 +59,29 @@ QWEN = {
         "deepstack_visual_indexes": [8, 16, 24],
     },
     "image_token_id": 151_655,
+}
+QWEN_235B = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 94,
+    "vocab_size": 151_936,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1536,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+}
+QWEN_HALF_B = {
+    "model_type": "qwen2",
+    "num_hidden_layers": 24,
+    "vocab_size": 151_936,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
 }
 PPU = {"family": "ppu", "card": "810E", "cards": 16}
 ASCEND = {"family": "npu", "card": "910C", "cards": 16}

@@ -5,14 +5,16 @@ import json
 import os
 import sys
 import traceback
+import typing
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import typing_extensions
 from safetensors.torch import save_file
 
-from tests.support import vendor_calls
+from tests.support import megatron_vendors, vendor_calls
 from yeto.algorithms.own_loss import OwnLoss
 from yeto.config.job import Job
 from yeto.exchange.releases import blocks
@@ -31,6 +33,9 @@ from yeto.trainer.backends.choosing import frozen_model, trained_model
 from yeto.trainer.probe import take_probe
 from yeto.trainer.ranks import Ranks
 from yeto.user_code import load_object
+
+if sys.version_info < (3, 12):  # all that the newest megatron-core's layers need of Python 3.12
+    typing.override = typing_extensions.override
 
 folder = Path(sys.argv[1])
 # The first rank alone lacks BF16, and the others must follow it.
@@ -153,6 +158,7 @@ def drifts(policy):
 
 
 def main():
+    expected_calls = megatron_vendors.install(sys.argv[3]) if sys.argv[3] else set()
     for name, case in json.loads((folder / f"cases-{dist.get_world_size()}.json").read_text()).items():
         print("case", name, file=sys.stderr)
         try:
@@ -163,9 +169,11 @@ def main():
                 raise
             (folder / f"{name}-1.error").write_text(traceback.format_exc())
             continue
+        assert policy.kernels.report.get("layers") == sys.argv[3] or not sys.argv[3]
         found |= drifts(policy) if name == "plain" else {}
         if dist.get_rank() == 0:
             save_file(found, folder / f"{name}-{dist.get_world_size()}.safetensors")
+    assert expected_calls == megatron_vendors.CALLS
     dist.barrier()
 
 

@@ -45,6 +45,15 @@ class Case:
     """Of the job's keys."""
     is_drill: bool = False
     """Whether it is left to `make test-all`."""
+    layers: str = ""
+    """Whose stand-in Megatron builds its layers from."""
+    is_newest: bool = False
+    """Whether it runs on the megatron-core that `make megatron` unpacks."""
+
+    @property
+    def process(self):
+        """Cases that agree in this share their processes."""
+        return self.is_drill, self.layers, self.is_newest
 
 
 SMALL = {"micro_batch_tokens": 20}
@@ -138,6 +147,12 @@ EXPERT_LAYOUTS = {
     "one-expert-a-rank": ({"expert_parallel": 4}, (4,)),
     "unequal-stages-and-experts": ({"stage_layers": [3, 1], **EXPERTS, **AGAIN}, (4,)),
 }
+SOFTWARE = {
+    "nvidia": {"layers": "Transformer Engine"},
+    "ascend": {"layers": "MindSpeed"},
+    "newest": {"is_newest": True},
+    "newest-nvidia": {"layers": "Transformer Engine", "is_newest": True},
+}
 MEGATRON_MIXTURES = ("qwen3_moe", "deepseek_v3", "glm4_moe")
 MEGATRON_FAMILIES = ("llama", "qwen2", "qwen3", *MEGATRON_MIXTURES)
 MEGATRON_LAYOUTS = tuple(f"megatron-{name}" for name in (*MEGATRON_FAMILIES, "tied-table", "routes"))
@@ -165,6 +180,11 @@ MEGATRON = {
         name: megatron("llama", STAGES, CASES[name].algorithm, ranks=(2,), episodes=True, more=CASES[name].more)
         for name in ("sequence-weights", "rloo", "cispo", "dppo", "scalerl", "sft", "distill", "own-grpo")
     },
+    **{
+        f"{family}-on-{name}": megatron(family, {**layout, **AGAIN}, ranks=(2,), **software)
+        for name, software in SOFTWARE.items()
+        for family, layout in (("deepseek_v3", EXPERTS), ("glm4_moe", STAGES), ("qwen3_moe", {"match_grid": True}))
+    },
     **{f"bf16-{family}": megatron(family, STAGES, ranks=(2,), bf16=True) for family in MEGATRON_FAMILIES},
 }
 CASES |= {f"megatron-{name}": case for name, case in MEGATRON.items()}
@@ -185,6 +205,7 @@ if FAMILY != "cpu":  # `make test-card` takes each case that one card can
         name: replace(case, ranks=(1,))
         for name, case in CASES.items()
         if not case.vendor
+        and not (case.layers or case.is_newest)
         and not [key for key in case.trainer if key.endswith(("_parallel", "_ranks", "stage_layers"))]
     }
 CASES = {name: case for name, case in CASES.items() if os.environ.get("ONLY_CASES", "") in name}
@@ -319,17 +340,23 @@ def results(inputs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gradients")
 
     @functools.cache
-    def run_all(ranks, of_drills):
-        names = [name for name, case in CASES.items() if ranks in case.ranks and case.is_drill == of_drills]
+    def run_all(ranks, process):
+        _, layers, is_newest = process
+        names = [name for name, case in CASES.items() if ranks in case.ranks and case.process == process]
         (folder / f"cases-{ranks}.json").write_text(json.dumps({name: inputs(name) for name in names}))
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command += ["-m", "tests.trainer.gradient_worker", folder, FAMILY]
+        command += ["-m", "tests.trainer.gradient_worker", folder, FAMILY, layers]
         env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        if is_newest:
+            assert (ROOT / ".servers/megatron-newest/megatron").is_dir(), "run `make megatron`"
+            env["PYTHONPATH"] = str(ROOT / ".servers/megatron-newest")
         return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
 
     def result(name, ranks=2):
-        errors = run_all(ranks, CASES[name].is_drill).stderr
+        finished = run_all(ranks, CASES[name].process)
+        errors = finished.stderr
+        assert not (CASES[name].layers and finished.returncode), errors
         own_error = folder / f"{name}-{ranks}.error"
         assert (folder / f"{name}-{ranks}.safetensors").exists(), (
             own_error.read_text() if own_error.exists() else errors
@@ -423,7 +450,9 @@ def test_a_release_has_the_converters_bytes_under_every_layout(results, models, 
             assert tensor.flatten().view(torch.uint8).numpy().tobytes() in unquantized, key
 
 
-@pytest.mark.parametrize(("name", "ranks"), runs(lambda name: name.startswith(MEGATRON_LAYOUTS)))
+@pytest.mark.parametrize(
+    ("name", "ranks"), runs(lambda name: name.startswith(MEGATRON_LAYOUTS) and "qwen3_moe-on" not in name)
+)
 def test_megatrons_log_probs_are_transformers(results, models, name, ranks):
     found = results(name, ranks)
     tokens = found["probe tokens"]

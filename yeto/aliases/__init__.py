@@ -59,6 +59,8 @@ def _add_old_arguments(module: ModuleType, path: str, renames: Mapping[str, str]
         constructor = "__new__" if issubclass(target, tuple) else "__init__"
         setattr(target, constructor, _taking_old_arguments(getattr(target, constructor), renames))
         setattr(target, "renamed_arguments", renames)  # noqa: B010
+    elif inspect.ismethod(target):  # a class method, which a subclass must get for itself
+        setattr(owner, name, classmethod(_taking_old_arguments(target.__func__, renames)))
     else:
         setattr(owner, name, _taking_old_arguments(target, renames))
 

@@ -62,6 +62,8 @@ def _converted(script: Path) -> tuple[str, str]:
         value = MASK if is_secret(override.key, override.value) else override.value
         lines.append(f"  {script}:{override.line}: {override.key}={value}: {cause}.")
     lines += [f"Add `{key}` to job.yaml." for key in ("model", "data") if key not in conversion.job]
+    if not any(override.key == "algorithm.adv_estimator" for override in overrides):
+        lines.append("The script names no algorithm.adv_estimator, so verl would use a critic. This job uses GRPO.")
     if "answers_per_prompt" not in conversion.job["rollout"]:
         lines.append("rollout.answers_per_prompt keeps yeto's default, as the script gives no rollout.n.")
     if not conversion.job["rollout"]["staleness"]:

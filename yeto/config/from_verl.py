@@ -92,7 +92,7 @@ _CAUSES = {
     "*offload*": "the plan chooses what to offload",
     "*.fsdp_config.*": "the plan chooses the layout",
     "*parallel_size": "the plan chooses the layout",
-    "*.megatron.*": "yeto trains with FSDP2",
+    "*.megatron.*": "the plan chooses the layout",
     "trainer.n_gpus_per_node": "it belongs in the inventory",
     "trainer.nnodes": "it belongs in the inventory",
     "trainer.device": "it belongs in the inventory",
@@ -173,6 +173,10 @@ class _Converter:
     def convert(self) -> Conversion:
         for key in ("data.train_files", "data.val_files"):
             self._values[key] = _from_here(self._values.get(key))
+        if not self._values["data.val_files"]:
+            for theirs, ours in (_SAME_MEANING | _OFF_UNLESS_POSITIVE).items():
+                if ours.startswith("validation.") and self._values.get(theirs) is not None:
+                    self._leave_out(theirs, "the script gives no data.val_files")
         for theirs, ours in _SAME_MEANING.items():
             self._carry_if_given(theirs, ours)
         for theirs, ours in _OFF_UNLESS_POSITIVE.items():
@@ -184,6 +188,8 @@ class _Converter:
         self._reward()
         self._overlong_penalty()
         self._lora()
+        if self._take(f"{_ACTOR}strategy") == "megatron":
+            self._flat["trainer.backend"] = "megatron"
         if "steps" in self._flat:
             self._flat.pop("epochs", None)
         if "validation.data" not in self._flat:

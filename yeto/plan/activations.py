@@ -19,6 +19,7 @@ class Activations:
 
     def __init__(self, config: dict[str, Any], job: Job, value_bytes: int = 2) -> None:
         self._bytes = value_bytes
+        self._layers: dict[tuple[str, bool], int] = {}
         self._config = config
         self._text = text_config(config)
         self._sizes = attention_sizes(config)
@@ -40,6 +41,12 @@ class Activations:
         return config_number(self._config, *names)
 
     def layer(self, number: int, has_experts: bool) -> int:
+        kind = self._kinds[number] if number < len(self._kinds) else "full"
+        if (kind, has_experts) not in self._layers:
+            self._layers[kind, has_experts] = self._layer(kind, has_experts)
+        return self._layers[kind, has_experts]
+
+    def _layer(self, kind: str, has_experts: bool) -> int:
         norms = 2 * self.hidden * (4 + 4 * (self._streams > 1) * self._streams)
         width = self._number("moe_intermediate_size", "intermediate_size")
         shared = self._number("shared_expert_intermediate_size") or self._number("n_shared_experts") * width
@@ -48,7 +55,6 @@ class Activations:
             feed_forward += 4 * shared + 2 * self.hidden
         else:
             feed_forward = 4 * self._number("intermediate_size") + self.hidden
-        kind = self._kinds[number] if number < len(self._kinds) else "full"
         if kind == "linear":
             attention = self._linear_attention()
         elif kind == "sparse":

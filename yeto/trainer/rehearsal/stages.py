@@ -4,6 +4,7 @@ import functools
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, ClassVar
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,6 +18,13 @@ from yeto.trainer.backends.megatron.stage import Stage
 from yeto.trainer.packing import MicroBatch
 from yeto.trainer.ranks import Ranks
 from yeto.trainer.rehearsal.models import RehearsedWeights
+
+
+def _swap(first: Any, second: Any) -> None:
+    """torch's own refuses a tensor that has a weak reference, as each has that the fake mode has seen."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+    torch._C._swap_tensor_impl(first, second)
 
 
 def _even_mixture(mixture: Any, ranks: Ranks, hidden: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, None]:
@@ -44,7 +52,8 @@ class RehearsedStage(RehearsedWeights, PipelinedModel):
 
     def _build_stage(self, numbers: range, layers: Layers) -> Stage:
         type(self).enter_fake_mode()
-        stage = super()._build_stage(numbers, layers)
+        with mock.patch("torch.utils.swap_tensors", _swap):
+            stage = super()._build_stage(numbers, layers)
         for layer in list[Any](stage.layers):
             if layer.has_experts:
                 layer.inner.mlp.forward = functools.partial(_even_mixture, layer.inner.mlp, self.ranks)

@@ -1,16 +1,35 @@
 """All that megatron-core needs to run where there is no card. Only Megatron's own modules see the changes."""
 
 import contextlib
+import functools
 import importlib
+import importlib.util
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 
 _USED_MODULES = ("models.gpt.gpt_layer_specs", "pipeline_parallel.schedules", "transformer.multi_latent_attention")
+
+
+class _WithoutTriton(MetaPathFinder, Loader):
+    """Later releases import Triton kernels that they do not use here, and a processor's torch comes without Triton."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith("megatron.core.") else None
+        if spec and spec.origin and b"\nimport triton\n" in Path(spec.origin).read_bytes():
+            return ModuleSpec(name, self)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = functools.partial(getattr, mock.Mock())
 
 
 class _NoStream:
@@ -51,6 +70,7 @@ def _torch_without_cuda(place: torch.device) -> ModuleType:
         torch.cuda,
         current_device=lambda: place,
         synchronize=lambda: None,
+        is_current_stream_capturing=lambda: False,
         Stream=lambda: stream,
         current_stream=lambda: stream,
         stream=lambda _: contextlib.nullcontext(),
@@ -65,6 +85,8 @@ def _as_numbers(values: Any, as_numpy: bool = False, **_: Any) -> Any:
 
 def apply_shims(place: torch.device) -> None:
     assert place.type not in ("cuda", "npu")
+    if not importlib.util.find_spec("triton"):
+        sys.meta_path.insert(0, _WithoutTriton())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of each card library that is absent
         for name in _USED_MODULES:

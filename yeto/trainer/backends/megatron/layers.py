@@ -68,27 +68,30 @@ class _Router(torch.nn.Module):
 def _attention_spec(original: Any, provider: Any) -> Any:
     from megatron.core.transformer import attention, multi_latent_attention
     from megatron.core.transformer.enums import AttnMaskType
+    from megatron.core.transformer.identity_op import IdentityOp
     from megatron.core.transformer.spec_utils import ModuleSpec
 
     linear = provider.column_parallel_linear()
-    norm = provider.layer_norm(rms_norm=True, for_qk=True)
     common = {"core_attention": _PackedAttention, "linear_proj": provider.row_parallel_linear()}
     if has_latent_attention(original):
         module = multi_latent_attention.MLASelfAttention
         linears = {f"linear_{name}_proj": linear for name in ("q", "q_down", "q_up", "kv_down", "kv_up")}
-        parts = multi_latent_attention.MLASelfAttentionSubmodules(
-            **common, **linears, q_layernorm=norm, kv_layernorm=norm
-        )
+        no_norms = {"q_layernorm": IdentityOp, "kv_layernorm": IdentityOp}  # they are put in afterwards
+        parts = multi_latent_attention.MLASelfAttentionSubmodules(**common, **linears, **no_norms)
     else:
         module = attention.SelfAttention
+        norm = provider.layer_norm(rms_norm=True, for_qk=True)
         norms = {"q_layernorm": norm, "k_layernorm": norm} if hasattr(original.self_attn, "q_norm") else {}
         parts = attention.SelfAttentionSubmodules(**common, **norms, linear_qkv=linear)
     return ModuleSpec(module=module, params={"attn_mask_type": AttnMaskType.causal}, submodules=parts)
 
 
-def _follow_latent_attention(attention: Any, original: Any, provider: Any) -> None:
+def _follow_latent_attention(attention: Any, original: Any, provider: Any, place: torch.device) -> None:
+    def no_angles(tokens: int, *_: Any, **__: Any) -> torch.Tensor:
+        return torch.zeros(tokens, 1, 1, original.qk_rope_head_dim, device=place)
+
     # With no angle, Megatron's rotation only sorts the pairs into halves. Its positions are not a packed row's.
-    attention.rotary_pos_emb.inv_freq.zero_()
+    attention.rotary_pos_emb.forward = no_angles
     norm = provider.layer_norm(rms_norm=True, for_qk=True)
     for name, own in (("q_layernorm", original.q_a_layernorm), ("kv_layernorm", original.kv_a_layernorm)):
         if own is not None:  # their epsilon is not the config's
@@ -118,7 +121,7 @@ class Layer(torch.nn.Module):
         self.inner: Any = TransformerLayer(config, parts, layer_number=self._number + 1)
         self.inner.self_attention.core_attention.follow(original.self_attn)
         if has_latent_attention(original):
-            _follow_latent_attention(self.inner.self_attention, original.self_attn, provider)
+            _follow_latent_attention(self.inner.self_attention, original.self_attn, provider, place)
         self.inner.to(place, config.params_dtype)  # torch's own norms begin on the host
         if self.has_experts:
             self.inner.mlp.router = _Router(original.mlp.gate)

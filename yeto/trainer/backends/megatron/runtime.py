@@ -51,7 +51,9 @@ def import_megatron(device_type: str) -> Layers:
     from megatron.core.models.backends import LocalSpecProvider
     from megatron.core.transformer import multi_latent_attention
 
-    multi_latent_attention.HAVE_TE = False  # 0.16 takes it for present, and then fails
+    # Without Transformer Engine, 0.16 takes it for present, and 0.21 asks for one of its classes.
+    multi_latent_attention.HAVE_TE = False
+    multi_latent_attention.QuantizedTensor = ()
     return Layers("megatron-core", LocalSpecProvider(), groups_experts=False)
 
 

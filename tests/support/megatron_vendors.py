@@ -1,0 +1,162 @@
+"""Stand-ins for Transformer Engine 2.20 and MindSpeed core_r0.16.0, under the real megatron-core's own wrappers.
+
+They have the arguments and the parameters' names of the vendors' source. Each needs a process without Megatron.
+"""
+
+import argparse
+import functools
+import importlib.machinery
+import sys
+import types
+
+import torch
+from torch.nn.functional import linear, rms_norm
+
+from yeto.modeling.devices import HOST
+from yeto.trainer.backends.megatron import model, runtime
+from yeto.trainer.backends.megatron.cpu_shims import apply_shims
+
+CALLS = set()
+_OPTIONS = {"sequence_parallel", "fuse_wgrad_accumulation", "tp_group", "tp_size", "get_rng_state_tracker"}
+_OPTIONS |= {"rng_tracker_name", "init_method", "return_bias", "parallel_mode", "ub_name", "name"}
+
+
+def _empty(*shape, dtype):
+    return torch.nn.Parameter(torch.full(shape, torch.nan, dtype=dtype))
+
+
+class Linear(torch.nn.Module):
+    def __init__(self, in_features, out_features, *, bias, params_dtype, device, **options):
+        super().__init__()
+        assert options.keys() <= _OPTIONS and not options["fuse_wgrad_accumulation"]  # that would need a `main_grad`
+        self.weight = _empty(out_features, in_features, dtype=params_dtype)
+        self.bias = _empty(out_features, dtype=params_dtype) if bias else torch.Tensor()
+
+    def forward(self, inp, is_first_microbatch=None):
+        CALLS.add("linear")
+        return linear(inp, self.weight, self.bias if self.bias.numel() else None)
+
+
+class GroupedLinear(torch.nn.Module):
+    def __init__(self, num_gemms, in_features, out_features, *, bias, params_dtype, device, **options):
+        super().__init__()
+        assert options.keys() <= _OPTIONS and not bias
+        for number in range(num_gemms):
+            self.register_parameter(f"weight{number}", _empty(out_features, in_features, dtype=params_dtype))
+            setattr(self, f"bias{number}", torch.Tensor())
+
+    def forward(self, inp, m_splits, is_first_microbatch=None):
+        CALLS.add("grouped")
+        parts = inp.split(list(map(int, m_splits)))
+        return torch.cat([linear(rows, getattr(self, f"weight{number}")) for number, rows in enumerate(parts)])
+
+
+class RMSNorm(torch.nn.Module):
+    def __init__(
+        self,
+        normalized_shape=None,
+        *,
+        eps,
+        sequence_parallel,
+        zero_centered_gamma,
+        params_dtype,
+        device,
+        hidden_size=None,
+    ):
+        super().__init__()
+        assert not zero_centered_gamma
+        self.weight = _empty(normalized_shape or hidden_size, dtype=params_dtype)
+        self.eps = eps
+
+    def forward(self, inp):
+        CALLS.add("norm")
+        return rms_norm(inp, self.weight.shape, self.weight, self.eps)
+
+
+class _Unused(type):
+    """Megatron derives classes from much of Transformer Engine that yeto never calls."""
+
+    def __getattr__(cls, name):
+        return _unused_member(cls, name)
+
+
+def _unused_member(owner, name):
+    if name.startswith("_"):
+        raise AttributeError(name)
+    setattr(owner, name, _Unused(name, (), {}))
+    return getattr(owner, name)
+
+
+class _Package:
+    """A finder and a loader of all modules whose names begin with `prefix`."""
+
+    def find_spec(self, name, path, target=None):
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.startswith(self.prefix) else None
+
+    def create_module(self, spec):
+        return None
+
+
+class _TransformerEngine(_Package):
+    prefix = "transformer_engine"
+
+    def exec_module(self, module):
+        module.__getattr__ = functools.partial(_unused_member, module)
+        module.__version__ = "2.20.0"
+        module.Linear, module.GroupedLinear, module.RMSNorm = Linear, GroupedLinear, RMSNorm
+        no_fp8 = types.SimpleNamespace(autocast_depth=0)
+        module.FP8GlobalStateManager = types.SimpleNamespace(is_fp8_enabled=lambda: False, quantization_state=no_fp8)
+        module._SplitAlongDim = types.SimpleNamespace(apply=lambda values, dim, sizes: values.split(sizes, dim))
+
+
+def _install_transformer_engine():
+    sys.meta_path.insert(0, _TransformerEngine())
+    importlib.import_module("transformer_engine.pytorch")
+    apply_shims(HOST)  # in the place of a card
+
+
+class _AscendGroupedLinear(torch.nn.Module):
+    """It computes from a list of its parameters, so it would not see one that had been replaced."""
+
+    def __init__(self, num_gemms, input_size, output_size, *, config, bias, **_):
+        super().__init__()
+        self.total_weight = [_empty(output_size, input_size, dtype=config.params_dtype) for _ in range(num_gemms)]
+        for number, weight in enumerate(self.total_weight):
+            self.register_parameter(f"weight{number}", weight)
+
+    def forward(self, x, m_splits):
+        CALLS.add("grouped on ascend")
+        parts = zip(x.split(list(map(int, m_splits))), self.total_weight, strict=True)
+        return torch.cat([rows @ weight.T for rows, weight in parts]), None
+
+
+class _MindSpeed(_Package):
+    prefix = "mindspeed"
+
+    def exec_module(self, module):
+        if module.__name__ != "mindspeed.megatron_adaptor":
+            return
+        assert "torch" in sys.modules and "megatron.core" not in sys.modules
+        argparse.ArgumentParser().parse_args()
+        _install_transformer_engine()
+        module.repatch = self._repatch
+
+    @staticmethod
+    def _repatch(settings):
+        from megatron.core import parallel_state
+
+        assert settings["use_flash_attn"] and not parallel_state.is_initialized()
+        for name, module in list(sys.modules.items()):
+            for linear_name in ("TEColumnParallelGroupedLinear", "TERowParallelGroupedLinear"):
+                if name.startswith("megatron.") and linear_name in vars(module):
+                    setattr(module, linear_name, _AscendGroupedLinear)
+
+
+def install(vendor):
+    """From here on, the back end takes the host for that vendor's card. Returns the calls that a MoE must make."""
+    if vendor == "MindSpeed":
+        sys.meta_path.insert(0, _MindSpeed())
+    else:
+        _install_transformer_engine()
+    model.import_megatron = lambda _: runtime.import_megatron("npu" if vendor == "MindSpeed" else "cuda")
+    return {"linear", "norm", "grouped on ascend" if vendor == "MindSpeed" else "grouped"}
