@@ -63,6 +63,7 @@ QWEN = {
 QWEN_235B = {
     "model_type": "qwen3_moe",
     "num_hidden_layers": 94,
+    "max_position_embeddings": 40_960,
     "vocab_size": 151_936,
     "hidden_size": 4096,
     "intermediate_size": 12_288,
