@@ -55,6 +55,7 @@ class Stage(torch.nn.Module):
     def forward(self, own: OwnRow, routes: torch.Tensor | None) -> torch.Tensor:
         """[tokens, 1, hidden]."""
         hidden = self._received if self.embedding is None else self.embedding(own.tokens[0])[:, None]
+        assert hidden is not None
         self._received = None
         cos, sin = (table[0, :, None, None] for table in self.rotary(hidden, own.positions))
         row = RowInputs(own.attend, cos, sin, routes)
