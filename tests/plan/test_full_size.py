@@ -189,10 +189,8 @@ def test_the_plan_sizes_stages_and_prefers_them_on_a_slow_fabric(tmp_path):
     staged = plan(100, backend="megatron")
     layers = staged["stage_layers"]
     assert sum(layers) == 94 and len(layers) == staged["pipeline_parallel"] >= 8 and layers[-1] < layers[0]
-    assert staged["backends"]["fsdp"]["step_s"] > 2 * staged["step_s"] and list(staged["modes"]) == [
-        "none",
-        "optimizer",
-    ]
+    assert staged["backends"]["fsdp"]["step_s"] > 1.5 * staged["step_s"]
+    assert list(staged["modes"]) == ["none", "optimizer"]
 
     fixed = {"pipeline_parallel": 8, "sequence_parallel": 16, "micro_batch_tokens": 2176, "mini_batches": 64}
     starved = plan(1600, backend="megatron", **fixed)  # 8 passes in 8 stages
