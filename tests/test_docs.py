@@ -20,7 +20,7 @@ def test_a_pages_tables_links_and_commands_are_current(page):
     text = page.read_text()
     assert with_current_tables(text) == text, "run `python -m tools.write_reference`"
     assert [link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (page.parent / link).exists()] == []
-    for line in re.findall(r"(?m)^(?:\.venv/bin/)?yeto ((?:rl|quant|nodes|store) .*)$", text):
+    for line in re.findall(r"(?m)^(?:\.venv/bin/)?yeto ((?:rl|quant|nodes|store) .*)$", text.replace("\\\n", "")):
         group, name, *arguments = shlex.split(line, comments=True)
         typer.main.get_command(app).commands[group].commands[name].make_context(name, arguments)
 

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 LEDGER = Path(os.environ.get("CARD_LEDGER", ""))
+PARENT = os.getppid()
 
 
 def note(file, line):
@@ -27,12 +28,13 @@ def is_alive(pid):
 
 def reach(side, stage):
     note("events", f"{side} {stage}")
-    for victim, pid in (("", os.getpid()), (" parent", os.getppid())):
+    for victim, pid in (("", os.getpid()), (" parent", PARENT)):
         try:
             (LEDGER / f"kill {side} {stage}{victim}").unlink()
         except FileNotFoundError:
             continue
-        os.kill(pid, signal.SIGKILL)
+        if pid in (os.getpid(), os.getppid()):  # an orphan's new parent is not the test's to kill
+            os.kill(pid, signal.SIGKILL)
 
 
 def occupy(side):

@@ -1,6 +1,7 @@
 """The trainer's own models, with a stand-in wherever they would read a value: from a file, or from a tensor."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -81,6 +82,10 @@ class RehearsedModel(RehearsedWeights, ShardedModel):
 
 
 class RehearsedPolicy(RehearsedModel, Policy):
+    @property
+    def pass_counts(self) -> Counter[str]:
+        return self.meter.parts["pass"]
+
     def forward_backward(
         self, batches: Sequence[MicroBatch], temperature: float, loss: Callable[[int, TokenScores], torch.Tensor]
     ) -> None:
