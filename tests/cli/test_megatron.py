@@ -38,6 +38,7 @@ def test_a_run_changes_its_back_end_and_its_layout_and_keeps_its_bytes(tmp_path,
 
 def test_a_killed_stage_replays_to_the_same_weights(tmp_path, tiny):
     more = {"steps": 40, "release": {"also": "w4a8", "every": 5}, "checkpoint": {"every": 10}}
+    more["rollout"] = {"prompts_per_step": 3}
     write_job(tmp_path, tiny("deep-llama"), algorithm={"name": "sft"}, reward=None, trainer=STAGES, **more)
     inventory = write_local_inventory(tmp_path, trainer={"cards": 2}, samplers=())
     yeto("rl", "launch", "--node-inventory", inventory, "--run", "whole")

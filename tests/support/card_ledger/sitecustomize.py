@@ -65,7 +65,8 @@ def watch(side, owner, method, stage, *, occupies=False, vacates=False):
 def watch_parking(side):
     from yeto.modeling import parking
 
-    parking._is_on_card = lambda tensor: True
+    # Only a processor's own kernels hold integer weights. numpy fills them, so their storage cannot be emptied.
+    parking._is_on_card = lambda tensor: tensor.is_floating_point()
     watch(side, parking.Parking, "park", "parks", vacates=True)
     watch(side, parking.Parking, "restore", "restores", occupies=True)
 
