@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from tools.runs import MODEL, ROOT, launch, report
+from yeto.hardware.processor import computes_in_bf16
 
 ROWS_PER_STEP = 8
 LEARNING_RATE = 2e-5
@@ -48,7 +49,9 @@ def main() -> None:
         Path(scratch, "job.yaml").write_text(json.dumps(job))
         Path(scratch, "nodes.yaml").write_text((ROOT / "inventories/local.yaml").read_text())
         outcome = launch(Path(scratch, "nodes.yaml"), {})
-        command = [options.trl, ROOT / "tools/trl_sft_baseline.py", MODEL, rows, ROWS_PER_STEP, LEARNING_RATE]
+        precision = "bf16" if computes_in_bf16() else "fp32"  # emulated BF16 would slow TRL unfairly
+        baseline = ROOT / "tools/trl_sft_baseline.py"
+        command = [options.trl, baseline, MODEL, rows, ROWS_PER_STEP, LEARNING_RATE, precision]
         theirs = json.loads(subprocess.check_output(list(map(str, command)), text=True).splitlines()[-1])
     losses = outcome.column("sft/loss")
     tokens = outcome.column("perf/total_num_tokens")

@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-model, data, rows_per_step, learning_rate = sys.argv[1:]
+model, data, rows_per_step, learning_rate, precision = sys.argv[1:]
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 ends = []
 
@@ -24,11 +24,26 @@ class Stopwatch(TrainerCallback):
     on_step_end = on_train_begin
 
 
+def marked_tokenizer():
+    """TRL learns only what the template marks, and SmolLM2's has no marks."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    turn = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
+    marked_turn = (
+        "{{'<|im_start|>' + message['role'] + '\n'}}{% if message['role'] == 'assistant' %}"
+        "{% generation %}{{message['content'] + '<|im_end|>'}}{% endgeneration %}"
+        "{% else %}{{message['content'] + '<|im_end|>'}}{% endif %}{{'\n'}}"
+    )
+    assert turn in tokenizer.chat_template
+    tokenizer.chat_template = tokenizer.chat_template.replace(turn, marked_turn)
+    return tokenizer
+
+
 with tempfile.TemporaryDirectory() as scratch:
     settings = SFTConfig(
         scratch,
         use_cpu=True,
-        bf16=True,
+        model_init_kwargs={"dtype": "float32"},
+        bf16=precision == "bf16",
         gradient_checkpointing=False,
         assistant_only_loss=True,
         max_length=2048,
@@ -43,7 +58,9 @@ with tempfile.TemporaryDirectory() as scratch:
         logging_steps=1,
     )
     rows = Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
-    trainer = SFTTrainer(model, settings, train_dataset=rows, callbacks=[Stopwatch()])
+    trainer = SFTTrainer(
+        model, settings, train_dataset=rows, processing_class=marked_tokenizer(), callbacks=[Stopwatch()]
+    )
     trainer.train()
 losses = [record["loss"] for record in trainer.state.log_history if "loss" in record]
 print(json.dumps({"losses": losses, "seconds": [end - start for start, end in itertools.pairwise(ends)]}))
