@@ -105,7 +105,9 @@ class _TransformerEngine(_Package):
         module.__version__ = "2.20.0"
         module.Linear, module.GroupedLinear, module.RMSNorm = Linear, GroupedLinear, RMSNorm
         no_fp8 = types.SimpleNamespace(autocast_depth=0)
-        module.FP8GlobalStateManager = types.SimpleNamespace(is_fp8_enabled=lambda: False, quantization_state=no_fp8)
+        module.FP8GlobalStateManager = types.SimpleNamespace(
+            is_fp8_enabled=lambda: False, quantization_state=no_fp8, reset=lambda: None
+        )
         module._SplitAlongDim = types.SimpleNamespace(apply=lambda values, dim, sizes: values.split(sizes, dim))
 
 

@@ -122,12 +122,15 @@ def plain_step(job, groups, reference=None, images=None, weights=None):
         groups = [group for group in groups if len({answer.reward for answer in group.answers}) > 1]
     if job.trainer.match_grid:
         _put_on_the_grid(model)
-    rows = []
+    rows, sequence_gaps = [], []
     for group in groups:
         for answer in group.answers:
             old = _scores(model, group, answer, temperature, images)[0].detach()
             gap = old - _sampler_logprobs(answer)
-            weight = (gap if settings.importance == "token" else gap.sum().expand_as(gap)).exp().clamp(max=2)
+            parts = gap.split([sum(each.mask) for each in (answer, *answer.later_sequences)])
+            sequence_gaps += [part.sum() for part in parts]
+            whole_gap = torch.cat([part.sum().expand_as(part) for part in parts])
+            weight = (gap if settings.importance == "token" else whole_gap).exp().clamp(max=2)
             weight = torch.ones_like(gap) if settings.importance == "none" else weight
             advantage = _advantage(settings, answer.reward, group, groups)
             if job.teacher:
@@ -136,7 +139,9 @@ def plain_step(job, groups, reference=None, images=None, weights=None):
             low, high = settings.rejection.get("token_k1", (1e-9, 1e9))
             keep = (-gap >= math.log(low)) & (-gap <= math.log(high))
             rows.append((group, answer, advantage, old, weight, keep))
-    mean = torch.cat([row[4][: 1 if settings.importance == "sequence" else None] for row in rows]).mean()
+    mean = torch.cat([row[4] for row in rows]).mean()
+    if settings.importance == "sequence":
+        mean = torch.stack(sequence_gaps).exp().clamp(max=2).mean()
     masters = [each.detach().clone() for each in model.parameters()]
     optimizer, size = (
         torch.optim.AdamW(masters, job.optimizer.lr, weight_decay=0),

@@ -394,9 +394,8 @@ def test_the_gradients_of_loras_factors_are_autograds(results, inputs, name, ran
             a = factors[key + LORA_A].view(-1, 3, base.shape[-1])
             b = factors[key + LORA_B].view(len(a), -1, 3)
             merged[key] = base.detach() + 2 * (b @ a).view(base.shape)
-    assert any("q_proj" in key for key in merged) and any(weight.dim() == 3 for weight in merged.values()) != (
-        name == "lora"
-    )
+    assert any("o_proj" in key for key in merged)
+    assert any(weight.dim() == 3 for weight in merged.values()) == (name != "lora")
     stored = {key: weight.detach().bfloat16().float() for key, weight in merged.items()}
     gradients = plain_step(job, groups_for(CASES[name]), weights=stored)
     torch.autograd.backward(list(merged.values()), [gradients[key] for key in merged])
