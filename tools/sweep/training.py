@@ -30,6 +30,8 @@ from yeto.trainer.ranks import Ranks
 _chance = random.Random(1)
 SEQUENCES = [[_chance.choices(range(10, 80), k=length) for length in lengths] for lengths in ((4, 20), (1, 2))]
 """A prompt and an answer for each rank. The second is so short that some experts get no token."""
+BF16_SEQUENCES = [[_chance.choices(range(10, 80), k=length) for length in (4, 20)] for _ in range(8)]
+"""Rounding at one token moves all that follow it, so one sequence is too small a sample of BF16's error."""
 _LEARNING_RATE = 1e-3
 
 
@@ -72,8 +74,8 @@ def _gradients(policy: Policy) -> dict[str, torch.Tensor]:
     return {shard.name: whole[shard.name].view(shard.shape) for shard in policy.trained}
 
 
-def _logprobs(policy: Policy) -> torch.Tensor:
-    return policy.logprobs(MicroBatch([tree_of(*SEQUENCES[0])], HOST), 1.0).logprobs
+def _logprobs(policy: Policy, sequence: list[list[int]]) -> torch.Tensor:
+    return policy.logprobs(MicroBatch([tree_of(*sequence)], HOST), 1.0).logprobs
 
 
 def _release(policy: Policy, layout: Layout, folder: Path) -> None:
@@ -92,14 +94,14 @@ def _release(policy: Policy, layout: Layout, folder: Path) -> None:
 def _train(folder: Path) -> dict[str, Any]:
     source = Source.open(folder / "base")
     in_bf16 = _policy(source, torch.bfloat16)
-    results: dict[str, Any] = {"logprobs in bf16": _logprobs(in_bf16)}
+    results: dict[str, Any] = {"logprobs in bf16": torch.cat([_logprobs(in_bf16, each) for each in BF16_SEQUENCES])}
     _gradients(in_bf16)
 
     policy = _policy(source, torch.float32)
     results["gradients"] = _gradients(policy)
     for format, layout in release_layouts(source, formats_of(source.config), None).items():
         _release(policy, layout, folder / format)
-        results[format] = _logprobs(policy)
+        results[format] = _logprobs(policy, SEQUENCES[0])
     return results
 
 

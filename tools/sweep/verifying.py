@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from tools.sweep.training import SEQUENCES, formats_of
+from tools.sweep.training import BF16_SEQUENCES, SEQUENCES, formats_of
 from yeto.exchange.parameter_shapes import layer_of
 from yeto.families import config_number, expert_count, is_vision
 from yeto.modeling.building import auto_class
@@ -68,10 +68,14 @@ def _check_gradient(folder: Path, base: Any, gradients: dict[str, torch.Tensor])
 
 def _check_bf16(folder: Path, base: Any, logprobs: torch.Tensor) -> None:
     """A deep random model magnifies rounding, so the measure is transformers' own error in BF16."""
-    exact = reference_logprobs(base, *SEQUENCES[0])
+
+    def scored_by(model: Any) -> torch.Tensor:
+        return torch.cat([reference_logprobs(model, *sequence) for sequence in BF16_SEQUENCES])
+
+    exact = scored_by(base)
     gap = (logprobs - exact).abs().median()
     if gap > _ROUNDED_TOLERANCE:
-        own_gap = (reference_logprobs(_load(folder / "base", torch.bfloat16), *SEQUENCES[0]) - exact).abs().median()
+        own_gap = (scored_by(_load(folder / "base", torch.bfloat16)) - exact).abs().median()
         _require(gap <= 2 * own_gap, f"BF16 is off by {gap:.2g}, and transformers' own by {own_gap:.2g}")
 
 
