@@ -185,13 +185,14 @@ MEGATRON = {
         for name, software in SOFTWARE.items()
         for family, layout in (("deepseek_v3", EXPERTS), ("glm4_moe", STAGES), ("qwen3_moe", {"match_grid": True}))
     },
-    **{f"bf16-{family}": megatron(family, STAGES, ranks=(2,), bf16=True) for family in MEGATRON_FAMILIES},
 }
 CASES |= {f"megatron-{name}": case for name, case in MEGATRON.items()}
-CASES |= {
-    f"bf16-deep-{family}": Case(f"deep-{family}", SMALL, ranks=(2,), bf16=True, is_drill=True)
-    for family in MEGATRON_FAMILIES
-}
+for family in MEGATRON_FAMILIES:
+    # Experts are replayed, as in a run. In so small a batch, one tie that BF16 breaks differently moves the norm by 3%.
+    replay = REPLAY if family in MEGATRON_MIXTURES else {}
+    options = {"ranks": (2,), "bf16": True, "routes": bool(replay)}
+    CASES[f"megatron-bf16-{family}"] = megatron(family, STAGES | replay, **options)
+    CASES[f"bf16-deep-{family}"] = Case(f"deep-{family}", SMALL | replay, is_drill=True, **options)
 CASES = {
     name: case
     for name, case in CASES.items()
@@ -255,17 +256,21 @@ def groups_for(case):
         changes = [{"later_sequences": later}, {"prompt": own[0]}, {"later_sequences": later[1:2]}, {}]
         answers = [answer.model_copy(update=change) for answer, change in zip(groups[2].answers, changes, strict=True)]
         groups[2] = groups[2].model_copy(update={"answers": answers})
+    if case.routes and case.bf16:
+        return [with_routes(group, layers, interrupted=False) for group in groups]
     return [*(with_routes(group, layers) for group in groups[:-1]), groups[-1]] if case.routes else groups
 
 
-def with_routes(group, layers):
-    """The last answer's routes stop short, as after an interruption."""
+def with_routes(group, layers, interrupted=True):
+    """After an interruption, the last answer's routes stop short."""
     chance = np.random.default_rng(len(group.prompt_tokens))
 
     def routes(tokens):
         return Routes.of(chance.random((tokens, layers, 4)).argsort(-1)[..., :2])
 
-    lengths = [len(answer.tokens) - 1 for answer in group.answers[:-1]] + [2]
+    lengths = [len(answer.tokens) - 1 for answer in group.answers]
+    if interrupted:
+        lengths[-1] = 2
     answers = [
         answer.model_copy(update={"routes": routes(length)})
         for answer, length in zip(group.answers, lengths, strict=True)
