@@ -3,7 +3,7 @@
 # docs/colocation.md has a command that scales it down to a CPU.
 model: Qwen/Qwen2.5-0.5B-Instruct
 data: ~/data/gsm8k/train.parquet
-reward: auto
+reward: gsm8k
 epochs: 1
 optimizer: {lr: 5.0e-8}
 algorithm: {kl_weight: 0.001, kl_estimator: low_var_kl}
