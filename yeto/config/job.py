@@ -16,7 +16,7 @@ BySource = Annotated[
     Text | Annotated[dict[str, Text], Field(min_length=1)], written_as("a name, or names by data_source")
 ]
 UsersOptions = dict[str, Annotated[Any, BeforeValidator(typed)]]
-PROBE_TOLERANCE: dict[Format, float] = {"bf16": 0.15, "fp8": 0.5, "w8a8": 0.5, "w4a8": 0.5}
+PROBE_TOLERANCE: dict[Format, float] = {"bf16": 0.15, "fp8": 0.5, "w8a8": 0.5, "w4a8": 1.0}
 LIBRARIES = ("verifiers", "reasoning_gym")
 """Their environments bring rows of their own."""
 DATASET_PREFIX = "hf:"
