@@ -4,11 +4,10 @@
 release, and `tests/released/test_interfaces.py` checks that today's code still offers all of it.
 """
 
-import ast
-import dataclasses
 import importlib
 import inspect
 import json
+import pkgutil
 import subprocess
 import sys
 import tempfile
@@ -27,7 +26,12 @@ from yeto.config.inventory_file import InventoryFile
 from yeto.config.job import Job
 from yeto.exchange.records import Record
 
-PACKAGE = Path(yeto.__file__).parent
+OTHER_PUBLIC_NAMES = (
+    "yeto.errors:BadInput",
+    "yeto.modeling.calibration:calibrate",
+    "yeto.modeling.evaluation:evaluate",
+    "yeto.exchange.releases.requantizer:Requantizer",
+)
 
 
 def command_options(command: Any = None, name: str = "yeto") -> dict[str, list[str]]:
@@ -138,57 +142,22 @@ def parameters_of(function: Any) -> list[str] | None:
     return parameters
 
 
-def _defined_names(body: list[ast.stmt]) -> list[str]:
-    """The public names that a module's or a class's own statements define. Imported names are not its own."""
-    names = []
-    for statement in body:
-        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            names.append(statement.name)
-        elif isinstance(statement, ast.AnnAssign | ast.Assign):
-            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-            for target in targets:
-                names += [node.id for node in ast.walk(target) if isinstance(node, ast.Name)]
-    return [name for name in names if not name.startswith("_") and name != "log"]
-
-
-def has_member(owner: type, name: str) -> bool:
-    """Whether the class has this method, property or field."""
-    annotated = any(name in inspect.get_annotations(base) for base in owner.__mro__)
-    return annotated or hasattr(owner, name)
-
-
-def _describe(value: Any) -> list[str] | None:
-    is_own_code = inspect.isclass(value) or inspect.isroutine(value)
-    return parameters_of(value) if is_own_code and getattr(value, "__module__", "").startswith("yeto") else None
-
-
-def python_names() -> dict[str, dict[str, list[str] | None]]:
-    """For each module, its public names and its classes' members, each with its parameters if it is callable."""
-    modules = {}
-    for file in sorted(PACKAGE.rglob("*.py")):
-        parts = file.relative_to(PACKAGE.parent).with_suffix("").parts
-        if parts[-1] == "__main__":  # importing one would run it
-            continue
-        module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
-        body = ast.parse(file.read_text()).body
-        names = {}
-        for name in [*_defined_names(body), *getattr(module, "__all__", ())]:
-            names[name] = _describe(getattr(module, name))
-        for statement in body:
-            if isinstance(statement, ast.ClassDef) and statement.name in names:
-                owner = getattr(module, statement.name)
-                fields = {field.name for field in dataclasses.fields(owner)} if dataclasses.is_dataclass(owner) else ()
-                for member in _defined_names(statement.body):
-                    value = None if member in fields else getattr(owner, member, None)
-                    names[f"{statement.name}.{member}"] = _describe(value)
-        modules[module.__name__] = names
-    return modules
+def python_names() -> dict[str, list[str] | None]:
+    """Each name that the user docs show, as `module:name`, with its parameters."""
+    exported = [
+        f"{module}:{name}"
+        for module in ("yeto.api", "yeto.quant.api")
+        for name in importlib.import_module(module).__all__
+    ]
+    return {name: parameters_of(pkgutil.resolve_name(name)) for name in [*exported, *OTHER_PUBLIC_NAMES]}
 
 
 def stored_fields() -> dict[str, list[str]]:
     """The fields of each kind of stored record, by the name of its class."""
-    python_names()  # imports every module, so that every subclass exists
-    return {f"{record.__module__}:{record.__name__}": model_fields(record) for record in Record.__subclasses__()}
+    for module in pkgutil.walk_packages(yeto.__path__, "yeto."):
+        if not module.name.endswith("__main__"):  # importing one would run it
+            importlib.import_module(module.name)  # a subclass exists only once its module is imported
+    return {record.__name__: model_fields(record) for record in Record.__subclasses__()}
 
 
 def main() -> None:

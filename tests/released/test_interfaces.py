@@ -1,7 +1,6 @@
 """Whatever a released yeto offered to programs is still offered."""
 
 import json
-import pkgutil
 from pathlib import Path
 
 import pytest
@@ -31,19 +30,18 @@ def test_every_released_config_key_and_choice_exists(released):
 
 
 def test_every_released_record_keeps_its_fields(released):
-    now = {name: interfaces.model_fields(pkgutil.resolve_name(name)) for name in released["stored"]}
-    assert missing(released["stored"], now) == []
+    assert missing(released["stored"], interfaces.stored_fields()) == []
 
 
-def test_every_released_json_field_is_printed(released, tmp_path):
+def test_every_released_json_field_is_printed(tmp_path):
     site = stored_run.unpack(tmp_path)
-    now = {command: interfaces.printed_fields(command, site) for command in released["json"]}
-    assert missing(released["json"], now) == []
+    commands = {command for released in SNAPSHOTS.values() for command in released["json"]}
+    now = {command: interfaces.printed_fields(command, site) for command in sorted(commands)}
+    assert [field for released in SNAPSHOTS.values() for field in missing(released["json"], now)] == []
 
 
-def call_problem(old, new, renamed):
+def call_problem(old, new):
     """Why a call that fitted the parameters `old` may not fit `new`, or None."""
-    old = [renamed.get(name.rstrip("="), name.rstrip("=")) + "=" * name.endswith("=") for name in old]
 
     def names(parameters):
         return [name.rstrip("=") for name in parameters if not name.startswith("*")]
@@ -80,32 +78,11 @@ def call_problem(old, new, renamed):
     ],
 )
 def test_the_comparison_of_parameters_tells_a_break_from_an_addition(new, fits):
-    assert (call_problem(["a", "b="], new, {}) is None) == fits
+    assert (call_problem(["a", "b="], new) is None) == fits
 
 
-def name_problem(module, name, old_parameters):
-    owner_name, _, member = name.rpartition(".")
-    try:
-        if owner_name and not old_parameters:
-            exists = interfaces.has_member(pkgutil.resolve_name(f"{module}:{owner_name}"), member)
-            return None if exists else "it is gone"
-        value = pkgutil.resolve_name(f"{module}:{name}")
-    except (ImportError, AttributeError):
-        return "it is gone"
-    if old_parameters is None:
-        return None
-    new_parameters = interfaces.parameters_of(value)
-    if new_parameters is None:
-        return "it cannot be called"
-    problem = call_problem(old_parameters, new_parameters, getattr(value, "renamed_arguments", {}))
-    return problem and f"{problem}: {old_parameters} became {new_parameters}"
-
-
-def test_every_released_python_name_imports_and_takes_its_old_arguments(released):
-    problems = {}
-    for module, names in released["python"].items():
-        pkgutil.resolve_name(f"{module}:")
-        for name, parameters in names.items():
-            if problem := name_problem(module, name, parameters):
-                problems[f"{module}:{name}"] = problem
-    assert not problems, "\n".join(f"{name}: {problem}" for name, problem in problems.items())
+def test_every_documented_python_name_imports_and_takes_its_old_arguments(released):
+    now = interfaces.python_names()
+    assert set(released["python"]) <= set(now)
+    problems = {name: call_problem(old, now[name]) for name, old in released["python"].items() if old is not None}
+    assert {name: problem for name, problem in problems.items() if problem} == {}

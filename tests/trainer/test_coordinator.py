@@ -11,7 +11,7 @@ from yeto.trainer.background import Background
 def test_a_slow_checkpoint_costs_the_next_one_but_never_the_last(tmp_path, monkeypatch):
     journal, checkpointer, arrived = Journal(open_run(tmp_path, "r")), Background(), threading.Event()
     journal.append(lambda _: a_launch(steps=6, checkpoint={"every": 2}))
-    decider = coordinator.Director(SimpleNamespace(journal=journal, progress=None), None, Background(), checkpointer)
+    decider = coordinator.Coordinator(SimpleNamespace(journal=journal, progress=None), None, Background(), checkpointer)
 
     def saved():
         due = [decider._command_for(Step(step=step, lr=0, groups=[], positions={}), []) for step in range(1, 7)]
