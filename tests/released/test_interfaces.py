@@ -35,8 +35,9 @@ def test_every_released_record_keeps_its_fields(released):
 
 def test_every_released_json_field_is_printed(tmp_path):
     site = stored_run.unpack(tmp_path)
-    commands = {command for released in SNAPSHOTS.values() for command in released["json"]}
-    now = {command: interfaces.printed_fields(command, site) for command in sorted(commands)}
+    # In order, since `quant compare` reads what `quant requant` wrote.
+    commands = dict.fromkeys(command for released in SNAPSHOTS.values() for command in released["json"])
+    now = {command: interfaces.printed_fields(command, site) for command in commands}
     assert [field for released in SNAPSHOTS.values() for field in missing(released["json"], now)] == []
 
 
