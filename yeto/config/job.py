@@ -111,6 +111,8 @@ class Rollout(Section):
     """The reward sees the special tokens in an answer, such as `<answer>`, apart from the one that ends it."""
     reward_timeout_s: float = Field(default=60, gt=0)
     """The time limit of one call of the reward."""
+    failure_reward: float | None = None
+    """The score of an answer that hangs or crashes its reward. The default is the lower of 0 and its group's lowest."""
     reward_outage_s: float = Field(default=600, ge=0)
     """How long the run waits while the reward raises on every call. With 0, no call is tried again."""
     reward_workers: int = Field(default=32, ge=1, le=1024)
@@ -181,8 +183,12 @@ class Trainer(Section):
     """The precision in which the ranks add up their gradients. `bf16` halves that traffic and its buffer."""
     fp32_head: bool | None = None
     """The trainer and the samplers compute the logits in FP32. The default is on for `scalerl` alone."""
+    fused: Annotated[Literal["auto"] | bool, AnyCase, written_as("auto, true or false")] = "auto"
+    """[Fused kernels](kernels.md). `auto` takes those that are quicker on a card, and `true` all that are right."""
     activation_checkpointing: bool | None = None
-    """Compute each layer again in the backward pass. The default is on for cards, and off on `cpu`."""
+    """Compute every layer again in the backward pass, or none. Unless it is set, `recomputed_layers` decides."""
+    recomputed_layers: int | None = Field(default=None, ge=0)
+    """How many of the first layers are computed again. Unless it is set, the plan chooses the fewest that fit."""
     shard_ranks: int | None = Field(default=None, ge=1)
     """Ranks that share one copy of the model. Fewer than all gives hybrid sharding."""
     sequence_parallel: int = Field(default=1, ge=1)
@@ -204,6 +210,8 @@ class Trainer(Section):
     """Stages, with `megatron`. Unless it is set, the plan chooses it."""
     stage_layers: Annotated[tuple[Annotated[int, Field(ge=1)], ...], OneOrMany] = ()
     """The layers of each stage, such as `[11, 12, 12, 11]`. Unless it is set, the plan chooses it."""
+    megatron_options: UsersOptions = Field(default_factory=dict)
+    """[Settings](megatron.md) that go to Megatron or MindSpeed as they are."""
 
     @property
     def stages(self) -> int:

@@ -31,9 +31,19 @@ def _as_in_version_4(job: Fields) -> Fields:
     return job | {"trainer": {"backend": "fsdp", **job.get("trainer", {})}}
 
 
-JOB_VERSION = 5
+def _as_in_version_5(job: Fields) -> Fields:
+    return job  # the new keys' defaults are right for an older job too
 
-JOB_STEPS: dict[int, Migration] = {1: _as_in_version_1, 2: _as_in_version_2, 3: _as_in_version_3, 4: _as_in_version_4}
+
+JOB_VERSION = 6
+
+JOB_STEPS: dict[int, Migration] = {
+    1: _as_in_version_1,
+    2: _as_in_version_2,
+    3: _as_in_version_3,
+    4: _as_in_version_4,
+    5: _as_in_version_5,
+}
 """By the version that the step starts from."""
 
 RECORD_STEPS: dict[tuple[str, int], Migration] = {}
