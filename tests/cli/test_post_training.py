@@ -47,7 +47,13 @@ def plain_loss(folder):
 
 
 def test_sft_needs_no_sampler_and_its_run_teaches_the_next(tmp_path, tiny):
-    write_sft_job(tmp_path, tiny("llama"), validation={"data": "sums.jsonl", "every": 20}, checkpoint={"best": True})
+    # Other prompts, which this template writes in the training rows' very tokens. So the two losses must agree.
+    held = [
+        {"prompt": [{"role": "user", "content": part} for part in (prompt[:1], prompt[1:])], "answer": answer}
+        for prompt, answer in SUMS
+    ]
+    (tmp_path / "held.jsonl").write_text("".join(json.dumps(row) + "\n" for row in held))
+    write_sft_job(tmp_path, tiny("llama"), validation={"data": "held.jsonl", "every": 20}, checkpoint={"best": True})
     inventory = write_local_inventory(tmp_path, samplers=())
     yeto("nodes", "check", "--offline", "--node-inventory", inventory)
 

@@ -162,8 +162,35 @@ def test_no_copy_of_a_held_out_prompt_is_trained_on(tmp_path):
     trained, held = ([row["ground_truth"] for row in rows.decoded()] for rows in (data.rows, data.held_out))
     assert len(held) == 10 and set(trained) == set(range(50)) - set(held)
     assert data.left_out == {COPIES: 190 - len(trained)}
-    overlapping = prepare(tmp_path, "rows.jsonl", as_lines(*COPIED), validation={"data": f"{tmp_path}/rows.jsonl"})
-    assert overlapping.rows.dataset.rows == 200 and "200 training rows have a prompt" in overlapping.warnings[0]
+
+
+def held_out_prompts(data):
+    return {row["messages"][0]["content"] for row in data.held_out.decoded()}
+
+
+def test_the_held_out_prompts_depend_on_neither_the_seed_nor_the_other_rows(tmp_path):
+    held = held_out_prompts(prepare(tmp_path, "rows.jsonl", as_lines(*COPIED), validation={"hold_out": 10}))
+    fewer = [row for row in reversed(COPIED[:50]) if row["prompt"] in held or row["answer"] % 2]
+    again = prepare(tmp_path, "other.jsonl", as_lines(*fewer), validation={"hold_out": 10}, seed=7)
+    assert len(held) == 10
+    assert held_out_prompts(again) == held
+
+
+def test_a_prompt_of_validation_data_leaves_the_training_rows(tmp_path):
+    (tmp_path / "held.jsonl").write_text(as_lines({"prompt": " 3  + 0", "answer": 3}))
+    data = prepare(tmp_path, "rows.jsonl", as_lines(*COPIED), validation={"data": f"{tmp_path}/held.jsonl"})
+    assert {row["ground_truth"] for row in data.rows.decoded()} == set(range(50)) - {3}
+    assert data.left_out == {COPIES: 4}
+    with pytest.raises(BadInput, match=r"every prompt is in validation\.data too"):
+        prepare(tmp_path, "rows.jsonl", as_lines(*COPIED), validation={"data": f"{tmp_path}/rows.jsonl"})
+
+
+def test_no_other_solution_of_a_held_out_problem_is_learned(tmp_path):
+    rows = [{"prompt": f"Problem {number}", "answer": f"Way {way}"} for number in range(25) for way in range(4)]
+    settings = {"algorithm": {"name": "sft"}, "reward": None, "validation": {"hold_out": 10}}
+    data = prepare(tmp_path, "rows.jsonl", as_lines(*rows), **settings)
+    assert held_out_prompts(data).isdisjoint(row["messages"][0]["content"] for row in data.rows.decoded())
+    assert (data.rows.dataset.rows, data.held_out.dataset.rows, data.left_out) == (60, 10, {COPIES: 30})
 
 
 def test_a_run_keeps_the_rows_that_an_earlier_reader_made_of_the_same_file(tmp_path):

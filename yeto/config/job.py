@@ -157,7 +157,7 @@ class Validation(Section):
     data: Files | None = None
     """Held-out rows, given as `data` is."""
     hold_out: int = Field(default=0, ge=0)
-    """Hold out this many rows of `data` instead. They are chosen by `seed`, and never trained on."""
+    """Hold out this many rows of `data` instead. A hash of the prompt chooses them, and they are never trained on."""
     every: int = Field(default=10, ge=1)
     """Steps between validations. There is one before the first step, and one after the last."""
     answers_per_prompt: int = Field(default=1, ge=1, le=1024)

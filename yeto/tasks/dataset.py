@@ -15,7 +15,7 @@ from yeto.tasks.hub_datasets import dataset_files, repository_of
 from yeto.tasks.images import BadRow, read_images
 from yeto.tasks.messages import Message, parse_cell, read_messages
 
-READER_VERSION = 2
+READER_VERSION = 3
 """Raise it when the same files give other rows."""
 MAX_DEPTH = 32
 _TOTALS = re.compile(r"(?i)((grand )?totals?|\u5408\u8ba1|\u603b\u8ba1):?")

@@ -2,13 +2,10 @@
 
 import contextlib
 import functools
-import heapq
 import itertools
-import json
-import random
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from yeto.config.job import Job, library_of
@@ -18,6 +15,7 @@ from yeto.exchange.prompts import EncodedRows, ImageSpool, Row
 from yeto.tasks.built_in import BUILT_IN, truth_problem
 from yeto.tasks.dataset import READER_VERSION, RowFields, RowReader
 from yeto.tasks.environments.libraries import library_rows
+from yeto.tasks.hold_out import drawn, prompt_hash
 from yeto.tasks.lengths import TemplateRefuses, TokenCounter
 from yeto.tasks.messages import Message
 from yeto.tasks.rewards import has_reward, reward_for, selection
@@ -34,6 +32,8 @@ class Data:
     images: ImageSpool = field(default_factory=ImageSpool)
     left_out: Counter[str] = field(default_factory=Counter)
     """By the reason."""
+    left_out_rows: EncodedRows = field(default_factory=EncodedRows)
+    """Those of `data`. An earlier launch of the same run may have kept them."""
     trials: dict[str, Row] = field(default_factory=dict)
     """The first row for each reward, and for each environment."""
     first_with_images: str | None = None
@@ -42,6 +42,11 @@ class Data:
     reader_version: int = READER_VERSION
     mixture: list[SourceShare] = field(default_factory=list)
 
+    def leave_out(self, row: RowFields, reason: str, *, is_held_out: bool = False) -> None:
+        self.left_out[reason] += 1
+        if not is_held_out:
+            self.left_out_rows.add(row)
+
     @property
     def rows_to_try(self) -> list[Row]:
         """One of each source, and of each reward."""
@@ -49,42 +54,50 @@ class Data:
 
 
 def prepare_data(job: Job, token_counter: TokenCounter | None) -> Data:
-    data = Data(held_out=EncodedRows() if job.validates else None)
-    # Each row draws a random number. A heap keeps the rows with the highest draws, and they are held out.
-    chance = random.Random(job.seed)
-    hold_out = job.validation.hold_out
-    held: list[tuple[float, int, RowFields]] = []
-    trained_prompts = array("q")  # hashes, since there may be millions
-    for number, row in enumerate(_usable(job, job.data or (), token_counter, data, "")):
-        if len(held) < hold_out:
-            heapq.heappush(held, (chance.random(), number, row))
-            continue
-        trained = heapq.heappushpop(held, (chance.random(), number, row))[2] if hold_out else row
-        data.rows.add(trained)
+    data = Data()
+    hashes = array("Q")  # of the rows' prompts, since there may be millions
+    for row in _usable(job, job.data or (), token_counter, data, ""):
+        data.rows.add(row)
         if job.validates:
-            trained_prompts.append(hash(_task_of(job, trained)))
-
-    if data.held_out:
-        held_rows: Iterable[RowFields] = [row for _, _, row in sorted(held, key=lambda entry: entry[1])]
-        if job.validation.data:
-            held_rows = _usable(job, job.validation.data, token_counter, data, "held out, and ")
-        held_prompts = set()
-        for row in held_rows:
+            hashes.append(prompt_hash(job, row))
+    if job.validation.data:
+        data.held_out = EncodedRows()
+        held = set()
+        for row in _usable(job, job.validation.data, token_counter, data, "held out, and "):
             data.held_out.add(row)
-            held_prompts.add(_task_of(job, row))
-        hashes = set(map(hash, held_prompts))
-        copies = sum(prompt in hashes for prompt in trained_prompts)
-        if copies and job.validation.data:
-            data.warnings.append(
-                f"{copies:,} training rows have a prompt of validation.data, which flatters its scores."
-            )
-        elif copies:
-            _leave_out_copies(job, data, held_prompts)
+            held.add(prompt_hash(job, row))
+        if not held.isdisjoint(hashes):
+            _hold_out(data, hashes, held, set())
+    elif job.validates:
+        data.held_out = EncodedRows()
+        held = drawn(hashes, job.validation.hold_out)
+        _hold_out(data, hashes, held, set(held))
     if not data.rows.dataset.rows:
-        raise BadInput(f"{_named(job, job.data)}: validation.hold_out takes all {len(held):,} rows. Lower it.")
+        raise BadInput(f"{_named(job, job.data)}: {_why_none_is_left(job, hashes)}")
     if job.prompts.weights:
         _sort_by_source(job, data)
     return data
+
+
+def _hold_out(data: Data, hashes: Sequence[int], held: set[int], to_move: set[int]) -> None:
+    """Take every row with a `held` prompt out of training. The first row of each prompt in `to_move` is held out."""
+    assert data.held_out
+    rows = data.rows.decoded()
+    data.rows = EncodedRows()
+    for row, prompt in zip(rows, hashes, strict=True):
+        if prompt in to_move:
+            to_move.remove(prompt)
+            data.held_out.add(row)
+        elif prompt in held:
+            data.leave_out(row, COPIES)
+        else:
+            data.rows.add(row)
+
+
+def _why_none_is_left(job: Job, hashes: Sequence[int]) -> str:
+    if job.validation.data:
+        return "every prompt is in validation.data too, so none is left to train on. Use validation.hold_out instead."
+    return f"validation.hold_out takes all {len(set(hashes)):,} different prompts. Lower it."
 
 
 def _named(job: Job, names: str | Sequence[str] | None) -> str:
@@ -108,25 +121,6 @@ def _sort_by_source(job: Job, data: Data) -> None:
         for row in rows.decoded():
             data.rows.add(row)
         data.mixture.append(SourceShare(source=source, rows=rows.count, weight=weights[source]))
-
-
-def _task_of(job: Job, row: RowFields) -> tuple[str, ...]:
-    """Its prompt. A game's rows may all have one prompt, so there the other columns count too."""
-    prompt = (*(message["content"] for message in row["messages"]), *row.get("images", ()))
-    environment = job.environment and job.environment_for(row["data_source"])
-    if not environment or library_of(environment) == "reasoning_gym":
-        return prompt
-    return (*prompt, json.dumps([row["ground_truth"], row.get("extra_info")], default=str))
-
-
-def _leave_out_copies(job: Job, data: Data, held_prompts: set[tuple[str, ...]]) -> None:
-    kept = EncodedRows()
-    for row in data.rows.decoded():
-        if _task_of(job, row) in held_prompts:
-            data.left_out[COPIES] += 1
-        else:
-            kept.add(row)
-    data.rows = kept
 
 
 def _built_in_for(job: Job, source: str) -> str | None:
@@ -223,7 +217,7 @@ def _usable(
             data.first_with_images = data.first_with_images or place
         try:
             if token_counter and row["messages"] and token_counter.is_too_long(row["messages"]):
-                data.left_out[too_long] += 1
+                data.leave_out(row, too_long, is_held_out=is_held_out)
                 continue
             if job.is_sft and token_counter and not has_seen_calls:
                 has_seen_calls = _check_calls(token_counter, row["messages"], place)
