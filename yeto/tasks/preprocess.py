@@ -34,6 +34,12 @@ class Data:
     """By the reason."""
     left_out_rows: EncodedRows = field(default_factory=EncodedRows)
     """Those of `data`. An earlier launch of the same run may have kept them."""
+    rows_read: int = 0
+    """Of `data`, before any is left out or held out."""
+    too_long: Counter[str] = field(default_factory=Counter)
+    """Rows of `data` that are too long, or unusable otherwise, by their source."""
+    held_out_too_long: Counter[str] = field(default_factory=Counter)
+    """The same for `validation.data`."""
     trials: dict[str, Row] = field(default_factory=dict)
     """The first row for each reward, and for each environment."""
     first_with_images: str | None = None
@@ -44,8 +50,12 @@ class Data:
 
     def leave_out(self, row: RowFields, reason: str, *, is_held_out: bool = False) -> None:
         self.left_out[reason] += 1
-        if not is_held_out:
-            self.left_out_rows.add(row)
+        if is_held_out:
+            self.held_out_too_long[row["data_source"]] += 1
+            return
+        self.left_out_rows.add(row)
+        if reason != COPIES:
+            self.too_long[row["data_source"]] += 1
 
     @property
     def rows_to_try(self) -> list[Row]:
@@ -53,14 +63,20 @@ class Data:
         return list(({row.data_source: row for row in self.trials.values()} | self.first_of_sources).values())
 
 
-def prepare_data(job: Job, token_counter: TokenCounter | None) -> Data:
+def prepare_data(job: Job, token_counter: TokenCounter | None, held_out: EncodedRows | None = None) -> Data:
+    """Read the job's rows, and split them. `held_out` are an earlier run's, which replace the job's own choice."""
     data = Data()
     hashes = array("Q")  # of the rows' prompts, since there may be millions
     for row in _usable(job, job.data or (), token_counter, data, ""):
         data.rows.add(row)
-        if job.validates:
+        if job.validates or held_out:
             hashes.append(prompt_hash(job, row))
-    if job.validation.data:
+    data.rows_read = data.rows.dataset.rows + data.too_long.total()
+    if held_out:
+        held = {prompt_hash(job, row) for row in held_out.decoded()}
+        _hold_out(data, hashes, held, set(held) if job.validation.hold_out else set())
+        data.held_out = held_out
+    elif job.validation.data:
         data.held_out = EncodedRows()
         held = set()
         for row in _usable(job, job.validation.data, token_counter, data, "held out, and "):
@@ -69,9 +85,8 @@ def prepare_data(job: Job, token_counter: TokenCounter | None) -> Data:
         if not held.isdisjoint(hashes):
             _hold_out(data, hashes, held, set())
     elif job.validates:
-        data.held_out = EncodedRows()
         held = drawn(hashes, job.validation.hold_out)
-        _hold_out(data, hashes, held, set(held))
+        data.held_out = _hold_out(data, hashes, held, set(held))
     if not data.rows.dataset.rows:
         raise BadInput(f"{_named(job, job.data)}: {_why_none_is_left(job, hashes)}")
     if job.prompts.weights:
@@ -79,19 +94,20 @@ def prepare_data(job: Job, token_counter: TokenCounter | None) -> Data:
     return data
 
 
-def _hold_out(data: Data, hashes: Sequence[int], held: set[int], to_move: set[int]) -> None:
-    """Take every row with a `held` prompt out of training. The first row of each prompt in `to_move` is held out."""
-    assert data.held_out
+def _hold_out(data: Data, hashes: Sequence[int], held: set[int], to_move: set[int]) -> EncodedRows:
+    """Take every row with a `held` prompt out of training. Returns the first row of each prompt in `to_move`."""
+    moved = EncodedRows()
     rows = data.rows.decoded()
     data.rows = EncodedRows()
     for row, prompt in zip(rows, hashes, strict=True):
         if prompt in to_move:
             to_move.remove(prompt)
-            data.held_out.add(row)
+            moved.add(row)
         elif prompt in held:
             data.leave_out(row, COPIES)
         else:
             data.rows.add(row)
+    return moved
 
 
 def _why_none_is_left(job: Job, hashes: Sequence[int]) -> str:
