@@ -48,7 +48,7 @@ nodes:
     cards: 8
     hbm_gib: 64
     host_memory_gib: 1536
-    image: "vllm-ascend:0.30"
+    image: "vllm-ascend:0.35"
   - {<<: *npu, name: npu-1, ssh: "ops@npu-1.example:2222"}
   - {<<: *npu, name: npu-2, ssh: "ops@npu-2.example:2222"}
   - {<<: *npu, name: npu-3, ssh: "ops@npu-3.example:2222"}

@@ -11,7 +11,7 @@ from yeto.errors import BadInput
 from yeto.families import target_patterns
 from yeto.hardware.failures import diagnose, signatures
 from yeto.hardware.versions import ascend_mismatches
-from yeto.plan.commands import NodeFacts
+from yeto.plan.commands import NodeFacts, trainer_plan
 from yeto.plan.engines import sampler_plan
 from yeto.plan.placement import plan_islands
 from yeto.plan.sizes import rough_parameters
@@ -55,7 +55,8 @@ def flag(engine, name):
         (DENSE, HOPPER | {"format": "bf16"}, "bf16", 2, "auto"),
         (DENSE, HOPPER | {"format": "fp8"}, "fp8", 1, "auto"),
         (DENSE, ASCEND | {"engine": {"tensor_parallel": 4, "reload": "auto"}}, "w8a8", 4, "auto"),
-        (MIXTURE, ASCEND | {"card": "910C", "cards": 16}, "w4a8", 16, "auto"),
+        (MIXTURE, ASCEND | {"card": "910C", "cards": 16}, "w4a8", 16, "restart"),
+        (MIXTURE, ASCEND | {"card": "910C", "cards": 16, "engine": {"reload": "auto"}}, "w4a8", 16, "auto"),
     ],
 )
 def test_replicas_are_as_narrow_as_the_model_allows(plans, config, node, format, width, reload):
@@ -171,6 +172,9 @@ def first_engine(planned):
         (DENSE, ASCEND, "0.23.0", {}, "does not load w8a8. Use 0.24"),
         (DENSE, HOPPER, "0.18.0", {}, "does not load w8a8. Use 0.24"),
         (GLM, A3, "0.27.1rc1", {}, "does not know GLM-5.3"),
+        (GLM, A3, "0.30.0", {"rollout": {"temperature": 0.7}}, r"Set that to 1, or use 0\.35\.$"),
+        (GLM, A3, "0.30.0", {"trainer": {"replay_routing": True}}, "reports none for GLM-5.3, and 0.35 does"),
+        (GLM, A3 | V2_RUNNER, "0.30.0", {}, "on its first runner only. Remove VLLM_USE_V2_MODEL_RUNNER"),
         (QWEN, A3, "0.30.0", {"trainer": {"replay_routing": True}}, "only with VLLM_USE_V2_MODEL_RUNNER=1"),
     ],
 )
@@ -217,7 +221,7 @@ def test_blackwell_defaults_to_fp8_and_avoids_the_int8_kernel_that_it_lacks(plan
     ],
 )
 def test_ascend_changes_weights_in_place_where_its_version_can(plans, config, version, arguments, reload, has_rl_mode):
-    _, [plan] = plans(config, A3 | {"engine": {"args": arguments}}, vllm_ascend=version)
+    _, [plan] = plans(config, A3 | {"engine": {"args": arguments, "reload": "auto"}}, vllm_ascend=version)
     engine = plan.engines[0]
     assert (plan.reload, "rl_config" in engine.argv[-1]) == (reload, has_rl_mode)
     assert ("VLLM_ASCEND_ENABLE_NZ" in engine.env) == (version == "0.26.0")
@@ -277,3 +281,107 @@ def test_an_islands_engines_start_on_one_path_in_every_launch(monkeypatch):
         monkeypatch.setenv("YETO_RUN_FOLDER", f"/work/runs/first/{launch}")
         links.add(engine_link("npu-0"))
     assert len(links) == 1 and engine_link("npu-1") not in links
+
+
+@pytest.mark.parametrize(
+    ("config", "format", "version", "reload"),
+    [
+        (QWEN, "fp8", "0.33.1", "restart"),
+        (QWEN, "fp8", "0.34.0", "auto"),
+        (QWEN, "w8a8", "0.30.0", "auto"),
+        (DENSE, "fp8", "0.30.0", "auto"),
+    ],
+)
+def test_fp8_experts_restart_where_a_reload_would_free_what_graphs_use(plans, config, format, version, reload):
+    _, [plan] = plans(config, HOPPER | {"format": format}, vllm=version)
+    assert plan.reload == reload
+
+
+@pytest.mark.parametrize(("version", "reports"), [("0.29.0", False), ("0.30.0", True), ("0.34.0", True)])
+def test_cuda_reports_routes_whatever_its_runner(plans, version, reports):
+    _, [plan] = plans(QWEN, HOPPER, vllm=version)
+    assert plan.abilities.reports_routes == reports
+
+
+FP32_HEAD = {"trainer": {"fp32_head": True}}
+FP32 = {"head_dtype": "float32"}
+
+
+@pytest.mark.parametrize(
+    ("config", "own", "overrides"),
+    [
+        (DENSE, [], FP32),
+        (QWEN, [], FP32 | {"text_config": FP32}),
+        (QWEN, ["--hf_overrides", '{"text_config": {"a": 1}}'], FP32 | {"text_config": FP32 | {"a": 1}}),
+        (QWEN, ["--hf-overrides", json.dumps(FP32)], FP32 | {"text_config": FP32}),
+    ],
+)
+def test_the_fp32_head_is_set_on_every_config_that_a_language_model_may_be_built_from(plans, config, own, overrides):
+    engine = first_engine(plans(config, HOPPER | {"engine": {"args": own}}, job=FP32_HEAD))
+    assert engine.argv[-2] == "--hf-overrides"
+    assert json.loads(engine.argv[-1]) == overrides
+
+
+def test_the_fp32_head_joins_dotted_overrides_and_refuses_another_head(plans):
+    engine = first_engine(plans(QWEN, HOPPER | {"engine": {"args": "--hf-overrides.a 1"}}, job=FP32_HEAD))
+    assert flag(engine, "--hf-overrides.text_config.head_dtype") == "float32"
+    with pytest.raises(BadInput, match="sets a head_dtype"):
+        plans(QWEN, HOPPER | {"engine": {"args": "--hf-overrides.head_dtype model"}}, job=FP32_HEAD)
+
+
+@pytest.mark.parametrize(
+    ("config", "node", "nodes", "mode"),
+    [
+        (DENSE, ASCEND, 1, "AIV"),
+        (MIXTURE, A3, 1, "AIV"),
+        (MIXTURE, ASCEND | {"format": "w8a8"}, 2, None),
+        (DENSE, ASCEND | {"card": "950PR"}, 1, None),
+        (DENSE, ASCEND | {"engine": {"env": {"HCCL_OP_EXPANSION_MODE": "HOST"}}}, 1, "HOST"),
+        (DENSE, HOPPER, 1, None),
+    ],
+)
+def test_an_ascend_engine_of_one_group_reduces_on_its_vector_cores(plans, config, node, nodes, mode):
+    assert first_engine(plans(config, node, nodes)).env.get("HCCL_OP_EXPANSION_MODE") == mode
+
+
+@pytest.fixture
+def environments(tmp_path):
+    def of(node, **facts):
+        """The trainer's and the sampler's of one node."""
+        nodes = [{"ssh": "n.example", "host_memory_gib": 9, **node}]
+        (tmp_path / "n.yaml").write_text(yaml.safe_dump({"nodes": nodes}))
+        inventory = load_inventory(tmp_path / "n.yaml")
+        known = NodeFacts(**facts)
+        trainer = trainer_plan(inventory.trainer, inventory.trainer.members[0], known, known, 1)
+        [island] = inventory.samplers
+        sampler = sampler_plan(island, island.members[0], {inventory.nodes[0].name: known}, "w8a8", a_job(), DENSE)
+        return trainer.env, sampler.env | sampler.engines[0].env
+
+    return of
+
+
+@pytest.mark.parametrize(("node", "name"), [(ASCEND, "PYTORCH_NPU_ALLOC_CONF"), (HOPPER, "PYTORCH_CUDA_ALLOC_CONF")])
+def test_on_shared_cards_only_the_trainer_has_expandable_segments(environments, node, name):
+    trainer, sampler = environments(node | {"role": "both"})
+    assert trainer[name] == "expandable_segments:True"
+    assert name not in sampler
+
+
+def test_an_ascend_trainer_has_the_recipes_variables_but_for_aiv(environments):
+    trainer, sampler = environments(ASCEND | {"role": "both"}, preload_with_jemalloc="libjemalloc.so.2")
+    assert (trainer["CPU_AFFINITY_CONF"], trainer["MULTI_STREAM_MEMORY_REUSE"]) == ("1", "1")
+    assert trainer["LD_PRELOAD"] == sampler["LD_PRELOAD"] == "libjemalloc.so.2"
+    assert "HCCL_OP_EXPANSION_MODE" not in trainer
+
+
+def test_a_trainer_with_part_of_a_node_is_not_bound_to_cores(environments):
+    split = [{"role": "trainer", "cards": [0, 1, 2, 3]}, {"role": "sampler", "cards": [4, 5, 6, 7]}]
+    trainer, _ = environments(ASCEND | {"split": split})
+    assert "CPU_AFFINITY_CONF" not in trainer
+
+
+@pytest.mark.parametrize("name", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_a_nodes_own_allocator_setting_stands(environments, name):
+    in_inventory, _ = environments(HOPPER | {"role": "both", "env": {name: "backend:cudaMallocAsync"}})
+    in_image, _ = environments(HOPPER | {"role": "both"}, set_variables=frozenset([name]))
+    assert "PYTORCH_CUDA_ALLOC_CONF" not in in_inventory | in_image

@@ -109,6 +109,7 @@ def a_node(**settings):
         ({"runtime": "podman", "family": "npu"}, ["--pids-limit=-1", "--group-add keep-groups"]),
         ({"runtime": "podman", "family": "cpu", "container_user": "login"}, ["--userns=keep-id", "keep-groups"]),
         ({"runtime": "docker", "family": "npu", "container_user": "login"}, ['--user "$(id -u):$(id -g)"', "id -G"]),
+        ({"runtime": "docker", "family": "npu", "fabric": "roce"}, ["--ulimit memlock=-1"]),
         ({"runtime": "docker", "family": "cuda", "fabric": "ib"}, ["memlock=-1", "--device=/dev/nvidiactl"]),
     ],
 )

@@ -172,3 +172,34 @@ async def test_megatrons_versions_are_checked(tmp_path, node, packages, message)
     check_megatron(reports)
     findings = " ".join(reports[-1].problems + reports[-1].warnings)
     assert message in findings if message else not findings
+
+
+@pytest.mark.parametrize("has_metadata", [True, False])
+async def test_megatron_and_mindspeed_are_found_as_mindspeeds_guide_installs_them(tmp_path, has_metadata):
+    files = {"Megatron-LM/megatron/core/package_info.py": "MAJOR = 0\nMINOR = 16\nPATCH = 7\nPRE_RELEASE = ''\n"}
+    files["MindSpeed/mindspeed/__init__.py"] = ""
+    if has_metadata:
+        files["MindSpeed/mindspeed.egg-info/PKG-INFO"] = "Metadata-Version: 2.1\nName: mindspeed\nVersion: 0.16.0\n"
+    else:
+        files["MindSpeed/setup.py"] = "__version__ = '0.16.0'\n"
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    env = {"PYTHONPATH": f"{tmp_path}/Megatron-LM:{tmp_path}/MindSpeed"}
+    node = Node(name="n", ssh="local", role="trainer", family="cpu", cards=1, host_memory_gib=1, env=env)
+    packages = (await inspect_node(Remote(node, None), [])).packages
+    assert (packages["megatron-core"], packages["mindspeed"]) == ("0.16.7", "0.16.0")
+
+
+async def test_a_containers_limit_on_locked_memory_is_mended_in_its_arguments(tmp_path):
+    problems = await problems_with(tmp_path, {"locked_bytes": 65536}, fabric="ib", runtime="docker", image="i")
+    assert "Give `container_args` `--ulimit memlock=-1`" in problems
+
+
+async def test_ascends_compiler_is_set_up_as_the_images_entry_point_would(tmp_path, monkeypatch):
+    script = tmp_path / "share/info/ascendnpu-ir/bin/set_env.sh"
+    script.parent.mkdir(parents=True)
+    script.write_text("export HAS_COMPILER=1\n")
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
+    node = Node(name="n", ssh="local", role="sampler", host_memory_gib=1, **ASCEND)
+    assert "HAS_COMPILER" in (await inspect_node(Remote(node, None), [])).set_variables

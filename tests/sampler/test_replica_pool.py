@@ -178,6 +178,14 @@ async def test_weights_change_in_place_only_once_that_is_proved(fake, fault, fai
     assert not replica.restarts
 
 
+async def test_the_proof_does_not_generate_from_blocks_that_the_probe_cached(fake):
+    fake.order(rounds_by_shape=True)
+    async with a_bench(fake.plan, "auto") as bench:
+        await bench.swap(fake.release(0))
+        [replica] = bench.replica_pool.replicas
+    assert replica.reload == "in-place"
+
+
 async def test_only_the_layers_that_changed_are_loaded(fake):
     changed = {
         "model.layers.10.mlp.experts.3.up_proj.weight",

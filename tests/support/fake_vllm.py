@@ -40,6 +40,7 @@ class Server:
         self.folder = folder
         self.weights, self.state, self.pauses, self.tokens = weights_in(folder), "well", 0, 0
         self.asleep = set()
+        self.cached_prompt = []
 
     def logprob(self):
         return -sum(self.weights.values()) * (9 if self.state == "noise" else 1)
@@ -52,6 +53,7 @@ class Server:
         if self.state == "nan":
             raise web.HTTPBadRequest(text='{"error": {"message": "Out of range float values are not JSON compliant"}}')
         if "prompt_logprobs" in body:
+            self.cached_prompt = body["prompt"]  # such a request reads no cache, and still fills it
             scores = [{str(token): {"logprob": self.logprob()}} for token in body["prompt"][1:]]
             return {"choices": [{"prompt_logprobs": [None, *scores]}]}
         if body["temperature"] != 1:
@@ -67,6 +69,8 @@ class Server:
             tokens, logprobs = [*tokens, wanted[len(tokens)]], [*logprobs, self.logprob()]
             self.tokens += 1
             await asyncio.sleep(orders().get("token_s", 0))
+        if orders().get("rounds_by_shape") and body["prompt"] == self.cached_prompt[: len(body["prompt"])]:
+            logprobs = [logprob - 0.05 for logprob in logprobs]
         reason = orders().get("finish") or (
             "stop" if tokens[-1] == END else "length" if len(tokens) == body["max_tokens"] else "abort"
         )
@@ -144,8 +148,12 @@ class Server:
                 return web.Response()
             case "/resume" if self.asleep:
                 note("misuse: resuming while asleep")
+            case "/reset_prefix_cache":
+                self.cached_prompt = []
             case "/pause":
                 self.pauses += request.query["mode"] == "abort"
+            case path if path not in ("/health", "/resume"):
+                raise web.HTTPNotFound
         note(request.path)
         return web.json_response({})
 

@@ -9,6 +9,7 @@ from yeto.config.job import Job
 from yeto.plan.backends import on_backend
 from yeto.plan.report import make_plan, verl_overrides
 from yeto.pool.home import cache_folder
+from yeto.pool.known_versions import expected_facts
 
 
 class PlannedJob(NamedTuple):
@@ -26,7 +27,7 @@ def plan_job(
 ) -> PlannedJob:
     inventory, job = load_inventory_and_job(node_inventory, job_file, overrides)
     job = with_runs_exported(job, inventory, None, lambda _: None)
-    report = make_plan(inventory, job, cache_folder() / "censuses", rehearse=rehearse)
+    report = make_plan(inventory, job, cache_folder() / "censuses", rehearse=rehearse, facts=expected_facts(inventory))
     if verl:
         # verl's FSDP2 has no expert parallelism, so its settings are planned without.
         sharded = on_backend(job, "fsdp").trainer

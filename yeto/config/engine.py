@@ -61,7 +61,7 @@ class Engine(Section):
     memory_share: float | None = Field(default=None, gt=0, le=1)
     """The share of each card's memory for vLLM. The default leaves 15% on Ascend, 10% elsewhere, and 3 GiB at least."""
     reload: Annotated[Literal["restart", "auto"], AnyCase] | None = None
-    """`auto`, the default, changes weights in place once that is proved. `restart` starts the engine afresh."""
+    """`auto` changes weights in place once that is proved. It is the default, except for W4A8 on Ascend: `restart`."""
     args: Annotated[tuple[Text, ...], BeforeValidator(as_words), AfterValidator(_harmless)] = ()
     """More arguments for `vllm serve`. One that would break the log-probs is refused."""
     env: Annotated[Variables, AfterValidator(_not_ours)] = Field(default_factory=dict)

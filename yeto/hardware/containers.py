@@ -1,6 +1,6 @@
 """What a container needs from its host to reach each family's cards."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from yeto.hardware.catalog import Family
 from yeto.hardware.environment import Fabric
@@ -17,6 +17,8 @@ class ContainerAccess:
     """Each serves only the first container that has it."""
 
 
+_LOCKS_MEMORY = ("--ulimit", "memlock=-1")
+"""A container has the limit of the runtime's service, often 64 KiB, and not that of the host's logins."""
 _ASCEND = ContainerAccess(
     exclusive_devices=("/dev/davinci[0-9]*",),
     devices=(
@@ -44,7 +46,7 @@ def container_access(family: Family, fabric: Fabric, runtime: str) -> ContainerA
     if family == "cpu":
         return ContainerAccess()
     if family == "npu":
-        return _ASCEND
+        return _ASCEND if fabric == "tcp" else replace(_ASCEND, flags=_LOCKS_MEMORY)
     flags: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
     if family == "ppu":
@@ -54,6 +56,6 @@ def container_access(family: Family, fabric: Fabric, runtime: str) -> ContainerA
         if runtime == "docker":  # systemd takes back, at each reload, the devices that only the hook had allowed
             devices = ("/dev/nvidia[0-9]*", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
     if fabric != "tcp":
-        flags = (*flags, "--ulimit", "memlock=-1")
+        flags = (*flags, *_LOCKS_MEMORY)
         devices = (*devices, "/dev/infiniband/*")
     return ContainerAccess(flags, devices)

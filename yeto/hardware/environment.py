@@ -7,13 +7,16 @@ from yeto.hardware.catalog import Family
 
 Fabric = Literal["tcp", "roce", "ib"]
 
-# Each inner list is one script's possible places; the first that exists is sourced.
+_NPU_COMPILER = "share/info/ascendnpu-ir/bin/set_env.sh"
+# What the vendors' images source in their entry points, which yeto replaces.
+# Each inner list is one script's possible places, as shell words; the first that exists is sourced.
 VENDOR_SCRIPTS: dict[Family, list[list[str]]] = {
     "cpu": [],
     "cuda": [],
     "ppu": [["/usr/local/PPU_SDK/envsetup.sh"]],
     "npu": [
         ["/usr/local/Ascend/cann/set_env.sh", "/usr/local/Ascend/ascend-toolkit/set_env.sh"],
+        [f'"${{ASCEND_HOME_PATH:-}}"/{_NPU_COMPILER}', f"/usr/local/Ascend/cann*/{_NPU_COMPILER}"],
         ["/usr/local/Ascend/nnal/atb/set_env.sh"],
     ],
 }

@@ -22,6 +22,8 @@ FIRST_PARTLY_QUANTIZED = (0, 24)
 """Before this, a linear that is neither a target nor ignored keeps either engine from starting."""
 FIRST_ONLY_V2_RUNNER = (0, 35)
 """Ascend's earlier default runner ignores `--logprobs-mode`, reports no experts, and draws seeded rows one by one."""
+FIRST_FP8_EXPERTS_RELOAD = (0, 34)
+"""Before this, vLLM builds their kernel anew at a reload, and frees tensors that captured graphs still use."""
 FIRST_ROUTES = (0, 30)
 FIRST_SCALE_OUT = (0, 32)
 FIRST_FP32_HEAD = (0, 32)

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from yeto.config.nodes import Island, Member
+from yeto.config.nodes import Island, Member, Node
 from yeto.exchange.assignment import WorkerPlan
 from yeto.hardware.environment import VISIBLE_DEVICES, island_environment
+from yeto.hardware.tuning import not_yet_set, trainer_tuning
 
 FIRST_RENDEZVOUS_PORT = 29500
 
@@ -23,6 +24,18 @@ class NodeFacts:
     vllm: str | None = None
     granted_devices: tuple[str, ...] = ()
     """What a scheduler calls the node's cards, if it has given the job only some of the machine's."""
+    set_variables: frozenset[str] = frozenset()
+    """The names of those that its image, its `setup` or its login has set."""
+    preload_with_jemalloc: str | None = None
+    """A value of LD_PRELOAD that has been seen to work there."""
+
+
+def tuned(tuning: dict[str, str], node: Node, facts: NodeFacts) -> dict[str, str]:
+    """Of a trainer's or an engine's tuning, what the node leaves open."""
+    variables = not_yet_set(tuning, {*facts.set_variables, *node.env})
+    if node.family == "npu" and facts.preload_with_jemalloc:
+        variables["LD_PRELOAD"] = facts.preload_with_jemalloc
+    return variables
 
 
 def environment(
@@ -43,6 +56,9 @@ def environment(
         variables[VISIBLE_DEVICES[node.family]] = ",".join(facts.granted_devices[index] for index in indexes)
     if facts.cores:
         variables["OMP_NUM_THREADS"] = str(max(1, facts.cores // node.cards))
+    if island.role == "trainer":
+        has_whole_node = len(member.cards) == node.cards and node.source != "slurm"
+        variables |= tuned(trainer_tuning(node.family, node.card or "", has_whole_node=has_whole_node), node, facts)
     # The node's own are set already, by a way that keeps them off command lines and out of reports.
     return {name: value for name, value in variables.items() if name not in node.env}
 

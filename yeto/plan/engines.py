@@ -10,8 +10,9 @@ from yeto.config.nodes import Island, Member
 from yeto.errors import BadInput
 from yeto.exchange.assignment import EngineAbilities, EnginePlan, Reload, WorkerPlan
 from yeto.families import decoding
+from yeto.hardware.tuning import engine_tuning
 from yeto.hardware.versions import FIRST_RL_MODE, FIRST_SCALE_OUT
-from yeto.plan.commands import NodeFacts, environment
+from yeto.plan.commands import NodeFacts, environment, tuned
 from yeto.plan.replicas import HCCL_BUFFER_MB, ReplicaShape, divides_experts, memory_share, replica_shape
 from yeto.plan.vllm_features import VllmFeatures, lacks_cutlass_int8
 from yeto.quant.checkpoint import text_config
@@ -19,7 +20,7 @@ from yeto.sampler.client import MODEL_NAME
 from yeto.sampler.process import EXTENSION, PORTS_PER_REPLICA
 
 _FIRST_PORT = 21000
-_ADDITIONAL_CONFIG = "--additional-config"
+_INNER_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config")
 _SETS_GRAPHS = re.compile(r"--enforce-eager|--compilation-config|(?<!\S)-cc\b")
 _ALWAYS = (
     *("--host", "127.0.0.1"),  # its control routes ignore any key
@@ -61,14 +62,12 @@ def sampler_plan(
         common.append("--enable-return-routed-experts")
     if job.trust_remote_code:
         common.append("--trust-remote-code")
-    if job.has_fp32_head:
-        common += ["--hf-overrides", json.dumps({"head_dtype": "float32"})]
 
     reload: Reload
     if island.runs_vllm:
         features.require_support(job, format, trains=trains)
         shape = replica_shape(island, format, config)
-        reload = (island.engine.reload or "auto") if features.can_reload else "restart"
+        reload = "restart" if features.why_restarts(format) else "auto"
         argv = [*common, *_vllm_arguments(features, shape, reload)]
         if abilities.sleeps and reload == "auto":
             argv.append("--enable-sleep-mode")
@@ -77,12 +76,16 @@ def sampler_plan(
         if not images and "vision_config" in config:  # it would load and profile the vision tower
             argv.append("--language-model-only")
         argv += island.engine.args
+        if job.has_fp32_head:
+            argv += _merged_flag("--hf-overrides", _fp32_head(config), island.engine.args)
         if reload == "auto" and island.family == "npu" and not features.is_before(FIRST_RL_MODE):
-            argv += _in_rl_mode(island.engine.args)
+            argv += _merged_flag("--additional-config", {"rl_config.enabled": True}, island.engine.args)
         engines = _vllm_replicas(features, facts, shape, argv, _vllm_variables(features, shape, format, reload))
     else:
         reload = "restart" if island.engine.reload == "restart" else "in-place"
         argv = ["{python}", "-m", "yeto.engine", *common, *(["--decoding", decoding(config)] if config else [])]
+        if job.has_fp32_head:
+            argv += ["--hf-overrides", json.dumps({"head_dtype": "float32"})]
         engines = _built_in_replicas(island, member, node_facts, job, argv)
     return WorkerPlan(
         island=island.name,
@@ -134,21 +137,38 @@ def _vllm_arguments(features: VllmFeatures, shape: ReplicaShape, reload: Reload)
     return argv
 
 
-def _in_rl_mode(own_arguments: tuple[str, ...]) -> list[str]:
-    """These go after the inventory's own. vLLM keeps only the last `--additional-config`, so that one is taken in."""
+def _fp32_head(config: dict[str, Any]) -> dict[str, Any]:
+    """A wrapper builds its language model from an inner config, and vLLM copies nothing down to that."""
+    settings = {"head_dtype": "float32"}
+    for name in _INNER_CONFIGS:
+        if isinstance(config.get(name), dict):
+            settings |= {f"{name}.{path}": value for path, value in _fp32_head(config[name]).items()}
+    return settings
+
+
+def _merged_flag(flag: str, settings: dict[str, Any], own_arguments: tuple[str, ...]) -> list[str]:
+    """A flag that takes JSON, with `settings` by their dotted paths and whatever the inventory gave it.
+
+    It goes after the inventory's own arguments, since vLLM keeps only the last, or only the dotted forms.
+    """
     words = [word for argument in own_arguments for word in _split_flag(argument)]
-    flags = [word.replace("_", "-") for word in words]
-    if any(flag.startswith(f"{_ADDITIONAL_CONFIG}.") for flag in flags):
-        return [f"{_ADDITIONAL_CONFIG}.rl_config.enabled", "true"]
-    settings: dict[str, Any] = {}
-    for flag, value in zip(flags, words[1:], strict=False):
-        if flag == _ADDITIONAL_CONFIG:
+    own_flags = [word.replace("_", "-") for word in words]
+    if any(own.startswith(f"{flag}.") for own in own_flags):
+        return [word for path, value in settings.items() for word in (f"{flag}.{path}", str(value).lower())]
+    merged: dict[str, Any] = {}
+    for own, text in zip(own_flags, words[1:], strict=False):
+        if own == flag:
             try:
-                settings = {**json.loads(value)}
+                merged = {**json.loads(text)}
             except (ValueError, TypeError):
                 raise BadInput(f"`engine.args`: {flag} must be followed by a JSON object. Put it in quotes.") from None
-    settings["rl_config"] = {**settings.get("rl_config", {}), "enabled": True}
-    return [_ADDITIONAL_CONFIG, json.dumps(settings, separators=(",", ":"))]
+    for path, value in settings.items():
+        *parents, key = path.split(".")
+        section = merged
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        section[key] = value
+    return [flag, json.dumps(merged, separators=(",", ":"))]
 
 
 def _split_flag(argument: str) -> list[str]:
@@ -202,6 +222,8 @@ def _vllm_replicas(
             variables["HCCL_IF_IP"] = node_facts.address
     else:
         variables = variables | {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    tuning = engine_tuning(island.family, member.node.card or "", is_one_group=shape.data == 1)
+    variables |= tuned(tuning, member.node, node_facts)
     variables = {name: value for name, value in variables.items() if name not in member.node.env}
     replicas = []
     for start in range(0, len(member.cards), width):

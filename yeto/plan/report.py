@@ -1,13 +1,14 @@
 """`yeto rl plan`: what a job needs of an inventory, from the model's config.json alone."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from yeto.config.job import Format, Job
 from yeto.config.job_file import job_warnings
 from yeto.config.nodes import Inventory, Island
-from yeto.errors import BadInput, YetoError
+from yeto.errors import BadInput, YetoError, some
 from yeto.plan import rehearsing
 from yeto.plan.backends import compare_backends
 from yeto.plan.balance import balance
@@ -38,7 +39,7 @@ def _gib(size: float) -> float:
     return round(size / 2**30, 2)
 
 
-def _sampler(island: Island, format: Format, model: TrainerModel) -> dict[str, Any]:
+def _sampler(island: Island, format: Format, model: TrainerModel, facts: Mapping[str, NodeFacts]) -> dict[str, Any]:
     size = release_bytes(model.parameter_shapes, model.config, format)
     card = island.members[0].node.hbm_gib
     sampler = {"name": island.name, "format": format, "disk_gib": _gib(size), "problem": None}
@@ -51,13 +52,15 @@ def _sampler(island: Island, format: Format, model: TrainerModel) -> dict[str, A
             **weight_change(size, 1, restarts=False)._asdict(),
         }
     shape = replica_shape(island, format, model.config)
+    features = VllmFeatures.of(island, facts, model.config)
     try:
         require_room(island, shape, format)
+        features.require_support(model.job, format, trains=True)
     except BadInput as error:
         sampler["problem"] = str(error)
     cache = max(0.0, card * memory_share(island, shape) - shape.weights_gib) if card else None
-    can_reload = VllmFeatures(island, island.members[0], NodeFacts(), model.config).can_reload
-    change = weight_change(size, shape.cards, restarts=island.engine.reload == "restart" or not can_reload)
+    restarts = features.why_restarts(format)
+    change = weight_change(size, shape.cards, restarts=restarts is not None)
     sequence = cache_bytes_per_token(model.config, shape.tensor) * context_length(model.job, model.config)
     return sampler | {
         "replicas": sum(len(member.cards) for member in island.members) // shape.cards,
@@ -66,6 +69,9 @@ def _sampler(island: Island, format: Format, model: TrainerModel) -> dict[str, A
         "data_parallel": shape.data,
         "weights_gib": round(shape.weights_gib, 2),
         **change._asdict(),
+        "version": features.version,
+        "restarts": restarts,
+        "unverified": features.why_unverified(format),
         "cache_gib": cache and round(cache, 2),
         "longest_sequences": cache and math.floor(cache * 2**30 / sequence) * shape.data,
     }
@@ -88,7 +94,26 @@ def _warnings(job: Job, ranks: int) -> list[str]:
     return warnings
 
 
-def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = False) -> dict[str, Any]:
+def _sampler_warnings(samplers: list[dict[str, Any]], routing: dict[str, str | None]) -> list[str]:
+    """One for each cause, with the islands that it holds for."""
+    causes = {
+        "The routing of {} is not replayed": routing,
+        "Each release restarts the engines of {}": {each["name"]: each.get("restarts") for each in samplers},
+        "Certify {} before a long run": {each["name"]: each.get("unverified") for each in samplers},
+    }
+    warnings = []
+    for effect, by_island in causes.items():
+        for cause in dict.fromkeys(filter(None, by_island.values())):
+            names = [name for name, own in by_island.items() if own == cause]
+            warnings.append(f"{effect.format(some(names))}: {cause}.")
+    return warnings
+
+
+def make_plan(
+    inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = False, facts: Mapping[str, NodeFacts] | None = None
+) -> dict[str, Any]:
+    """`facts` has the engines' versions, by node. One that is not known counts as the newest."""
+    facts = facts or {}
     folder = model_folder(job.model)
     config = read_config(folder)
     require_decoder(job, config)
@@ -116,7 +141,7 @@ def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = F
     chosen = least_offload(model, trainer, nodes)
     modes = [fit(model, trainer, mode, nodes) for mode in model.offloads]
     samplers = [
-        _sampler(island, spec.format, model)
+        _sampler(island, spec.format, model, facts)
         for island, spec in zip(inventory.islands, islands, strict=True)
         if spec.format
     ]
@@ -126,14 +151,13 @@ def make_plan(inventory: Inventory, job: Job, cache: Path, *, rehearse: bool = F
     speeds = Speeds.of(trainer)
     step = step_time(model, ranks, chosen.offload, speeds)
     settings = model.job.trainer
-    routing = routing_notes(list(inventory.samplers), job, config)
-    unreplayed = [f"The routing of {name} is not replayed: {cause}." for name, cause in routing.items() if cause]
+    routing = routing_notes(list(inventory.samplers), job, config, facts)
     report = {
         "parameters": parameter_shapes.parameters,
         "trained_parameters": model.checkpoint_bytes // 12,
         "fits": not problems,
         "problems": problems,
-        "warnings": _warnings(model.job, ranks) + unreplayed,
+        "warnings": _warnings(model.job, ranks) + _sampler_warnings(samplers, routing),
         "replay_routing": None in routing.values(),
         "turned_off": proof.findings.off,
         "notes": proof_notes(proof, inventory),

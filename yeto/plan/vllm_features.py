@@ -1,6 +1,7 @@
 """What a node's vLLM can do, by its version, its cards and the inventory's settings for it."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from yeto.config.job import Format, Job
@@ -19,6 +20,7 @@ _BLOCKS_ROUTES = re.compile(
     r"|enable-adaptive-verification\W+true"
 )
 _MAKES_LISTS_OF_EXPERTS = re.compile(r"enable-eplb|dynamic-eplb\W+true|enable-fused-mc2\W+[12t]")
+_SETS_ANOTHER_HEAD = re.compile(r"head-dtype\W+(?!float32)\w")
 _V2_RUNNER = "VLLM_USE_V2_MODEL_RUNNER"
 
 
@@ -43,22 +45,28 @@ def _has_routes_to_replay(config: ModelConfig) -> bool:
 
 @dataclass(frozen=True)
 class VllmFeatures:
-    """A version that is not known yet, as in a plan, counts as the newest."""
+    """A version that is not known counts as the newest."""
 
     island: Island
     member: Member
     facts: NodeFacts
     config: ModelConfig
 
+    @classmethod
+    def of(cls, island: Island, facts: Mapping[str, NodeFacts], config: ModelConfig) -> "VllmFeatures":
+        """By the island's first node, whose versions its other nodes must have."""
+        member = island.members[0]
+        return cls(island, member, facts.get(member.node.name, NodeFacts()), config)
+
     @property
-    def _version(self) -> str | None:
+    def version(self) -> str | None:
         if self.island.family == "npu":
             return self.facts.vllm_ascend
         return None if self.island.engine.executable else self.facts.vllm
 
     @property
     def _name(self) -> str:
-        return f"{'vllm-ascend' if self.island.family == 'npu' else 'vLLM'} {self._version}"
+        return f"{'vllm-ascend' if self.island.family == 'npu' else 'vLLM'} {self.version}"
 
     @property
     def arguments(self) -> str:
@@ -66,11 +74,15 @@ class VllmFeatures:
         return " ".join(self.island.engine.args).replace("_", "-").lower()
 
     def is_before(self, series: tuple[int, int]) -> bool:
-        return self._version is not None and versions.series(self._version) < series
+        return self.version is not None and versions.series(self.version) < series
 
     @property
     def _asks_for_v2_runner(self) -> bool:
         return (self.member.node.env | self.island.engine.env).get(_V2_RUNNER) == "1"
+
+    @property
+    def _is_glm_on_ascend(self) -> bool:
+        return self.island.family == "npu" and model_type(self.config) == "glm5_next"
 
     @property
     def has_ascends_first_runner(self) -> bool:
@@ -85,7 +97,9 @@ class VllmFeatures:
             return "vLLM reports none on a CPU"
         if self.is_before(versions.FIRST_ROUTES):
             return f"{self._name} reports none"
-        if self.is_before(versions.FIRST_ONLY_V2_RUNNER) and not self._asks_for_v2_runner:
+        if self.has_ascends_first_runner and self._is_glm_on_ascend:
+            return f"{self._name} reports none for GLM-5.3, and 0.35 does"
+        if self.has_ascends_first_runner:
             return f"{self._name} reports them only with {_V2_RUNNER}=1"
         obstacle = _BLOCKS_ROUTES.search(self.arguments)
         return f"`engine.args` has {obstacle[0]}" if obstacle else None
@@ -100,54 +114,73 @@ class VllmFeatures:
             )
         return not obstacle
 
-    @property
-    def can_reload(self) -> bool:
-        if _MAKES_LISTS_OF_EXPERTS.search(self.arguments):
-            return False
+    def why_restarts(self, format: Format) -> str | None:
+        """Why each release must restart the engine. None if it may change its weights in place."""
+        if self.island.engine.reload == "restart":
+            return "the inventory has `engine.reload: restart`"
+        in_lists = _MAKES_LISTS_OF_EXPERTS.search(self.arguments)
+        if in_lists:
+            return f"`engine.args` has {in_lists[0]}, with which vLLM does not reload experts"
+        first = self._first_that_reloads(format)
+        if first and self.is_before(first):
+            return f"{self._name} cannot reload this model in {format}, and {first[0]}.{first[1]} can"
+        if self.island.family == "npu" and format == "w4a8" and self.island.engine.reload is None:
+            # A wrong copy there could overwrite memory that the proof does not look at.
+            return (
+                "no card has yet reloaded W4A8 experts in Ascend's NZ layout. `format: w8a8` changes in place, "
+                "and `engine.reload: auto` tries it with W4A8"
+            )
+        return None
+
+    def _first_that_reloads(self, format: Format) -> tuple[int, int] | None:
         if self.island.family != "npu":
-            return True
-        first = versions.FIRST_NPU_RELOAD
-        if model_type(self.config) == "glm5_next":
-            first = versions.FIRST_GLM_RELOAD
-        elif config_number(self.config, "index_topk"):
-            first = versions.FIRST_SPARSE_RELOAD
-        return not self.is_before(first)
+            return versions.FIRST_FP8_EXPERTS_RELOAD if format == "fp8" and has_experts(self.config) else None
+        if self._is_glm_on_ascend:
+            return versions.FIRST_GLM_RELOAD
+        if config_number(self.config, "index_topk"):
+            return versions.FIRST_SPARSE_RELOAD
+        return versions.FIRST_NPU_RELOAD
+
+    def why_unverified(self, format: Format) -> str | None:
+        if self._is_glm_on_ascend and format == "w4a8":
+            return "Huawei has verified GLM-5.3 in W8A8, and not in W4A8"
+        return None
 
     def require_support(self, job: Job, format: Format, *, trains: bool) -> None:
         if format != "bf16" and self.is_before(versions.FIRST_PARTLY_QUANTIZED):
             raise self._refusal(
                 f"has {self._name}, which does not load {format}", "Use 0.24 or later, or `format: bf16`"
             )
-        if (
-            self.island.family == "npu"
-            and model_type(self.config) == "glm5_next"
-            and self.is_before(versions.FIRST_GLM)
-        ):
+        if self._is_glm_on_ascend and self.is_before(versions.FIRST_GLM):
             raise self._refusal(f"has {self._name}, which does not know GLM-5.3", "Use 0.35, or at least 0.28")
+        if self._is_glm_on_ascend and self._asks_for_v2_runner and self.is_before(versions.FIRST_ONLY_V2_RUNNER):
+            raise self._refusal(
+                f"has {self._name}, which runs GLM-5.3 on its first runner only", f"Remove {_V2_RUNNER}, or use 0.35"
+            )
         if job.has_fp32_head and self.is_before(versions.FIRST_FP32_HEAD):
             raise self._refusal(
                 f"has {self._name}, which has no FP32 head", "Use 0.32, or set trainer.fp32_head to false"
             )
-        if job.has_fp32_head and "--hf-overrides" in self.arguments and "head-dtype" not in self.arguments:
-            raise self._refusal(
-                "has --hf-overrides, which would replace the FP32 head's", 'Add "head_dtype": "float32" there'
-            )
+        if job.has_fp32_head and _SETS_ANOTHER_HEAD.search(self.arguments):
+            raise self._refusal("sets a head_dtype in `engine.args`, and the job's head is FP32", "Remove it there")
         if trains and job.rollout.temperature != 1 and self.has_ascends_first_runner:
-            raise self._refusal(
-                f"has {self._name}, whose log-probs ignore rollout.temperature",
-                f"Set that to 1, use 0.35, or set {_V2_RUNNER} to 1 under `engine.env`",
-            )
+            fix = f"Set that to 1, use 0.35, or set {_V2_RUNNER} to 1 under `engine.env`"
+            if self._is_glm_on_ascend:
+                fix = "Set that to 1, or use 0.35"
+            raise self._refusal(f"has {self._name}, whose log-probs ignore rollout.temperature", fix)
 
     def _refusal(self, cause: str, fix: str) -> BadInput:
         return BadInput(f"the sampler {self.member.node.name!r} {cause}. {fix}.")
 
 
-def routing_notes(islands: list[Island], job: Job, config: ModelConfig) -> dict[str, str | None]:
+def routing_notes(
+    islands: list[Island], job: Job, config: ModelConfig, facts: Mapping[str, NodeFacts] | None = None
+) -> dict[str, str | None]:
     """By sampler island, why its routing is not replayed. It is empty if there is none to replay."""
     if job.trainer.replay_routing is False or not _has_routes_to_replay(config):
         return {}
     notes = {}
     for island in islands:
-        features = VllmFeatures(island, island.members[0], NodeFacts(), config)
+        features = VllmFeatures.of(island, facts or {}, config)
         notes[island.name] = None if features.reports_routes(job) else features.why_no_routes()
     return notes

@@ -108,10 +108,10 @@ def check_node(report: NodeReport, catalog: Catalog, *, may_be_busy: bool = Fals
     if _NOTABLE_SKEW_S < abs(info.clock_offset) <= MAX_CLOCK_SKEW_S:
         report.warnings.append(f"Its clock is {info.clock_offset:+.0f} s from this machine's.")
     if 0 <= info.open_files < _FEW_OPEN_FILES and any(share.role == "sampler" for share in node.shares):
-        report.warnings.append(
-            f"It may open {info.open_files} files, and a sampler needs one for each request. "
-            "Raise `nofile` in /etc/security/limits.conf."
-        )
+        fix = "Raise `nofile` in /etc/security/limits.conf."
+        if node.runtime != "host":
+            fix = "Add `--ulimit nofile=65536` to `container_args`."
+        report.warnings.append(f"It may open {info.open_files} files, and a sampler needs one for each request. {fix}")
 
 
 def _read_cards(report: NodeReport, may_be_busy: bool) -> None:
@@ -232,8 +232,14 @@ def disk_problems(info: NodeInfo, needed_bytes: int) -> Iterator[Finding]:
 
 
 def _limit_problems(node: Node, info: NodeInfo) -> Iterator[Finding]:
-    if node.fabric != "tcp" and 0 <= info.locked_bytes < _ENOUGH_LOCKED_BYTES:
+    # Ascend's cards have ports of their own, and Huawei's own commands leave this limit as it is.
+    uses_hosts_rdma = node.fabric != "tcp" and node.family != "npu"
+    if uses_hosts_rdma and 0 <= info.locked_bytes < _ENOUGH_LOCKED_BYTES:
         fix = "Run there: echo '* - memlock unlimited' | sudo tee /etc/security/limits.d/rdma.conf"
+        if node.runtime != "host":
+            fix = f"Give `container_args` `--ulimit memlock=-1`, and no lower one. If it is rootless: {fix}"
+        elif node.source == "slurm":
+            fix = "Ask its administrator for `LimitMEMLOCK=infinity` in slurmd's service."
         yield "limits", f"It may lock only {info.locked_bytes >> 10:,} KiB of memory, and RDMA needs no limit. {fix}"
 
     user, *answers = info.logout.split() or [""]

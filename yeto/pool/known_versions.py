@@ -1,15 +1,18 @@
-"""The engines' versions that the last preflight saw, so that a dry run shows the commands that a launch would run."""
+"""The engines' versions as far as they are known without asking a node, for a plan and for a dry run."""
 
 import contextlib
 import hashlib
 import os
+import re
 from pathlib import Path
 
-from yeto.config.nodes import Node
+from yeto.config.nodes import Inventory, Node
 from yeto.exchange.records import Malformed, Record, decode
 from yeto.plan.commands import NodeFacts
 from yeto.pool.home import state_folder
 from yeto.pool.probing import NodeInfo
+
+_VLLM_IMAGE = re.compile(r"(?:^|/)vllm(-ascend|-openai)?:v?(0\.\d+(?:\.\d+)?(?:rc\d+)?)")
 
 
 class _Versions(Record):
@@ -39,3 +42,15 @@ def recall(node: Node) -> NodeFacts | None:
     except (OSError, Malformed):
         return None
     return NodeFacts(vllm=versions.vllm, vllm_ascend=versions.vllm_ascend)
+
+
+def _named_by_image(node: Node) -> NodeFacts:
+    image = _VLLM_IMAGE.search(node.image or "")
+    if not image:
+        return NodeFacts()
+    return NodeFacts(vllm=image[2], vllm_ascend=image[2] if image[1] == "-ascend" else None)
+
+
+def expected_facts(inventory: Inventory) -> dict[str, NodeFacts]:
+    """By node, the versions that its last preflight saw, or else those that its image's tag names."""
+    return {node.name: recall(node) or _named_by_image(node) for node in inventory.nodes}

@@ -61,16 +61,49 @@ def _read(path: str) -> str:
         return ""
 
 
+def _first_match(pattern: str, path: str) -> str | None:
+    found = re.search(pattern, _read(path), re.MULTILINE)
+    return found[1] if found else None
+
+
+def _installed_in(folder: str) -> Iterator[tuple[str, str | None]]:
+    for entry in os.listdir(folder):
+        stem, ending = os.path.splitext(entry)
+        if ending not in (".dist-info", ".egg-info", ".egg"):
+            continue
+        name, *rest = stem.split("-")
+        # `pip install -e` of a bare setup.py leaves no version in the folder's name.
+        yield name, rest[0] if rest else _first_match(r"^Version: *(\S+)", f"{folder}/{entry}/PKG-INFO")
+
+
+def _cloned_in(folder: str) -> Iterator[tuple[str, str | None]]:
+    """MindSpeed's guides put plain clones on the path, which have no metadata."""
+    numbers = [
+        _first_match(rf"^{part} = (\d+)", f"{folder}/megatron/core/package_info.py")
+        for part in ("MAJOR", "MINOR", "PATCH")
+    ]
+    yield "megatron-core", ".".join(filter(None, numbers))
+    if os.path.isdir(f"{folder}/mindspeed"):
+        yield "mindspeed", _first_match(r"^__version__ = .([\w.]+)", f"{folder}/setup.py")
+
+
 def _packages() -> dict[str, str]:
-    """From the names of the metadata folders. Importing torch would take seconds, and touch the cards."""
+    """The first of each on the path. Importing torch would take seconds, and touch the cards."""
     versions: dict[str, str] = {}
     for folder in filter(os.path.isdir, sys.path):
-        for entry in os.listdir(folder):
-            stem, ending = os.path.splitext(entry)
-            if ending in (".dist-info", ".egg-info") and "-" in stem:
-                name, version = stem.split("-")[:2]
+        for name, version in (*_installed_in(folder), *_cloned_in(folder)):
+            if version:
                 versions.setdefault(name.lower().replace("_", "-").replace(".", "-"), version)
     return versions
+
+
+def _preload_with_jemalloc() -> str | None:
+    """LD_PRELOAD with jemalloc added, if a program runs so. A build for another page size would not."""
+    preload = f"{os.environ.get('LD_PRELOAD', '')} libjemalloc.so.2".strip()
+    if "malloc" in os.environ.get("LD_PRELOAD", ""):
+        return None
+    [result] = run([["cat", "/proc/self/maps"]], 10, {"LD_PRELOAD": preload})
+    return preload if result["status"] == 0 and "/libjemalloc" in result["output"] else None
 
 
 def _model_types() -> list[str]:
@@ -186,6 +219,8 @@ def inspect(commands: list[list[str]], first_port: int, paths: list[str], first_
         "locked_bytes": _lockable_bytes(),
         "logout": os.environ.get("YETO_LOGOUT", ""),
         "visible_devices": {name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")},
+        "set_variables": sorted(os.environ),
+        "preload_with_jemalloc": _preload_with_jemalloc(),
         "time": time.time(),
     }
 

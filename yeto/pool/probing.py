@@ -46,6 +46,9 @@ class NodeInfo(BaseModel):
     logout: str = ""
     """The user's name, and what logind says of lingering and of cleaning up. Empty for root."""
     visible_devices: dict[str, str] = {}
+    set_variables: list[str] = []
+    """Their names alone."""
+    preload_with_jemalloc: str | None = None
 
     @property
     def versions(self) -> dict[str, str]:
@@ -76,6 +79,8 @@ class NodeInfo(BaseModel):
             caches,
             self.packages.get("vllm-ascend"),
             vllm=self.packages.get("vllm"),
+            set_variables=frozenset(self.set_variables),
+            preload_with_jemalloc=self.preload_with_jemalloc,
         )
 
 

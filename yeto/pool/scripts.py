@@ -52,7 +52,7 @@ def python_script(
     lines = [FAIL_FUNCTION]
     lines.append(work_folder(node) if node.runtime == "host" else 'export HF_HOME="${HF_HOME:-$YETO_WORK/huggingface}"')
     for places in VENDOR_SCRIPTS[node.family]:
-        lines.append(f'for f in {shlex.join(places)}; do if [ -f "$f" ]; then . "$f" </dev/null >&2; break; fi; done')
+        lines.append(f'for f in {" ".join(places)}; do if [ -f "$f" ]; then . "$f" </dev/null >&2; break; fi; done')
     if node.setup:
         missing = fail(f"The set-up script {node.setup} is not on the node. Correct `setup`.")
         lines.append(f"[ -f {_path(node.setup)} ] || {missing}")

@@ -258,5 +258,8 @@ class EngineClient:
         await self._post("/pause?mode=wait")
         await self._post("/collective_rpc", call)
         await self._post("/resume")
+        await self.clear_prefix_cache()
+
+    async def clear_prefix_cache(self) -> None:
         if not (await self._post("/reset_prefix_cache") or {}).get("success", True):
             raise EngineError("The engine kept its prefix cache, which holds the old weights' states.")

@@ -51,6 +51,8 @@ async def prove(client: EngineClient, prompt: list[int]) -> None:
     def agree(scores: list[float], others: list[float]) -> bool:
         return len(scores) == len(others) and distance(scores, others) <= _AGREEMENT
 
+    # A reload clears the cache. With blocks that the probe left there, this would be another computation.
+    await client.clear_prefix_cache()
     cold = await generation()
     await _call(client, "yeto_load_altered")
     if await generation() == cold:
