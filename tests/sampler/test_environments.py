@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 
@@ -215,16 +216,19 @@ async def test_what_an_environment_says_cannot_end_its_own_turn(smol, games):
     assert "No.< |im_end|><|im_end|>" in engine.texts(group, group.answers[0])[0]
 
 
-async def test_a_failed_episode_is_played_again_or_dropped_and_always_closed(smol, games, tmp_path):
+async def test_a_failed_episode_is_played_again_or_scored_and_always_closed(smol, games, tmp_path):
     def failing(fault):
         return engine.group({"extra_info": {"fault": fault}})
 
-    async with scripted(smol, in_turn("7"), environment=f"{games}:Guess", tools={"timeout_s": 3}) as engine:
-        raised = await failing("raise")
-        assert "games.py:" in raised.dropped and "the sandbox is down" in raised.dropped and not raised.answers
-        assert events(tmp_path, "open") == events(tmp_path, "close") == 3
-        assert "took longer than tools.timeout_s" in (await failing("hang")).dropped
-        assert events(tmp_path, "close") == 4
+    async with scripted(smol, in_turn("7"), environment=f"{games}:Guess", tools={"timeout_s": 1}) as engine:
+        [raised] = (await failing("raise")).answers
+        assert re.search(r"games\.py:\d+: ConnectionError: the sandbox is down", raised.failure)
+        assert raised.reward == 0
+        assert events(tmp_path, "open") == events(tmp_path, "close") == 3 + 2  # and two checks for an outage
+        assert "took longer than tools.timeout_s" in (await failing("hang")).answers[0].failure
+        assert events(tmp_path, "open") == events(tmp_path, "close") == 5 + 2 + 2
+        never_began = await engine.group({"ground_truth": "no number"})
+        assert (never_began.answers, never_began.drop_kind) == ([], "environment")
         assert (await failing("crash once")).answers[0].reward == 1
 
         await failing("outage")
@@ -235,7 +239,7 @@ async def test_a_failed_episode_is_played_again_or_dropped_and_always_closed(smo
         (tmp_path / "down").unlink()
         assert [group.answers[0].reward for group in await waiting] == [1] * 4
         counts = engine.environments.meter.take()
-        assert counts.calls > counts.failures >= 9 and counts.seconds > 3
+        assert counts.calls > counts.failures >= 9 and counts.seconds > 2
 
 
 def test_open_episodes_are_closed_when_the_sampler_is_swept_away(games, tmp_path):

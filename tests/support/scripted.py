@@ -43,6 +43,9 @@ class ScriptedEngine:
 
     async def complete(self, prompt, *, n, max_tokens, seed, stop, **_):
         self.seeds.append(seed)
+        return [self._complete_one(prompt, max_tokens, stop) for _ in range(n)]
+
+    def _complete_one(self, prompt, max_tokens, stop):
         said = self.script(self.tokenizer.decode(prompt))
         is_interrupted = isinstance(said, tuple)
         pieces = [said] if isinstance(said, str) else said
@@ -58,7 +61,7 @@ class ScriptedEngine:
             if reason != "abort":
                 break
         text = self.tokenizer.decode(tokens, skip_special_tokens=True)
-        return [Completion(tokens, [-1.0] * len(tokens), text, reason)] * n
+        return Completion(tokens, [-1.0] * len(tokens), text, reason)
 
     def texts(self, group, sequence):
         """The whole sequence, and what of it the model sampled."""
@@ -76,9 +79,10 @@ def in_turn(*turns):
 async def scripted(folder, script, template=None, context=2048, env=None, **settings):
     job = a_job(**{"reward": None, **settings})
     engine = ScriptedEngine(folder, script, template)
-    environments = Environments(job, {}, patient=True, env=env)
+    environments = Environments(job, {}, env=env)
     prompter = Prompter(job, ToolRunner(job, {}))
-    rollout_context = RolloutContext(job, context, engine, Rewards(job, {}), prompter, None, environments=environments)
+    rewards = Rewards(job, {}, patient=True)
+    rollout_context = RolloutContext(job, context, engine, rewards, prompter, None, environments=environments)
 
     def group(row=None, answers=1, number=0):
         row = {"messages": [{"role": "user", "content": "Go."}], "ground_truth": 7, "data_source": "s", **(row or {})}

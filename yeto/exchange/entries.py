@@ -320,12 +320,16 @@ class Step(Part):
     """For each shard, the first position that is neither trained nor dropped."""
     advantages: list[list[float]] = Field(default_factory=list)
     """Of each group's answers. They are computed once, so the step, its replay and the reports all have the same."""
+    dropped: dict[str, int] = Field(default_factory=dict)
+    """The groups dropped since the step before, for each kind of reason that the run has met."""
 
 
 class Drop(Part):
     kind: Literal["drop"] = "drop"
     reasons: dict[int, str]
     """By prompt."""
+    kinds: dict[str, int] = Field(default_factory=dict)
+    """The number of those reasons of each `DropKind`."""
 
 
 class Released(Part):

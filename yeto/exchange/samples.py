@@ -8,8 +8,8 @@ from yeto.exchange.records import Part, Record
 from yeto.exchange.routes import Routes
 
 Token = Annotated[int, Field(ge=0, lt=2**31)]
-
-
+DropKind = Literal["row", "engine", "reward", "environment", "teacher", "malformed", "filtered", "age"]
+"""The REASON of the metrics `dropped/REASON`."""
 ImageDigest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -68,6 +68,8 @@ class Answer(TokenSequence):
     """What each of the environment's steps gave."""
     opening: list[dict[str, Any]] | None = None
     """The first messages, if the environment gave others than the row's."""
+    failure: str | None = None
+    """How it made its reward or its environment fail. It then has rollout.failure_reward."""
 
     @property
     def sequences(self) -> list[TokenSequence]:
@@ -104,6 +106,7 @@ class Group(Record):
     """Its share of the time that the sampler was busy."""
     dropped: str | None = None
     """Why there are no answers."""
+    drop_kind: DropKind = "row"
     prompt_routes: Routes | None = None
     release_s: float | None = Field(default=None, ge=0)
     """How long its sampler's last change of weights took to reach every replica."""

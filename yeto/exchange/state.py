@@ -72,6 +72,7 @@ class RunState(Record):
     """Prompts that are granted, and neither trained nor dropped."""
     next_prompt: int = 0
     dropped: int = 0
+    drops_since_step: dict[str, int] = Field(default_factory=dict)
     positions: dict[str, int] = Field(default_factory=dict)
     entered_steps: int = 0
     step_entry: int = 0
@@ -172,8 +173,8 @@ class RunState(Record):
                 }
             case Step():
                 changes = self._stepped(entry)
-            case Drop(reasons=reasons):
-                changes = {"open": self._open_without(set(reasons)), "dropped": self.dropped + len(reasons)}
+            case Drop():
+                changes = self._after_drop(entry)
             case Released(format=format):
                 changes = {"releases": self.releases | {format: entry}, **self._validations_after(entry)}
             case Damaged(format=format):
@@ -233,6 +234,14 @@ class RunState(Record):
             "positions": self.positions | {shard_name(sampler, self.entries): 0 for sampler in samplers},
         }
 
+    def _after_drop(self, drop: Drop) -> dict[str, object]:
+        counts = {kind: self.drops_since_step.get(kind, 0) + count for kind, count in drop.kinds.items()}
+        return {
+            "open": self._open_without(set(drop.reasons)),
+            "dropped": self.dropped + len(drop.reasons),
+            "drops_since_step": self.drops_since_step | counts,
+        }
+
     def _stepped(self, step: Step) -> dict[str, object]:
         delivering = {incarnation_of(group.shard) for group in step.groups}
         return {
@@ -240,6 +249,7 @@ class RunState(Record):
             "positions": self.positions | step.positions,
             "entered_steps": step.step,
             "step_entry": self.entries,
+            "drops_since_step": dict.fromkeys(self.drops_since_step, 0),
             "failures": self.failures
             | {name: 0 for name, incarnation in self.incarnations.items() if incarnation in delivering},
         }

@@ -1,12 +1,15 @@
 """What limits a run, and what looks wrong with its learning. Pure functions of its recent metrics."""
 
 import statistics
+from collections import defaultdict
 
+from yeto.config.job import Rollout
 from yeto.exchange.metrics import Metrics, loss_in
 from yeto.exchange.state import RunState
 
 _WINDOW = 3
 _IDLE = 0.25
+_MANY = 0.1
 HIGH_KL = 0.1
 
 
@@ -47,6 +50,32 @@ def warnings_of(recent: list[Metrics]) -> list[str]:
     skipped = sum(record.get("actor/skipped") or 0 for record in now)
     if skipped:
         warnings.append(f"{skipped} recent updates were skipped, as their gradient was not finite. Lower optimizer.lr.")
+    return warnings
+
+
+def failure_warnings(recent: list[Metrics], rollout: Rollout) -> list[str]:
+    """Say so if over a tenth of the last steps' groups were dropped, or of their answers failed."""
+    now = recent[-_WINDOW:]
+    drops: dict[str, float] = defaultdict(float)
+    for record in now:
+        for name, count in record.items():
+            if count and name.startswith("dropped/") and name != "dropped/filtered":  # those are asked for
+                drops[name] += count
+    trained = len(now) * rollout.prompts_per_step
+    dropped = sum(drops.values())
+    warnings = []
+    if dropped > _MANY * (trained + dropped):
+        warnings.append(
+            f"{dropped / (trained + dropped):.0%} of the recent groups were dropped, and not trained on. Most count "
+            f"as {max(drops, key=drops.__getitem__)}. `yeto rl logs` has the reasons."
+        )
+    answers = trained * rollout.answers_per_prompt
+    failed = sum(record.get("failures/scored") or 0 for record in now)
+    if failed > _MANY * answers:
+        warnings.append(
+            f"{failed / answers:.0%} of the recent answers made their reward or environment fail, and got "
+            "rollout.failure_reward. `yeto rl logs` has the reasons."
+        )
     return warnings
 
 

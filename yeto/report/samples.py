@@ -30,6 +30,8 @@ class Sample:
     truncated: bool
     extras: dict[str, float]
     turn_rewards: list[float] = field(default_factory=list)
+    failure: str | None = None
+    """Why it has rollout.failure_reward."""
 
 
 def read_validation_samples(journal: Journal, number: int | None) -> list[dict[str, Any]]:
@@ -92,6 +94,7 @@ def read_samples(journal: Journal, number: int | None) -> list[Sample]:
             answer.truncated,
             answer.extras,
             answer.turn_rewards,
+            answer.failure,
         )
         for group, advantages in zip(groups, step_advantages(step, groups, state.spec.job_at(number)), strict=True)
         for answer, advantage in zip(group.answers, advantages, strict=True)

@@ -12,7 +12,7 @@ from yeto.exchange.metrics import Metrics, is_lost, island_kl, loss_in, read_met
 from yeto.exchange.rentals import is_released
 from yeto.exchange.state import RunState, shard_name
 from yeto.exchange.validations import read_validations
-from yeto.report.advice import limit_sentence, warnings_of
+from yeto.report.advice import failure_warnings, limit_sentence, warnings_of
 
 TREND_STEPS = 24
 _PACE_STEPS = 5
@@ -160,7 +160,7 @@ def read_status(journal: Journal) -> Status:
         grid=state.spec.grid,
         checkpoint=state.checkpoints[-1].step if state.checkpoints else None,
         limit=None if overall == "stalled" else limit_sentence(state, recent[-_PACE_STEPS:], swap_share),
-        warnings=[*trouble, *warnings_of(recent)],
+        warnings=[*trouble, *failure_warnings(recent, state.spec.job.rollout), *warnings_of(recent)],
         last_fault=state.last_fault,
         excluded={node: exclusion.fault.what for node, exclusion in state.excluded.items()},
         islands=islands,

@@ -11,12 +11,11 @@ from yeto.sampler.generation import Dropped, Generation, PartialAnswer
 from yeto.sampler.image_prompt import ImagePrompt
 from yeto.sampler.prompting import Messages, Schemas
 from yeto.tasks.environments.observation import Observation
-from yeto.tasks.environments.sessions import Session
+from yeto.tasks.environments.replay import Session
 from yeto.tasks.special_tokens import special_pattern
 from yeto.tasks.tool_parsers.forms import Call, CallForm, HermesForm, before_calls
 from yeto.tasks.tool_parsers.values import typed_arguments
 from yeto.tasks.tools import after_reasoning, shortened
-from yeto.tasks.workers import CallFailed
 
 _special_pattern = functools.lru_cache(2)(special_pattern)
 
@@ -44,22 +43,29 @@ class Episode:
         self._rewards: list[float] = []
         self._metrics: dict[str, float] = {}
         self._is_truncated = False
+        self._opening: Messages = []
+        self._untrained: list[str] = []
 
     @property
     def release_digest(self) -> str:
         return self._sequences[-1].release_digest
 
-    async def play(self) -> Answer:
-        assert self._context.environments
-        async with self._context.environments.open(self._start.row) as session:
-            observation = await session.reset()
+    @property
+    def releases(self) -> list[int]:
+        """The steps of those that have sampled it so far."""
+        return [step for sequence in self._sequences for step, _ in sequence.partial.releases]
+
+    async def play(self, session: Session) -> float:
+        """Play to the end, and return the reward."""
+        observation = await session.reset()
+        self._observe(observation)
+        self._opening = [{"role": message["role"], "content": message["content"]} for message in self._chat.messages]
+        self._texts.clear()
+        while not observation.done:
+            observation = await self._go_on(session)
             self._observe(observation)
-            opening = [{"role": message["role"], "content": message["content"]} for message in self._chat.messages]
-            self._texts.clear()
-            while not observation.done:
-                observation = await self._go_on(session)
-                self._observe(observation)
-        return await self._answer(observation.untrained, None if opening == self._start.row.messages else opening)
+        self._untrained = observation.untrained
+        return sum(self._rewards)
 
     def _observe(self, observation: Observation) -> None:
         self._metrics |= observation.metrics
@@ -189,7 +195,7 @@ class Episode:
             if number >= settings.max_calls:
                 output = f"Error: at most {settings.max_calls} calls are made at a time."
             elif call.name in self._method_tools:
-                output = shortened(await _use(session, call), settings.max_output_characters)
+                output = shortened(await session.use(str(call.name), call.arguments), settings.max_output_characters)
             elif call.name and not self._prompter.tool_runner.offers(call.name):
                 names = [tool["function"]["name"] for tool in (*self._prompter.schemas, *self._tools)]
                 output = f"Error: there is no tool {call.name!r}. The tools are: {', '.join(names)}."
@@ -198,7 +204,9 @@ class Episode:
             results.append({"role": "tool", "content": output, "tool_call_id": call_id})
         return results
 
-    async def _answer(self, untrained: list[str], opening: Messages | None) -> Answer:
+    async def answer(self) -> Answer:
+        """All that was played, also if the environment failed on the last turn."""
+        untrained = self._untrained
         sequences = [await sequence.stored() for sequence in self._sequences if sequence.speaker not in untrained]
         if not sequences:
             raise Dropped("its episode ended before the model had a turn")
@@ -214,15 +222,5 @@ class Episode:
             truncated=self._is_truncated,
             extras=self._metrics,
             tool_turns=sum(count for speaker, count in self._turns.items() if speaker not in untrained) - 1,
-            opening=opening,
+            opening=None if self._opening == self._start.row.messages else self._opening,
         )
-
-
-async def _use(session: Session, call: Call) -> str:
-    """What a tool raises is for the model to read. One that hangs leaves the environment in an unknown state."""
-    try:
-        return await session.use(str(call.name), call.arguments)
-    except CallFailed as failure:
-        if not failure.was_raised:
-            raise
-        return f"Error: {failure.error}"

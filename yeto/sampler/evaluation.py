@@ -29,7 +29,7 @@ async def _answer(request: EvaluationRequest, run: EvaluationRun, pool: ReplicaP
     prompter = Prompter(job, ToolRunner(job, request.functions))
     await prompter.prepare()
     rewards = Rewards(job, request.functions, patient=True, samplers=request.parts)
-    environments = Environments(job, request.functions, patient=True)
+    environments = Environments(job, request.functions)
     images = functools.partial(read_image, run)
     context = RolloutContext(
         job, request.plan.context, pool, rewards, prompter, images, request.plan.abilities, environments

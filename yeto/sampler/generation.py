@@ -14,6 +14,7 @@ from yeto.exchange.assignment import EngineAbilities
 from yeto.exchange.prompts import Row
 from yeto.exchange.releases.mirror import LocalRelease
 from yeto.exchange.routes import Routes
+from yeto.exchange.samples import DropKind
 from yeto.quant.checkpoint import image_token, stop_tokens
 from yeto.quant.tensor_file import Array
 from yeto.sampler.client import Completion, EngineClient, EngineError, RequestRefused, WrongReply
@@ -33,6 +34,10 @@ _image_token = functools.lru_cache(2)(image_token)
 
 class Dropped(Exception):
     """Why a prompt gives no group."""
+
+    def __init__(self, reason: str, kind: DropKind = "row") -> None:
+        super().__init__(reason)
+        self.kind = kind
 
 
 @dataclass(frozen=True)
@@ -211,7 +216,7 @@ class Generation:
                 partial.finish_reason = "length"
             fruitless_requests = fruitless_requests + 1 if len(partial.tokens) == length_before else 0
         if partial.finish_reason not in ("stop", "length") or not partial.turn:
-            raise Dropped(f"the engine ended an answer with {partial.finish_reason!r}")
+            raise Dropped(f"the engine ended an answer with {partial.finish_reason!r}", "engine")
 
         pieces = partial.turn
         ends_at_string = await self._ends_at_string(partial)
@@ -261,10 +266,10 @@ class Generation:
                 async with self.rollout_context.replica_pool.serving(self.oldest_step) as (engine, release):
                     return await request(engine, release)
             except RequestRefused as refusal:
-                raise Dropped(f"the engine refused it: {refusal}") from None
+                raise Dropped(f"the engine refused it: {refusal}", "engine") from None
             except EngineError as error:
                 last_error = error
-        raise Dropped(f"the engine failed on it {SENDS} times: {last_error}")
+        raise Dropped(f"the engine failed on it {SENDS} times: {last_error}", "engine")
 
     def _require_short_prompt(self) -> None:
         length = len(self._prompt)

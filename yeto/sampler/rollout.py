@@ -1,9 +1,8 @@
 """From one prompt to one group of scored answers."""
 
 import asyncio
-import functools
-from collections.abc import Awaitable, Iterable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from yeto.exchange.samples import Answer, Group, OwnPrompt, TokenSequence
 from yeto.sampler.episode import Episode
@@ -15,6 +14,8 @@ from yeto.sampler.generation import RolloutContext as RolloutContext
 from yeto.sampler.generation import Sampling as Sampling
 from yeto.sampler.image_prompt import ImagePrompt
 from yeto.tasks.built_in import PAY_FOR_THINKING
+from yeto.tasks.environments.replay import Session
+from yeto.tasks.retrying import KeepsFailing
 from yeto.tasks.rewards import has_reward, reward_for
 from yeto.tasks.tool_parsers.forms import Call
 from yeto.tasks.tools import as_responses
@@ -25,6 +26,19 @@ def _scored(answer: Answer, scores: dict[str, float]) -> Answer:
     """On top of what its environment has paid."""
     extras = {name: value for name, value in scores.items() if name != "score"}
     return answer.model_copy(update={"reward": answer.reward + scores["score"], "extras": answer.extras | extras})
+
+
+def _failed(answer: Answer, what: str, failure: KeepsFailing) -> Answer:
+    """Mark the answer. It gets its reward once those of its group are known."""
+    return answer.model_copy(update={"failure": f"the {what} failed: {failure}", "extras": {}})
+
+
+def with_failure_reward(answers: Sequence[Answer], setting: float | None, peers: Iterable[Answer]) -> list[Answer]:
+    """Give the answers that failed rollout.failure_reward, by default the lower of 0 and the lowest of `peers`."""
+    reward = setting
+    if reward is None:
+        reward = min([0.0, *(peer.reward for peer in peers if not peer.failure)])
+    return [answer.model_copy(update={"reward": reward}) if answer.failure else answer for answer in answers]
 
 
 def _behind(prompt: OwnPrompt, answer: Answer) -> Answer:
@@ -42,19 +56,29 @@ def _behind(prompt: OwnPrompt, answer: Answer) -> Answer:
 class Rollout(Generation):
     """One prompt's way to a group. The methods stand in the order in which they run."""
 
+    _episodes: dict[int, Episode] = field(default_factory=dict)
+    _scored_releases: set[int] = field(default_factory=set)
+
+    @property
+    def held_release(self) -> int | None:
+        """The oldest release of the answers that have reached users' code."""
+        played = (step for episode in self._episodes.values() for step in episode.releases)
+        return min([*self._scored_releases, *played], default=None)
+
     async def group(self, row_number: int) -> Group:
         """Sample and score the prompt's answers. A prompt that fails gives an empty group, with the reason."""
         try:
             plays = self._job.environment_for(self.row.data_source)
             prompt, answers = await (self._play_episodes() if plays else self._answer_prompt())
         except Dropped as reason:
-            return Group(prompt=self.number, row=row_number, dropped=f"row {row_number + 1}: {reason}")
+            dropped = f"row {row_number + 1}: {reason}"
+            return Group(prompt=self.number, row=row_number, dropped=dropped, drop_kind=reason.kind)
         return Group(
             prompt=self.number,
             row=row_number,
             prompt_tokens=prompt.tokens,
             images=prompt.images,
-            answers=answers,
+            answers=with_failure_reward(answers, self._job.rollout.failure_reward, answers),
             release_digest=self._digest,
             prompt_routes=prompt.routes,
         )
@@ -68,18 +92,21 @@ class Rollout(Generation):
     async def _play(self, index: int) -> Answer:
         environments = self.rollout_context.environments
         assert environments
-        try:
-            play = functools.partial(self._play_once, index)
-            answer, self._digest = await environments.retrying(self.row, play)
-        except CallFailed as failure:
-            raise Dropped(f"the environment failed: {failure}") from None
-        return answer
 
-    async def _play_once(self, index: int) -> tuple[Answer, str]:
-        episode = Episode(
-            Generation(self.rollout_context, self.row, self.sampling, self.number, self.oldest_step), index
-        )
-        return await episode.play(), episode.release_digest
+        async def play_once(session: Session) -> float:
+            start = Generation(self.rollout_context, self.row, self.sampling, self.number, self.oldest_step)
+            self._episodes[index] = Episode(start, index)
+            return await self._episodes[index].play(session)
+
+        try:
+            await environments.play(self.row, play_once)
+            answer = await self._episodes[index].answer()
+        except KeepsFailing as failure:
+            answer = _failed(await self._episodes[index].answer(), "environment", failure)
+        except CallFailed as failure:
+            raise Dropped(f"the environment failed: {failure}", "environment") from None
+        self._digest = self._episodes[index].release_digest
+        return answer
 
     async def _answer_prompt(self) -> tuple[OwnPrompt, list[Answer]]:
         partials = [PartialAnswer(index) for index in range(self.sampling.answers)]
@@ -107,17 +134,45 @@ class Rollout(Generation):
             return await self._finish_all(unscored)
 
         async def finish_and_score(finishing: Awaitable[Answer]) -> Answer:
-            answer = await finishing
-            return _scored(answer, await rewards.score(self.row, answer.text, answer.tool_turns))
+            return await self._score(await finishing)
 
         try:
-            if not await rewards.takes_groups(self.row):
-                return await self._finish_all(map(finish_and_score, unscored))
-            answers = await self._finish_all(unscored)
-            scores = await rewards.score_group(self.row, [(answer.text, answer.tool_turns) for answer in answers])
+            if await rewards.takes_groups(self.row):
+                return await self._score_together(await self._finish_all(unscored))
+            return await self._finish_all(map(finish_and_score, unscored))
         except CallFailed as failure:
-            raise Dropped(f"the reward failed: {failure}") from None
-        return list(map(_scored, answers, scores))
+            raise Dropped(f"the reward failed: {failure}", "reward") from None
+
+    async def _score(self, answer: Answer) -> Answer:
+        if answer.failure:
+            return answer
+        self._scored_releases.update(step for step, _ in answer.releases)
+        try:
+            return _scored(answer, await self.rollout_context.rewards.score(self.row, answer.text, answer.tool_turns))
+        except KeepsFailing as failure:
+            return _failed(answer, "reward", failure)
+
+    async def _score_together(self, answers: list[Answer]) -> list[Answer]:
+        """Score a group in one call. If that keeps failing, it is made again without the answers that cause it."""
+        rewards = self.rollout_context.rewards
+        self._scored_releases.update(step for answer in answers for step, _ in answer.releases)
+        places = [place for place, answer in enumerate(answers) if not answer.failure]
+        if not places:
+            return answers
+        texts = [(answers[place].text, answers[place].tool_turns) for place in places]
+        answers = list(answers)
+        try:
+            for place, scores in zip(places, await rewards.score_group(self.row, texts), strict=True):
+                answers[place] = _scored(answers[place], scores)
+        except KeepsFailing:
+            failures = await rewards.failures_in(self.row, texts)
+            if not any(failures):
+                raise
+            for place, failure in zip(places, failures, strict=True):
+                if failure:
+                    answers[place] = _failed(answers[place], "reward", failure)
+            return await self._score_together(answers)
+        return answers
 
     async def _finish_all(self, work: Iterable[Awaitable[Answer]]) -> list[Answer]:
         results = await asyncio.gather(*work, return_exceptions=True)

@@ -10,6 +10,7 @@ import aiohttp
 
 from yeto.exchange.assignment import WorkerContext, island_folder, nearby_packs
 from yeto.exchange.entries import Grant
+from yeto.exchange.held_groups import HeldGroups, write_held_groups
 from yeto.exchange.prompts import StoredRows, read_image, write_image
 from yeto.exchange.releases.manifest import Stream
 from yeto.exchange.releases.patching import PatchingMirror
@@ -73,7 +74,7 @@ class Sampler:
             Prompter(self.job, ToolRunner(self.job, places)),
             functools.partial(read_image, self.journal.run),
             abilities,
-            Environments(self.job, places, patient=True),
+            Environments(self.job, places),
             functools.partial(write_image, self.journal.run),
         )
         self.weight_updater = WeightUpdater(context, self.island.format, mirror, self.rollout_context, head)
@@ -81,6 +82,9 @@ class Sampler:
         self.position = self.in_flight = 0
         self._unmerged: dict[int, int] = {}
         """By position in the shard, the prompts whose groups no step has taken yet."""
+        self._rollouts: dict[int, Rollout] = {}
+        """By prompt, those whose groups are not in the shard yet."""
+        self._held_release: int | None = None
         self.busy_since = 0.0
         self.recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_GROUPS)
         """When each of the last groups was done, and the seconds that it took."""
@@ -99,6 +103,7 @@ class Sampler:
             tasks |= {asyncio.create_task(self._serve(state.open[prompt])) for prompt in sorted(mine - taken)}
             taken = (taken | mine) & state.open.keys()
             self._report(self.island.format in state.releases)
+            await self._tell_of_held_groups()
             await asyncio.sleep(self.journal.run.store.poll_seconds)
             for task in [task for task in tasks if task.done()]:
                 tasks.remove(task)
@@ -126,6 +131,17 @@ class Sampler:
             swap_share=round(self.replica_pool.swap_share, 3),
         )
 
+    async def _tell_of_held_groups(self) -> None:
+        state = self.journal.state
+        oldest_usable = state.entered_steps - self.job.rollout.max_age
+        releases = (rollout.held_release for prompt, rollout in self._rollouts.items() if prompt in state.open)
+        oldest = min((step for step in releases if step is not None and step >= oldest_usable), default=None)
+        if oldest != self._held_release:
+            self._held_release = oldest
+            held = HeldGroups(oldest_release=oldest, position=self.position)
+            shard = shard_name(self.name, self.journal.incarnation)
+            await asyncio.to_thread(write_held_groups, self.journal.run, shard, held)
+
     def _sample_key(self, position: int) -> str:
         return self.journal.run.sample_key(shard_name(self.name, self.journal.incarnation), position)
 
@@ -149,12 +165,14 @@ class Sampler:
         group = await self._answer(grant) if grant else Group(prompt=prompt, dropped="its prompt is closed")
         signed = group.model_copy(update={"island": self.island.name})
         await asyncio.to_thread(self.journal.run.store.put, self._sample_key(position), signed.encode())
+        self._rollouts.pop(prompt, None)
 
     async def _serve(self, grant: Grant) -> None:
         if not self.in_flight:
             self.busy_since = time.monotonic()
         self.in_flight += 1
         await self._append(await self._answer(grant))
+        self._rollouts.pop(grant.prompt, None)
         self.in_flight -= 1
 
     async def _answer(self, grant: Grant) -> Group:
@@ -164,7 +182,10 @@ class Sampler:
             settings.answers_per_prompt, settings.temperature, keeps_routes=self.context.plan.abilities.reports_routes
         )
         oldest = self.weight_updater.wanted_step(grant.oldest_release)
-        group = await Rollout(self.rollout_context, row, sampling, grant.prompt, oldest).group(grant.row)
+        self._rollouts[grant.prompt] = Rollout(self.rollout_context, row, sampling, grant.prompt, oldest)
+        group = await self._rollouts[grant.prompt].group(grant.row)
+        for failure in {answer.failure for answer in group.answers if answer.failure}:
+            log.warning("row %d: giving rollout.failure_reward, as %s", grant.row + 1, failure)
         if group.dropped:
             log.warning("dropping %s", group.dropped)
         return group

@@ -49,6 +49,10 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     return _awaited(function(**arguments))
 
 
+def load(function: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    """Do nothing more than every action does, which is to import the function."""
+
+
 def takes_groups(function: Callable[..., Any], arguments: dict[str, Any]) -> bool:
     return "solution_strs" in inspect.signature(function).parameters
 
@@ -175,6 +179,7 @@ def failure_reply(error: BaseException, name: str) -> dict[str, Any]:
     return {
         "error": f"{'TypeError' if _is_bad_result(error) else type(error).__name__}: {error}"[:1000],
         "was_raised": not _is_bad_result(error) and not isinstance(error, MemoryError),
+        "was_cut_off": isinstance(error, MemoryError),
         "place": f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else "",
         "traceback": "".join(traceback.format_list(frames[-5:])),
         "lacks_module": isinstance(error, ModuleNotFoundError),
@@ -210,10 +215,8 @@ def main() -> None:
     memory_gib = limit_own_memory()
     worker_pid = os.getpid()
     requests, replies = take_pipes()
-    actions: dict[str, Callable[..., Any]] = {
-        action.__name__: action
-        for action in (call, advantages, put_on_trial, score, score_group, takes_groups, describe, use, use_with_row)
-    }
+    known = (load, call, advantages, put_on_trial, score, score_group, takes_groups, describe, use, use_with_row)
+    actions: dict[str, Callable[..., Any]] = {action.__name__: action for action in known}
     for line in requests:
         number, action, name, arguments = json.loads(line)
         status = 0

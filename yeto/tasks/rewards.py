@@ -3,19 +3,14 @@
 import asyncio
 import functools
 import sys
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from yeto.config.job import Job
-from yeto.errors import YetoError
 from yeto.exchange.prompts import Row
 from yeto.tasks.built_in import BY_SOURCE
-from yeto.tasks.retrying import Retrier
-from yeto.tasks.workers import CallFailed, WorkerPool
-
-_WINDOW = 128
-"""The last calls, of which most must not fail."""
+from yeto.tasks.retrying import FailureWindow, KeepsFailing, Retrier
+from yeto.tasks.workers import WorkerPool
 
 
 def selection(job: Job) -> Mapping[str, str] | None:
@@ -69,7 +64,8 @@ def reward_pool(job: Job, *, quiet: bool, env: Mapping[str, str] | None, enters_
 class Rewards:
     """`places` gives a function's name on this node, where that differs from the job's.
 
-    A `patient` one tries a failed call again, as a run needs. A launch's trial wants the first failure.
+    A `patient` one tries a failed call again, as a run needs, and raises KeepsFailing where the answer is to blame.
+    A launch's trial wants the first failure.
     `samplers` share rollout.reward_calls.
     """
 
@@ -89,8 +85,8 @@ class Rewards:
         self.pool = reward_pool(job, quiet=quiet, env=env, enters_folder=bool(job.files))
         own_calls = max(1, settings.reward_calls // samplers) if settings.reward_calls else sys.maxsize
         self._room = asyncio.Semaphore(own_calls)
-        self._recent: deque[CallFailed | None] = deque(maxlen=_WINDOW)
-        self._is_patient = patient and settings.reward_outage_s > 0
+        self._window = FailureWindow("reward")
+        self._is_patient = patient
         self._retriers: dict[str, Retrier] = {}
         self._takes_groups: dict[str, bool] = {}
 
@@ -120,6 +116,19 @@ class Rewards:
         scores: list[dict[str, float]] = await self._call("score_group", row, _group_arguments(row, answers))
         return scores
 
+    async def failures_in(self, row: Row, answers: Sequence[tuple[str, int]]) -> list[KeepsFailing | None]:
+        """Find the answers that make a group's call fail. Each is scored among copies of the row's truth."""
+        stand_ins = [(truth_as_answer(row), 0)] * (len(answers) - 1)
+
+        async def failure_of(answer: tuple[str, int]) -> KeepsFailing | None:
+            try:
+                await self.score_group(row, [answer, *stand_ins])
+            except KeepsFailing as failure:
+                return failure
+            return None
+
+        return await asyncio.gather(*map(failure_of, answers))
+
     async def _attempt(self, action: str, function: str, arguments: dict[str, Any]) -> Any:
         async with self._room:
             return await self.pool.call(action, function, arguments)
@@ -133,19 +142,13 @@ class Rewards:
     async def _call(self, action: str, row: Row, arguments: dict[str, Any]) -> Any:
         function = self._function_for(row)
         attempt = functools.partial(self._attempt, action, function, arguments)
-        if self._is_patient and function not in self._retriers:
-            trial = functools.partial(self._attempt, action, function, self._as_at_launch(action, row))
-            self._retriers[function] = Retrier(self._job.rollout.reward_outage_s, trial)
-        try:
-            scores = await (self._retriers[function].call(attempt) if self._is_patient else attempt())
-        except CallFailed as failure:
-            self._recent.append(failure)
-            count = sum(map(bool, self._recent))
-            if count > _WINDOW // 2:
-                raise YetoError(
-                    f"The reward failed in {count} of its last {len(self._recent)} calls. The last time:\n"
-                    f"{failure.traceback}{failure.error}"
-                ) from None
-            raise
-        self._recent.append(None)
-        return scores
+        with self._window.counting():
+            if not self._is_patient:
+                return await attempt()
+            if function not in self._retriers:
+                trial = functools.partial(self._attempt, action, function, self._as_at_launch(action, row))
+                self._retriers[function] = Retrier(self._job.rollout.reward_outage_s, trial)
+            result = await self._retriers[function].call(attempt)
+        scores = [result] if action == "score" else result
+        self._retriers[function].note_success(attempt, max(each["score"] for each in scores))
+        return result

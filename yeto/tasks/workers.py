@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import time
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,19 +24,30 @@ _GROWTH_WAIT_S = 0.05
 _MAX_REPLY_BYTES = 16 << 20
 _INSPECTIONS = ("describe", "takes_groups")
 """These actions do not call the function."""
+LOAD_S = 120
+"""The least time that a new worker has to start and import a function. No answer is to blame for that time."""
 _Worker = asyncio.subprocess.Process
 
 
 class CallFailed(YetoError):
     def __init__(
-        self, error: str, place: str = "", traceback: str = "", lacks_module: bool = False, was_raised: bool = False
+        self,
+        error: str,
+        place: str = "",
+        traceback: str = "",
+        lacks_module: bool = False,
+        was_raised: bool = False,
+        was_cut_off: bool = False,
     ) -> None:
         super().__init__(place + error)
         self.error = error
+        self.place = place
         self.traceback = traceback
         self.lacks_module = lacks_module
         self.was_raised = was_raised
         """By the function itself, as when a service refuses it. The same call may then succeed later."""
+        self.was_cut_off = was_cut_off
+        """It hung, its process died, or it ran out of memory."""
 
 
 class CallMeter:
@@ -78,6 +90,10 @@ async def start_python(
         start_new_session=True,
         limit=reply_bytes,
     )
+
+
+def _request(number: int, action: str, function: str, arguments: dict[str, Any]) -> bytes:
+    return json.dumps([number, action, function, arguments]).encode() + b"\n"
 
 
 def memory_setting(memory_gib: float | None) -> dict[str, str]:
@@ -164,10 +180,11 @@ class WorkerPool:
         self._by_folder: dict[Path | None, _FolderWorkers] = {}
         self.meter = CallMeter()
         self._request_numbers = itertools.count()
+        self._loaded: weakref.WeakKeyDictionary[_Worker, set[str]] = weakref.WeakKeyDictionary()
 
     async def call(self, action: str, function: str, arguments: dict[str, Any]) -> Any:
         number = next(self._request_numbers)
-        request = json.dumps([number, action, function, arguments]).encode() + b"\n"
+        request = _request(number, action, function, arguments)
         file = file_of(function)
         folder = file.parent if file else None
         if folder not in self._by_folder:
@@ -175,30 +192,41 @@ class WorkerPool:
         workers = self._by_folder[folder]
         worker = await workers.acquire()
         with contextlib.nullcontext() if action in _INSPECTIONS else self.meter.timing():
-            return await self._call_on(workers, worker, request, number)
+            return await self._call_on(workers, worker, function, request, number)
 
-    async def _call_on(self, workers: _FolderWorkers, worker: _Worker, request: bytes, number: int) -> Any:
+    async def _call_on(
+        self, workers: _FolderWorkers, worker: _Worker, function: str, request: bytes, number: int
+    ) -> Any:
         try:
-            reply = await self._exchange(worker, request, number)
+            await self._load(worker, function)
+            reply = await self._exchange(worker, request, number, self.timeout)
         except BaseException:
             await workers.kill(worker)  # it may still answer, and the next call would get that reply
             raise
         if reply is None:
             await workers.kill(worker)
-            raise CallFailed(f"its process died, with status {worker.returncode}")
+            raise CallFailed(f"its process died, with status {worker.returncode}", was_cut_off=True)
         workers.release(worker)
         if "error" in reply:
             raise CallFailed(**reply)
         return reply["result"]
 
-    async def _exchange(self, worker: _Worker, request: bytes, number: int) -> dict[str, Any] | None:
+    async def _load(self, worker: _Worker, function: str) -> None:
+        """Import the function before the call's time begins. If that raises, the call meets the same error."""
+        loaded = self._loaded.setdefault(worker, set())
+        if function not in loaded:
+            loaded.add(function)
+            number = next(self._request_numbers)
+            await self._exchange(worker, _request(number, "load", function, {}), number, max(self.timeout, LOAD_S))
+
+    async def _exchange(self, worker: _Worker, request: bytes, number: int, timeout: float) -> dict[str, Any] | None:
         """Send a request, and read the reply to it. None if the worker died."""
         assert worker.stdin and worker.stdout
         worker.stdin.write(request)
         try:
-            line = await asyncio.wait_for(worker.stdout.readline(), self.timeout)
+            line = await asyncio.wait_for(worker.stdout.readline(), timeout)
         except asyncio.TimeoutError:
-            raise CallFailed(f"it took longer than {self._setting}, {self.timeout:g} s") from None
+            raise CallFailed(f"it took longer than {self._setting}, {timeout:g} s", was_cut_off=True) from None
         except ValueError:
             raise CallFailed(f"it returned more than {self._reply_bytes >> 20} MiB") from None
         if not line.endswith(b"\n"):

@@ -230,6 +230,7 @@ class Trainer:
 
         possible_flops = seconds * self.peak_flops * ranks.world
         metrics |= describe(groups, step.step) | {
+            **{f"dropped/{kind}": count for kind, count in step.dropped.items()},
             "actor/grad_norm": finite_mean(norms),
             "actor/skipped": sum(not math.isfinite(norm) for norm in norms),
             "actor/lr": step.lr,

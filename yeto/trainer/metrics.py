@@ -16,7 +16,7 @@ from yeto.trainer.step_plan import StepPlan
 
 _OF_SAMPLERS = (
     *("staleness/", "idle/sampler", "response_length/clip_ratio", "num_turns/", "turns/"),
-    *("timing_s/release_to_replicas", "timing_s/replica_pause"),
+    *("timing_s/release_to_replicas", "timing_s/replica_pause", "failures/scored"),
 )
 
 
@@ -46,6 +46,9 @@ def describe(groups: list[Group], step: int) -> Metrics:
     for answer in answers:
         for name, value in answer.extras.items():
             extras[name].append(value)
+    failed = sum(answer.failure is not None for answer in answers)
+    if "acc" in extras:  # an answer that failed has no extras, but it was not right
+        extras["acc"] += [0] * failed
     return {
         **{f"reward_extra/{name}": statistics.fmean(values) for name, values in extras.items()},
         **_spread("reward", [answer.reward for answer in answers]),
@@ -60,6 +63,7 @@ def describe(groups: list[Group], step: int) -> Metrics:
         **_spread("turns", turns),
         "sequences/mean": statistics.fmean(len(answer.sequences) for answer in answers),
         **_call_metrics(groups),
+        "failures/scored": failed,
         "perf/total_num_tokens": sum(_lengths(groups)),
         "timing_s/release_to_replicas": max(filter(None, (group.release_s for group in groups)), default=None),
         "timing_s/replica_pause": max(filter(None, (group.pause_s for group in groups)), default=None),

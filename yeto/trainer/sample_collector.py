@@ -1,5 +1,6 @@
 """The first rank's thread that reads the shards, appends drops, and keeps the samplers supplied with grants."""
 
+import functools
 import logging
 import re
 import threading
@@ -12,6 +13,7 @@ from yeto.algorithms.advantages import advantages_of_step, shaped_rewards
 from yeto.errors import YetoError
 from yeto.exchange.entries import FILTERED, Step
 from yeto.exchange.grants import next_grants
+from yeto.exchange.held_groups import read_held_groups
 from yeto.exchange.journal import FencedJournal
 from yeto.exchange.merge import Merge
 from yeto.exchange.records import Malformed, decode
@@ -61,6 +63,7 @@ class SampleCollector(Background):
         self._drops_in_a_row: list[str] = []
         self._readers = ThreadPoolExecutor(16)
         self._polls = 0
+        self._next_look_at_held = 0.0
         self.teacher = TeacherScoreReader(journal.run) if journal.state.spec.has_teacher_island else None
         self.awaits_teacher = False
 
@@ -111,7 +114,7 @@ class SampleCollector(Background):
             step = self._merge.step(state, learning_rate(job.optimizer, state.entered_steps + 1, job.steps))
             teacher = self.teacher
             self.awaits_teacher = bool(step and teacher and (not teacher.has_scored(step) or teacher.refuses(step)))
-            if step is None or self.awaits_teacher:
+            if step is None or self.awaits_teacher or self._awaits_held_group():
                 return None
             groups = [self._merge.waiting[place.prompt].group for place in step.groups]
             if teacher:
@@ -124,6 +127,29 @@ class SampleCollector(Background):
             self.journal.append(lambda _: complete_step)
             self._drops_in_a_row.clear()
             return complete_step, groups
+
+    def _awaits_held_group(self) -> bool:
+        """Whether the next step is the last chance for a group that a reward or an environment still holds up."""
+        if time.monotonic() < self._next_look_at_held:
+            return True
+        state = self.journal.state
+        oldest_usable = state.entered_steps - state.spec.job.rollout.max_age
+        delivered = self._merge.delivered
+        late = {
+            grant.sampler
+            for grant in state.open.values()
+            if grant.prompt not in delivered and grant.oldest_release <= oldest_usable
+        }
+        live = [shard for shard in state.positions if incarnation_of(shard) in state.incarnations.values()]
+        shards = [shard for shard in live if shard.rpartition("/")[0] in late]
+        with ThreadPoolExecutor(16) as readers:  # the usual readers may be waiting for the lock
+            notices = list(readers.map(functools.partial(read_held_groups, self.journal.run), shards))
+        for shard, held in zip(shards, notices, strict=True):
+            is_unread = held is not None and held.position > self._merge.next_position(state, shard)
+            if held and (held.oldest_release == oldest_usable or is_unread):
+                self._next_look_at_held = time.monotonic() + self.journal.run.store.poll_seconds
+                return True
+        return False
 
     def _read_shard(self, shard: str) -> int:
         """Asks for the one key that comes next, so a poll costs the same at any step."""
@@ -178,13 +204,13 @@ class SampleCollector(Background):
     def _filtered(self, group: Group) -> str | None:
         """Before the overlong penalty, which would keep a group of wrong answers alive."""
         settings = self.journal.state.spec.job.algorithm
-        scores = {
-            answer.extras.get(settings.filter_metric) if settings.filter_metric else answer.reward
-            for answer in group.answers
-        }
+        scored = [answer for answer in group.answers if not answer.failure]
+        metric = settings.filter_metric
+        scores = {answer.extras.get(metric) if metric else answer.reward for answer in scored}
         if None in scores:
-            raise YetoError(f"The reward returns no {settings.filter_metric!r}. Correct algorithm.filter_metric.")
-        return FILTERED if settings.filter_groups and len(scores) == 1 else None
+            raise YetoError(f"The reward returns no {metric!r}. Correct algorithm.filter_metric.")
+        failure_stands_out = len(scored) < len(group.answers) and len({each.reward for each in group.answers}) > 1
+        return FILTERED if settings.filter_groups and len(scores) <= 1 and not failure_stands_out else None
 
     def _append_drops(self) -> None:
         """A run whose every prompt is dropped would otherwise turn for ever."""

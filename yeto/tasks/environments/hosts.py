@@ -21,7 +21,8 @@ class HostProcess:
     def __init__(self, start: Start) -> None:
         self.episodes = 0
         self.is_retired = False
-        """It has died, or a call in it hangs. It gets no new episode, and ends with its last."""
+        """It has died, hangs, or is one episode's own. It gets no new episode, and ends with its last."""
+        self.has_replied = False
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
         self._death: dict[str, Any] | None = None
@@ -34,13 +35,13 @@ class HostProcess:
         with contextlib.suppress(ValueError):  # a line that is too long, or is no JSON
             while line := await process.stdout.readline():
                 reply = json.loads(line)
+                self.has_replied = True
                 waiting = self._waiting.get(reply.pop("number"))
                 if waiting and not waiting.done():
                     waiting.set_result(reply)
         self.is_retired = True
         await self._kill(process)
-        # Only one of its episodes is to blame, so all may be played again.
-        self._death = {"error": f"its process died, with status {process.returncode}", "was_raised": True}
+        self._death = {"error": f"its process died, with status {process.returncode}", "was_cut_off": True}
         for waiting in self._waiting.values():
             if not waiting.done():
                 waiting.set_result(self._death)
@@ -62,7 +63,7 @@ class HostProcess:
             reply = await asyncio.wait_for(self._waiting[number], timeout)
         except asyncio.TimeoutError:
             self.is_retired = True
-            raise CallFailed(f"it took longer than tools.timeout_s, {timeout:g} s") from None
+            raise CallFailed(f"it took longer than tools.timeout_s, {timeout:g} s", was_cut_off=True) from None
         finally:
             del self._waiting[number]
         if "error" in reply:
@@ -86,7 +87,14 @@ class Hosts:
         self._limit = limit
         self._hosts: list[HostProcess] = []
 
-    def acquire(self) -> HostProcess:
+    def acquire(self, *, alone: bool = False) -> HostProcess:
+        """A host for one more episode. With `alone`, it holds no other, and ends with this one."""
+        if alone:
+            own = HostProcess(self._start)
+            own.is_retired = True
+            own.episodes = 1
+            self._hosts.append(own)
+            return own
         usable = [host for host in self._hosts if not host.is_retired]
         host = min(usable, key=lambda host: host.episodes, default=None)
         if host is None or (host.episodes >= _EPISODES_BEFORE_ANOTHER_HOST and len(usable) < self._limit):

@@ -7,43 +7,29 @@ import itertools
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from yeto.config.job import Job, library_of
 from yeto.exchange.prompts import Row
 from yeto.processes import CLEAN_UP_S, CLEANS_UP
 from yeto.tasks.environments.hosts import MAX_REPLY_BYTES, HostProcess, Hosts
 from yeto.tasks.environments.observation import Observation
+from yeto.tasks.environments.replay import RecordingSession, Script, Session, replay
 from yeto.tasks.messages import Message
-from yeto.tasks.retrying import Retrier
+from yeto.tasks.retrying import FailureWindow, KeepsFailing, Retrier
 from yeto.tasks.rewards import reward_pool
-from yeto.tasks.workers import CallFailed, WorkerPool, memory_setting, start_python
+from yeto.tasks.workers import LOAD_S, CallFailed, WorkerPool, memory_setting, start_python
 from yeto.user_code import file_of
 
 log = logging.getLogger(__name__)
-ResultT = TypeVar("ResultT")
 PLAYS = 3
-"""Of one episode whose environment raises."""
+"""The most tries of an episode's turns where they raise, and the most times that it is sampled."""
 VERIFIERS_TIMEOUT_S = 600
 """The least for one step there, which may start programs and call judges."""
 SAME_HASHES = {"PYTHONHASHSEED": "0"}
 """reasoning-gym makes a task again from its seed, and some of its generators walk over sets."""
 _FEWEST_HOSTS = 8
 _VERIFIERS_EPISODES_PER_CORE = 8
-
-
-class Session(Protocol):
-    """One open episode. Any call may raise CallFailed."""
-
-    async def reset(self) -> Observation: ...
-
-    async def step(self, message: Message) -> Observation: ...
-
-    async def use(self, name: str, arguments: dict[str, Any]) -> str:
-        """Call one of the observation's `method_tools`."""
-
-    async def finish(self) -> Observation:
-        """The model has no turn or no room left."""
 
 
 class _HostedSession:
@@ -58,7 +44,12 @@ class _HostedSession:
         return Observation(**await self._call("step", message))
 
     async def use(self, name: str, arguments: dict[str, Any]) -> str:
-        return str(await self._call("use", name, arguments))
+        try:
+            return str(await self._call("use", name, arguments))
+        except CallFailed as failure:
+            if not failure.was_raised:  # one that hangs leaves the environment in an unknown state
+                raise
+            return f"Error: {failure.error}"
 
     async def finish(self) -> Observation:
         return Observation(**await self._call("finish"))
@@ -86,12 +77,8 @@ class _GymSession:
         return Observation(done=True)
 
 
-async def _nothing_to_try() -> None:
-    """Until an episode has worked, no failure can be taken for an outage."""
-
-
 class Environments:
-    """`places` and `patient` are as for `Rewards`."""
+    """`places` is as for `Rewards`."""
 
     def __init__(
         self,
@@ -100,18 +87,18 @@ class Environments:
         *,
         quiet: bool = False,
         env: Mapping[str, str] | None = None,
-        patient: bool = False,
     ) -> None:
         settings = job.rollout
         self._job = job
         self._places = places
         self._quiet = quiet
         self._env = {**(env or {}), **memory_setting(settings.reward_memory_gib)}
-        self._is_patient = patient
         self._scorers = reward_pool(job, quiet=quiet, env={**(env or {}), **SAME_HASHES})
         self.meter = self._scorers.meter
         self._hosts: dict[str, Hosts] = {}
         self._retriers: dict[str, Retrier] = {}
+        self._window = FailureWindow("environment")
+        self._own_host_room = asyncio.Semaphore(settings.reward_workers)
         self._episode_numbers = itertools.count()
         self._cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
         # verifiers starts a Python for each episode.
@@ -123,15 +110,52 @@ class Environments:
     def outage(self) -> str | None:
         return next((retrier.outage for retrier in self._retriers.values() if retrier.outage), None)
 
-    async def retrying(self, row: Row, play: Callable[[], Awaitable[ResultT]]) -> ResultT:
-        """An environment's state is lost once it has raised, so the whole episode is played again."""
-        outage_s = self._job.rollout.reward_outage_s
-        if not self._is_patient or not outage_s:
-            return await play()
+    async def play(self, row: Row, episode: Callable[[Session], Awaitable[float]]) -> None:
+        """Play an episode, which returns its reward. Raises KeepsFailing if the model's turns make it fail.
+
+        An environment's state is lost once it has failed. So the same turns are put to a fresh instance, with no new
+        sampling that could get the answer off. If they pass there, the answer was not to blame, and is played anew.
+        """
+        retrier = self._retrier_for(row)
+        alone = False
+        with self._window.counting():
+            for _ in range(PLAYS):
+                await retrier.wait_out_outage()
+                script: Script = []
+                try:
+                    async with self.open(row, alone=alone) as session:
+                        reward = await episode(RecordingSession(session, script))
+                except CallFailed as failure:
+                    last_failure = failure
+                    alone = alone or failure.was_cut_off  # another episode of its host may have been the cause
+                    await self._try_turns_again(row, script, failure, alone=alone)
+                else:
+                    retrier.note_success(functools.partial(self._replay, row, script, [], alone=True), reward)
+                    return
+            raise last_failure
+
+    def _retrier_for(self, row: Row) -> Retrier:
         name = self._name_for(row)
         if name not in self._retriers:
-            self._retriers[name] = Retrier(outage_s, _nothing_to_try, what="environment", tries=PLAYS)
-        return await self._retriers[name].call(play)
+            trial = functools.partial(self._replay, row, [("reset", ())], [], alone=True)
+            self._retriers[name] = Retrier(self._job.rollout.reward_outage_s, trial, what="environment", tries=PLAYS)
+        return self._retriers[name]
+
+    async def _try_turns_again(self, row: Row, script: Script, failure: CallFailed, *, alone: bool) -> None:
+        """Return if the episode deserves another play. Raises CallFailed if it cannot even begin."""
+        failed_at: list[int] = []
+        attempt = functools.partial(self._replay, row, script, failed_at, alone=alone)
+        try:
+            await self._retrier_for(row).repeat(attempt, failure)
+        except KeepsFailing:
+            if len(script) == 1:  # the model has had no turn
+                raise failure from None
+            if failed_at[-1] == len(script) - 1:
+                raise
+
+    async def _replay(self, row: Row, script: Script, failed_at: list[int], *, alone: bool) -> None:
+        async with self.open(row, alone=alone) as session:
+            await replay(session, script, failed_at)
 
     def _name_for(self, row: Row) -> str:
         name = self._job.environment_for(row.data_source)
@@ -139,7 +163,8 @@ class Environments:
         return self._places.get(name, name)
 
     @contextlib.asynccontextmanager
-    async def open(self, row: Row) -> AsyncIterator[Session]:
+    async def open(self, row: Row, *, alone: bool = False) -> AsyncIterator[Session]:
+        """With `alone`, the episode has a process to itself, where no other can hold it up or crash it."""
         name = self._name_for(row)
         options = self._job.environment_options_for(row.data_source)
         columns = row.columns() | row.extra_info  # those of the file come back as they were written
@@ -149,8 +174,12 @@ class Environments:
         is_published = library_of(name) == "verifiers"
         timeout = max(self._job.tools.timeout_s, VERIFIERS_TIMEOUT_S * is_published)
         hosts = self._hosts_of(name, options)
-        async with self._verifiers_room if is_published else contextlib.nullcontext():
-            host = hosts.acquire()
+        async with contextlib.AsyncExitStack() as rooms:
+            if alone:
+                await rooms.enter_async_context(self._own_host_room)
+            if is_published:
+                await rooms.enter_async_context(self._verifiers_room)
+            host = hosts.acquire(alone=alone)
             episode = next(self._episode_numbers)
             try:
                 call = functools.partial(self._call, host, episode, timeout)
@@ -173,6 +202,8 @@ class Environments:
         return self._hosts[key]
 
     async def _call(self, host: HostProcess, episode: int, timeout: float, action: str, *arguments: Any) -> Any:
+        if action == "open" and not host.has_replied:  # it must start, and import the environment
+            timeout = max(timeout, LOAD_S)
         with contextlib.nullcontext() if action == "finish" else self.meter.timing():
             return await host.call([action, episode, arguments], timeout)
 
