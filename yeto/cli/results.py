@@ -87,6 +87,8 @@ def samples(
             show("\n".join(f"  {message['role']}: {_indented(message['content'])}" for message in sample["prompt"]))
         detail = f"in {sample['format']}" if validation else f"advantage {sample['advantage']:+.2f}"
         ending = " [truncated]" if sample["truncated"] else ""
+        if sample.get("failure"):
+            ending += f" [{sample['failure']}]"
         show(f"  reward {sample['reward']:g}, {detail}: {_indented(sample['answer'])}{ending}")
 
 

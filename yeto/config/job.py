@@ -51,7 +51,8 @@ VERL_NAMES = {
     "save_freq": "checkpoint.every",
     "test_freq": "validation.every",
 }
-_VERSION_BOUND = r"[<>=!~]=?\s*(\d+!)?[\w.*+]+\s*(,\s*)?"
+# A `!` without `=` can only end an epoch. If it could be an operator too, matching would take exponential time.
+_VERSION_BOUND = r"(===|[<>=!~]=|[<>])\s*(\d+!)?[\w.*+]+\s*(,\s*)?"
 _REQUIREMENT = rf"[A-Za-z0-9][\w.-]*\s*(\[[\w, .-]+\]\s*)?({_VERSION_BOUND})*"
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -104,17 +105,17 @@ class Rollout(Section):
     staleness: float = Field(default=1.0, ge=0, le=64)
     """How many steps' worth of prompts the samplers may run ahead. 0 makes them take turns with the trainer."""
     max_age: int = Field(default=4, ge=0)
-    """A group whose release is more steps older than the step that would train on it is dropped."""
+    """A group whose release is more steps older than its step is dropped. A step waits for one that is being scored."""
     partial: bool = True
     """A new release interrupts running answers, which go on under its weights. Otherwise it waits for them."""
     keep_special_tokens: bool = False
     """The reward sees the special tokens in an answer, such as `<answer>`, apart from the one that ends it."""
     reward_timeout_s: float = Field(default=60, gt=0)
     """The time limit of one call of the reward."""
-    failure_reward: float | None = None
-    """The score of an answer that hangs or crashes its reward. The default is the lower of 0 and its group's lowest."""
+    failure_reward: float | None = Field(default=None, ge=-1e30, le=1e30)
+    """For an answer that makes its reward or environment fail. The default is the lower of 0 and its group's lowest."""
     reward_outage_s: float = Field(default=600, ge=0)
-    """How long the run waits while the reward raises on every call. With 0, no call is tried again."""
+    """How long the run waits while the reward fails on every call. With 0, a call that raises drops its group."""
     reward_workers: int = Field(default=32, ge=1, le=1024)
     """The most processes that a sampler node starts for the rewards of one folder, and as many for its tools."""
     reward_calls: int | None = Field(default=None, ge=1)
