@@ -5,4 +5,4 @@ job: job.yaml
 defaults: {ssh: local, family: cpu, host_memory_gib: 8}
 nodes:
   - {name: trainer-0, role: trainer}  # `cards: 2` would shard the model over two processes
-  - {name: sampler-0, role: sampler}
+  - {name: sampler-0, role: sampler, format: w4a8}  # four bits, as on Ascend; a dense model's default is w8a8

@@ -136,7 +136,7 @@ def kill_during_checkpoint(site: Site) -> None:
 
 def kill_during_release(site: Site) -> None:
     site.start()
-    site.kill_amid("policy-releases-w4a8", "RELEASE.json")
+    site.kill_amid("policy-releases-w8a8", "RELEASE.json")
     site.recovered(lambda status: _restarts(status) == [1, 0])
 
 

@@ -28,7 +28,7 @@ FAULT_EVERY_S = 120
 REWARD = "import random, time\n\ndef score(**_):\n    time.sleep(1.5)\n    return random.random()\n"
 NODES = [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "sampler"}, {"ssh": "n3", "role": "sampler"}]
 VICTIMS = [("rank", "n1"), ("torchrun", "n1"), ("agent", "n1"), ("sampler", "n2"), ("engine", "n3"), ("agent", "n2")]
-DAMAGED_FOLDERS = ["checkpoints", "policy-releases-w4a8", "shards", "heartbeats", "logs"]
+DAMAGED_FOLDERS = ["checkpoints", "policy-releases-w8a8", "shards", "heartbeats", "logs"]
 """The journal, the rows and the metrics are left out: a run cannot make them again, so their loss fails the audit."""
 
 

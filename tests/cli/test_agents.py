@@ -48,11 +48,11 @@ def test_a_game_trains_and_every_figure_is_about_the_weights_that_are_exported(t
     job |= {"data": "games.csv", "reward": None, "steps": 6, "checkpoint": {"best": True}}
     job["validation"] = {"hold_out": 6, "every": 1, "temperature": 1, "answers_per_prompt": 2}
     write_job(tmp_path, tiny("llama"), **job)
-    inventory = write_local_inventory(tmp_path)
+    inventory = write_local_inventory(tmp_path, samplers=[{"format": "w4a8"}])
 
     launch = yeto("rl", "launch", "--node-inventory", inventory, "--run", "game")
 
-    assert "Rollouts will be quantized to w4a8" in launch.stderr and "scores BF16 too" in launch.stderr
+    assert "Rollouts will be quantized to w4a8" in launch.stderr
     log = (tmp_path / "log").read_text()
     assert log.count("+") == log.count("-") > 6 * 18
     metrics = api.metrics("game")
@@ -63,16 +63,16 @@ def test_a_game_trains_and_every_figure_is_about_the_weights_that_are_exported(t
     assert yeto_json("rl", "audit", "--deep")["ok"]
 
     scores = {(record["format"], record["step"]): record for record in api.metrics("game", validation=True)}
-    assert sorted(scores) == [("bf16", 0), ("bf16", 6), *(("w4a8", step) for step in range(7))]
-    answers = [each for each in yeto_json("rl", "samples", "--validation") if each["format"] == "bf16"]
+    assert sorted(scores) == [("w4a8", step) for step in range(7)]
+    answers = yeto_json("rl", "samples", "--validation")
     means = [statistics.fmean(each["reward"] for each in answers if each["row"] == row) for row in range(1, 7)]
-    assert scores["bf16", 6]["reward"] == pytest.approx(statistics.fmean(means))
-    assert scores["bf16", 6]["standard_error"] == pytest.approx(statistics.stdev(means) / 6**0.5, abs=1e-6)
+    assert scores["w4a8", 6]["reward"] == pytest.approx(statistics.fmean(means))
+    assert scores["w4a8", 6]["standard_error"] == pytest.approx(statistics.stdev(means) / 6**0.5, abs=1e-6)
     assert answers[0]["prompt"] == [{"role": "user", "content": "1 + 1?"}]
 
     gains = api.export("game", tmp_path / "last")["gains"]
     assert [(gain["format"], gain["base"]["reward"], gain["result"]["reward"]) for gain in gains] == [
-        (format, scores[format, 0]["reward"], scores[format, 6]["reward"]) for format in ("bf16", "w4a8")
+        ("w4a8", scores["w4a8", 0]["reward"], scores["w4a8", 6]["reward"])
     ]
     best = max(range(7), key=lambda step: (round(scores["w4a8", step]["reward"], 9), step))
     exported = yeto("rl", "export", "game", tmp_path / "best", "--step", "best", "--format", "w8a8").stdout
@@ -80,9 +80,10 @@ def test_a_game_trains_and_every_figure_is_about_the_weights_that_are_exported(t
     run = open_run(tmp_path / "store", "game")
     assert len(run.store.folders(run.stream("bf16"))) < 1 + 7  # with the table of blocks
 
-    # The same weights, rows and seeds give the validation's very answers.
+    # The same weights, rows and seeds give the validation's very answers. The run has its rows, and needs no file.
+    (tmp_path / "games.csv").unlink()
     result = api.evaluate(inventory, run="game", step=6, output=tmp_path / "answers.jsonl")
-    assert result["reward/mean"] == pytest.approx(scores["bf16", 6]["reward"]) and result["model"] == "game:6"
-    assert result["reward/standard_error"] == pytest.approx(scores["bf16", 6]["standard_error"], abs=1e-6)
+    assert result["reward/mean"] == pytest.approx(scores["w4a8", 6]["reward"]) and result["model"] == "game:6"
+    assert result["reward/standard_error"] == pytest.approx(scores["w4a8", 6]["standard_error"], abs=1e-6)
     kept = map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines())
     assert [each["answer"] for each in kept] == [each["answer"] for each in answers]

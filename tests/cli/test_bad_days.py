@@ -123,7 +123,7 @@ def test_two_runs_of_one_name_keep_their_own_checkpoints_on_a_shared_mount(tmp_p
     yeto(*launch, *other_store, "--set", "optimizer.lr=0.1")
     yeto(*launch, "--set", "steps=4")
     releases = journal_entries(open_run(tmp_path / "store", "r"), Released)
-    first, restored = (release.digest for release in releases if (release.step, release.format) == (3, "w4a8"))
+    first, restored = (release.digest for release in releases if (release.step, release.format) == (3, "w8a8"))
     assert first == restored and own_file.stat().st_mode == (own_file.parent / "CHECKPOINT.json").stat().st_mode
 
     yeto("rl", "prune", "r", "--all", "--yes")

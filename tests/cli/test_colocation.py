@@ -29,9 +29,7 @@ def events(folder):
 
 
 def test_the_two_sides_take_turns_in_order_and_never_overlap(tmp_path, tiny):
-    write_job(
-        tmp_path, tiny("qwen3_moe"), checkpoint={"every": 2}, validation={"hold_out": 2, "every": 2, "bf16": False}
-    )
+    write_job(tmp_path, tiny("qwen3_moe"), checkpoint={"every": 2}, validation={"hold_out": 2, "every": 2})
     inventory = write_shared_node(tmp_path, price_per_hour=3)
 
     yeto("rl", "launch", "--node-inventory", inventory, "--run", "r")
@@ -81,7 +79,7 @@ def test_a_kill_at_any_stage_is_recovered_without_overlap(tmp_path, tiny):
 
 
 @pytest.mark.long
-def test_shared_cards_work_beside_a_sampler_with_lora_a_reference_and_bf16_validation(tmp_path, tiny):
+def test_shared_cards_work_beside_a_sampler_with_lora_a_reference_and_validation(tmp_path, tiny):
     more = {
         "lora": {"rank": 2},
         "algorithm": {"kl_weight": 0.1},
@@ -98,7 +96,7 @@ def test_shared_cards_work_beside_a_sampler_with_lora_a_reference_and_bf16_valid
         "rollout_corr/kl/t",
         "rollout_corr/kl/s0",
     }
-    assert [record["format"] for record in api.metrics("r", validation=True)].count("bf16") == 2
+    assert [record["step"] for record in api.metrics("r", validation=True)] == [0, 10, 12]
     assert not any(island["restarts"] for island in api.status("r")["islands"])
     assert yeto_json("rl", "audit", "--deep")["ok"]
 

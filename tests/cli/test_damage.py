@@ -70,7 +70,7 @@ def printed(command, store, **options):
 
 def digests(store, step, name="r"):
     releases = journal_entries(open_run(store, name), Released)
-    return [release.digest for release in releases if (release.step, release.format) == (step, "w4a8")]
+    return [release.digest for release in releases if (release.step, release.format) == (step, "w8a8")]
 
 
 def test_the_table_of_kinds_has_every_object(store):
@@ -155,7 +155,7 @@ def test_a_new_run_starts_from_a_checkpoint_with_its_optimizer_and_its_place_in_
     assert [step.step for step in steps] == list(range(1, 8))
     assert sorted([*trained, *Journal(new).refresh().open]) == list(range(Journal(new).refresh().next_prompt))
     index = json.loads(max(store.glob("runs/new/checkpoints/*/CHECKPOINT.json")).read_text())
-    assert index["updates"] == index["step"] == 6
+    assert index["updates"] == index["step"] == 7
 
     yeto("rl", "prune", "r", "--all", "--yes", "--store", f"file://{store}")
     launch(site, store, "--from", "r:4", *changes, run="new", steps=8)  # the same command again resumes it

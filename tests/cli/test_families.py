@@ -73,7 +73,7 @@ def test_an_fp8_run_trains_on_its_grid_and_releases_what_requant_would_write(tmp
     for metrics in yeto_json("rl", "metrics"):
         assert metrics["rollout_corr/k3_kl"] < 0.005 and metrics["release/changed_codes"] > 0
         assert metrics["routing/replayed"] == 1
-    yeto("rl", "export", "fp8", tmp_path / "trained")
+    yeto("rl", "export", "fp8", tmp_path / "trained", "--masters")
     yeto("rl", "export", "fp8", tmp_path / "served", "--format", "fp8")
     requant(tmp_path / "trained", tmp_path / "converted", scheme="fp8")
     assert compare(tmp_path / "served", tmp_path / "converted").identical

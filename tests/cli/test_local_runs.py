@@ -1,6 +1,7 @@
 """The whole loop on this machine, with real processes and tiny models."""
 
 import os
+import shutil
 import signal
 import statistics
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from tests.support.cli import assert_nothing_left, status_when, write_job, write_local_inventory, yeto, yeto_json
-from tests.support.models import load_reference, rewrite, tensors_of
+from tests.support.models import load_reference, reference_grid, rewrite, tensors_of
 from tests.support.runs import build_release, journal_entries, open_run
 from tools.runs import YETO, running
 from yeto.exchange.entries import Damaged, Released, Start, Step
@@ -33,7 +34,7 @@ def test_two_ranks_learn_and_release_what_requant_would_write(tmp_path, tiny):
     extended = rewrite(base, tmp_path / "extended", lambda all: all | {"model.layers.2.mtp.weight": torch.ones(3, 5)})
     requant(extended, tmp_path / "template")
     release = {"also": "bf16", "awq": "awq", "template": "template", "full_every": 5}
-    validation = {"hold_out": 4, "every": 8, "temperature": 1, "top_p": 0.9, "answers_per_prompt": 4, "bf16": False}
+    validation = {"hold_out": 4, "every": 8, "temperature": 1, "top_p": 0.9, "answers_per_prompt": 4}
     write_job(tmp_path, base, steps=16, release=release, trainer={"micro_batch_tokens": 30}, validation=validation)
     inventory = write_local_inventory(tmp_path, trainer={"cards": 2})
 
@@ -62,7 +63,11 @@ def test_two_ranks_learn_and_release_what_requant_would_write(tmp_path, tiny):
     requant(exact, tmp_path / "converted", template=tmp_path / "template")
     assert files_of(served) == files_of(tmp_path / "converted")
     assert yeto_json("rl", "export", "moe", tmp_path / "exported")["awq_folded"]
-    assert files_of(tmp_path / "exported") == files_of(exact)
+    yeto("rl", "export", "moe", tmp_path / "masters", "--masters")
+    assert files_of(tmp_path / "masters") == files_of(exact)
+    for name, weight in tensors_of(tmp_path / "exported").items():
+        codes, scales = reference_grid(tensors_of(exact)[name], 4)
+        assert torch.equal(weight, codes * scales if weight.dim() == 3 else tensors_of(exact)[name]), name
     assert load_reference(tmp_path / "exported")(torch.tensor([[4, 5]])).logits.isfinite().all()
     assert "no release of step 3" in yeto("rl", "export", "moe", tmp_path / "old", "--step", 3, status=2).stderr
     kept = {name[:10] for name in run.store.folders(run.stream("w4a8"))} - {"blocks"}
@@ -158,6 +163,7 @@ def test_a_replay_gives_the_same_weights_and_a_damaged_release_is_replaced(tmp_p
     inventory = write_local_inventory(tmp_path)
     launch = ["rl", "launch", "--node-inventory", inventory, "--run", "r"]
     yeto(*launch)
+    shutil.rmtree(tmp_path / "store/runs/r/checkpoints")  # so that the resume replays
     run = open_run(tmp_path / "store", "r")
     stream, first = Stream(run.store, run.stream("w4a8")), journal_entries(run, Released)[-2]
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 
 import peft
@@ -135,7 +136,7 @@ def test_lora_trains_with_a_users_loss_and_its_adapter_loads_in_peft(tmp_path, t
     assert yeto_json("rl", "audit", "--deep")["ok"]
     adapter = yeto_json("rl", "export", "r", tmp_path / "adapter", "--adapter")
     assert adapter["parameters"] == plan["trained_parameters"] < plan["parameters"] / 4
-    api.export("r", tmp_path / "merged")
+    api.export("r", tmp_path / "merged", masters=True)
     by_peft = peft.PeftModel.from_pretrained(load_reference(tiny(family)), tmp_path / "adapter").merge_and_unload()
     base = load_reference(tiny(family)).state_dict()
     for name, weight in load_reference(tmp_path / "merged").state_dict().items():
@@ -186,6 +187,7 @@ def test_a_teachers_island_gives_the_scores_of_the_teacher_itself_and_a_replay_g
     assert yeto("rl", "logs", "r").stdout.count("starting the engine") == 3
 
     first, second, *_ = sorted(stored.glob("teacher-scores/*/*/*"))
+    shutil.rmtree(stored / "checkpoints")  # so that the resume replays
     first.unlink()
     second.write_bytes(second.read_bytes()[:-9])
     yeto(*launch, "--set", "steps=5")

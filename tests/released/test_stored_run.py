@@ -9,6 +9,7 @@ from tests.support.cli import yeto, yeto_json
 from tests.support.models import tensors_of
 from tests.support.runs import journal_entries, open_run
 from tools import stored_run
+from yeto import api
 from yeto.exchange.entries import Step
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
@@ -42,9 +43,19 @@ def test_a_released_run_reads_as_it_did_then(site):
     audit = yeto_json("rl", "audit", "released", *WHERE, cwd=site)
     assert audit["ok"] and audit["trained"] == 15
 
-    yeto("rl", "export", "released", "exported", *WHERE, cwd=site)
+    yeto("rl", "export", "released", "exported", "--masters", *WHERE, cwd=site)
     exported = {file.name: file.read_bytes() for file in (site / "exported").iterdir()}
     assert exported == {file.name: file.read_bytes() for file in (site / "printed/export").iterdir()}
+
+
+def test_a_released_run_exports_the_policy_that_it_trained(site, monkeypatch):
+    monkeypatch.chdir(site)
+    api.export("released", "policy", node_inventory="nodes.yaml")
+    api.export("released", "served", format="w4a8", node_inventory="nodes.yaml")
+    served = tensors_of(site / "served")
+    assert any(name.endswith("_scale") for name in served)
+    for name, weight in tensors_of(site / "policy").items():
+        assert torch.equal(weight, (served[name] * served.get(f"{name}_scale", 1)).to(weight.dtype)), name
 
 
 def test_a_released_run_resumes_on_another_number_of_ranks(site, monkeypatch):
@@ -60,7 +71,7 @@ def test_a_released_run_resumes_on_another_number_of_ranks(site, monkeypatch):
     assert yeto_json("rl", "audit", "released", *WHERE, cwd=site)["ok"]
 
     # Step 5 was replayed from the checkpoint's weights, moments and samples, so it must end where it did then.
-    yeto("rl", "export", "released", "replayed", "--step", 5, *WHERE, cwd=site)
+    yeto("rl", "export", "released", "replayed", "--step", 5, "--masters", *WHERE, cwd=site)
     then = tensors_of(site / "printed/export")
     for name, tensor in tensors_of(site / "replayed").items():
         torch.testing.assert_close(tensor, then[name], atol=2e-3, rtol=1e-2)

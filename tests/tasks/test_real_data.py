@@ -11,10 +11,9 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from tests.support.runs import a_job, a_launch, open_run
+from tests.support.runs import a_job, open_run
 from yeto.errors import BadInput
-from yeto.exchange.prompts import EncodedRows, read_image
-from yeto.plan.stored_rows import with_stored_rows
+from yeto.exchange.prompts import read_image
 from yeto.tasks.preprocess import COPIES, prepare_data
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What's 1+1?\nSay."}]
@@ -191,20 +190,3 @@ def test_no_other_solution_of_a_held_out_problem_is_learned(tmp_path):
     data = prepare(tmp_path, "rows.jsonl", as_lines(*rows), **settings)
     assert held_out_prompts(data).isdisjoint(row["messages"][0]["content"] for row in data.rows.decoded())
     assert (data.rows.dataset.rows, data.held_out.dataset.rows, data.left_out) == (60, 10, {COPIES: 30})
-
-
-def test_a_run_keeps_the_rows_that_an_earlier_reader_made_of_the_same_file(tmp_path):
-    run = open_run(tmp_path / "store", "r")
-    parts = EncodedRows(), EncodedRows()
-    for number, row in enumerate(COPIED):
-        messages = [{"role": "user", "content": row["prompt"]}]
-        parts[number < 10].add({"messages": messages, "ground_truth": row["answer"], "data_source": "rows"})
-    for part in parts:
-        part.upload(run)
-    settings = {"validation": {"hold_out": 10}}
-    before = a_launch(**settings).model_copy(update={"data": parts[0].dataset, "held_out": parts[1].dataset})
-
-    kept = with_stored_rows(prepare(tmp_path, "rows.jsonl", as_lines(*COPIED), **settings), run, before)
-    assert (kept.rows.dataset, kept.held_out.dataset, kept.reader_version) == (before.data, before.held_out, 1)
-    changed = prepare(tmp_path, "rows.jsonl", as_lines(*COPIED[1:], {"prompt": "new", "answer": 0}), **settings)
-    assert with_stored_rows(changed, run, before) is changed

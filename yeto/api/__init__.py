@@ -119,8 +119,12 @@ def export(
     store: str | None = None,
     node_inventory: str | Path | None = None,
     adapter: bool = False,
+    masters: bool = False,
 ) -> dict[str, Any]:
-    """Write a run's weights as a Hugging Face checkpoint. `step` may be `best`, and the default is the newest kept."""
+    """Write the policy that a run trained as a Hugging Face checkpoint, or with `masters` its master weights.
+
+    `step` may be `best`, and the default is the newest that is kept.
+    """
     from yeto.api.locating import open_journal
     from yeto.report.adapter import export_adapter
     from yeto.report.export import export_release
@@ -128,9 +132,11 @@ def export(
     journal = open_journal(run, store, node_inventory)
     if adapter and format.lower() != "bf16":
         raise BadInput("An adapter has no quantized format. Leave out --format or --adapter.")
+    if adapter and masters:
+        raise BadInput("An adapter on its base gives the master weights already. Leave out --masters or --adapter.")
     if adapter:
         return dict(as_json(export_adapter(journal, Path(destination), step)))
-    return dict(as_json(export_release(journal, Path(destination), format.lower(), step)))
+    return dict(as_json(export_release(journal, Path(destination), format.lower(), step, masters=masters)))
 
 
 @outside_event_loop

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from yeto.api.locating import store_address
-from yeto.api.reading import load_inventory_and_job, with_runs_exported
+from yeto.api.reading import load_inventory_and_job
+from yeto.api.source_runs import with_runs_exported
 from yeto.config.checks import parse_checks
 from yeto.config.job_file import job_warnings
 from yeto.config.nodes import Inventory
@@ -55,13 +56,15 @@ def prepare_launch(
     """Read and check everything that needs no node and no store."""
     if run is not None and not is_name(run):
         raise BadInput(f"--run {quoted(run)}: a run's name {NAME_RULE}.")
+    continues = [run] if run else []
     if origin is not None:
-        parse_origin(origin)
+        continues.append(parse_origin(origin)[0])
     inventory, job = load_inventory_and_job(node_inventory, job_file, overrides)
     inventory = inventory.skipping(parse_checks(list(skip_checks)))
     address = with_environment(store_address(store, inventory))
-    job = with_runs_exported(job, inventory, store, say)
+    job, source_runs = with_runs_exported(job, inventory, store, say, continues=continues)
     inputs = read_inputs(job, inventory, cache_folder() / "censuses")
+    inputs.source_runs = source_runs
     for warning in [*job_warnings(job), *inputs.data.warnings]:
         say(f"warning: {warning}")
     return PreparedLaunch(run or new_run_name(), inventory, inputs, address, origin)
@@ -146,9 +149,14 @@ def _data_text(inputs: Inputs) -> str:
 def start_run(prepared: PreparedLaunch, say: Say, show_preflight: Callable[[Preflight], None] = lambda _: None) -> Run:
     """Check the nodes, and return once every node's agent is up."""
     inputs = prepared.inputs
-    job = inputs.job
-    say(f"Run {prepared.name}: {job.model} on {_data_text(inputs)}, for {job.steps} steps. Checking the nodes.")
-    run = launcher_for(prepared, say, show_preflight).launch()
+
+    def announce() -> None:
+        job = inputs.job
+        model = inputs.source_runs["model"].run if "model" in inputs.source_runs else job.model
+        length = f"up to step {job.steps}" if prepared.origin else f"for {job.steps} steps"
+        say(f"Run {prepared.name}: {model} on {_data_text(inputs)}, {length}. Checking the nodes.")
+
+    run = launcher_for(prepared, say, show_preflight).launch(announce)
     spec = Journal(run, passes_damage=True).refresh().spec
     if prepared.origin and spec.origin:
         say(f"It starts from the checkpoint of {spec.origin.run} at step {spec.origin.checkpoint.step}.")

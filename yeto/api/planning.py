@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from yeto.api.reading import load_inventory_and_job, with_runs_exported
+from yeto.api.reading import load_inventory_and_job
+from yeto.api.source_runs import with_runs_exported
 from yeto.config.job import Job
 from yeto.plan.backends import on_backend
 from yeto.plan.report import make_plan, verl_overrides
@@ -26,7 +27,7 @@ def plan_job(
     rehearse: bool = False,
 ) -> PlannedJob:
     inventory, job = load_inventory_and_job(node_inventory, job_file, overrides)
-    job = with_runs_exported(job, inventory, None, lambda _: None)
+    job, _ = with_runs_exported(job, inventory, None, lambda _: None)
     report = make_plan(inventory, job, cache_folder() / "censuses", rehearse=rehearse, facts=expected_facts(inventory))
     if verl:
         # verl's FSDP2 has no expert parallelism, so its settings are planned without.

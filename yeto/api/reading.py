@@ -1,20 +1,14 @@
 """An inventory and its job, each of which says what the other needs."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from yeto.api.locating import store_address
 from yeto.config.inventory import load_inventory
 from yeto.config.job import Job
 from yeto.config.job_file import load_job
 from yeto.config.nodes import Inventory
-from yeto.config.schema import is_name
 from yeto.errors import BadInput
-from yeto.exchange.journal import Journal
-from yeto.exchange.run import Run
-from yeto.pool.home import cache_folder
-from yeto.store.opening import open_store, with_environment
 
 
 def _with_a_trainer(path: Path) -> Inventory:
@@ -45,29 +39,3 @@ def load_inventory_and_job(
     if not _has_a_sampler(inventory):
         load_inventory(inventory.path)  # it refuses, and names the place
     return (inventory if job.teacher else inventory.with_only(["trainer", "sampler"])), job
-
-
-def with_runs_exported(job: Job, inventory: Inventory, store: str | None, say: Callable[[str], None]) -> Job:
-    """A `model` or a `teacher` that names a run in the store becomes a folder with that run's last BF16 weights."""
-    folders = {}
-    for key, name in (("model", job.model), ("teacher", job.teacher)):
-        if name and is_name(name) and (store or inventory.store):
-            journal = Journal(Run(open_store(with_environment(store_address(store, inventory))), name))
-            if journal.refresh().launch:
-                folders[key] = str(_exported(journal, key, say))
-    return job.model_copy(update=folders)
-
-
-def _exported(journal: Journal, key: str, say: Callable[[str], None]) -> Path:
-    from yeto.report.export import export_release
-
-    name = journal.run.name
-    state = journal.state
-    release = state.releases.get("bf16")
-    if not state.end or not release or release.step < state.spec.first_step:
-        raise BadInput(f"{key}: the run {name} has not ended with trained weights. Wait for it, or stop it.")
-    folder = cache_folder() / "exports" / f"{name}-{release.step}-{release.digest[:12]}"
-    if not folder.exists():
-        say(f"Fetching step {release.step} of the run {name}, as the {key}, to {folder}.")
-        export_release(journal, folder, "bf16", None)
-    return folder

@@ -14,7 +14,9 @@ _COLUMNS = {
     "STANDARD ERROR": "reward/standard_error",
     "ROWS": "rows",
     "ANSWERS": "answers",
+    "FAILED": "failed",
     "DROPPED": "dropped",
+    "LEFT OUT": "left_out",
 }
 
 
@@ -26,7 +28,7 @@ def evaluate(
     ] = None,
     format: Annotated[
         str | None,
-        typer.Option("--format", metavar="FORMAT", help="bf16, fp8, w8a8 or w4a8. The default is the model's."),
+        typer.Option("--format", metavar="FORMAT", help="bf16, fp8, w8a8 or w4a8. By default, as it was trained."),
     ] = None,
     store: StoreOption = None,
     overrides: SetOption = None,

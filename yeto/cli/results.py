@@ -147,13 +147,23 @@ def export(
     node_inventory: MaybeInventory = None,
     as_json: JsonOption = False,
     adapter: Annotated[bool, typer.Option("--adapter", help="Only LoRA's factors, as an adapter for peft.")] = False,
+    masters: Annotated[
+        bool, typer.Option("--masters", help="The master weights, before they were rounded to the run's grid.")
+    ] = False,
 ) -> None:
-    """Write a run's weights as a Hugging Face checkpoint.
+    """Write the policy that a run trained as a Hugging Face checkpoint.
 
     Example: yeto rl export my-run trained/
     """
     exported = api.export(
-        run, destination, format=format, step=step, store=store, node_inventory=node_inventory, adapter=adapter
+        run,
+        destination,
+        format=format,
+        step=step,
+        store=store,
+        node_inventory=node_inventory,
+        adapter=adapter,
+        masters=masters,
     )
     if as_json:
         print_json(exported)
@@ -166,6 +176,11 @@ def export(
     show(f"Wrote step {exported['step']} to {destination} in {exported['format']}{folded}.")
     if exported["step"] < exported["trained_steps"] and step is None:
         show(f"The run is at step {exported['trained_steps']}. BF16 is kept at checkpoints, at a stop and at the end.")
-    if exported["grid"] not in (None, exported["format"]):
-        show(f"The trainer learned with {exported['grid']} weights, so these may score differently.")
+    grid = exported["grid"]
+    if exported["masters"]:
+        show(f"It comes from the master weights. The policy that was trained is their rounding to {grid}.")
+    elif grid and exported["format"] == "bf16":
+        show(f"It has the values of the {grid} weights that were trained. `--format {grid}` writes them as served.")
+    elif grid not in (None, exported["format"]):
+        show(f"The policy was trained in {grid}. `yeto rl eval --run {run} --format {exported['format']}` scores this.")
     show(gains_text(exported["gains"], exported["step"]))

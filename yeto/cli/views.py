@@ -38,9 +38,11 @@ def validation_text(record: dict[str, object]) -> str:
     passes = (f"{name} {figure(value, '.3f')}" for name, value in record.items() if name.startswith("pass@"))
     measure = "loss" if "loss" in record else "reward"
     scores = ", ".join([f"{measure} {figure(record.get(measure), '.3f')}{error}", *passes])
+    labels = {"dropped": "rows dropped", "left_out": "rows left out at launch", "failed": "answers scored as failures"}
+    counts = ", ".join(f"{record[name]} {label}" for name, label in labels.items() if record.get(name))
     return (
         f"validation of release {record['release']} in {record['format']}, "
-        f"{record['rows']} rows of {record['data_source']}: {scores}"
+        f"{record['rows']} rows of {record['data_source']}: {scores}{f' ({counts})' if counts else ''}"
     )
 
 
@@ -48,14 +50,14 @@ def gains_text(gains: list[dict[str, Any]], step: int) -> str:
     from yeto.report.gains import score_text
 
     measure = gains[0]["measure"]
-
-    def text(score: dict[str, Any] | None) -> str:
-        return score_text(score[measure], score["standard_error"]) if score else score_text(None, None)
-
-    rows = [(gain["format"], gain["data_source"], text(gain["base"]), text(gain["result"])) for gain in gains]
+    rows = [
+        (gain["format"], gain["data_source"], score_text(gain["base"], measure), score_text(gain["result"], measure))
+        for gain in gains
+    ]
     lines = [f"Held-out {measure}:", table(("FORMAT", "DATA SOURCE", "BASE", f"STEP {step}"), rows)]
+    lines += dict.fromkeys(gain["note"] for gain in gains if gain["note"])
     if measure == "reward" and not all(gain["base"] and gain["result"] for gain in gains):
-        lines.append("`yeto rl eval` measures what is missing: the base as it is, and the result with --model.")
+        lines.append("`yeto rl eval` measures what is missing: the base as it is, and the result with --run.")
     return "\n".join(lines)
 
 

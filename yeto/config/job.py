@@ -167,8 +167,8 @@ class Validation(Section):
     """The temperature of validation answers. 0 is greedy."""
     top_p: float = Field(default=1, gt=0, le=1)
     """Nucleus sampling for validation answers. It is allowed here, since nothing is trained on them."""
-    bf16: bool = True
-    """Samplers of a quantized format also score the BF16 weights, at the start and the end, if those fit them."""
+    bf16: bool = False
+    """No longer needed, since `export` writes the weights that validation scores. `true` only gets a warning."""
 
 
 class Trainer(Section):

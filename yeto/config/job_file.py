@@ -135,16 +135,19 @@ def _missing_keys(written: dict[str, Any]) -> list[str]:
 def job_warnings(job: Job) -> list[str]:
     """Settings that are valid, and will not do what their user expects."""
     algorithm = job.algorithm
+    warnings = []
     has_own_clip = (algorithm.clip_low, algorithm.clip_high) != (Algorithm().clip_low, Algorithm().clip_high)
     has_own_clip = has_own_clip or algorithm.name == "dppo"
     if has_own_clip and job.trainer.mini_batches == 1 and algorithm.anchor == "proximal" and not algorithm.loss:
-        return [
+        warnings.append(
             f"The clip of {algorithm.name} never acts, because with trainer.mini_batches 1 the ratio is always 1. "
             "Raise trainer.mini_batches."
-        ]
+        )
     if algorithm.name == "sft" and job.release.also and job.release.every == 1 and job.steps > 100:
-        return ["Every step publishes a release, and no sampler needs one. Raise release.every."]
-    return []
+        warnings.append("Every step publishes a release, and no sampler needs one. Raise release.every.")
+    if job.validation.bf16:
+        warnings.append("validation.bf16 does nothing, since `export` writes the weights that are scored. Remove it.")
+    return warnings
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:

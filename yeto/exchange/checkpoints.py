@@ -8,11 +8,14 @@ from pathlib import Path
 
 from yeto.config.job import Job
 from yeto.errors import YetoError
+from yeto.exchange.best import steps_to_keep, stored_releases
+from yeto.exchange.dependents import dependents
 from yeto.exchange.entries import Checkpointed, Launch
 from yeto.exchange.journal import Journal
 from yeto.exchange.records import Malformed, Part, Record, require, require_digest
 from yeto.exchange.releases.manifest import Entry, digest_of, release_name
 from yeto.exchange.run import Run
+from yeto.exchange.state import RunState
 from yeto.store.base import Store
 from yeto.store.file import FileStore
 
@@ -135,7 +138,7 @@ def commit(journal: Journal, store: Store, key: str, index: Index, place: Checkp
     encoded = index.encode()
     store.put(f"{checkpoint_folder(run, key, run_id)}/{INDEX}", encoded)
     state = journal.append(lambda _: Checkpointed(key=key, digest=digest_of(encoded), run_id=run_id, **dict(place)))
-    forget_before(run, state.spec.job, state.checkpoints)
+    forget_before(run, state)
     # Those from before the run had an id lie in a folder that others may share, so only the known ones go.
     dropped = [old for old in before.checkpoints if old not in state.checkpoints and old.run_id != run_id]
     _remove(store, [folder_of(run, old) for old in dropped])
@@ -149,13 +152,26 @@ def _remove(store: Store, folders: Sequence[str]) -> None:
         store.abort_uploads(folder)
 
 
-def forget_before(run: Run, job: Job, kept: list[Checkpointed]) -> None:
+def _still_needed(run: Run, state: RunState, keys: Sequence[str]) -> set[str]:
+    """Of these checkpoints, those that a branch has yet to copy, and those with the best step's adapter."""
+    steps = {key: int(key.partition("-")[0]) for key in keys if key.partition("-")[0].isdecimal()}
+    needed = {dependent.step for dependent in dependents(run) if dependent.needs == "checkpoint"}
+    if state.spec.keeps_best_adapter:
+        needed |= steps_to_keep(run, state, stored_releases(run, "bf16").values())
+    return {key for key, step in steps.items() if step in needed}
+
+
+def forget_before(run: Run, state: RunState) -> None:
     """Remove every other checkpoint up to the newest, whole or not, and the samples that no replay can need."""
+    job = state.spec.job
+    kept = state.checkpoints
     store = checkpoint_store(run, job)
     run_id = kept[-1].run_id
     kept_keys = {checkpoint.key for checkpoint in kept}
     outdated = [key for key in store.folders(checkpoint_folder(run, "", run_id)) if key < kept[-1].key]
-    _remove(store, [checkpoint_folder(run, key, run_id) for key in outdated if key not in kept_keys])
+    outdated = [key for key in outdated if key not in kept_keys]
+    needed = _still_needed(run, state, outdated) if outdated else set()
+    _remove(store, [checkpoint_folder(run, key, run_id) for key in outdated if key not in needed])
     if len(kept) < job.checkpoint.keep:  # until then, the base model is the fallback
         return
     with ThreadPoolExecutor(16) as pool:

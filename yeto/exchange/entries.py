@@ -1,5 +1,7 @@
 """The journal's entries. A decision exists once it is one of these."""
 
+import hashlib
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, model_validator
@@ -31,7 +33,7 @@ class IslandSpec(Part):
     tflops: float | None = None
     price_per_hour: float = 0
     validates_bf16: bool = False
-    """Whether its samplers put their own format aside at the start and the end, to score the BF16 weights."""
+    """Only in launches of an earlier yeto, whose samplers also scored the master weights."""
     takes_turns: bool = False
     """Whether it is a sampler on the trainer's cards."""
 
@@ -86,6 +88,17 @@ class Origin(Part):
     next_prompt: int = 0
     open: list[int] = Field(default_factory=list)
     """Prompts before `next_prompt` that it had neither trained nor dropped."""
+
+
+class SourceRun(Part):
+    """The weights of another run that are this one's model or teacher."""
+
+    run: str
+    step: int
+    digest: str
+    """The start of its BF16 release's."""
+    masters: bool
+    """False for the values on that run's grid."""
 
 
 class EarlierSettings(Part):
@@ -143,6 +156,16 @@ class Launch(Part):
     teacher_findings: Findings | None = None
     loss_digest: str | None = None
     """Of the files of algorithm.loss. A replay needs the very loss."""
+    source_runs: dict[str, SourceRun] = Field(default_factory=dict)
+    """For `model` and `teacher`, where they named a run. The job has the folders that were fetched."""
+    rows_read: int | None = None
+    """Of the data files, before any was left out or held out."""
+    data_lacks: dict[str, int] = Field(default_factory=dict)
+    """By data source, the rows of the data files that could not be used."""
+    held_out_lacks: dict[str, int] = Field(default_factory=dict)
+    """The same for the held-out rows."""
+    scorer_digest: str = ""
+    """Of the files of the rewards, the tools and the environments."""
     job_version: int = migrations.JOB_VERSION
     """Says which keys the job has. A stored launch without it has version 1."""
 
@@ -169,7 +192,11 @@ class Launch(Part):
                 raise NewerFormat(
                     f"{writer}. Its job has the key {key}, which this yeto lacks. Upgrade yeto."
                 ) from None
-        return fields | {"job": job, "job_version": migrations.JOB_VERSION}
+        return (
+            {"source_runs": migrations.source_runs_in(job)}
+            | fields
+            | {"job": job, "job_version": migrations.JOB_VERSION}
+        )
 
     @property
     def trainer(self) -> IslandSpec:
@@ -200,8 +227,29 @@ class Launch(Part):
 
     @property
     def judged_format(self) -> Format:
-        """The one whose validation says which step is the best."""
-        return (self.grid or "bf16") if self.job.is_sft else self.served_formats[-1]
+        """The one whose validation is of the policy that is trained, or comes the closest to it."""
+        return self.grid or ("bf16" if self.job.is_sft else self.served_formats[-1])
+
+    @property
+    def validation_basis(self) -> str:
+        """Digests of all but the weights that decides a held-out score. Only scores of one basis are compared."""
+        job = self.job
+        rewards = job.reward if isinstance(job.reward, dict) else {"": job.reward or ""}
+        environments = job.environment if isinstance(job.environment, dict) else {"": job.environment or ""}
+        functions = [*sorted(rewards.items()), *sorted(environments.items()), *enumerate(job.tools.functions)]
+        settings = [
+            self.held_out and self.held_out.digest,
+            [(source, name.rpartition("/")[2]) for source, name in functions],  # their folder may move
+            job.environment_options,
+            [float(job.validation.temperature), float(job.validation.top_p), job.tools.max_turns, job.rollout.stop],
+            [job.rollout.max_new_tokens, job.rollout.max_turn_tokens, job.rollout.failure_reward],
+        ]
+        text = json.dumps(settings, sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()[:12] + self.scorer_digest[:12]
+
+    @property
+    def keeps_best_adapter(self) -> bool:
+        return self.job.lora is not None and self.job.checkpoint.best
 
     @property
     def needed_roles(self) -> set[Role]:
@@ -230,7 +278,7 @@ class Launch(Part):
     def archives(self, step: int) -> bool:
         """Whether that step's BF16 weights are published, even if it has no checkpoint."""
         if step == self.first_step - 1:
-            return self.job.checkpoint.best or any(island.validates_bf16 for island in self.islands)
+            return self.job.checkpoint.best
         return step == self.job.steps or (self.job.checkpoint.best and self.job.validates_after(step))
 
     @property

@@ -138,6 +138,14 @@ class Journal:
         return self.append(lambda state: end if state.end is None and state.launch_number == launch_number else None)
 
 
+def first_launch(run: Run) -> Launch:
+    """The launch that chose the run's rows, and what it starts from."""
+    entry = require(JournalRecord, run.store, run.journal_key(0)).entry
+    if not isinstance(entry, Launch):
+        raise Malformed(run.journal_key(0), "is no launch.")
+    return entry
+
+
 class FencedJournal(Journal):
     """For a worker. Once it is superseded, it can append nothing."""
 

@@ -4,6 +4,7 @@ To change a stored record, raise `records.FORMAT_VERSION` and add a step to RECO
 job key, raise JOB_VERSION and add a step to JOB_STEPS that gives older jobs their old behaviour.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,7 @@ def _as_in_version_4(job: Fields) -> Fields:
 
 
 def _as_in_version_5(job: Fields) -> Fields:
-    return job  # the new keys' defaults are right for an older job too
+    return job | {"validation": job.get("validation", {}) | {"bf16": False}}
 
 
 JOB_VERSION = 6
@@ -48,6 +49,16 @@ JOB_STEPS: dict[int, Migration] = {
 
 RECORD_STEPS: dict[tuple[str, int], Migration] = {}
 """By the record's class name and the version that the step starts from. A record without a step did not change."""
+
+
+def source_runs_in(job: Fields) -> Fields:
+    """For a launch that does not list the runs which its job named. Their fetched folders' names tell."""
+    sources = {}
+    for key in ("model", "teacher"):
+        match = re.search(r"/yeto/exports/([^/]+)-(\d+)-([0-9a-f]{12})$", str(job.get(key)))
+        if match:
+            sources[key] = {"run": match[1], "step": int(match[2]), "digest": match[3], "masters": True}
+    return sources
 
 
 def migrate_job(job: Fields, version: int) -> Fields:

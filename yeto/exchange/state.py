@@ -141,14 +141,8 @@ class RunState(Record):
         islands = (island for island in self.spec.islands if format in (None, island.format))
         return [name for island in islands for name in self.spec.group_makers(island, self.nodes_of(island.name))]
 
-    def _validators(self, format: Format) -> list[str]:
-        islands = [island for island in self.spec.islands if format == "bf16" and island.validates_bf16]
-        return self.samplers(format) or [
-            name for island in islands for name in island.samplers(self.nodes_of(island.name))
-        ]
-
     def validator_of(self, part: ValidationPart) -> str | None:
-        samplers = self._validators(part.format)
+        samplers = self.samplers(part.format)
         return samplers[part.part % len(samplers)] if samplers else None
 
     def is_current(self, island: str, incarnation: int) -> bool:
@@ -217,6 +211,7 @@ class RunState(Record):
             "excluded": {},
             "damaged": {format: report for format, report in self.damaged.items() if format in launch.formats},
             "failures": {},
+            "validations": [part for part in self.validations if part.format in launch.served_formats],
             "incarnations": {name: self.incarnations[name] for name in undisturbed},
             "placements": {name: self.placements[name] for name in undisturbed},
         }
@@ -258,11 +253,11 @@ class RunState(Record):
         job = self.spec.job
         format = release.format
         step = release.step
-        is_due = step in (self.spec.first_step - 1, job.steps)
-        if format in self.spec.served_formats:
-            is_due = is_due or job.has_passed(job.validation.every, step)
+        if format not in self.spec.served_formats:
+            return {}
+        is_due = step in (self.spec.first_step - 1, job.steps) or job.has_passed(job.validation.every, step)
         if not job.validates or job.is_sft or not is_due or step <= self.last_validations.get(format, -1):
             return {}
-        count = len(self._validators(format))
+        count = len(self.samplers(format))
         parts = [ValidationPart(format=format, step=step, key=release.key, part=at, parts=count) for at in range(count)]
         return {"validations": self.validations + parts, "last_validations": self.last_validations | {format: step}}

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import Field
 
-from yeto.exchange.entries import ValidationPart
+from yeto.exchange.entries import Launch, ValidationPart
 from yeto.exchange.prompts import StoredRows
 from yeto.exchange.records import Part, Record, read_if_whole
 from yeto.exchange.run import Run
@@ -25,6 +25,8 @@ class Findings(Record):
     """By data source, over its rows."""
     problem: str | None = None
     """Why nothing could be measured."""
+    basis: str = ""
+    """The launch's `validation_basis`. Earlier versions of yeto stored none."""
 
 
 class HeldOutAnswer(Part):
@@ -39,6 +41,8 @@ class HeldOutAnswer(Part):
     truncated: bool
     extras: dict[str, float]
     turn_rewards: list[float]
+    failure: str | None = None
+    """Why it got `rollout.failure_reward`."""
 
 
 class HeldOutAnswers(Record):
@@ -61,6 +65,7 @@ def held_out_answers(rows: StoredRows, groups: Iterable[Group]) -> list[HeldOutA
             truncated=answer.truncated,
             extras=answer.extras,
             turn_rewards=answer.turn_rewards,
+            failure=answer.failure,
         )
         for group in groups
         for answer in group.answers
@@ -82,7 +87,7 @@ def pass_at(k: int, answers: int, correct: int) -> float:
 
 
 def _is_correct(answer: Answer) -> bool:
-    return answer.extras.get("acc", answer.reward) > 0.5
+    return not answer.failure and answer.extras.get("acc", answer.reward) > 0.5
 
 
 def add_up(groups: Iterable[tuple[str, Group]]) -> dict[str, dict[str, float]]:
@@ -91,6 +96,7 @@ def add_up(groups: Iterable[tuple[str, Group]]) -> dict[str, dict[str, float]]:
         count = len(group.answers)
         source_sums = sums[source]
         source_sums["rows" if count else "dropped"] += 1
+        source_sums["failed"] += sum(bool(answer.failure) for answer in group.answers)
         mean = sum(answer.reward for answer in group.answers) / max(count, 1)
         source_sums["reward"] += mean
         source_sums[_SQUARES] += mean * mean
@@ -100,8 +106,16 @@ def add_up(groups: Iterable[tuple[str, Group]]) -> dict[str, dict[str, float]]:
     return sums
 
 
-def write_findings(run: Run, findings: Findings) -> None:
-    run.store.put(findings_key(run, findings.part), findings.encode())
+def write_findings(
+    run: Run, spec: Launch, part: ValidationPart, release: int, sums: dict[str, dict[str, float]]
+) -> None:
+    """The first part also counts the held-out rows that the launch left out."""
+    sums = dict(sums)
+    if part.part == 0:
+        for source, count in spec.held_out_lacks.items():
+            sums[source] = sums.get(source, {}) | {"left_out": count}
+    findings = Findings(part=part, release=release, sums=sums, basis=spec.validation_basis)
+    run.store.put(findings_key(run, part), findings.encode())
 
 
 def _standard_error(total: float, squares: float, rows: int) -> float | None:
@@ -117,8 +131,8 @@ def _combine(parts: list[Findings], source: str) -> dict[str, object]:
     total = Counter[str]()
     for findings in parts:
         total.update(findings.sums.get(source, {}))
-    rows = round(total.pop("rows", 0))
-    dropped = round(total.pop("dropped", 0))
+    counts = {name: round(total.pop(name, 0)) for name in ("rows", "dropped", "left_out", "failed")}
+    rows = counts["rows"]
     squares = total.pop(_SQUARES, None)  # the first releases of yeto kept none
     errors = {} if squares is None else {"standard_error": _standard_error(total["reward"], squares, rows)}
     return {
@@ -126,8 +140,8 @@ def _combine(parts: list[Findings], source: str) -> dict[str, object]:
         "release": max(findings.release for findings in parts),
         "format": parts[0].part.format,
         "data_source": source,
-        "rows": rows,
-        "dropped": dropped,
+        "basis": parts[0].basis,
+        **counts,
         **{name: value / rows if rows else None for name, value in total.items()},
         **errors,
     }
@@ -143,7 +157,9 @@ def read_validations(run: Run, steps: Iterable[int] | None = None) -> list[dict[
             validations[findings.part.step, findings.part.format].append(findings)
     records = []
     for parts in validations.values():
-        if len(parts) >= parts[0].part.parts and not any(findings.problem for findings in parts):
+        is_whole = len(parts) >= parts[0].part.parts and not any(findings.problem for findings in parts)
+        has_one_basis = len({findings.basis for findings in parts} - {""}) <= 1  # a launch may have come between
+        if is_whole and has_one_basis:
             sources = sorted({source for findings in parts for source in findings.sums})
             records += [_combine(parts, source) for source in sources]
     return records

@@ -5,7 +5,7 @@ from yeto.config.nodes import Inventory, Island
 from yeto.plan.inputs import Inputs
 from yeto.plan.memory import release_bytes
 from yeto.plan.memory_fit import fitted_model
-from yeto.plan.placement import formats_of, plan_islands, with_bf16_validators
+from yeto.plan.placement import formats_of, plan_islands
 
 
 def checkpoint_writers(trainer: Island, job: Job) -> int:
@@ -20,12 +20,11 @@ def working_bytes(inventory: Inventory, inputs: Inputs, *, store_is_bucket: bool
     if not inputs.parameter_shapes or not inputs.config:
         return needs
     job = inputs.job
-    islands = with_bf16_validators(inventory, plan_islands(inventory, inputs.config), job, inputs.config)
+    islands = plan_islands(inventory, inputs.config)
     for island, spec in zip(inventory.islands, islands, strict=True):
         size = 0
         if spec.format:
             size = int(release_bytes(inputs.parameter_shapes, inputs.config, spec.format))
-            size += int(release_bytes(inputs.parameter_shapes, inputs.config, "bf16")) if spec.validates_bf16 else 0
             size += size if spec.takes_turns else 0  # the packs that the trainer leaves for it
         elif island.role == "trainer" and store_is_bucket and not job.checkpoint.store:
             model = fitted_model(island, inputs.parameter_shapes, inputs.config, job, formats_of(islands, job))

@@ -1,10 +1,12 @@
 """Which release format each sampler island gets, and which models the loop can train."""
 
+from dataclasses import replace
 from typing import Any
 
 from yeto.config.job import Format, Job, Lora, Trainer
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, quoted, suggestion
+from yeto.exchange.entries import Launch
 from yeto.exchange.parameter_shapes import ParameterShapes, learns, lora_names
 from yeto.families import expert_count, family_of, has_experts, model_type, modes_off
 from yeto.families.attention import attention_sizes
@@ -14,6 +16,7 @@ from yeto.quant.checkpoint import text_config
 from yeto.quant.source import refuse_if_quantized
 
 SMALLEST_FIRST: tuple[Format, ...] = ("w4a8", "w8a8", "fp8", "bf16")
+_ANY_MIXTURE = {"num_experts": 1}
 
 
 def _can_be_written(format: Format, config: dict[str, Any]) -> bool:
@@ -27,8 +30,8 @@ def loadable(island: Island, config: dict[str, Any]) -> tuple[Format, ...]:
 
 def _engine_formats(island: Island, config: dict[str, Any]) -> tuple[Format, ...]:
     """Ascend takes W4A8 for routed experts only, and vLLM elsewhere has no kernel for it."""
-    if not island.runs_vllm:
-        return SMALLEST_FIRST
+    if not island.runs_vllm:  # four bits cost a dense model much of its skill, so an inventory must ask for them
+        return SMALLEST_FIRST if has_experts(config) else ("w8a8", "bf16", "fp8", "w4a8")
     if family_of(config).has_expert_biases:  # of the quantized kernels, only vLLM's own int8 one adds them
         return ("bf16",) if island.family == "npu" else ("w8a8", "bf16")
     if island.family == "npu" and has_experts(config):
@@ -38,9 +41,28 @@ def _engine_formats(island: Island, config: dict[str, Any]) -> tuple[Format, ...
     return ("w8a8", "fp8", "bf16") if has_fp8(island) else ("w8a8", "bf16")
 
 
+def with_formats_of(earlier: Launch, inventory: Inventory, config: dict[str, Any] | None) -> Inventory:
+    """A sampler that names no format keeps the one that it had, or else takes the smallest that the run serves."""
+    formats = {island.name: island.format for island in earlier.islands}
+    smallest = next(iter(earlier.served_formats), None)
+    islands = []
+    for island in inventory.islands:
+        format = formats.get(island.name) or smallest
+        if island.role == "sampler" and not island.format and format in loadable(island, config or _ANY_MIXTURE):
+            island = replace(island, format=format)
+        islands.append(island)
+    return replace(inventory, islands=islands)
+
+
+def smallest_served(inventory: Inventory, job: Job, config: dict[str, Any]) -> Format:
+    """The format whose grid a run of this job would follow."""
+    served = set(job.release.also) if job.is_sft else {island_format(island, config) for island in inventory.samplers}
+    return next((format for format in SMALLEST_FIRST if format in served), "bf16")
+
+
 def island_format(island: Island, config: dict[str, Any] | None) -> Format:
     """Without the model's config, the answer is provisional."""
-    choices = loadable(island, {"num_experts": 1} if config is None else config)
+    choices = loadable(island, _ANY_MIXTURE if config is None else config)
     if island.format and island.format not in choices:
         if config and (not _can_be_written(island.format, config) or family_of(config).has_expert_biases):
             raise BadInput(

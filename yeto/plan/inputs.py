@@ -12,6 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from yeto.config.job import Job, library_of
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, quoted
+from yeto.exchange.entries import SourceRun
 from yeto.exchange.folders import FolderSource, fingerprint
 from yeto.exchange.parameter_shapes import ParameterShapes
 from yeto.exchange.proofs import Proof
@@ -30,6 +31,7 @@ from yeto.tasks.preprocess import Data, prepare_data
 from yeto.tasks.smoke_test import FunctionFails, LacksModule, LacksSomething, try_functions
 
 ResultT = TypeVar("ResultT")
+ReadRows = Callable[[Job, TokenCounter | None], Data]
 
 
 @dataclass
@@ -57,6 +59,9 @@ class Inputs:
     """If it runs on the trainer's cards."""
     served_teacher: dict[str, Any] = field(default_factory=dict)
     """The config of one that has islands of its own."""
+    source_runs: dict[str, SourceRun] = field(default_factory=dict)
+    """For `model` and `teacher`, where they named a run."""
+    token_counter: TokenCounter | None = None
 
     @property
     def trainer_functions(self) -> list[str]:
@@ -69,6 +74,13 @@ class Inputs:
         sees = "vision_config" in (self.config or {})
         return bool(self.data.first_with_images or (self.job.environment and sees))
 
+    def count_steps(self, steps_before: int = 0) -> None:
+        """With `epochs`, set the job's last step. A run that starts from a checkpoint has taken `steps_before`."""
+        job = self.job
+        if job.epochs:
+            own_steps = max(1, job.epochs * self.data.rows.dataset.rows // job.rollout.prompts_per_step)
+            self.job = job.model_copy(update={"steps": steps_before + own_steps})
+
     def take_proof(self, proof: Proof | None) -> None:
         """From here on, the config holds its findings."""
         if proof and self.config:
@@ -77,7 +89,9 @@ class Inputs:
             self.parameter_shapes = proof.parameter_shapes
 
 
-def read_inputs(job: Job, inventory: Inventory, cache: Path, *, trains: bool = True) -> Inputs:
+def read_inputs(
+    job: Job, inventory: Inventory, cache: Path, *, trains: bool = True, read_rows: ReadRows = prepare_data
+) -> Inputs:
     inputs = Inputs(job, trains=trains)
     _collect_functions(inputs)
     model = _find_folder(inputs, inventory, "model", job.model)
@@ -86,12 +100,11 @@ def read_inputs(job: Job, inventory: Inventory, cache: Path, *, trains: bool = T
             _find_folder(inputs, inventory, key, name)
 
     token_counter = _token_counter(inputs, model)
-    inputs.data = prepare_data(job, token_counter)
+    inputs.token_counter = token_counter
+    inputs.data = read_rows(job, token_counter)
     if token_counter and job.tools.functions:
         _require_readable_calls(job, token_counter)
-    if job.epochs:
-        steps = max(1, job.epochs * inputs.data.rows.dataset.rows // job.rollout.prompts_per_step)
-        inputs.job = job.model_copy(update={"steps": steps})
+    inputs.count_steps()
     require_images_supported(inputs)
     beginnings: dict[str, Observation] = {}
     if not job.is_sft:

@@ -18,21 +18,30 @@ def parse_origin(text: str) -> tuple[str, int | None]:
     return name, int(step) if colon else None
 
 
-def find_origin(store: Store, text: str, spec: Launch) -> Origin:
+def find_checkpoint(store: Store, text: str) -> tuple[Journal, Checkpointed]:
+    """The run and the checkpoint that `RUN[:STEP]` names."""
     name, step = parse_origin(text)
     journal = Journal(find_run(store, name), passes_damage=True)
     state = journal.look_for_gaps()
     kept = {checkpoint.step: checkpoint for checkpoint in state.checkpoints}
     if not kept:
-        raise BadInput(f"--from {text}: that run has no checkpoint. `yeto rl stop {name}` saves one of a live run.")
+        fix = f"`yeto rl stop {name}` saves one of a live run."
+        if state.end:
+            fix = f"`model: {name}` starts from its last weights."
+        raise BadInput(f"--from {text}: that run has no checkpoint. {fix}")
     if step is not None and step not in kept:
         raise BadInput(f"--from {text}: that run keeps checkpoints only of step {some(kept, 20)}. Name one of those.")
-    checkpoint = kept[max(kept) if step is None else step]
-    problem = _conflict(state.spec, spec, checkpoint.step)
+    return journal, kept[max(kept) if step is None else step]
+
+
+def origin_at(journal: Journal, checkpoint: Checkpointed, text: str, spec: Launch) -> Origin:
+    """Refuses a job that cannot go on from that checkpoint."""
+    source = journal.state.spec
+    problem = _conflict(source, spec, checkpoint.step)
     if problem:
         raise BadInput(f"--from {text}: {problem}")
-    origin = Origin(run=name, checkpoint=checkpoint, checkpoint_store=state.spec.job.checkpoint.store)
-    if state.spec.data != spec.data:  # other rows are read from their start
+    origin = Origin(run=journal.run.name, checkpoint=checkpoint, checkpoint_store=source.job.checkpoint.store)
+    if source.data != spec.data:  # other rows are read from their start
         return origin
     next_prompt, open_prompts = _place_in_data(journal, checkpoint)
     return origin.model_copy(update={"next_prompt": next_prompt, "open": open_prompts})

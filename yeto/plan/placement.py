@@ -18,7 +18,7 @@ from yeto.plan.engines import context_length, sampler_plan
 from yeto.plan.formats import SMALLEST_FIRST, island_format, require_lora_targets
 from yeto.plan.inputs import Inputs
 from yeto.plan.memory_fit import divides_ranks, fit, fitted_model, least_offload, shortfall
-from yeto.plan.replicas import can_serve_bf16, replica_shape, require_room
+from yeto.plan.replicas import replica_shape, require_room
 from yeto.plan.teacher import require_teacher_fits_layout, teacher_plan
 from yeto.plan.vllm_features import routing_notes
 
@@ -58,36 +58,17 @@ def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | 
     )
 
 
-def with_bf16_validators(
-    inventory: Inventory, islands: list[IslandSpec], job: Job, config: dict[str, Any] | None
-) -> list[IslandSpec]:
-    if not job.validates or not job.validation.bf16 or any(spec.format == "bf16" for spec in islands):
-        return islands
-    return [
-        spec.model_copy(update={"validates_bf16": can_serve_bf16(island, spec.format, config or {})})
-        if spec.format
-        else spec
-        for island, spec in zip(inventory.islands, islands, strict=True)
-    ]
-
-
 def quantization_notes(spec: Launch) -> list[str]:
-    """What a user must know before trusting a reward curve."""
+    """Which weights a quantized run's rewards are of."""
     quantized = [format for format in spec.served_formats if format != "bf16"]
     if not quantized or spec.job.is_sft:
         return []
-    if not spec.job.validates:
-        check = "Add `validation` to score both, or compare with `yeto rl eval`."
-    elif "bf16" in spec.served_formats:
-        check = "Validation scores both."
-    elif any(island.validates_bf16 for island in spec.islands):
-        check = "Validation scores BF16 too, at the start and the end."
-    else:
-        cause = "they fit no sampler's replica on one node" if spec.job.validation.bf16 else "validation.bf16 is off"
-        check = f"Validation does not score those, since {cause}."
+    rollouts = f"Rollouts will be quantized to {' and '.join(quantized)}."
+    if spec.grid:
+        return [f"{rollouts} The trainer computes with the {spec.grid} weights too, and `export` writes those."]
     return [
-        f"Rollouts will be quantized to {' and '.join(quantized)}. Their rewards may differ from those of the BF16 "
-        f"weights that `export` writes. {check}"
+        f"{rollouts} With trainer.match_grid off, the trainer learns unquantized weights, and `export` writes those. "
+        "`yeto rl eval --run` scores them."
     ]
 
 
@@ -100,7 +81,7 @@ def formats_of(islands: list[IslandSpec], job: Job) -> list[Format]:
 def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
     """Until the model is counted, what the plan chooses for the trainer is provisional."""
     job = with_default_staleness(inputs.job, inventory)
-    islands = with_bf16_validators(inventory, plan_islands(inventory, inputs.config), job, inputs.config)
+    islands = plan_islands(inventory, inputs.config)
     trainer = inventory.trainer
     formats = formats_of(islands, job)
     offload = "none" if job.trainer.offload == "auto" else job.trainer.offload
@@ -144,8 +125,20 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
         teacher_identity=inputs.folders["teacher"].identity if job.teacher else None,
         teacher_findings=inputs.teacher.proof.findings if inputs.teacher else None,
         loss_digest=_loss_digest(inputs),
+        source_runs=inputs.source_runs,
+        rows_read=inputs.data.rows_read,
+        data_lacks=inputs.data.too_long,
+        held_out_lacks=inputs.data.held_out_too_long,
+        scorer_digest=_scorer_digest(inputs),
         is_rented=bool(inventory.provision),
     )
+
+
+def _scorer_digest(inputs: Inputs) -> str:
+    """Of the contents of the files that the samplers' functions come with, wherever those lie."""
+    bundles = (files for name, files in inputs.functions.items() if name not in inputs.trainer_functions)
+    digests = {hashlib.sha256(content).digest() for files in bundles for content in files.values()}
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
 def _loss_digest(inputs: Inputs) -> str | None:

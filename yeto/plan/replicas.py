@@ -107,16 +107,6 @@ def replica_shape(island: Island, format: Format, config: dict[str, Any]) -> Rep
     return next(roomy, None) or next(tight, None) or min(shapes, key=lambda shape: shape.weights_gib)
 
 
-def can_serve_bf16(island: Island, format: Format, config: dict[str, Any]) -> bool:
-    """On the replicas that it has for `format`. One across nodes takes too long to start twice more."""
-    if not island.runs_vllm:
-        return True
-    shape = replica_shape(island, format, config)
-    card = island.members[0].node.hbm_gib or float("inf")
-    weights_gib = _shape(island, "bf16", config, shape.tensor, shape.cards, shape.nodes).weights_gib
-    return shape.nodes == 1 and weights_gib <= _TIGHT * card
-
-
 def require_room(island: Island, shape: ReplicaShape, format: Format) -> None:
     card = island.members[0].node.hbm_gib
     if card and (shape.weights_gib > card * memory_share(island, shape) or shape.loading_gib > card - _RESERVE_GIB):

@@ -11,7 +11,7 @@ from yeto.exchange.state import RunState
 # algorithm and its longest answer were.
 _MAY_CHANGE = (
     *("steps", "epochs", "model", "teacher", "trust_remote_code", "data", "prompts.encoding"),
-    *("reward", "environment", "files", "packages", "tools.", "rollout.reward_"),
+    *("reward", "environment", "files", "packages", "tools.", "rollout.reward_", "rollout.failure_reward"),
     *("optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps"),
     *("rollout.staleness", "rollout.max_age", "rollout.partial", "rollout.keep_special_tokens", "rollout.stop"),
     *("rollout.max_prompt_tokens", "rollout.max_new_tokens", "rollout.max_turn_tokens", "algorithm."),

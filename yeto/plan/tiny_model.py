@@ -85,7 +85,7 @@ def write_tiny_job(folder: Path, samplers: int, trainer: dict[str, object] | Non
         "trainer": trainer or {},
         "checkpoint": {"every": 2},
         "faults": {"max_restarts": 0},
-        "validation": {"hold_out": samplers, "every": 1, "bf16": False},
+        "validation": {"hold_out": samplers, "every": 1},
     }
     (folder / "job.yaml").write_text(json.dumps(job | {"rollout": rollout} | others))
     return folder / "job.yaml"

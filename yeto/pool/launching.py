@@ -12,7 +12,7 @@ from yeto.config.nodes import Inventory
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput, YetoError, last_lines, some
 from yeto.exchange.assignment import Assignment, WorkerPlan
-from yeto.exchange.entries import End, Launch, Origin
+from yeto.exchange.entries import Checkpointed, End, Launch
 from yeto.exchange.heartbeats import cost_so_far, live_nodes, read_heartbeats
 from yeto.exchange.inspections import Inspection, write_inspection
 from yeto.exchange.journal import Journal
@@ -20,13 +20,13 @@ from yeto.exchange.releases.checking import build_problems
 from yeto.exchange.releases.manifest import Stream
 from yeto.exchange.run import Run
 from yeto.exchange.state import RunState
-from yeto.plan.formats import require_trainable
+from yeto.plan.formats import require_trainable, with_formats_of
 from yeto.plan.inputs import Inputs, require_images_supported
-from yeto.plan.origins import find_origin, parse_origin
+from yeto.plan.origins import find_checkpoint, origin_at, parse_origin
 from yeto.plan.placement import card_watch, node_identity, plan_launch, plan_workers, quantization_notes, shown_worker
 from yeto.plan.proving import proof_notes
 from yeto.plan.resuming import earlier_settings, require_resumable, undisturbed_nodes
-from yeto.plan.stored_rows import with_stored_rows
+from yeto.plan.stored_rows import rows_after, rows_for_resume
 from yeto.pool import island_checks, slurm
 from yeto.pool.agents import launch_folder, run_label, silent_nodes, start_agent, sweep
 from yeto.pool.bundles import Bundle, own_code
@@ -68,11 +68,15 @@ class Launcher:
     """Whether the preflight also tries all of the vendors' fast calls, and not only the trainer those it needs."""
     origin: str | None = None
     """`RUN[:STEP]`, for a new run that starts from another's checkpoint."""
-    _found_origin: Origin | None = None
+    _found_origin: tuple[Journal, Checkpointed] | None = None
 
-    def launch(self) -> Run:
-        """Returns once every agent has been heard. Nodes that are going as asked already are left alone."""
+    def launch(self, on_checked: Callable[[], None] = lambda: None) -> Run:
+        """Returns once every agent has been heard. Nodes that are going as asked already are left alone.
+
+        `on_checked` is called once the store has settled the run's rows and steps, and before any node is contacted.
+        """
         journal, spec = self.check_against_store()
+        on_checked()
         run = journal.run
         before = journal.state
         if self.is_complete(run, before, spec):
@@ -91,9 +95,34 @@ class Launcher:
         journal = Journal(run)
         before = journal.look_for_gaps()
         if before.launch:
-            self.inputs.data = with_stored_rows(self.inputs.data, run, before.spec)
+            self._take_over_from_earlier_launch(run, before.spec)
+        elif self.origin:
+            self._take_over_from_origin(run, self.origin)
         self._keep_routing_off(before)
         return journal, self._spec(run, before)
+
+    def _take_over_from_earlier_launch(self, run: Run, before: Launch) -> None:
+        """A resumed run keeps its rows and its formats."""
+        inputs = self.inputs
+        read = inputs.data
+        inputs.data = rows_for_resume(inputs.job, read, run, before)
+        if inputs.data.rows is not read.rows:
+            self.say("The run keeps its stored rows, although its files would now give it others.")
+        self.inventory = with_formats_of(before, self.inventory, inputs.config)
+        if inputs.job.epochs and inputs.job.epochs == before.job.epochs:
+            inputs.job = inputs.job.model_copy(update={"steps": before.job.steps})
+        else:
+            inputs.count_steps(before.first_step - 1)
+
+    def _take_over_from_origin(self, run: Run, origin: str) -> None:
+        """A branch keeps its origin's held-out rows and grid, and counts its epochs from the checkpoint on."""
+        inputs = self.inputs
+        self._found_origin = self._found_origin or find_checkpoint(run.store, origin)
+        journal, checkpoint = self._found_origin
+        inputs.data = rows_after(inputs.job, inputs.data, inputs.token_counter, journal, checkpoint.journal)
+        if journal.state.spec.grid:
+            self.inventory = with_formats_of(journal.state.spec, self.inventory, inputs.config)
+        inputs.count_steps(checkpoint.step)
 
     def is_complete(self, run: Run, before: RunState, spec: Launch) -> bool:
         """Whether the run has finished this job, and its last weights are whole."""
@@ -122,9 +151,9 @@ class Launcher:
         }
         spec = spec.model_copy(update={"identities": identities, "run_id": uuid.uuid4().hex})
         if not before.launch:
-            if self.origin:
-                self._found_origin = self._found_origin or find_origin(run.store, self.origin, spec)
-            return spec.model_copy(update={"origin": self._found_origin})
+            if self.origin and self._found_origin:
+                return spec.model_copy(update={"origin": origin_at(*self._found_origin, self.origin, spec)})
+            return spec
         self._require_same_origin(before.spec)
         require_resumable(self.name, before.spec, spec, before.entered_steps)
         carried_over = {

@@ -108,4 +108,6 @@ def export_adapter(journal: Journal, destination: Path, step: int | str | None) 
         (folder / "adapter_model.safetensors").chmod((folder / "adapter_config.json").stat().st_mode)
         folder.replace(destination)
     parameters = sum(tensor.size for tensor in tensors.values())
-    return AdapterExport(number, state.trained_steps, job.model, parameters, gains(run, state.spec, number))
+    return AdapterExport(
+        number, state.trained_steps, job.model, parameters, gains(run, state.spec, number, [state.spec.judged_format])
+    )

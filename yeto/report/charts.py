@@ -5,10 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from yeto.exchange.comparisons import is_same_basis, validations_with_bases
 from yeto.exchange.entries import End, Entry, Exclude, JournalRecord, Launch, Start
 from yeto.exchange.journal import Journal
 from yeto.exchange.metrics import Metrics, read_metrics
-from yeto.exchange.validations import read_validations
 
 Figure = dict[str, Any]
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -38,7 +38,7 @@ class History:
         state = journal.refresh()
         metrics = read_metrics(journal.run, state.own_steps)
         return cls(
-            journal.run.name, metrics, read_validations(journal.run), list(journal.history(range(state.entries)))
+            journal.run.name, metrics, validations_with_bases(journal.run), list(journal.history(range(state.entries)))
         )
 
 
@@ -129,8 +129,12 @@ def figures(runs: list[History]) -> list[Figure]:
     held_out = []
     for run, colour in coloured:
         curves = defaultdict(list)
+        bases = list(dict.fromkeys(str(record["basis"]) for record in run.validations))
         for record in run.validations:
-            curves[f"{run.name}, {record['data_source']}, {record['format']}"].append(
+            # Scores of other rows, or by another reward, get a curve of their own.
+            number = next(at for at, basis in enumerate(bases) if is_same_basis(basis, str(record["basis"])))
+            suffix = f", other rows or reward ({number})" if number else ""
+            curves[f"{run.name}, {record['data_source']}, {record['format']}{suffix}"].append(
                 (record["release"], record.get("reward", record.get("loss")))
             )
         held_out += [

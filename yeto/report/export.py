@@ -1,21 +1,28 @@
-"""A run's weights as a checkpoint folder. In a format that the run published, the very files that were served."""
+"""The policy that a run trained, as a checkpoint folder.
+
+A run with a grid computed with its master weights rounded to that grid, so those values are its policy. The store has
+them as the grid's own releases, and has the masters as the BF16 releases.
+"""
 
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from yeto.errors import BadInput, YetoError, quoted, some, suggestion
 from yeto.exchange.best import best_step, stored_releases
+from yeto.exchange.entries import Launch
 from yeto.exchange.journal import Journal
 from yeto.exchange.records import Malformed
 from yeto.exchange.releases.checking import published_manifest
 from yeto.exchange.releases.manifest import MANIFEST, Stream
-from yeto.exchange.releases.mirror import Mirror
+from yeto.exchange.releases.mirror import LocalRelease, Mirror
 from yeto.exchange.run import STREAMS, Run
 from yeto.exchange.state import RunState
 from yeto.exchange.validations import read_validations
 from yeto.quant.convert import requant
+from yeto.quant.grid import Scheme
+from yeto.quant.rounding import round_in_place
 from yeto.report.gains import Gain, gains
 
 
@@ -30,7 +37,9 @@ class Export:
     trained_steps: int
     validation: list[dict[str, object]]
     """Of that step, in each format that a sampler served."""
-    gains: list[Gain] = field(default_factory=list)
+    gains: list[Gain]
+    masters: bool
+    """Whether it holds the master weights, or was made from them, although the run trained on a grid."""
 
 
 def _kept(stream: Stream, newest: str) -> dict[int, str]:
@@ -46,7 +55,7 @@ def _kept(stream: Stream, newest: str) -> dict[int, str]:
     return kept
 
 
-def _kept_steps(run: Run, state: RunState, format: str) -> dict[int, str]:
+def kept_steps(run: Run, state: RunState, format: str) -> dict[int, str]:
     """The chain behind the newest release, and the full ones that were kept from before it, such as the best."""
     if format not in state.releases:
         return {}
@@ -69,9 +78,17 @@ def chosen_step(run: Run, state: RunState, step: int | str) -> int:
     return best
 
 
-def _find_release(run: Run, state: RunState, format: str, step: int | str | None) -> tuple[str, str]:
+def _is_exported_as_published(spec: Launch, format: str, masters: bool) -> bool:
+    """Every stream is made from the masters. The grid's is the policy, and a served one is what validation scored."""
+    is_served = any(island.format == format for island in spec.islands)
+    return masters or spec.grid in (None, format) or is_served
+
+
+def _find_release(run: Run, state: RunState, format: str, step: int | str | None, masters: bool) -> tuple[str, str]:
     """The format of the stream to read, and the release. What a stream lacks is converted from BF16."""
-    source = format if format in state.releases else "bf16"
+    source = "bf16"
+    if format in state.releases and _is_exported_as_published(state.spec, format, masters):
+        source = format
     newest = state.releases.get(source)
     is_only_base = newest and source not in state.spec.formats and newest.step < state.spec.first_step
     if not newest or (is_only_base and step is None):
@@ -81,15 +98,20 @@ def _find_release(run: Run, state: RunState, format: str, step: int | str | None
             "kept at each checkpoint, at a stop and at the end. Wait for one, or give --format."
         )
     if step is None:
+        archive = state.releases.get("bf16")
+        if archive and archive.step > newest.step:  # a stop publishes only that one
+            return "bf16", archive.key
         return source, newest.key
     number = chosen_step(run, state, step)
     for candidate in dict.fromkeys([source, "bf16"]):
-        kept = _kept_steps(run, state, candidate)
+        kept = kept_steps(run, state, candidate)
         if number in kept:
             return candidate, kept[number]
     advice = "" if str(step).isdecimal() else " That step is the best, and checkpoint.best would have kept it."
+    if state.spec.grid and number in kept_steps(run, state, state.spec.grid):
+        advice += f" `--format {state.spec.grid}` still has step {number}."
     raise BadInput(
-        f"The store has no release of step {number} in {source}, only of {some(_kept_steps(run, state, source), 8)}. "
+        f"The store has no release of step {number} in {source}, only of {some(kept_steps(run, state, source), 8)}. "
         f"Name one of those.{advice}"
     )
 
@@ -99,39 +121,77 @@ def require_empty(destination: Path) -> None:
         raise BadInput(f"{destination}: is not empty. Name a new or empty folder.")
 
 
-def export_release(journal: Journal, destination: Path, format: Any, step: int | str | None) -> Export:
-    """`step` may be `best`."""
+def _build(run: Run, state: RunState, format: str, release: str, folder: Path) -> LocalRelease:
+    stream = Stream(run.store, run.stream(format))
+    try:
+        if release == state.releases[format].key:
+            published_manifest(stream, state.releases[format])
+        return Mirror(stream, folder).build(release)
+    except Malformed as damage:
+        raise YetoError(
+            f"{damage} Launch the run again, which publishes its weights anew from a checkpoint, "
+            "or export an earlier --step."
+        ) from None
+
+
+def _template_for(run: Run, state: RunState, format: str, scratch: Path) -> Path | None:
+    """A release has the layout of the job's template, which itself may be only on the trainer's nodes."""
+    can_have_template = format in ("w4a8", "w8a8") and format in state.releases
+    if not state.spec.job.release.template or not can_have_template:
+        return None
+    return _build(run, state, format, state.releases[format].key, scratch / "template").folder
+
+
+def round_to_policy(journal: Journal, masters: Path) -> None:
+    """Turn a folder with a run's master weights into the values that its trainer computed with."""
+    state = journal.state
+    grid = state.spec.grid
+    if grid:
+        with tempfile.TemporaryDirectory(prefix=".yeto-export-", dir=masters.parent) as scratch:
+            round_in_place(masters, cast(Scheme, grid), _template_for(journal.run, state, grid, Path(scratch)))
+
+
+def _scored_formats(spec: Launch, format: str, masters: bool) -> list[str]:
+    """Those whose validations say something about this export."""
+    if masters:
+        return [format]
+    if spec.grid and format == "bf16":
+        return [spec.grid]
+    return [spec.judged_format, format]
+
+
+def export_release(
+    journal: Journal, destination: Path, format: Any, step: int | str | None, *, masters: bool = False
+) -> Export:
+    """Write the policy of `step`, which may be `best`. With `masters`, the weights before they were rounded."""
     run = journal.run
     state = journal.look_for_gaps()
+    spec = state.spec
     if format not in STREAMS:
         raise BadInput(f"There is no format {format!r}. {suggestion(format, STREAMS)}")
-    source, release = _find_release(run, state, format, step)
+    masters = masters and spec.grid not in (None, format)  # otherwise the masters give the policy itself
+    source, release = _find_release(run, state, format, step, masters)
     require_empty(destination)
-    stream = Stream(run.store, run.stream(source))
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".yeto-export-", dir=destination.parent) as scratch:
-        try:
-            if step is None:
-                published_manifest(stream, state.releases[source])
-            copy = Mirror(stream, Path(scratch)).build(release)
-        except Malformed as damage:
-            raise YetoError(
-                f"{damage} Launch the run again, which publishes its weights anew from a checkpoint, "
-                "or export an earlier --step."
-            ) from None
+        copy = _build(run, state, source, release, Path(scratch, "release"))
+        wants_grid_values = format == "bf16" or not _is_exported_as_published(spec, format, masters)
+        if wants_grid_values and not masters:
+            round_to_policy(journal, copy.folder)
         if source == format:
             copy.folder.replace(destination)
         else:
-            requant(copy.folder, destination, scheme=format)
+            template = _template_for(run, state, format, Path(scratch))
+            requant(copy.folder, destination, scheme=format, template=template)
     step = copy.manifest.step
-    folded = state.spec.job.release.awq is not None
     return Export(
-        format,
-        step,
-        copy.digest,
-        folded,
-        state.spec.grid,
-        state.trained_steps,
-        read_validations(run, [step]),
-        gains(run, state.spec, step, [format]),
+        format=format,
+        step=step,
+        digest=copy.digest,
+        awq_folded=spec.job.release.awq is not None,
+        grid=spec.grid,
+        trained_steps=state.trained_steps,
+        validation=read_validations(run, [step]),
+        gains=gains(run, spec, step, _scored_formats(spec, format, masters)),
+        masters=masters,
     )

@@ -47,7 +47,9 @@ def _read_summary(run: Run) -> RunSummary | None:
     launched = next((record.time for record in journal.records()), 0)
     problem = next(iter(journal.damage.values()), None)
     overall = overall_state(state, silent)
-    return RunSummary(run.name, overall, state.trained_steps, job.steps, reward, job.model, launched, problem)
+    source = state.spec.source_runs.get("model")
+    model = source.run if source else job.model
+    return RunSummary(run.name, overall, state.trained_steps, job.steps, reward, model, launched, problem)
 
 
 def list_runs(store: Store) -> list[RunSummary]:

@@ -28,7 +28,7 @@ def _last_gains(journal: Journal) -> tuple[int, list[Gain]]:
     """Of the last step that was validated."""
     state = journal.state
     step = max(state.last_validations.values(), default=state.trained_steps)
-    return step, gains(journal.run, state.spec, step)
+    return step, gains(journal.run, state.spec, step, [state.spec.judged_format, *state.spec.served_formats])
 
 
 def render_page(journals: list[Journal]) -> str:
@@ -50,4 +50,4 @@ def render_page(journals: list[Journal]) -> str:
     template = jinja2.Environment(autoescape=True).from_string(
         Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     )
-    return template.render(runs=runs, figures=figures(histories), library=library, score_text=score_text)
+    return template.render(runs=runs, figures=figures(histories), library=library, score_text=score_text, vars=vars)

@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from yeto.errors import BadInput
 from yeto.exchange.best import protected_releases
 from yeto.exchange.checkpoints import checkpoint_folder, checkpoint_store, folder_id, folder_of
+from yeto.exchange.dependents import dependents
 from yeto.exchange.heartbeats import live_nodes
 from yeto.exchange.journal import DamagedJournal, Journal
 from yeto.exchange.releases.manifest import Stream
 from yeto.exchange.releases.retention import obsolete, without_releases
+from yeto.exchange.run import Run
 from yeto.store.base import Listed
 
 
@@ -21,12 +23,25 @@ def _is_over(journal: Journal) -> bool:
     return state.end is not None or (bool(journal.damage) and not live_nodes(journal.run, state))
 
 
+def _require_no_dependents(run: Run) -> None:
+    reasons = []
+    for other, needs, step in dependents(run):
+        if needs == "checkpoint":
+            reasons.append(f"The run {other} has yet to copy its checkpoint of step {step}. Wait until it has.")
+        else:
+            reasons.append(f"The run {other} has its step {step} as the {needs}, and needs that to be resumed.")
+    if reasons:
+        fix = "If you no longer need such a run, prune it first."
+        raise BadInput("\n".join([f"The run {run.name} is still needed, and nothing was removed.", *reasons, fix]))
+
+
 def removable(journal: Journal, *, everything: bool) -> list[Listed]:
     """Without `everything`, the run can still be resumed, and its newest releases built."""
     run = journal.run
     if everything:
         if not _is_over(journal):
             raise BadInput(f"The run {run.name} has not ended. Stop it first: yeto rl stop {run.name}")
+        _require_no_dependents(run)
         return run.store.objects(run.folder)
     state = journal.refresh()
     objects = []

@@ -72,7 +72,8 @@ class Copier:
             scores = {
                 f"{prefix}/{name}": value
                 for name, value in record.items()
-                if name.startswith(("reward", "pass@", "loss")) and value is not None
+                if name.startswith(("reward", "pass@", "loss", "rows", "dropped", "left_out", "failed"))
+                and value is not None
             }
             news.append((int(str(record["step"])), scores))
         return news

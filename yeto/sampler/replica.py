@@ -1,7 +1,6 @@
 """One engine, and how it gets from one release to the next. It serves only weights that have passed the probe."""
 
 import asyncio
-import dataclasses
 import logging
 import statistics
 from collections.abc import Awaitable
@@ -63,11 +62,6 @@ class Replica:
     def client(self) -> EngineClient:
         assert self.process
         return self.process.client
-
-    def stand_in(self, name: str, tolerance: float) -> "Replica":
-        """Another engine for the same cards. It serves one release, so it need not prove a way to change weights."""
-        settings = dataclasses.replace(self.settings, reload="restart", tolerance=tolerance, temperature=1.0)
-        return Replica(self.plan, settings, self._session, self._link.with_name(f"{self._link.name}-{name}"))
 
     async def load_release(self, copy: LocalRelease) -> None:
         """Serve `copy`, by the quickest way that passes its probe. No request may be running."""

@@ -32,7 +32,6 @@ class ReplicaSlot:
     """Whether its engine may be reading the model's files."""
     pause_s: float | None = None
     """How long it took no request at its last change of weights."""
-    stands_aside: bool = False
     is_asleep: bool = False
 
 
@@ -55,7 +54,6 @@ class ReplicaPool:
         self._changed = asyncio.Condition()
         self._maps_files = maps_files
         self._files_are_changing = False
-        self._cards_are_wanted = False
         self._must_sleep = starts_asleep
         self._is_swapping = False
         self._target: LocalRelease | None = None
@@ -77,7 +75,7 @@ class ReplicaPool:
     @property
     def needs_cards(self) -> bool:
         can_answer = self._target and any(step <= self._target.manifest.step for step in +self._waiting)
-        return bool(can_answer) or self._is_swapping or self._cards_are_wanted
+        return bool(can_answer) or self._is_swapping
 
     @property
     def waiting_for(self) -> str | None:
@@ -155,35 +153,9 @@ class ReplicaPool:
         self._files_are_changing = False
         await self._notify()
 
-    @contextlib.asynccontextmanager
-    async def cards_freed(self) -> AsyncIterator[None]:
-        """No engine runs during this block, and requests wait for its end."""
-        self._cards_are_wanted = True
-        for slot in self._slots:
-            slot.nudged.set()
-        try:
-            async with self._changed:
-                await self._changed.wait_for(lambda: all(slot.stands_aside for slot in self._slots))
-            yield
-        finally:
-            self._cards_are_wanted = False
-            await self._notify()
-
-    async def _stand_aside(self, slot: ReplicaSlot) -> None:
-        slot.serving = None
-        await self._unless_it_fails(slot, asyncio.create_task(self._drain(slot)))
-        await slot.replica.stop()
-        slot.stands_aside = True
-        async with self._changed:
-            self._changed.notify_all()
-            await self._changed.wait_for(lambda: not self._cards_are_wanted)
-        slot.stands_aside = False
-        slot.fault = None
-
     async def sleep(self) -> None:
         """Returns once no engine uses its cards. Requests wait for `wake`."""
         async with self._changed:
-            await self._changed.wait_for(lambda: not self._cards_are_wanted)
             self._must_sleep = True
             for slot in self._slots:
                 slot.nudged.set()
@@ -219,8 +191,6 @@ class ReplicaPool:
             await self._next_event(slot)
             if self._must_sleep:
                 await self._sleep(slot)
-            elif self._cards_are_wanted:
-                await self._stand_aside(slot)
             elif slot.fault:
                 await self._restart_replica(slot)
             elif not slot.replica.process:
@@ -229,7 +199,7 @@ class ReplicaPool:
                 await self._swap(slot)
 
     async def _next_event(self, slot: ReplicaSlot) -> None:
-        if not slot.fault and slot.serving is self._target and not self._cards_are_wanted and not self._must_sleep:
+        if not slot.fault and slot.serving is self._target and not self._must_sleep:
             slot.nudged.clear()
             await self._unless_it_fails(slot, asyncio.create_task(slot.nudged.wait()))
 

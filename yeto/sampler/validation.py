@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 
 from yeto.exchange.entries import Validated, ValidationPart
 from yeto.exchange.journal import Journal
 from yeto.exchange.prompts import StoredRows
-from yeto.exchange.samples import Group
-from yeto.exchange.validations import Findings, add_up, held_out_answers, write_answers, write_findings
-from yeto.sampler.rollout import Rollout, RolloutContext, Sampling
+from yeto.exchange.samples import Answer, Group
+from yeto.exchange.validations import add_up, held_out_answers, write_answers, write_findings
+from yeto.sampler.rollout import Rollout, RolloutContext, Sampling, with_failure_reward
 
 log = logging.getLogger(__name__)
 _ROWS_PER_REPLICA = 64
@@ -31,16 +32,32 @@ async def answer_rows(
             log.warning("leaving out the held-out %s", group.dropped)
         return row.data_source, group
 
-    return await asyncio.gather(*map(answer, numbers))
+    groups = await asyncio.gather(*map(answer, numbers))
+    return with_failures_scored(groups, rollout_context.job.rollout.failure_reward)
+
+
+def with_failures_scored(groups: list[tuple[str, Group]], failure_reward: float | None) -> list[tuple[str, Group]]:
+    """A row may have only one answer, so a failed one is set against all the answers of its data source."""
+    peers: dict[str, list[Answer]] = defaultdict(list)
+    for source, group in groups:
+        peers[source] += group.answers
+    scored = []
+    for source, group in groups:
+        if any(answer.failure for answer in group.answers):
+            answers = with_failure_reward(group.answers, failure_reward, peers[source])
+            group = group.model_copy(update={"answers": answers})
+        scored.append((source, group))
+    return scored
 
 
 async def validate(journal: Journal, rollout_context: RolloutContext, part: ValidationPart, release: int) -> None:
-    dataset = journal.state.spec.held_out
+    spec = journal.state.spec
+    dataset = spec.held_out
     if dataset:  # a later launch may have taken it away
         numbers = range(part.part, dataset.rows, part.parts)
         rows = StoredRows(journal.run, dataset)
         groups = await answer_rows(rollout_context, rows, numbers, release)
         answers = await asyncio.to_thread(held_out_answers, rows, [group for _, group in groups])
         await asyncio.to_thread(write_answers, journal.run, part, answers)
-        await asyncio.to_thread(write_findings, journal.run, Findings(part=part, release=release, sums=add_up(groups)))
+        await asyncio.to_thread(write_findings, journal.run, spec, part, release, add_up(groups))
     await asyncio.to_thread(journal.append, lambda _: Validated(part=part))

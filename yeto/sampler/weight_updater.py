@@ -10,7 +10,6 @@ from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.entries import Damaged, ValidationPart
 from yeto.exchange.records import Malformed
 from yeto.exchange.releases.patching import PatchingMirror, Staged
-from yeto.sampler.bf16_validation import validate_bf16
 from yeto.sampler.multi_node import Head
 from yeto.sampler.rollout import RolloutContext
 from yeto.sampler.validation import validate
@@ -44,7 +43,7 @@ class WeightUpdater:
         self.replica_pool = rollout_context.replica_pool
         self._name = self.journal.state.spec.island(context.plan.island).sampler_name(context.assignment.node)
         self._rested_at = 0.0
-        self.is_validating = self.validates_bf16 = False
+        self.is_validating = False
         self.release_s: float | None = None
         """From hearing of a newer release until every replica served one, at the last change of weights."""
         self._behind_since: float | None = None
@@ -61,32 +60,13 @@ class WeightUpdater:
 
     def _next_validation(self) -> ValidationPart | None:
         state = self.journal.state
-        parts = [part for part in state.validations if state.validator_of(part) == self._name]
-        if not self.mirror.current:  # another format goes first, since no engine has to make way for it yet
-            parts.sort(key=lambda part: part.format == self.format)
-        return next(iter(parts), None)
-
-    def _expects_bf16(self) -> bool:
-        """At a run's start, the trainer publishes it right after this sampler's own format."""
-        state = self.journal.state
-        is_at_start = state.entered_steps < state.spec.first_step and not self.mirror.current
-        return (
-            is_at_start and state.spec.island(self.context.plan.island).validates_bf16 and "bf16" not in state.releases
-        )
+        return next((part for part in state.validations if state.validator_of(part) == self._name), None)
 
     async def run(self) -> None:
         """A validation has its release to itself, however many newer ones there are."""
         tried: deque[str] = deque(maxlen=64)
         while True:
-            if self._expects_bf16():
-                await asyncio.sleep(0.02)
-                continue
             part = self._next_validation()
-            if part and part.format != self.format:
-                self.validates_bf16 = True
-                await validate_bf16(self.context, self.rollout_context, part)
-                self.validates_bf16 = False
-                continue
             held = self.mirror.current
             newest = self.journal.state.releases.get(self.format)
             if held and newest and newest.key != held.release:

@@ -110,8 +110,6 @@ class Sampler:
                 task.result()
 
     def _waiting_for(self, has_release: bool) -> str | None:
-        if self.weight_updater.validates_bf16:
-            return "the validation of the BF16 weights"
         if self.replica_pool.waiting_for:
             return self.replica_pool.waiting_for
         if self.rollout_context.rewards.outage:

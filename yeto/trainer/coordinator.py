@@ -60,16 +60,20 @@ class Coordinator:
         yield from self._replay(restored)
         if self.job.is_sft:  # otherwise the first release says so
             self.progress.update(ready=True)
-        if not self.journal.state.stopping:
+        state = self.journal.state
+        if not state.stopping and state.saved_step < state.entered_steps == self.job.steps:
+            yield self._last_checkpoint(archives=False)  # the replay has ended the run, and has archived its weights
+        elif not state.stopping:
             yield from self._new_steps()
             state = self.journal.state
             if state.stopping and state.entered_steps > state.saved_step and self.job.checkpoint.grace_s:
                 self.progress.update(waiting_for="its last checkpoint")
-                yield TrainerCommand(
-                    release=ReleaseRequest(state.entered_steps, state.entries, archives=True, streams=False),
-                    place=self._place(),
-                    checkpoint=True,
-                )
+                yield self._last_checkpoint(archives=True)
+
+    def _last_checkpoint(self, *, archives: bool) -> TrainerCommand:
+        state = self.journal.state
+        release = ReleaseRequest(state.entered_steps, state.entries, archives=archives, streams=False)
+        return TrainerCommand(release=release, place=self._place(), checkpoint=True)
 
     def _place(self) -> CheckpointPosition:
         state = self.journal.state
@@ -157,11 +161,12 @@ class Coordinator:
         number = step.step
         if not job.releases_after(number):
             return TrainerCommand(step, tuple(groups), True, place=self._place())
-        saves = job.has_passed(job.checkpoint.every, number)
-        saves = saves or (number == job.steps and job.lora is not None)  # an adapter is exported from a checkpoint
-        if saves and number < job.steps and self.checkpointer.busy_s > SLOW_CHECKPOINT_S:
+        state = self.journal.state
+        # A branch starts from the last step's checkpoint, and the best step's adapter is exported from its own.
+        must_save = number == job.steps or (state.spec.keeps_best_adapter and job.validates_after(number))
+        saves = must_save or job.has_passed(job.checkpoint.every, number)
+        if saves and not must_save and self.checkpointer.busy_s > SLOW_CHECKPOINT_S:
             log.warning("leaving out checkpoint %d: the last is still on its way. Raise checkpoint.every.", number)
             saves = False
-        state = self.journal.state
         release = ReleaseRequest(number, state.entries, archives=saves or state.spec.archives(number))
         return TrainerCommand(step, tuple(groups), True, release, self._place(), saves, self._due_validation(number))

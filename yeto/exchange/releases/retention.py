@@ -1,5 +1,6 @@
 """Which releases of a stream no reader can need any more."""
 
+import contextlib
 from collections.abc import Collection
 
 from yeto.exchange.records import Malformed
@@ -30,6 +31,17 @@ def obsolete(stream: Stream, newest: str, kept: int = KEPT_FULL_RELEASES) -> lis
             return [listed for name, objects in by_release.items() if name < release for listed in objects]
         release = manifest.previous or ""
     return []
+
+
+def needed_to_build(stream: Stream, release: str) -> list[str]:
+    """The release, and those before it back to a full one, as far as they can be read."""
+    chain = [release]
+    with contextlib.suppress(Malformed):
+        manifest = stream.manifest(release)
+        while manifest.full is None and manifest.parent and manifest.parent not in chain:
+            chain.append(manifest.parent)
+            manifest = stream.manifest(manifest.parent)
+    return chain
 
 
 def without_releases(stream: Stream, objects: list[Listed], releases: Collection[str]) -> list[Listed]:

@@ -4,7 +4,7 @@ import dataclasses
 
 from yeto.exchange.entries import Validated, ValidationPart
 from yeto.exchange.journal import FencedJournal
-from yeto.exchange.validations import Findings, write_findings
+from yeto.exchange.validations import write_findings
 from yeto.trainer.sft.groups import GroupMaker
 from yeto.trainer.sharing import broadcast, scatter
 from yeto.trainer.step import StepRunner
@@ -31,6 +31,7 @@ class LossValidator:
             if groups and loss is not None:
                 sums[source] |= {"rows": len(groups), "loss": loss * len(groups)}
         if not self._step_runner.policy.ranks.rank:
-            part = ValidationPart(format=self._journal.state.spec.judged_format, step=step, key="", part=0, parts=1)
-            write_findings(self._journal.run, Findings(part=part, release=step, sums=sums))
+            spec = self._journal.state.spec
+            part = ValidationPart(format=spec.judged_format, step=step, key="", part=0, parts=1)
+            write_findings(self._journal.run, spec, part, step, sums)
             self._journal.append(lambda _: Validated(part=part))
