@@ -39,8 +39,9 @@ def exported_rewards(scratch: Path) -> dict[str, float]:
     device = Device.of("cpu")
     rows = second_task()[400:]
     rewards = {}
-    for format in ("w4a8", "bf16"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder := finished.export(format, scratch / format))
+    for name, format, *options in (("w4a8", "w4a8"), ("bf16", "bf16"), ("masters", "bf16", "--masters")):
+        folder = finished.export(format, scratch / name, *options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         chats = tokenizer.apply_chat_template(
             [[{"role": "user", "content": row["prompt"]}] for row in rows], add_generation_prompt=True
         )
@@ -51,7 +52,7 @@ def exported_rewards(scratch: Path) -> dict[str, float]:
         while batch.waiting or batch.running:
             batch.advance()
         texts = (tokenizer.decode(each.choices[0].tokens, skip_special_tokens=True) for each in requests)
-        rewards[f"held_out_in_{format}"] = statistics.fmean(
+        rewards[f"held_out_in_{name}"] = statistics.fmean(
             exact_number("", text, row["answer"]) for text, row in zip(texts, rows, strict=True)
         )
     return rewards

@@ -37,7 +37,7 @@ def routing(scratch: Path, tokens: int = 17) -> None:
     while batch.waiting or batch.running:
         batch.advance()
 
-    source = Source.open(finished.export("bf16", scratch / "bf16"))
+    source = Source.open(finished.export("bf16", scratch / "bf16", "--masters"))
     network = ShardedModel(source, job, Ranks(device, job.trainer), frozen=True)
     steering = Steering(network.model)
     recorder = RouteRecorder(network.model)

@@ -20,9 +20,9 @@ class FinishedRun:
         self.journal = Journal(self.run)
         self.job = self.journal.refresh().spec.job
 
-    def export(self, format: str, folder: Path) -> Path:
+    def export(self, format: str, folder: Path, *options: str) -> Path:
         command = [*YETO, "rl", "export", self.run.name, folder, "--format", format, "--store", self.run.store.url]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([*command, *options], check=True, stdout=subprocess.DEVNULL)
         return folder
 
     def last_groups(self) -> list[Group]:

@@ -47,6 +47,7 @@ def test_a_game_trains_and_every_figure_is_about_the_weights_that_are_exported(t
     job = {"environment": "code/game.py:Digits", "environment_options": {"log": f"{tmp_path}/log"}, "files": "words"}
     job |= {"data": "games.csv", "reward": None, "steps": 6, "checkpoint": {"best": True}}
     job["validation"] = {"hold_out": 6, "every": 1, "temperature": 1, "answers_per_prompt": 2}
+    job["rollout"] = {"prompts_per_step": 3, "answers_per_prompt": 6, "max_new_tokens": 12, "max_turn_tokens": 4}
     write_job(tmp_path, tiny("llama"), **job)
     inventory = write_local_inventory(tmp_path, samplers=[{"format": "w4a8"}])
 

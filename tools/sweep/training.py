@@ -78,7 +78,7 @@ def _logprobs(policy: Policy, sequence: list[list[int]]) -> torch.Tensor:
     return policy.logprobs(MicroBatch([tree_of(*sequence)], HOST), 1.0).logprobs
 
 
-def _release(policy: Policy, layout: Layout, folder: Path) -> None:
+def write_release(policy: Policy, layout: Layout, folder: Path) -> None:
     """Write the blocks that the ranks would publish, and leave the policy on that grid."""
     exporter = policy.exporter(layout)
     own = {number: data for number, data, _ in exporter.blocks(exporter.snapshot(), None, with_constant=True)}
@@ -100,7 +100,7 @@ def _train(folder: Path) -> dict[str, Any]:
     policy = _policy(source, torch.float32)
     results["gradients"] = _gradients(policy)
     for format, layout in release_layouts(source, formats_of(source.config), None).items():
-        _release(policy, layout, folder / format)
+        write_release(policy, layout, folder / format)
         results[format] = _logprobs(policy, SEQUENCES[0])
     return results
 

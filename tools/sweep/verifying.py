@@ -25,7 +25,7 @@ _ROUNDED_TOLERANCE = 0.1
 """Of the median log-prob, where BF16 or int8 activations round, and so may route, differently."""
 
 
-def _require(holds: object, complaint: str) -> None:
+def require(holds: object, complaint: str) -> None:
     if not holds:
         raise Disagreement(complaint)
 
@@ -35,11 +35,11 @@ def _load(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     loader = auto_class(transformers.AutoConfig.from_pretrained(folder))
     options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
     model, report = loader.from_pretrained(folder, output_loading_info=True, **options)
-    _require(not report["missing_keys"] and not report["unexpected_keys"], f"{folder.name} does not load whole")
+    require(not report["missing_keys"] and not report["unexpected_keys"], f"{folder.name} does not load whole")
     return model.eval()
 
 
-def _as_transformers_has_it(model: Any, name: str, tensor: torch.Tensor) -> torch.Tensor:
+def as_transformers_has_it(model: Any, name: str, tensor: torch.Tensor) -> torch.Tensor:
     """yeto keeps all experts as [experts, out, in]."""
     owner = model.get_submodule(name.rpartition(".")[0])
     is_transposed = getattr(owner, "is_transposed", type(owner).__name__ == "Llama4TextExperts")
@@ -58,12 +58,12 @@ def _check_gradient(folder: Path, base: Any, gradients: dict[str, torch.Tensor])
     largest = max(gradient.norm() for gradient in theirs.values())
     for name, gradient in theirs.items():
         if name not in gradients:
-            _require(is_vision(name) or not gradient.any(), f"{name} is not trained")
+            require(is_vision(name) or not gradient.any(), f"{name} is not trained")
             continue
-        error = (_as_transformers_has_it(base, name, gradients[name]) - gradient).norm()
+        error = (as_transformers_has_it(base, name, gradients[name]) - gradient).norm()
         if not error <= 2e-3 * gradient.norm() + 1e-5 * largest:
             own_error = (in_fp64()[name] - gradient).norm()
-            _require(error <= 3 * own_error, f"the gradient of {name} is off by {error / gradient.norm():.2g}")
+            require(error <= 3 * own_error, f"the gradient of {name} is off by {error / gradient.norm():.2g}")
 
 
 def _check_bf16(folder: Path, base: Any, logprobs: torch.Tensor) -> None:
@@ -76,31 +76,31 @@ def _check_bf16(folder: Path, base: Any, logprobs: torch.Tensor) -> None:
     gap = (logprobs - exact).abs().median()
     if gap > _ROUNDED_TOLERANCE:
         own_gap = (scored_by(_load(folder / "base", torch.bfloat16)) - exact).abs().median()
-        _require(gap <= 2 * own_gap, f"BF16 is off by {gap:.2g}, and transformers' own by {own_gap:.2g}")
+        require(gap <= 2 * own_gap, f"BF16 is off by {gap:.2g}, and transformers' own by {own_gap:.2g}")
 
 
 def _check_export(folder: Path, base: Any, logprobs: torch.Tensor) -> Any:
     base_tensors, exported_tensors = (Checkpoint.open(folder / name).tensors for name in ("base", "bf16"))
-    _require(base_tensors.keys() == exported_tensors.keys(), "the export has other tensors than its base")
+    require(base_tensors.keys() == exported_tensors.keys(), "the export has other tensors than its base")
     exported = _load(folder / "bf16")
     theirs = reference_logprobs(exported, *SEQUENCES[0])
-    _require((theirs - logprobs).abs().max() <= TOLERANCE, "the export is not the trained model")
-    _require((theirs - reference_logprobs(base, *SEQUENCES[0])).abs().max() > TOLERANCE, "the step changed nothing")
+    require((theirs - logprobs).abs().max() <= TOLERANCE, "the export is not the trained model")
+    require((theirs - reference_logprobs(base, *SEQUENCES[0])).abs().max() > TOLERANCE, "the step changed nothing")
     return exported
 
 
 def _check_conversion(folder: Path, scheme: Any, exported: Any, logprobs: torch.Tensor) -> None:
     requant(folder / "bf16", folder / f"converted-{scheme}", scheme=scheme)
-    _require(compare(folder / scheme, folder / f"converted-{scheme}").identical, f"{scheme} is not what requant writes")
+    require(compare(folder / scheme, folder / f"converted-{scheme}").identical, f"{scheme} is not what requant writes")
     dequantized = ServedModel(folder / scheme, _DEVICE, packed=False, int8_activations=False).model
     levels = 7.5 if scheme == "w4a8" else 127.5
     for name, parameter in dequantized.named_parameters():
         exact = exported.get_parameter(name)
-        error = (_as_transformers_has_it(exported, name, parameter) - exact).abs().max()
-        _require(error <= exact.abs().max() * (0.5 / levels + 0.01), f"{name} is more than half a step off in {scheme}")
+        error = (as_transformers_has_it(exported, name, parameter) - exact).abs().max()
+        require(error <= exact.abs().max() * (0.5 / levels + 0.01), f"{name} is more than half a step off in {scheme}")
     served = ServedModel(folder / scheme, _DEVICE, packed=False).model
     gaps = (reference_logprobs(served, *SEQUENCES[0]) - logprobs).abs()
-    _require(gaps.median() <= _ROUNDED_TOLERANCE, f"the engine and the trainer disagree in {scheme}")
+    require(gaps.median() <= _ROUNDED_TOLERANCE, f"the engine and the trainer disagree in {scheme}")
 
 
 def _check_table(folder: Path) -> None:
@@ -108,19 +108,19 @@ def _check_table(folder: Path) -> None:
     config = read_config(folder)
     model = ServedModel(folder, _DEVICE, packed=False).model
     settings = true_settings(model)
-    _require(expert_count(config) == settings["num_experts"], "the table miscounts its experts")
+    require(expert_count(config) == settings["num_experts"], "the table miscounts its experts")
     if settings["num_experts"]:
         per_token = config_number(config, "num_experts_per_tok")
-        _require(per_token == settings.get("num_experts_per_tok", per_token), "the table misreads its routing")
+        require(per_token == settings.get("num_experts_per_tok", per_token), "the table misreads its routing")
     names = {parameter: name for name, parameter in model.named_parameters()}
     last_layer = decoder_layers(model)[-1]
     numbers = {layer_of(names[parameter]) for parameter in last_layer.parameters()}
-    _require(settings["num_hidden_layers"] - 1 in numbers, "its layers are not found by their names")
+    require(settings["num_hidden_layers"] - 1 in numbers, "its layers are not found by their names")
 
 
 def _verify(folder: Path) -> None:
     results = torch.load(folder / "results.pt")
-    _require("failure" not in results, f"the trainer failed with {results.get('failure')}")
+    require("failure" not in results, f"the trainer failed with {results.get('failure')}")
     base = _load(folder / "base")
     _check_gradient(folder, base, results["gradients"])
     with torch.no_grad():

@@ -9,7 +9,7 @@ import typer
 from yeto import api
 from yeto.cli.options import KeptStepOption, MaybeInventory, RunArgument, StoreOption
 from yeto.cli.output import JsonOption, figure, print_json, show, table
-from yeto.cli.views import gains_text, pairs_text, validation_text
+from yeto.cli.views import adapter_gap_text, gains_text, pairs_text, validation_text
 from yeto.errors import BadInput, YetoError
 
 app = typer.Typer()
@@ -170,6 +170,8 @@ def export(
         return
     if adapter:
         show(f"Wrote the adapter of step {exported['step']} to {destination}, for {exported['base_model']}.")
+        if not exported["reproduces_policy"]:
+            show(adapter_gap_text(exported["grid"], exported["policy_gap"]))
         show(gains_text(exported["gains"], exported["step"]))
         return
     folded = ", with AWQ factors folded in" if exported["awq_folded"] else ""

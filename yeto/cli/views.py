@@ -61,6 +61,19 @@ def gains_text(gains: list[dict[str, Any]], step: int) -> str:
     return "\n".join(lines)
 
 
+def adapter_gap_text(grid: str, gap: dict[str, Any] | None) -> str:
+    measured = "The store no longer has the two releases that show the gap."
+    if gap:
+        measured = (
+            f"At step {gap['step']} their log-probs differed by {gap['mean']:.3f} a token on average, and by "
+            f"{gap['largest']:.3f} at most, over {gap['tokens']} tokens."
+        )
+    return (
+        f"warning: on the plain base this adapter does not reproduce the policy, which is their sum rounded to {grid}. "
+        f"{measured} The scores below are the policy's. An export without --adapter reproduces it."
+    )
+
+
 def _trend(values: list[float]) -> str:
     low = min(values)
     span = max(values) - min(values) or 1

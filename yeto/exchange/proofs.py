@@ -5,10 +5,13 @@ import hashlib
 import importlib.metadata
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+
+from pydantic import Field
 
 from yeto.errors import BadInput, last_lines
 from yeto.exchange.parameter_shapes import ParameterShapes
@@ -20,11 +23,28 @@ _PACKAGE = Path(__file__).parents[1]
 _PROVEN_CODE = ("engine", "families", "modeling", "proof", "quant", "trainer")
 
 
+def without_numbers(name: str) -> str:
+    """A parameter's name as all layers and all experts share it."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+
+
+class AdapterForm(Part):
+    """What peft needs of an adapter for the model. Parameters are named `without_numbers`."""
+
+    model_class: str | None = None
+    """Of transformers, where its class for causal language models would not load the whole model."""
+    transposed: list[str] = Field(default_factory=list)
+    """The parameters whose inputs peft takes to be what the trainer's factors have as outputs."""
+    unfit: dict[str, str] = Field(default_factory=dict)
+    """The parameters whose factors peft could not apply, each with the cause."""
+
+
 class Findings(Part):
     settings: dict[str, Any]
     """What the model's own classes show, under the usual names of a config's keys."""
     off: dict[str, str]
     """The modes that failed, each with the reason."""
+    adapter: AdapterForm = AdapterForm()
 
     def added_to(self, config: dict[str, Any]) -> dict[str, Any]:
         """A copy of the config from which `yeto.families` reads these findings."""

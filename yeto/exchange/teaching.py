@@ -6,6 +6,11 @@ from yeto.exchange.entries import GroupPlace
 from yeto.exchange.records import Record
 from yeto.exchange.run import Run
 
+UNKNOWN_LOGPROB = -30.0
+"""A teacher's score for a token that it has no row for: a row of padding that only the student has, and has sampled."""
+STAND_IN_TOKEN = 0
+"""What the teacher reads in such a token's place."""
+
 
 class WantedScores(Record):
     """The trainer rewrites it, with the most urgent group first."""

@@ -8,9 +8,11 @@ from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, quoted, suggestion
 from yeto.exchange.entries import Launch
 from yeto.exchange.parameter_shapes import ParameterShapes, learns, lora_names
+from yeto.exchange.proofs import without_numbers
 from yeto.families import expert_count, family_of, has_experts, model_type, modes_off
 from yeto.families.attention import attention_sizes
 from yeto.families.megatron import megatron_obstacle
+from yeto.families.settings import FINDINGS_KEY
 from yeto.plan.vllm_features import has_fp8, lacks_cutlass_int8
 from yeto.quant.checkpoint import text_config
 from yeto.quant.source import refuse_if_quantized
@@ -174,6 +176,16 @@ def require_lora_targets(job: Job, config: dict[str, Any], parameters: Parameter
     for target in job.lora.targets:
         if target not in known:
             raise BadInput(f"{job.model}: has no matrix {quoted(target)} for lora.targets. {suggestion(target, known)}")
+    unfit = config.get(FINDINGS_KEY, {}).get("adapter", {}).get("unfit", {})
+    unfit_matrices = [name for name in matrices if without_numbers(name) in unfit]
+    for name in unfit_matrices:
+        if not job.lora.targets or lora_names(name).intersection(job.lora.targets):
+            unfit_targets = {target for other in unfit_matrices for target in lora_names(other)}
+            others = [target for target in job.lora.targets or known if target not in unfit_targets]
+            fix = f"Set `lora.targets: [{', '.join(others)}]`." if others else "Train it without `lora`."
+            raise BadInput(f"{job.model}: peft could not apply LoRA to {name}: {unfit[without_numbers(name)]}. {fix}")
+    if not matrices:
+        raise BadInput(f"{job.model}: has no matrix in its layers that LoRA can adapt. Train it without `lora`.")
 
 
 def _missing_ability(job: Job, config: dict[str, Any]) -> str | None:

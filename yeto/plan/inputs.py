@@ -18,7 +18,7 @@ from yeto.exchange.parameter_shapes import ParameterShapes
 from yeto.exchange.proofs import Proof
 from yeto.plan.formats import require_decoder, require_trainable
 from yeto.plan.proving import prove_model, proven_config, require_trust
-from yeto.plan.teacher import Teacher, prove_teacher, served_teacher
+from yeto.plan.teacher import Teacher, prove_teacher, served_teacher, within_teachers_modes
 from yeto.quant import hub
 from yeto.quant.checkpoint import read_config
 from yeto.quant.source import Source
@@ -146,6 +146,8 @@ def _find_teacher(inputs: Inputs, inventory: Inventory, model: Path | None, cach
         inputs.served_teacher = served_teacher(job, model, folder, inventory)
     else:
         inputs.teacher = prove_teacher(job, model, inputs.config, folder, cache)
+        if inputs.proof:
+            inputs.take_proof(within_teachers_modes(inputs.proof, inputs.teacher))
 
 
 def _collect_functions(inputs: Inputs) -> None:

@@ -10,9 +10,9 @@ from yeto.config.nodes import Inventory, Island, Member
 from yeto.errors import BadInput
 from yeto.exchange.assignment import WorkerPlan
 from yeto.exchange.proofs import Proof
-from yeto.families import has_experts, modes_off, trains_packed
+from yeto.families import has_experts, modes_off
 from yeto.plan.commands import NodeFacts
-from yeto.plan.engines import sampler_plan
+from yeto.plan.engines import context_length, sampler_plan
 from yeto.plan.formats import require_trainable
 from yeto.plan.proving import prove_model, proven_config
 from yeto.plan.replicas import replica_shape, require_room
@@ -27,22 +27,35 @@ class Teacher:
     proof: Proof
 
 
-def _shares_prompts(config: dict[str, Any]) -> bool:
-    return trains_packed(config) and "shared_prompts" not in modes_off(config)
+def _require_same_meaning(job: Job, student: Path, student_config: dict[str, Any], folder: Path) -> None:
+    """Refuse a teacher that cannot read the student's tokens, or as many as the student's sequences may have."""
+    assert job.teacher
+    require_same_vocabulary(student, folder, job.teacher)
+    longest = context_length(job, student_config)
+    context = context_length(job, read_config(folder))
+    if context < longest:
+        raise BadInput(
+            f"{job.teacher}: the teacher has a context of {context:,} tokens, and the model's sequences may have "
+            f"{longest:,}. Lower rollout.max_new_tokens or rollout.max_prompt_tokens."
+        )
 
 
 def prove_teacher(job: Job, student: Path, student_config: dict[str, Any], folder: Path, cache: Path) -> Teacher:
     assert job.teacher
-    require_same_vocabulary(student, folder, job.teacher)
+    _require_same_meaning(job, student, student_config, folder)
     as_model = job.model_copy(update={"model": job.teacher})
     stored_config = read_config(folder)
     proof = prove_model(as_model, stored_config, folder, cache)
     if proof is None:
         raise BadInput(f"{job.teacher}: counting a teacher needs torch and transformers. Install yeto's `train` extra.")
-    config = proven_config(as_model, stored_config, proof)
-    if any(can(student_config) and not can(config) for can in (trains_packed, _shares_prompts)):
-        raise BadInput(f"{job.teacher}: cannot take the packed rows that {job.model} trains on. Use another teacher.")
-    return Teacher(config, proof)
+    return Teacher(proven_config(as_model, stored_config, proof), proof)
+
+
+def within_teachers_modes(student: Proof, teacher: Teacher) -> Proof:
+    """The two score the same micro-batches, so the student goes without a way of packing that the teacher lacks."""
+    lacking = modes_off(teacher.config) & {"packing", "shared_prompts"}
+    off = dict.fromkeys(lacking, "the teacher cannot score such rows") | student.findings.off
+    return student.model_copy(update={"findings": student.findings.model_copy(update={"off": off})})
 
 
 def require_teacher_fits_layout(job: Job, teacher: Teacher, inventory: Inventory) -> None:
@@ -63,7 +76,7 @@ def _format_of(config: dict[str, Any]) -> Format:
 def served_teacher(job: Job, student: Path, folder: Path, inventory: Inventory) -> dict[str, Any]:
     """The config of a teacher with islands of its own. Their engines serve it as it is, so it needs no proof."""
     assert job.teacher
-    require_same_vocabulary(student, folder, job.teacher)
+    _require_same_meaning(job, student, read_config(student), folder)
     if job.rollout.temperature != 1:
         raise BadInput(
             f"{inventory.path}: an engine scores only at a temperature of 1, and rollout.temperature is "

@@ -8,14 +8,15 @@ import torch
 import transformers
 
 from yeto.errors import YetoError
-from yeto.exchange.proofs import Findings, Proof
+from yeto.exchange.proofs import AdapterForm, Findings, Proof
 from yeto.families import modes_off
 from yeto.families.settings import architecture_of
 from yeto.modeling.building import build_empty
 from yeto.modeling.counting import shapes_of
+from yeto.proof.adapter_form import adapter_form
 from yeto.proof.checks import Checks, failed_modes
 from yeto.proof.structure import true_settings
-from yeto.proof.tiny import NoTinyCopy, cause_of, write_tiny_copy
+from yeto.proof.tiny import NoTinyCopy, cause_of, load_reference, write_tiny_copy
 
 
 class Refused(Exception):
@@ -39,12 +40,14 @@ def prove(config: dict[str, Any]) -> Proof:
         model = build_empty(config, torch.bfloat16, packed=False)
     settings = true_settings(model)
     off: dict[str, str] = {}
+    adapter = AdapterForm()
     refusal = None
     warning = None
     with tempfile.TemporaryDirectory(prefix="yeto-proof-") as folder:
         try:
             write_tiny_copy(config, Path(folder))
             off = try_modes(Path(folder))
+            adapter = adapter_form(load_reference(Path(folder)))
         except Refused as reason:
             refusal = str(reason)
         except NoTinyCopy as reason:
@@ -56,7 +59,7 @@ def prove(config: dict[str, Any]) -> Proof:
     return Proof(
         transformers=transformers.__version__,
         parameter_shapes=shapes_of(model),
-        findings=Findings(settings=settings, off=off),
+        findings=Findings(settings=settings, off=off, adapter=adapter),
         refusal=refusal,
         warning=warning,
     )

@@ -9,7 +9,9 @@ from yeto.exchange.entries import GroupPlace
 from yeto.exchange.records import Malformed, read_if_whole, require_digest
 from yeto.exchange.releases.mirror import LocalRelease
 from yeto.exchange.samples import Group, TokenSequence
-from yeto.exchange.teaching import TeacherScores, WantedScores, wanted_key
+from yeto.exchange.teaching import STAND_IN_TOKEN, UNKNOWN_LOGPROB, TeacherScores, WantedScores, wanted_key
+from yeto.families import config_number
+from yeto.quant.checkpoint import read_config
 from yeto.sampler.client import EngineError, RequestRefused
 from yeto.sampler.generation import SENDS, Dropped
 from yeto.sampler.process import engine_link
@@ -28,6 +30,8 @@ class Teacher:
         self._journal = context.journal
         self._run = context.journal.run
         self._pool = pool
+        self._folder = Path(context.assignment.folders["teacher"])
+        self._vocabulary = config_number(read_config(self._folder), "vocab_size")
         self._room = asyncio.Semaphore(_GROUPS_PER_REPLICA * len(pool.replicas))
         self._due: dict[str, float] = {}
         """By the key of its scores, when a group that has been taken up may be looked at again."""
@@ -52,7 +56,7 @@ class Teacher:
                 task.result()
 
     async def _load(self) -> None:
-        await self._pool.swap_to(LocalRelease.of_folder(Path(self._context.assignment.folders["teacher"])))
+        await self._pool.swap_to(LocalRelease.of_folder(self._folder))
         self._context.progress.update(ready=True)
 
     def _key(self, place: GroupPlace) -> str:
@@ -85,10 +89,16 @@ class Teacher:
 
     async def _score(self, group: Group, sequence: TokenSequence) -> list[float]:
         prompt = sequence.prompt.tokens if sequence.prompt else group.prompt_tokens
+        tokens = prompt + sequence.tokens
+        unknown = {at for at, token in enumerate(tokens) if 0 < self._vocabulary <= token}
+        readable = [STAND_IN_TOKEN if at in unknown else token for at, token in enumerate(tokens)]
         for _ in range(SENDS):
             try:
                 async with self._pool.serving(0) as (engine, _):
-                    return (await engine.score(prompt + sequence.tokens))[len(prompt) - 1 :]
+                    logprobs = await engine.score(readable)  # of each token after the first
+                return [
+                    UNKNOWN_LOGPROB if at in unknown else logprobs[at - 1] for at in range(len(prompt), len(tokens))
+                ]
             except RequestRefused as refusal:
                 raise Dropped(str(refusal)) from None
             except EngineError as error:

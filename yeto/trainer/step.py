@@ -18,6 +18,7 @@ from yeto.trainer.backends.base import ScoringModel, TokenScores, TrainBackend, 
 from yeto.trainer.metric_reducer import MetricReducer
 from yeto.trainer.packing import FlatBatch, MicroBatch, PackedGroup
 from yeto.trainer.step_plan import MiniBatchPlan, StepPlan, plan_step
+from yeto.trainer.teacher import teachers_logprobs
 
 
 @dataclass
@@ -209,8 +210,10 @@ class StepRunner:
             for one_pass, scores in self._scored_by(self.reference, learning):
                 one_pass.reference = scores.logprobs
         if self.teacher:
-            for one_pass, scores in self._scored_by(self.teacher, learning):
-                one_pass.teacher = scores.logprobs
+            all_logprobs = teachers_logprobs(self.teacher, [one_pass.batch for one_pass in learning], temperature)
+            for one_pass, logprobs in zip(learning, all_logprobs, strict=True):
+                one_pass.teacher = logprobs
+                self.report_progress()
         elif self.job.teacher:
             for one_pass in learning:
                 one_pass.teacher = _island_teachers_logprobs(one_pass.batch)

@@ -1,7 +1,7 @@
 """What the training loop asks of a back end. Every rank must make the same calls, in the same order."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -25,6 +25,9 @@ class TokenScores(NamedTuple):
 
 
 class ScoringModel(Protocol):
+    model: Any
+    """transformers' own."""
+
     def logprobs(self, batch: MicroBatch, temperature: float) -> TokenScores:
         """A forward pass without gradients."""
 

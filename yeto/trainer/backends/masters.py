@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from yeto.config.job import Job
 from yeto.errors import BadInput
@@ -68,7 +69,7 @@ class TrainedWeights(ShardedWeights):
         if not job.lora:
             shard.master = shard.read(place)
             return [(shard, shard.master)]
-        if not isinstance(shard.module, torch.nn.Linear) and not is_experts(shard.module):
+        if not isinstance(shard.module, torch.nn.Linear | Conv1D) and not is_experts(shard.module):
             raise BadInput(f"{shard.name} is no linear's matrix, and cannot have LoRA. Name others in lora.targets.")
         base = shard.read(place).to(torch_dtype(shard.binding.weights[0].dtype))
         shard.lora = LoraWeight(shard.name, shard.shape, shard.rows, base, job.lora, self.ranks, job.seed)
