@@ -21,10 +21,11 @@ from yeto.agent.restart_policy import (
     watched_node,
 )
 from yeto.agent.standby import Standby, can_stand_by
+from yeto.agent.worker_log import mask_file, remember_secrets_of
 from yeto.agent.worker_process import WorkerProcess
 from yeto.errors import YetoError
 from yeto.exchange import heartbeats
-from yeto.exchange.assignment import Assignment, WorkerPlan
+from yeto.exchange.assignment import FILE, Assignment, WorkerPlan, run_folder
 from yeto.exchange.entries import Fault
 from yeto.exchange.heartbeats import Heartbeat, read_heartbeat
 from yeto.exchange.journal import Journal
@@ -63,6 +64,7 @@ def placed_command(plan: WorkerPlan, state: RunState, node: str) -> list[str]:
 class Agent:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
+        remember_secrets_of(assignment)
         self.node = assignment.node
         self.children: dict[str, WorkerProcess] = {}
         self.standbys: dict[str, Standby] = {}
@@ -253,6 +255,8 @@ class Agent:
         started = time.monotonic()
         for child in self.children.values():
             child.ship_log()
+        if exited:
+            self._mask_files_left()
         if self.journal.state.agents.get(self.node) in (None, self.assignment.launch):  # or the key is a newer agent's
             workers = {island: child.report() for island, child in self.children.items()}
             outage = self.outages.report(workers_wait=started - self._worker_waited_at < _OWN_STALL_S)
@@ -262,6 +266,13 @@ class Agent:
             self.run.store.put_transient(self.run.heartbeat_key(self.node), heartbeat.encode())
         self.beats += 1
         self.last_beat = started
+
+    def _mask_files_left(self) -> None:
+        """They stay on the node, and hold what the workers were given and what they printed."""
+        with contextlib.suppress(OSError):
+            mask_file(run_folder() / FILE)
+            for child in self.children.values():
+                child.log.mask()
 
     def _end_children(self) -> None:
         # Workers leave by themselves once they see the end, and a signal would fill their logs with noise.

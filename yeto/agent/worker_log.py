@@ -4,12 +4,26 @@ import codecs
 import os
 from pathlib import Path
 
-from yeto.config.secrets import without_secrets
+from yeto.config.secret_options import option_secrets
+from yeto.config.secrets import remember, secrets_in, secrets_in_arguments, without_secrets
+from yeto.exchange.assignment import Assignment
 from yeto.exchange.logs import write_chunk
 from yeto.exchange.run import Run
 
 _CHUNK_BYTES = 1 << 20
 _FILE_BYTES = 64 << 20
+
+
+def remember_secrets_of(assignment: Assignment) -> None:
+    """Those that the node's workers, their engines or users' code could print."""
+    remember(secrets_in(os.environ) | option_secrets(os.environ))
+    for plan in assignment.workers:
+        for command in (plan, *plan.engines):
+            remember(secrets_in(command.env) | secrets_in_arguments(command.argv))
+
+
+def mask_file(path: Path) -> None:
+    path.write_bytes(without_secrets(path.read_bytes().decode(errors="replace")).encode())
 
 
 class WorkerLog:
@@ -25,7 +39,12 @@ class WorkerLog:
             return ""
         with self.path.open("rb") as log:
             log.seek(max(0, self.path.stat().st_size - 65536))
-            return without_secrets(log.read().decode(errors="replace"), os.environ)
+            return without_secrets(log.read().decode(errors="replace"))
+
+    def mask(self) -> None:
+        """Mask the file itself, once its worker has ended and all of it is shipped."""
+        mask_file(self.path)
+        self._shipped = self.path.stat().st_size
 
     def ship(self, still_running: bool) -> None:
         """Whole lines only while it runs, so that no secret is cut in two."""
@@ -40,6 +59,6 @@ class WorkerLog:
                 data = data[: data.rfind(b"\n") + 1]
             if not data:
                 return
-            write_chunk(self._run, *self._owner, self._chunks, without_secrets(self._decoder.decode(data), os.environ))
+            write_chunk(self._run, *self._owner, self._chunks, without_secrets(self._decoder.decode(data)))
             self._shipped = self._shipped + len(data)
             self._chunks = self._chunks + 1

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from yeto.api.calling import json_text
-from yeto.config.secrets import without_url_logins
+from yeto.config.secrets import without_secrets
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else on stdout.")]
 _PLAIN_PROGRESS_EVERY_S = 10
@@ -25,7 +25,7 @@ def printable(text: str) -> str:
 
 
 def say(text: str) -> None:
-    print(printable(without_url_logins(text)), file=sys.stderr, flush=True)
+    print(printable(without_secrets(text)), file=sys.stderr, flush=True)
 
 
 def show(text: str) -> None:

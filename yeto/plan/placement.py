@@ -8,6 +8,7 @@ from typing import Any
 from yeto import __version__
 from yeto.config.job import Format, Job
 from yeto.config.nodes import Inventory, Island, Node
+from yeto.config.secret_options import without_secret_options
 from yeto.config.secrets import MASK, is_secret, masked_arguments
 from yeto.errors import BadInput
 from yeto.exchange.assignment import CardWatch, WorkerPlan
@@ -109,7 +110,7 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
         job = job.model_copy(update={"trainer": job.trainer.model_copy(update={"replay_routing": True})})
     return Launch(
         yeto_version=__version__,
-        job=job,
+        job=without_secret_options(job),
         model_identity=inputs.folders["model"].identity or job.model,
         data=inputs.data.rows.dataset,
         held_out=inputs.data.held_out.dataset if inputs.data.held_out else None,
@@ -155,10 +156,12 @@ def _slow_digest(text: str, salt: str) -> bytes:
     return hashlib.pbkdf2_hmac("sha256", text.encode(), salt.encode(), 50_000)
 
 
-def node_identity(node: Node, run: str, *more: object) -> str:
+def node_identity(node: Node, run: str, secrets: Mapping[str, str], *more: object) -> str:
     """It goes to the store, so what may be secret is hashed slowly, to make it hard to guess."""
     engines = [node.engine_of(share) for share in node.shares]
-    private = repr([node.env, node.container_args, node.store, [(engine.env, engine.args) for engine in engines]])
+    private = repr(
+        [{**node.env, **secrets}, node.container_args, node.store, [(engine.env, engine.args) for engine in engines]]
+    )
     return hashlib.sha256(repr([node.without_secrets(), _slow_digest(private, run), *more]).encode()).hexdigest()
 
 

@@ -8,7 +8,8 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from yeto.config.nodes import Inventory
+from yeto.config.nodes import Inventory, Node
+from yeto.config.secret_options import option_variables
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput, YetoError, last_lines, some
 from yeto.exchange.assignment import Assignment, WorkerPlan
@@ -146,7 +147,7 @@ class Launcher:
         spec = plan_launch(self.inventory, self.inputs)
         code = [own_code().name, *(Bundle("function", files).name for files in self.inputs.functions.values())]
         identities = {
-            node.name: node_identity(node, self.name, code, node.source and slurm.job_id())
+            node.name: node_identity(node, self.name, self._secret_options(node), code, node.source and slurm.job_id())
             for node in self.inventory.nodes
         }
         spec = spec.model_copy(update={"identities": identities, "run_id": uuid.uuid4().hex})
@@ -163,6 +164,11 @@ class Launcher:
             "kept": undisturbed_nodes(before, spec, live_nodes(run, before)),
         }
         return spec.model_copy(update=carried_over)
+
+    def _secret_options(self, node: Node) -> dict[str, str]:
+        """The variable that brings a sampler node the options that the journal lacks."""
+        samples = any(member.node.name == node.name for island in self.inventory.samplers for member in island.members)
+        return option_variables(self.inputs.job) if samples else {}
 
     def _require_same_origin(self, before: Launch) -> None:
         """The same command again resumes the run, as a batch script needs."""
@@ -307,7 +313,9 @@ class Launcher:
                 hold_s=state.spec.job.faults.hold_s,
                 folders=report.folders,
             )
-            await start_agent(remote, run, folders[name], assignment, access.variables)
+            await start_agent(
+                remote, run, folders[name], assignment, access.variables | self._secret_options(report.node)
+            )
 
         async def explain(report: NodeReport, remote: Remote) -> None:
             log = await remote.call("read_log", {"folder": folders[report.node.name]})

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from yeto.config.nodes import Node
+from yeto.config.secrets import OWN_VARIABLES
 from yeto.hardware.environment import VENDOR_SCRIPTS
 
 RUN_STDIN = ("bash", "-c", 'IFS= read -r -d "" script && eval "$script"')
@@ -58,7 +59,8 @@ def python_script(
         lines.append(f"[ -f {_path(node.setup)} ] || {missing}")
         lines.append(f". {_path(node.setup)} </dev/null >&2")
     lines += ["set +eu", _RAISE_LIMITS]
-    lines += [f"export {name}={shlex.quote(value)}" for name, value in {**variables, **node.env}.items()]
+    exported = {**variables, **node.env, OWN_VARIABLES: " ".join(node.env)}
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in exported.items()]
     lines.append(f'export PATH="$PATH":{_TOOL_FOLDERS} YETO_NODE_PYTHONPATH="$PYTHONPATH"')
     if private_folders:
         lines.append(f'export PYTHONPATH={shlex.quote(":".join(private_folders))}"${{PYTHONPATH:+:$PYTHONPATH}}"')

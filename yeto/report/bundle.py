@@ -14,8 +14,10 @@ from typing import Any
 
 from yeto import __version__
 from yeto.config.nodes import Inventory, slug
-from yeto.config.secrets import MASK, without_secrets
+from yeto.config.secret_options import option_secrets, option_variables
+from yeto.config.secrets import MASK, SHORTEST_SECRET, remember, secrets_in, without_secrets
 from yeto.errors import YetoError
+from yeto.exchange.entries import Launch
 from yeto.exchange.inspections import read_inspection
 from yeto.exchange.journal import Journal
 from yeto.exchange.logs import chunk_keys, read_chunk
@@ -24,7 +26,6 @@ from yeto.report.status import read_status
 
 _PACKAGES = ("asyncssh", "botocore", "huggingface-hub", "numpy", "pydantic", "torch", "transformers")
 _LOG_LINES = 300
-_SHORTEST_SECRET = 8
 
 
 def _json(value: Any) -> str:
@@ -59,13 +60,17 @@ def _files(journal: Journal) -> Iterator[tuple[str, str]]:
     run = journal.run
     state = journal.look_for_gaps()
     inspection = read_inspection(run)
+    records = list(journal.history(range(state.entries)))
+    for record in records:
+        if isinstance(record.entry, Launch):  # an earlier yeto stored the secret options too
+            remember(option_secrets(option_variables(record.entry.job)))
     yield "versions.json", _json({"format_version": 1, "this_machine": _own_versions(), "nodes": state.spec.versions})
     yield "status.json", _json(dataclasses.asdict(read_status(journal)))
     yield "plan.json", _json({"launch": state.spec, "workers": inspection.workers if inspection else {}})
     if inspection:
         yield "preflight-warnings.json", _json(inspection.warnings)
         yield from ((f"cards/{slug(node)}.txt", table) for node, table in inspection.card_tables.items() if table)
-    yield "journal.jsonl", "".join(f"{record.model_dump_json()}\n" for record in journal.history(range(state.entries)))
+    yield "journal.jsonl", "".join(f"{record.model_dump_json()}\n" for record in records)
     yield "metrics.jsonl", "".join(f"{json.dumps(record)}\n" for record in read_metrics(run, state.own_steps))
     yield from _log_ends(journal)
 
@@ -75,14 +80,15 @@ def _private_values(inventory: Inventory | None) -> list[str]:
     nodes = inventory.nodes if inventory else []
     tables = [table for node in nodes for table in (node.env, *(node.engine_of(share).env for share in node.shares))]
     values = {value for table in tables for value in table.values()}
-    return sorted((value for value in values if len(value) >= _SHORTEST_SECRET and value[0] != "/"), key=len)[::-1]
+    return sorted((value for value in values if len(value) >= SHORTEST_SECRET and value[0] != "/"), key=len)[::-1]
 
 
 def write_bundle(journals: list[Journal], path: Path, inventory: Inventory | None) -> None:
+    remember(secrets_in(os.environ))
     private_values = _private_values(inventory)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         for journal in journals:
             for name, text in _files(journal):
                 for value in private_values:
                     text = text.replace(value, MASK)
-                archive.writestr(f"{slug(journal.run.name)}/{name}", without_secrets(text, os.environ))
+                archive.writestr(f"{slug(journal.run.name)}/{name}", without_secrets(text))

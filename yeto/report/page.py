@@ -6,7 +6,9 @@ from pathlib import Path
 
 import jinja2
 
+from yeto.config.secret_options import without_secret_options
 from yeto.errors import YetoError
+from yeto.exchange.entries import Launch
 from yeto.exchange.journal import Journal
 from yeto.report.charts import History, figures
 from yeto.report.gains import Gain, gains, score_text
@@ -31,15 +33,18 @@ def _last_gains(journal: Journal) -> tuple[int, list[Gain]]:
     return step, gains(journal.run, state.spec, step, [state.spec.judged_format, *state.spec.served_formats])
 
 
+def _settings_text(spec: Launch) -> str:
+    shown = spec.model_copy(update={"job": without_secret_options(spec.job)})  # an earlier yeto stored them
+    return shown.model_dump_json(indent=2, include={"job", "inventory", "versions", "yeto_version"})
+
+
 def render_page(journals: list[Journal]) -> str:
     histories = list(map(History.read, journals))
     runs = [
         {
             "status": read_status(journal),
             "job": journal.state.spec.job,
-            "settings": journal.state.spec.model_dump_json(
-                indent=2, include={"job", "inventory", "versions", "yeto_version"}
-            ),
+            "settings": _settings_text(journal.state.spec),
             "recoveries": recoveries(history.records),
             "gains": _last_gains(journal),
             "samples": _best_and_worst(journal),

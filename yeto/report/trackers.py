@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from yeto.config.secret_options import without_secret_options
 from yeto.errors import BadInput, YetoError
 from yeto.exchange.journal import Journal
 from yeto.exchange.metrics import read_metrics
@@ -32,7 +33,9 @@ def weights_and_biases(project: str, journal: Journal) -> Iterator[Sink]:
     wandb = _library("wandb")
     try:
         run = wandb.init(
-            project=project, name=journal.run.name, config=journal.refresh().spec.job.model_dump(mode="json")
+            project=project,
+            name=journal.run.name,
+            config=without_secret_options(journal.refresh().spec.job).model_dump(mode="json"),
         )
     except wandb.Error as error:
         raise YetoError(f"Weights & Biases refused: {error}") from None

@@ -13,6 +13,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from yeto.config.secrets import remember
 from yeto.config.store_address import StoreAccess
 from yeto.config.text import read_text
 from yeto.errors import BadInput, last_lines
@@ -51,6 +52,9 @@ class Credentials:
     session_token: str | None = field(default=None, repr=False)
     expires: float | None = field(default=None, compare=False)
     """In seconds since the epoch, if their source says."""
+
+    def __post_init__(self) -> None:
+        remember(dict.fromkeys([self.access_key_id, self.secret_access_key, self.session_token or ""], "STORE_KEY"))
 
 
 def load_credentials(kind: str, file: str | None) -> Credentials:

@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO, cast
 
+from yeto.config.secrets import masked, remember, secrets_in
 from yeto.processes import die_with_parent
 from yeto.tasks.built_in import BUILT_IN
 from yeto.tasks.memory_limit import limit_own_memory
 from yeto.user_code import enter_code_folder, file_of, load_object
 
 _MAX_EXTRAS = 64
+_LONGEST_ERROR = 100_000
 _YETO_FOLDER = f"{Path(__file__).parents[1]}/"
 
 
@@ -33,6 +35,12 @@ def finite_number(value: Any) -> float | None:
         return float(value) if hasattr(value, "__float__") and math.isfinite(value) and abs(value) <= 1e30 else None
     except (TypeError, ValueError, OverflowError):
         return None
+
+
+def excerpt(value: Any) -> str:
+    """The start of a value that users' code returned. It is masked first, so that no key is cut in two."""
+    remember(secrets_in(os.environ))
+    return str(masked(repr(value)))[:80]
 
 
 class BadResult(TypeError):
@@ -61,7 +69,7 @@ def score_group(function: Callable[..., Any], arguments: dict[str, Any]) -> list
     results = call(function, arguments)
     count = len(arguments["solution_strs"])
     if isinstance(results, str | dict) or not hasattr(results, "__len__") or len(results) != count:
-        raise BadResult(f"it returned {repr(results)[:80]}, and must return a list of {count} scores")
+        raise BadResult(f"it returned {excerpt(results)}, and must return a list of {count} scores")
     return [_scores_in(result) for result in results]
 
 
@@ -73,7 +81,7 @@ def _scores_in(result: Any) -> dict[str, float]:
     returned = result if isinstance(result, dict) else {"score": result}
     total = finite_number(returned.get("score"))
     if total is None:
-        raise BadResult(f"it returned {repr(result)[:80]}, and must return a finite number, or a dict with `score`")
+        raise BadResult(f"it returned {excerpt(result)}, and must return a finite number, or a dict with `score`")
     return numbers_in(returned) | {"score": total}
 
 
@@ -93,7 +101,7 @@ def advantages(function: Callable[..., Any], arguments: dict[str, Any]) -> list[
         numbers = list(map(finite_number, result)) if isinstance(result, Iterable) else []
         if len(numbers) != len(rewards) or None in numbers:
             raise BadResult(
-                f"it returned {repr(result)[:80]} for {rewards}, and must return {len(rewards)} finite numbers"
+                f"it returned {excerpt(result)} for {rewards}, and must return {len(rewards)} finite numbers"
             )
         by_group.append(numbers)
     return by_group
@@ -177,7 +185,7 @@ def failure_reply(error: BaseException, name: str) -> dict[str, Any]:
         if file and frame.filename.startswith(f"{file.parent}/") and not frame.filename.startswith(_YETO_FOLDER)
     ]
     return {
-        "error": f"{'TypeError' if _is_bad_result(error) else type(error).__name__}: {error}"[:1000],
+        "error": f"{'TypeError' if _is_bad_result(error) else type(error).__name__}: {error}"[:_LONGEST_ERROR],
         "was_raised": not _is_bad_result(error) and not isinstance(error, MemoryError),
         "was_cut_off": isinstance(error, MemoryError),
         "place": f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else "",

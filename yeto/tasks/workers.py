@@ -14,14 +14,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from yeto.config.secrets import masked, remember, secrets_in, without_url_logins
 from yeto.errors import YetoError
 from yeto.exchange.samples import CallCounts
 from yeto.tasks.memory_limit import MEMORY_VARIABLE
+from yeto.tasks.variables import users_variables
 from yeto.user_code import FOLDER_VARIABLE, file_of
 
 _GROWTH_WAIT_S = 0.05
 """A call that has waited so long for a worker gets a new one. That way quick functions need few workers."""
 _MAX_REPLY_BYTES = 16 << 20
+_LONGEST_ERROR = 1000
 _INSPECTIONS = ("describe", "takes_groups")
 """These actions do not call the function."""
 LOAD_S = 120
@@ -39,6 +42,7 @@ class CallFailed(YetoError):
         was_raised: bool = False,
         was_cut_off: bool = False,
     ) -> None:
+        error = without_url_logins(error)[:_LONGEST_ERROR]  # only now, since a key that is cut in two cannot be masked
         super().__init__(place + error)
         self.error = error
         self.place = place
@@ -80,13 +84,14 @@ class CallMeter:
 async def start_python(
     arguments: Sequence[str], env: Mapping[str, str], folder: Path | None, *, quiet: bool, reply_bytes: int
 ) -> asyncio.subprocess.Process:
-    """A worker that takes requests on stdin, and replies on stdout."""
+    """A worker that takes requests on stdin, and replies on stdout. Pass each reply through `masked`."""
+    remember(secrets_in(os.environ) | secrets_in(env, own=list(env)))
     return await asyncio.create_subprocess_exec(
         *(sys.executable, "-B", "-m", *arguments),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.DEVNULL if quiet else None,
-        env={**os.environ, **env, FOLDER_VARIABLE: str(folder or "")},
+        env=users_variables({**env, FOLDER_VARIABLE: str(folder or "")}),
         start_new_session=True,
         limit=reply_bytes,
     )
@@ -234,7 +239,7 @@ class WorkerPool:
         with contextlib.suppress(ValueError):
             reply = json.loads(line)
             if isinstance(reply, dict) and reply.pop("number", None) == number:
-                return reply
+                return dict(masked(reply))
         raise CallFailed("its process sent something other than the reply to this call")
 
     async def close(self) -> None:

@@ -9,6 +9,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from yeto.config.secrets import masked
 from yeto.processes import CLEAN_UP_S
 from yeto.tasks.workers import CallFailed
 
@@ -38,7 +39,7 @@ class HostProcess:
                 self.has_replied = True
                 waiting = self._waiting.get(reply.pop("number"))
                 if waiting and not waiting.done():
-                    waiting.set_result(reply)
+                    waiting.set_result(masked(reply))
         self.is_retired = True
         await self._kill(process)
         self._death = {"error": f"its process died, with status {process.returncode}", "was_cut_off": True}

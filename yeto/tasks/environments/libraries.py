@@ -3,11 +3,15 @@
 import asyncio
 import importlib.metadata
 import importlib.util
+import os
 from typing import Any
 
 from yeto.config.job import Job, library_of
+from yeto.config.secret_options import option_secrets, option_variables
+from yeto.config.secrets import remember
 from yeto.errors import BadInput
 from yeto.tasks.environments.sessions import SAME_HASHES
+from yeto.tasks.variables import HUB_TOKENS
 from yeto.tasks.workers import CallFailed, WorkerPool
 
 _ROW_MAKERS = {
@@ -37,9 +41,13 @@ def library_rows(job: Job, source: str) -> list[dict[str, Any]]:
     assert environment
     arguments = {"name": environment, "options": job.environment_options_for(source), "system": job.prompts.system}
 
+    remember(option_secrets(option_variables(job)))
+    # No model has a say here, and the tasks may be a private dataset of the hub's.
+    env = SAME_HASHES | {name: os.environ[name] for name in HUB_TOKENS if name in os.environ}
+
     async def load() -> list[dict[str, Any]]:
         pool = WorkerPool(
-            _LOADING_S, "the limit for loading tasks", quiet=True, memory_gib=0, env=SAME_HASHES, reply_bytes=2 << 30
+            _LOADING_S, "the limit for loading tasks", quiet=True, memory_gib=0, env=env, reply_bytes=2 << 30
         )
         try:
             rows: list[dict[str, Any]] = await pool.call("call", _ROW_MAKERS[str(library_of(environment))], arguments)

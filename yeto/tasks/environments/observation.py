@@ -10,7 +10,7 @@ from pydantic import Field
 
 from yeto.exchange.prompts import IMAGE_MARK
 from yeto.exchange.records import Part
-from yeto.tasks.function_worker import BadResult, finite_number, numbers_in
+from yeto.tasks.function_worker import BadResult, excerpt, finite_number, numbers_in
 from yeto.tasks.images import BadRow, read_images
 from yeto.tasks.messages import Message, read_messages
 
@@ -65,7 +65,7 @@ def _text_and_images(written: Message) -> tuple[Any, list[Any]]:
 
 def _message(written: Any, folder: Path) -> Message:
     if not isinstance(written, dict) or written.get("role") not in _ROLES:
-        raise BadRow(f"a message must be a dict whose `role` is one of {', '.join(_ROLES)}, not {repr(written)[:80]}.")
+        raise BadRow(f"a message must be a dict whose `role` is one of {', '.join(_ROLES)}, not {excerpt(written)}.")
     content, images = _text_and_images(written)
     is_empty_reply = content is None and written["role"] == "assistant"
     [message] = read_messages([written | {"content": "" if is_empty_reply else content}])
@@ -97,17 +97,17 @@ def tool_schema(written: Any) -> dict[str, Any]:
     """In OpenAI's form, with or without its outer `function`."""
     function = written.get("function", written) if isinstance(written, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadResult(f"a tool must be a function, or a schema with a `name`, not {repr(written)[:80]}")
+        raise BadResult(f"a tool must be a function, or a schema with a `name`, not {excerpt(written)}")
     return {"type": "function", "function": json.loads(json.dumps(function))}
 
 
 def after_step(result: Any, folder: Path) -> Observation:
     """Without its tools, which need the environment itself."""
     if not isinstance(result, dict):
-        raise BadResult(f"step returned {repr(result)[:80]}, and must return a dict of `messages`, `reward` and `done`")
+        raise BadResult(f"step returned {excerpt(result)}, and must return a dict of `messages`, `reward` and `done`")
     reward = finite_number(result.get("reward", 0))
     if reward is None:
-        raise BadResult(f"step returned the reward {repr(result['reward'])[:80]}, which is no finite number")
+        raise BadResult(f"step returned the reward {excerpt(result['reward'])}, which is no finite number")
     done = bool(result.get("done"))
     history = result.get("history")
     messages = result.get("messages")

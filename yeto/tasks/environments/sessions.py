@@ -10,6 +10,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 from yeto.config.job import Job, library_of
+from yeto.config.secret_options import option_secrets, option_variables, with_secret_options
+from yeto.config.secrets import remember
 from yeto.exchange.prompts import Row
 from yeto.processes import CLEAN_UP_S, CLEANS_UP
 from yeto.tasks.environments.hosts import MAX_REPLY_BYTES, HostProcess, Hosts
@@ -89,7 +91,8 @@ class Environments:
         env: Mapping[str, str] | None = None,
     ) -> None:
         settings = job.rollout
-        self._job = job
+        self._job = with_secret_options(job, os.environ)
+        remember(option_secrets(option_variables(self._job)))
         self._places = places
         self._quiet = quiet
         self._env = {**(env or {}), **memory_setting(settings.reward_memory_gib)}
