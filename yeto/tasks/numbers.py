@@ -9,10 +9,11 @@ Number = Decimal | Fraction
 
 _PLAIN = r"(?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![0-9A-Za-z.])\.[0-9]+)"
 _UNSIGNED = rf"{_PLAIN}(?:[eE][-+]?[0-9]{{1,3}}(?![0-9]))?"
+_POWER = r"-?[0-9]{1,3}(?![0-9])"
 _NUMBER = re.compile(
     # A minus right after a digit or a letter is a subtraction or a hyphen, and no sign.
     rf"(?P<minus>(?<![0-9A-Za-z)])-[$€£¥]?)?(?P<value>{_UNSIGNED})"
-    rf"(?:/(?P<divisor>-?{_UNSIGNED})|\^(?P<power>-?[0-9]{{1,2}})(?![0-9]))?"
+    rf"(?:\^(?P<power>{_POWER}))?(?:/(?P<divisor>-?{_UNSIGNED})(?:\^(?P<divisors_power>{_POWER}))?)?"
 )
 _TO_PLAIN_TEXT = [
     (re.compile(pattern), replacement)
@@ -20,12 +21,14 @@ _TO_PLAIN_TEXT = [
         ("\u2212", "-"),
         (r"\\\$", "$"),
         (r"(?<=[0-9])(?:\{,\}|,?\\[,!])(?=[0-9]{3}(?![0-9]))", ","),
+        (r"\^\{\+?(-?[0-9]+)\}", r"^\1"),
+        (r"(?<=[0-9])\s*(?:\\times|\\cdot|[\u00d7*x])\s*10\^(-?[0-9]{1,3})(?![0-9])", r"e\1"),
         (r"\\[dt]?frac\s*\{\s*([^{}\s]+)\s*\}\s*\{\s*([^{}\s]+)\s*\}", r"\1/\2"),
-        (r"\^\{(-?[0-9]+)\}", r"^\1"),
         (r"(?<=[A-Za-z}])\^-?[0-9]+", ""),  # the power of a unit
-        (r"(?<=[0-9])\s*(?:\\times|\\cdot|\u00d7)\s*10\^(-?[0-9]{1,3})", r"e\1"),
     )
 ]
+_INSIDE = re.compile(r"(?:[_^]\{?|\\sqrt\s*\{?|\}\{|\u221a)$")
+_FACTOR = re.compile(r"\s*(?:\\pi\b|\u03c0)")
 _MOST_DIGITS = 200
 """Exact arithmetic on a model's endless row of digits would take minutes."""
 
@@ -43,7 +46,8 @@ def _value_of(match: re.Match[str]) -> Number | None:
         if len(match[0]) > _MOST_DIGITS:
             return None
         try:
-            value = Fraction(value) ** int(match["power"] or 1) / Fraction((match["divisor"] or "1").replace(",", ""))
+            divisor = Fraction((match["divisor"] or "1").replace(",", "")) ** int(match["divisors_power"] or 1)
+            value = Fraction(value) ** int(match["power"] or 1) / divisor
         except ZeroDivisionError:
             return None
     if not match["minus"]:
@@ -72,4 +76,6 @@ def ambiguity(text: str) -> str | None:
     match = _last_match(text)
     if match and re.search(r"[0-9][,.]$", match.string[: match.start()]):
         return "may have a decimal comma"
+    if match and (_INSIDE.search(match.string[: match.start()]) or _FACTOR.match(match.string[match.end() :])):
+        return "is an expression, of which only the last number would count"
     return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from yeto.config.job import Job
 from yeto.exchange.prompts import Row
-from yeto.tasks.built_in import BY_SOURCE
+from yeto.tasks.built_in import BY_SOURCE, reward_of_source
 from yeto.tasks.retrying import FailureWindow, KeepsFailing, Retrier
 from yeto.tasks.workers import WorkerPool
 
@@ -20,15 +20,19 @@ def selection(job: Job) -> Mapping[str, str] | None:
     return job.reward
 
 
+def _selected(job: Job, source: str) -> str | None:
+    if isinstance(job.reward, dict):
+        return job.reward.get(source)
+    return reward_of_source(source) if selection(job) else job.reward
+
+
 def reward_for(job: Job, source: str) -> str:
-    table = selection(job)
-    return table[source] if table else str(job.reward)
+    return str(_selected(job, source))
 
 
 def has_reward(job: Job, source: str) -> bool:
     """A source with an environment needs none."""
-    table = selection(job)
-    return source in table if table else job.reward is not None
+    return _selected(job, source) is not None
 
 
 def truth_as_answer(row: Row) -> str:
