@@ -20,7 +20,7 @@ from yeto.tasks import retrying
 from yeto.tasks.retrying import FailureWindow, KeepsFailing, Retrier
 from yeto.tasks.workers import CallFailed, WorkerPool
 from yeto.trainer.metrics import describe
-from yeto.trainer.sample_collector import SampleCollector
+from yeto.trainer.sample_collector import SampleCollector, filter_reason
 
 CODE = """
 import os, time
@@ -243,7 +243,7 @@ def with_one_failure(prompt, failure_reward):
 
 def test_a_filter_keeps_a_group_in_which_only_a_failure_stands_out(tmp_path):
     feed = Feed(tmp_path, algorithm={"filter_groups": True, "filter_metric": "acc"})
-    assert feed.collector._filtered(with_one_failure(0, failure_reward=1)) == FILTERED
+    assert filter_reason(with_one_failure(0, failure_reward=1), feed.journal.state.spec.job.algorithm) == FILTERED
     feed.deliver(with_one_failure(0, failure_reward=0))
     [[right, failed]] = feed.step().advantages
     assert failed < 0 < right

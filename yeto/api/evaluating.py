@@ -20,6 +20,7 @@ from yeto.config.inventory import load_inventory
 from yeto.config.job import Format, Job
 from yeto.config.job_file import load_job
 from yeto.config.nodes import Inventory
+from yeto.config.unused_keys import unused_keys
 from yeto.errors import BadInput, YetoError, suggestion
 from yeto.exchange.evaluations import EvaluationRun
 from yeto.exchange.journal import Journal
@@ -81,6 +82,9 @@ def evaluate_step(
         model, exported = _fetch_policy(journal, inventory, step, format, Path(scratch))
         own_job_file = Path(scratch, "job.yaml")
         written = spec.job.model_dump(exclude_defaults=True, exclude=_ONLY_FOR_TRAINING)
+        for key in unused_keys(spec.job):  # an earlier yeto accepted them
+            section, _, inner = key.rpartition(".")
+            (written.get(section, {}) if section else written).pop(inner, None)
         own_job_file.write_text(yaml.safe_dump(written), encoding="utf-8")
         job = _scored_job(Path(job_file or own_job_file), model, overrides)
         same_rows = job.model_dump(include=_CHOOSE_THE_ROWS) == spec.job.model_dump(include=_CHOOSE_THE_ROWS)

@@ -123,9 +123,6 @@ class Algorithm(Section):
                 conflicts[key] = "is for dppo alone. Remove it."
         if self.reference and not self.loss:
             conflicts["reference"] = "is only for a loss of your own. Remove it, or set kl_weight."
-        for key in ("advantage", "filter_groups", "rejection", "overlong_buffer") if self.name == "sft" else ():
-            if getattr(self, key):
-                conflicts[key] = "has no meaning for sft. Remove it."
         if self.name == "gspo" and self.aggregation != "seq-mean-token-mean":
             conflicts["aggregation"] = "gspo always uses seq-mean-token-mean. Remove it."
         if self.importance == "none" and (self.normalize_importance or self.importance_floor):

@@ -9,6 +9,7 @@ from yeto.config.algorithm import Algorithm
 from yeto.config.document import USERS_OWN_KEYS, Document, load_mapping, parse_yaml, plain_key
 from yeto.config.job import DATASET_PREFIX, Job, Trainer, library_of
 from yeto.config.schema import beside, matching_paths, plain_keys, validate
+from yeto.config.unused_keys import unused_keys
 from yeto.errors import BadInput, quoted, some
 from yeto.user_code import is_module_name
 
@@ -16,32 +17,15 @@ _HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[\w.-]*){0,2}", re.
 """ORG/NAME, with no file's ending."""
 
 
-def _sft_conflicts(job: Job) -> dict[str, str]:
-    unused = {
-        "reward": job.reward,
-        "environment": job.environment,
-        "teacher": job.teacher,
-        "tools.functions": job.tools.functions,
-        "rollout.stop": job.rollout.stop,
-        "rollout.temperature": job.rollout.temperature != 1,
-        "rollout.answers_per_prompt": "answers_per_prompt" in job.rollout.model_fields_set
-        and job.rollout.answers_per_prompt > 1,
-    }
-    return {
-        key: f"would not be used, as sft samples nothing. Remove it, as with --set {key}=null."
-        for key in unused
-        if unused[key]
-    }
-
-
 def _rl_conflicts(job: Job) -> dict[str, str]:
     settings = job.algorithm
     conflicts = {}
     if settings.name == "distill" and not job.teacher:
         conflicts["teacher"] = "is required for distill. Name a model with the same tokenizer."
-    for key in ("distill_weight", "reward_weight"):
-        if not job.teacher and getattr(settings, key) != getattr(Algorithm(), key):
-            conflicts[f"algorithm.{key}"] = "would not be used, as the job has no `teacher`. Remove it."
+    if settings.rejection and not settings.count_alike_groups and job.every_group_learns:
+        conflicts["algorithm.rejection"] = (
+            "needs algorithm.count_alike_groups: true, as this job trains on groups that score alike too."
+        )
     if job.rollout.answers_per_prompt == 1 and job.is_scored and settings.reward_weight and not settings.advantage:
         conflicts["rollout.answers_per_prompt"] = "1 leaves an answer no other to be compared with. Give at least 2."
     for key, is_set in (("validation", job.validates), ("algorithm.filter_groups", settings.filter_groups)):
@@ -68,7 +52,8 @@ def _backend_conflicts(settings: Trainer) -> dict[str, str]:
     return conflicts
 
 
-def _conflicts(job: Job) -> dict[str, str]:
+def job_conflicts(job: Job) -> dict[str, str]:
+    """By key: why the job is refused, and what to do."""
     rollout = job.rollout
     validation = job.validation
     conflicts = {f"algorithm.{key}": message for key, message in job.algorithm.conflicts().items()}
@@ -89,19 +74,14 @@ def _conflicts(job: Job) -> dict[str, str]:
         conflicts["validation.answers_per_prompt"] = (
             "would all be alike at temperature 0. Raise validation.temperature."
         )
-    conflicts |= _sft_conflicts(job) if job.is_sft else _rl_conflicts(job)
+    if not job.is_sft:
+        conflicts |= _rl_conflicts(job)
     if job.lora and not job.trainer.freeze_vision:
         conflicts["trainer.freeze_vision"] = (
             "cannot be false with `lora`, which leaves a vision tower as it is. Remove it."
         )
     if job.checkpoint.best and not job.validates:
         conflicts["checkpoint.best"] = "needs a validation to go by. Give validation.data or validation.hold_out."
-    for key, value in (
-        ("environment_options", job.environment_options),
-        ("rollout.max_turn_tokens", rollout.max_turn_tokens),
-    ):
-        if value and not job.environment:
-            conflicts[key] = "would not be used, as the job has no `environment`. Remove it."
     if isinstance(job.environment, dict):
         for source, options in job.environment_options.items():
             if source not in job.environment or not isinstance(options, dict):
@@ -115,6 +95,8 @@ def _conflicts(job: Job) -> dict[str, str]:
         conflicts["tools.functions"] = "has two functions of one name. Rename one."
     if job.checkpoint.store and "://" in job.checkpoint.store.removeprefix("file://"):
         conflicts["checkpoint.store"] = "must be a folder. Leave it out to use the run's own store."
+    for key, why in unused_keys(job).items():
+        conflicts[key] = f"would not be used, as {why}. Remove it, as with --set {key}=null."
     return conflicts
 
 
@@ -137,7 +119,7 @@ def job_warnings(job: Job) -> list[str]:
     algorithm = job.algorithm
     warnings = []
     has_own_clip = (algorithm.clip_low, algorithm.clip_high) != (Algorithm().clip_low, Algorithm().clip_high)
-    has_own_clip = has_own_clip or algorithm.name == "dppo"
+    has_own_clip = has_own_clip or algorithm.dual_clip != Algorithm().dual_clip or algorithm.name == "dppo"
     if has_own_clip and job.trainer.mini_batches == 1 and algorithm.anchor == "proximal" and not algorithm.loss:
         warnings.append(
             f"The clip of {algorithm.name} never acts, because with trainer.mini_batches 1 the ratio is always 1. "
@@ -159,7 +141,7 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
     for key in _missing_keys(plain_keys(document.root)):
         document.fault((key,), "is required. Add it.")
     if job and not faulty:
-        for key, message in _conflicts(job).items():
+        for key, message in job_conflicts(job).items():
             document.fault(tuple(key.split(".")), message)
     document.refuse_if_faulty()
     assert job is not None

@@ -126,12 +126,12 @@ def _section_in(annotation: Any) -> type[Section] | None:
     return None
 
 
-def _dotted_keys(model: type[Section]) -> list[str]:
+def dotted_keys(model: type[Section]) -> list[str]:
     keys = list(model.model_fields)
     for name, field in model.model_fields.items():
         inner = _section_in(field.annotation)
         if inner:
-            keys += [f"{name}.{key}" for key in _dotted_keys(inner)]
+            keys += [f"{name}.{key}" for key in dotted_keys(inner)]
     return keys
 
 
@@ -143,7 +143,7 @@ def _unknown_key(root: type[Section], place: Place) -> str:
     for part in place[:-1]:
         if part in model.model_fields:
             model = _section_in(model.model_fields[str(part)].annotation) or model
-    elsewhere = [key for key in _dotted_keys(root) if key.rpartition(".")[2] == word]
+    elsewhere = [key for key in dotted_keys(root) if key.rpartition(".")[2] == word]
     return "unknown key. " + (f"Did you mean {elsewhere[0]!r}?" if elsewhere else suggestion(word, model.model_fields))
 
 

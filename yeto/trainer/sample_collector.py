@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from yeto.algorithms.advantages import advantages_of_step, shaped_rewards
+from yeto.config.algorithm import Algorithm
 from yeto.errors import YetoError
 from yeto.exchange.entries import FILTERED, Step
 from yeto.exchange.grants import next_grants
@@ -36,6 +37,17 @@ _FILTERED_WEIGHT = 0.1
 """A filtered group is no fault, so it takes ten times as many to fail the run."""
 _IDLE_POLL_EVERY = 20
 """A shard whose sampler owes nothing is looked at in one poll of so many."""
+
+
+def filter_reason(group: Group, settings: Algorithm) -> str | None:
+    """Why algorithm.filter_groups drops it. The overlong penalty would keep wrong answers alive, and is left out."""
+    scored = [answer for answer in group.answers if not answer.failure]
+    metric = settings.filter_metric
+    scores = {answer.extras.get(metric) if metric else answer.reward for answer in scored}
+    if None in scores:
+        raise YetoError(f"The reward returns no {metric!r}. Correct algorithm.filter_metric.")
+    failure_stands_out = len(scored) < len(group.answers) and len({each.reward for each in group.answers}) > 1
+    return FILTERED if settings.filter_groups and len(scores) <= 1 and not failure_stands_out else None
 
 
 class SampleCollector(Background):
@@ -165,7 +177,8 @@ class SampleCollector(Background):
                     self._drained.add(shard)
                 return count
             count += 1
-            fault = group.dropped or self._fault(group, key) or self._filtered(group)
+            settings = self.journal.state.spec.job.algorithm
+            fault = group.dropped or self._fault(group, key) or filter_reason(group, settings)
             with self._lock:
                 self._merge.receive(self.journal.state, shard, group, fault, digest_of(data))
                 self._speeds.heard(shard.rpartition("/")[0], group.seconds if group.answers else None, time.monotonic())
@@ -200,17 +213,6 @@ class SampleCollector(Background):
     def _fits_the_model(self, routes: Routes) -> bool:
         shape = [config_number(self._config, name) for name in ("num_hidden_layers", "num_experts_per_tok")]
         return [routes.layers, routes.per_token] == shape and routes.highest < expert_count(self._config)
-
-    def _filtered(self, group: Group) -> str | None:
-        """Before the overlong penalty, which would keep a group of wrong answers alive."""
-        settings = self.journal.state.spec.job.algorithm
-        scored = [answer for answer in group.answers if not answer.failure]
-        metric = settings.filter_metric
-        scores = {answer.extras.get(metric) if metric else answer.reward for answer in scored}
-        if None in scores:
-            raise YetoError(f"The reward returns no {metric!r}. Correct algorithm.filter_metric.")
-        failure_stands_out = len(scored) < len(group.answers) and len({each.reward for each in group.answers}) > 1
-        return FILTERED if settings.filter_groups and len(scores) <= 1 and not failure_stands_out else None
 
     def _append_drops(self) -> None:
         """A run whose every prompt is dropped would otherwise turn for ever."""

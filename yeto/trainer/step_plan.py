@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from yeto.algorithms.advantages import shaped_rewards
 from yeto.config.job import Job
 from yeto.exchange.samples import Group
 from yeto.trainer.packing import FlatBatch, assign_micro_batches, pack_groups
@@ -59,6 +60,17 @@ def _choose_measured(learning: list[Group], idle: dict[int, Group], job: Job, wi
     return measured
 
 
+def _counted(groups: Sequence[Group], advantages: Sequence[list[float]], job: Job) -> Sequence[Group]:
+    """The groups in the loss's denominator."""
+    if job.algorithm.count_alike_groups:
+        return groups
+    if job.algorithm.advantage:  # a user's advantages need not be 0 where the rewards are alike
+        differing = [group for group in groups if len(set(shaped_rewards(group, job))) > 1]
+    else:
+        differing = [group for group, values in zip(groups, advantages, strict=True) if any(values)]
+    return differing or groups  # a KL or a teacher still trains a batch in which all groups score alike
+
+
 def _plan_mini_batch(
     groups: Sequence[Group],
     advantages: Sequence[list[float]],
@@ -81,7 +93,7 @@ def _plan_mini_batch(
     idle = {index: groups[index] for index in sorted(set(range(len(groups))) - set(learning))}
     measured = _choose_measured([groups[index] for index in learning], idle, job, with_metrics)
 
-    counted = groups if job.algorithm.count_alike_groups else [groups[index] for index in learning]
+    counted = _counted(groups, advantages, job)
     sampled_tokens = sum(map(_sampled_tokens, counted))
     by_prompt = job.algorithm.aggregation == "prompt-mean"
     answers = len(counted) if by_prompt else sum(len(group.answers) for group in counted)
