@@ -13,7 +13,7 @@ from tests.support.cli import assert_nothing_left, write_job, write_local_invent
 from tests.support.models import load_reference, rewrite, tensors_of
 from tests.support.runs import a_job, a_launch, journal_entries, open_run
 from yeto import api
-from yeto.api.source_runs import with_runs_exported
+from yeto.api import source_runs
 from yeto.config.inventory import load_inventory
 from yeto.errors import BadInput
 from yeto.exchange.checkpoints import adopt_origin
@@ -40,7 +40,7 @@ def site(tmp_path_factory, tiny):
 
 @pytest.fixture
 def store(site, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(source_runs, "cache_folder", lambda: tmp_path / "cache/yeto")
     return shutil.copytree(site / "store", tmp_path / "store")
 
 
@@ -50,7 +50,9 @@ def export(store, name, run="warm", **options):
 
 def fetched(store, key, format, **options):
     inventory = load_inventory(write_local_inventory(store.parent, samplers=[{"format": format}]))
-    job, sources = with_runs_exported(a_job(**{"model": "/m", key: "warm"}), inventory, None, print, **options)
+    job, sources = source_runs.with_runs_exported(
+        a_job(**{"model": "/m", key: "warm"}), inventory, None, print, **options
+    )
     return store.parent / getattr(job, key), sources[key]
 
 
@@ -125,7 +127,7 @@ def test_the_best_steps_adapter_is_kept_and_gives_that_steps_masters(store, tmp_
     adapter = export(store, "adapter", step="best", adapter=True)
     export(store, "masters", step="best", masters=True)
     assert 0 < adapter["step"] < STEPS
-    assert len(list(store.glob("runs/warm/checkpoints/*"))) == 2
+    assert len(list(store.glob("runs/warm/checkpoints/*/CHECKPOINT.json"))) == 2
     merged = peft.PeftModel.from_pretrained(load_reference(tiny("llama")), tmp_path / "adapter").merge_and_unload()
     torch.testing.assert_close(
         merged.state_dict(), load_reference(tmp_path / "masters").state_dict(), rtol=2**-8, atol=1e-6
@@ -155,7 +157,8 @@ def test_a_next_stage_begins_with_the_last_release_and_its_adapter_brings_its_ba
     write_job(tmp_path, "warm", steps=2, lora={"rank": 2})
     launch = ("rl", "launch", "--run", "next", "--node-inventory", tmp_path / "nodes.yaml")
     write_local_inventory(tmp_path, samplers=[{"format": "w4a8"}])
-    yeto(*launch)
+    own_cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    yeto(*launch, env=own_cache)
     last = Journal(open_run(store, "warm")).refresh().releases["w4a8"]
     assert journal_entries(open_run(store, "next"), Released)[0].digest == last.digest
     assert "The run next has its step 9" in yeto("rl", "prune", "warm", "--all", "--yes", status=2).stderr
@@ -164,7 +167,7 @@ def test_a_next_stage_begins_with_the_last_release_and_its_adapter_brings_its_ba
     write_local_inventory(tmp_path)
     (tmp_path / "rows.jsonl").rename(tmp_path / "renamed.jsonl")
     shutil.rmtree(tmp_path / "cache/yeto/exports")
-    yeto(*launch, "--set", "steps=3", "--set", f"data={tmp_path}/renamed.jsonl")
+    yeto(*launch, "--set", "steps=3", "--set", f"data={tmp_path}/renamed.jsonl", env=own_cache)
     assert api.status("next")["grid"] == "w4a8"
 
     assert export(store, "adapter", "next", adapter=True)["base_model"] == str(tmp_path / "adapter/base")

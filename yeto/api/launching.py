@@ -121,6 +121,8 @@ def _assumptions(prepared: PreparedLaunch, checked_nodes: set[str]) -> list[str]
         assumptions.append(
             "that the model is an MoE, for the samplers' formats. Its config.json is not on this machine"
         )
+    if prepared.origin:
+        assumptions.append("no --from, for `epochs`, the held-out rows and the formats. Only the launch reads that run")
     return assumptions
 
 
