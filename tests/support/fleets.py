@@ -11,8 +11,9 @@ from pathlib import Path
 from tests.support.runs import a_job
 from yeto.exchange.assignment import EngineAbilities, EnginePlan
 from yeto.exchange.prompts import Row
-from yeto.exchange.releases.manifest import Manifest, Probe
+from yeto.exchange.releases.manifest import Manifest
 from yeto.exchange.releases.mirror import LocalRelease
+from yeto.exchange.releases.probes import Probe
 from yeto.sampler.prompting import Prompter
 from yeto.sampler.replica import Replica, Settings
 from yeto.sampler.replica_pool import ReplicaPool

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import statistics
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +11,8 @@ import aiohttp
 from yeto.errors import YetoError
 from yeto.exchange.assignment import EnginePlan, Reload
 from yeto.exchange.releases.mirror import LocalRelease
+from yeto.exchange.releases.probes import judge_scores, measure_gaps
 from yeto.sampler.client import EngineClient, EngineError
-from yeto.sampler.client import distance as distance
 from yeto.sampler.multi_node import Head
 from yeto.sampler.process import PORT_ATTEMPTS, CannotStart, EngineProcess, point, port_block
 from yeto.sampler.temperature import require_tempered_logprobs
@@ -159,9 +158,9 @@ class Replica:
                 self.restarts += 1
                 await self.stop(grace=0)
 
-    async def _probe(self, copy: LocalRelease) -> list[float]:
+    async def _probe(self, copy: LocalRelease) -> None:
         if not self.settings.probes:
-            return []
+            return
         probe = copy.manifest.probe
         step = copy.manifest.step
         if probe is None:
@@ -169,28 +168,26 @@ class Replica:
                 f"Release {step} has no probe: the trainer's log-probs are not finite. Lower optimizer.lr."
             )
         try:
-            scores = await asyncio.wait_for(self.client.score(probe.tokens), self.settings.hang_s)
+            scoring = asyncio.gather(*map(self.client.score, probe.sequences))
+            scores = await asyncio.wait_for(scoring, self.settings.hang_s)
         except asyncio.TimeoutError:
             raise EngineError(f"The probe got no answer within {self.settings.hang_s:g} s.") from None
-        self.gap = distance(scores, probe.logprobs)
-        if self.gap > self.settings.tolerance:
-            raise EngineError(
-                f"On release {step}, its log-probs of {len(scores)} fixed tokens miss the trainer's by {self.gap:.3f} "
-                f"a token, and release.probe_tolerance is {self.settings.tolerance:g}. Their mean is "
-                f"{statistics.fmean(scores):.2f}, and the trainer's {statistics.fmean(probe.logprobs):.2f}."
-            )
-        return scores
+        self.gap = measure_gaps(probe, scores).mean
+        fault = judge_scores(probe, scores, copy.manifest.format, self.settings.tolerance)
+        if fault:
+            raise EngineError(f"On release {step}, {fault}")
 
-    async def _start_and_probe(self, copy: LocalRelease) -> list[float]:
+    async def _start_and_probe(self, copy: LocalRelease) -> None:
         await restart.Restart().apply(self, copy)
         try:
-            return await self._probe(copy)
+            await self._probe(copy)
+            return
         except EngineError as error:
             log.warning("the probe failed, so the engine is restarted: %s", error)
         self.restarts += 1
         await restart.Restart().apply(self, copy)
         try:
-            return await self._probe(copy)
+            await self._probe(copy)
         except EngineError as error:
             await self.stop(grace=0)
             raise ProbeMissed(

@@ -2,13 +2,19 @@
 
 from pathlib import Path
 
+import torch
 import transformers
 
-from yeto.exchange.releases.manifest import Probe
+from yeto.config.job import Job
+from yeto.exchange.releases.probes import Probe, Variant
+from yeto.modeling.devices import Device
 from yeto.trainer.backends.base import TrainBackend
 from yeto.trainer.packing import MicroBatch, lone_sequence
 
 TOKENS = 64
+SEQUENCES = 12
+"""The text and its variants."""
+_HOST_EVERY = 25
 # Prose, arithmetic, code and Chinese, so that an MoE routes it widely. A healthy model finds most of it easy.
 TEXT = (
     "The river rose after three days of rain, so the farmers moved 12 + 30 = 42 sheep up the hill.\n"
@@ -23,8 +29,29 @@ def probe_tokens(folder: Path, context: int, trusts_code: bool = False) -> list[
     return list(tokens[: max(2, min(TOKENS, context - 1))])
 
 
-def take_probe(network: TrainBackend, tokens: list[int]) -> Probe | None:
+def affords_variants(step: int, job: Job, device: Device) -> bool:
+    """On a card they cost next to nothing. On a CPU they would cost a small step a third of its time."""
+    return not device.is_host or step == job.steps or step % (_HOST_EVERY * job.release.every) == 0
+
+
+def first_tokens(tokens: list[int]) -> list[int]:
+    """Of the text and of each variant. Fewer would judge the spread too roughly, so a very short text has none."""
+    distinct = list(dict.fromkeys(tokens))
+    return distinct[:SEQUENCES] if len(distinct) >= SEQUENCES else tokens[:1]
+
+
+def take_probe(network: TrainBackend, tokens: list[int], *, with_variants: bool = True) -> Probe | None:
     """Score the probe's tokens. Every rank must call this. None if the model's output is not finite."""
-    batch = MicroBatch([lone_sequence(tokens)], network.ranks.device.place)
-    logprobs = network.logprobs(batch, temperature=1.0).logprobs
-    return Probe(tokens=tokens, logprobs=logprobs.tolist()) if logprobs.isfinite().all() else None
+    firsts = first_tokens(tokens) if with_variants else tokens[:1]
+    sequences = [lone_sequence([first, *tokens[1:]]) for first in firsts]
+    passes = [sequences] if network.packed else [[sequence] for sequence in sequences]
+    batches = [MicroBatch(each, network.ranks.device.place) for each in passes]
+    logprobs = torch.cat([network.logprobs(batch, temperature=1.0).logprobs for batch in batches])
+    if not logprobs.isfinite().all():
+        return None
+    own, *others = logprobs.view(len(firsts), -1).tolist()
+    variants = [
+        Variant(first_token=first, logprobs=[round(logprob, 4) for logprob in row])
+        for first, row in zip(firsts[1:], others, strict=True)
+    ]
+    return Probe(tokens=tokens, logprobs=own, variants=variants)

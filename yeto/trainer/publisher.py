@@ -15,13 +15,14 @@ from yeto.exchange.assignment import WorkerContext, nearby_packs
 from yeto.exchange.best import protected_releases
 from yeto.exchange.entries import Released, Trained
 from yeto.exchange.metrics import Metrics, write_metrics
-from yeto.exchange.releases.manifest import Probe, Stream, release_name
+from yeto.exchange.releases.manifest import Stream, release_name
+from yeto.exchange.releases.probes import Probe
 from yeto.exchange.releases.publishing import ManifestWriter, collect, hand_in, upload_share
 from yeto.exchange.releases.retention import prune
 from yeto.quant.layout import Layout
 from yeto.trainer.backends.base import Snapshot, TrainBackend
 from yeto.trainer.background import Background
-from yeto.trainer.probe import take_probe
+from yeto.trainer.probe import affords_variants, take_probe
 
 log = logging.getLogger(__name__)
 BlockT = TypeVar("BlockT")
@@ -54,9 +55,12 @@ class _StreamPublisher:
         self.parent: Snapshot | None = None
         self.awaits_shares = False
 
-    def capture(self, tokens: list[int]) -> tuple[Snapshot, Probe | None]:
+    def capture(self, tokens: list[int], step: int) -> tuple[Snapshot, Probe | None]:
         """Copy the weights out, and score the probe with them. The model is left on this stream's grid."""
-        return self.exporter.snapshot(), take_probe(self.policy, tokens)
+        job = self.journal.state.spec.job
+        is_first = self.parent is None
+        with_variants = not self.is_archive and (is_first or affords_variants(step, job, self.policy.ranks.device))
+        return self.exporter.snapshot(), take_probe(self.policy, tokens, with_variants=with_variants)
 
     def _with_progress(self, block: BlockT) -> BlockT:
         """A full release over a slow link takes long, and is no hang."""
@@ -136,7 +140,7 @@ class Publisher(Background):
             due = [stream for stream in self.streams if (request.archives if stream.is_archive else request.streams)]
         # The training grid comes last, so that the model is left on it.
         in_order = sorted(due, key=lambda stream: stream.exporter.is_training_grid)
-        captured = {stream: stream.capture(self.probe) for stream in in_order}
+        captured = {stream: stream.capture(self.probe, request.step) for stream in in_order if request}
         if not in_order or not in_order[-1].exporter.is_training_grid:
             self.policy.sync_weights()
         finished = finish() if finish else None

@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Field, model_validator
 from yeto.config.job import Format
 from yeto.errors import quoted
 from yeto.exchange.records import Malformed, Part, Record, decode, read, require
+from yeto.exchange.releases.probes import Probe
 from yeto.quant.tensor_file import Array
 from yeto.store.base import Store, is_relative_path
 
@@ -59,19 +60,6 @@ class Entry(Part):
     name: Inside
     size: int = Field(ge=0)
     digest: str
-
-
-class Probe(Part):
-    """Fixed tokens, and the trainer's log-prob for each after the first, on this release's own grid."""
-
-    tokens: list[int] = Field(min_length=2)
-    logprobs: list[float]
-
-    @model_validator(mode="after")
-    def _lengths_agree(self) -> "Probe":
-        if len(self.logprobs) != len(self.tokens) - 1:
-            raise ValueError("tokens and logprobs differ in length")
-        return self
 
 
 class Manifest(Record):
