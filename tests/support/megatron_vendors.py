@@ -1,9 +1,8 @@
-"""Stand-ins for Transformer Engine 2.20 and MindSpeed core_r0.16.0, under the real megatron-core's own wrappers.
+"""A stand-in for Transformer Engine 2.20 under the real megatron-core's own wrappers, or else the real MindSpeed.
 
-They have the arguments and the parameters' names of the vendors' source. Each needs a process without Megatron.
+It has the arguments and the parameters' names of the vendor's source. Each needs a process without Megatron.
 """
 
-import argparse
 import functools
 import importlib.machinery
 import sys
@@ -12,6 +11,7 @@ import types
 import torch
 from torch.nn.functional import linear, rms_norm
 
+from tests.support import mindspeed
 from yeto.modeling.devices import HOST
 from yeto.trainer.backends.megatron import model, runtime
 from yeto.trainer.backends.megatron.cpu_shims import apply_shims
@@ -87,18 +87,15 @@ def _unused_member(owner, name):
     return getattr(owner, name)
 
 
-class _Package:
-    """A finder and a loader of all modules whose names begin with `prefix`."""
+class _TransformerEngine:
+    """A finder and a loader of all its modules."""
 
     def find_spec(self, name, path, target=None):
-        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.startswith(self.prefix) else None
+        is_own = name.startswith("transformer_engine")
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_own else None
 
     def create_module(self, spec):
         return None
-
-
-class _TransformerEngine(_Package):
-    prefix = "transformer_engine"
 
     def exec_module(self, module):
         module.__getattr__ = functools.partial(_unused_member, module)
@@ -111,54 +108,14 @@ class _TransformerEngine(_Package):
         module._SplitAlongDim = types.SimpleNamespace(apply=lambda values, dim, sizes: values.split(sizes, dim))
 
 
-def _install_transformer_engine():
-    sys.meta_path.insert(0, _TransformerEngine())
-    importlib.import_module("transformer_engine.pytorch")
-    apply_shims(HOST)  # in the place of a card
-
-
-class _AscendGroupedLinear(torch.nn.Module):
-    """It computes from a list of its parameters, so it would not see one that had been replaced."""
-
-    def __init__(self, num_gemms, input_size, output_size, *, config, bias, **_):
-        super().__init__()
-        self.total_weight = [_empty(output_size, input_size, dtype=config.params_dtype) for _ in range(num_gemms)]
-        for number, weight in enumerate(self.total_weight):
-            self.register_parameter(f"weight{number}", weight)
-
-    def forward(self, x, m_splits):
-        CALLS.add("grouped on ascend")
-        parts = zip(x.split(list(map(int, m_splits))), self.total_weight, strict=True)
-        return torch.cat([rows @ weight.T for rows, weight in parts]), None
-
-
-class _MindSpeed(_Package):
-    prefix = "mindspeed"
-
-    def exec_module(self, module):
-        if module.__name__ != "mindspeed.megatron_adaptor":
-            return
-        assert "torch" in sys.modules and "megatron.core" not in sys.modules
-        argparse.ArgumentParser().parse_args()
-        _install_transformer_engine()
-        module.repatch = self._repatch
-
-    @staticmethod
-    def _repatch(settings):
-        from megatron.core import parallel_state
-
-        assert settings["use_flash_attn"] and not parallel_state.is_initialized()
-        for name, module in list(sys.modules.items()):
-            for linear_name in ("TEColumnParallelGroupedLinear", "TERowParallelGroupedLinear"):
-                if name.startswith("megatron.") and linear_name in vars(module):
-                    setattr(module, linear_name, _AscendGroupedLinear)
-
-
 def install(vendor):
     """From here on, the back end takes the host for that vendor's card. Returns the calls that a MoE must make."""
     if vendor == "MindSpeed":
-        sys.meta_path.insert(0, _MindSpeed())
+        mindspeed.install(CALLS)
     else:
-        _install_transformer_engine()
-    model.import_megatron = lambda _: runtime.import_megatron("npu" if vendor == "MindSpeed" else "cuda")
-    return {"linear", "norm", "grouped on ascend" if vendor == "MindSpeed" else "grouped"}
+        sys.meta_path.insert(0, _TransformerEngine())
+        importlib.import_module("transformer_engine.pytorch")
+        apply_shims(HOST)  # in the place of a card
+    device_type = "npu" if vendor == "MindSpeed" else "cuda"
+    model.import_megatron = lambda _, *settings: runtime.import_megatron(device_type, *settings)
+    return {"norm", "grouped", "swiglu" if vendor == "MindSpeed" else "linear"}

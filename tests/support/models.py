@@ -129,11 +129,13 @@ def need_family(family):
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
 
 
-def save_tiny(family, folder):
+def save_tiny(family, folder, **text_settings):
     need_family(family)
     torch.manual_seed(0)
     name = family.removeprefix("deep-")
     settings = _SETTINGS[name] if name == family else _DEEP[name] | {"num_hidden_layers": 4}
+    if text_settings:
+        settings = settings | {"text_config": settings["text_config"] | text_settings}
     config = transformers.AutoConfig.for_model(name, **settings)
     model = _loader(config).from_config(config)
     with torch.no_grad():

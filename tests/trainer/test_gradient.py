@@ -185,6 +185,13 @@ MEGATRON = {
         for name, software in SOFTWARE.items()
         for family, layout in (("deepseek_v3", EXPERTS), ("glm4_moe", STAGES), ("qwen3_moe", {"match_grid": True}))
     },
+    "dense-on-ascend": megatron("qwen2", STAGES | AGAIN, ranks=(2,), **SOFTWARE["ascend"]),
+    "options-on-ascend": megatron(
+        "deepseek_v3",
+        {**AGAIN, "megatron_options": {"--use-fused-rmsnorm": True, "bias_activation_fusion": False}},
+        ranks=(2,),
+        **SOFTWARE["ascend"],
+    ),
 }
 CASES |= {f"megatron-{name}": case for name, case in MEGATRON.items()}
 for family in MEGATRON_FAMILIES:

@@ -8,6 +8,7 @@ from typing import Any
 from yeto.config.algorithm import Algorithm
 from yeto.config.document import USERS_OWN_KEYS, Document, load_mapping, parse_yaml, plain_key
 from yeto.config.job import DATASET_PREFIX, Job, Trainer, library_of
+from yeto.config.megatron_options import refused_option
 from yeto.config.schema import beside, matching_paths, plain_keys, validate
 from yeto.config.unused_keys import unused_keys
 from yeto.errors import BadInput, quoted, some
@@ -43,6 +44,9 @@ def _backend_conflicts(settings: Trainer) -> dict[str, str]:
             key = "pipeline_parallel" if settings.pipeline_parallel else "stage_layers"
             conflicts[key] = "needs `trainer.backend: megatron`. Set that, or remove this key."
         return conflicts
+    refusal = refused_option(settings.megatron_options)
+    if refusal:
+        conflicts["megatron_options"] = refusal
     if settings.stage_layers and len(settings.stage_layers) != settings.stages:
         conflicts["stage_layers"] = f"must have a number for each of the {settings.stages} stages."
     if settings.offload == "full":

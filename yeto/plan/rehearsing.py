@@ -20,7 +20,8 @@ def rehearse(model: TrainerModel, offload: Offload, grid: Format | None, ranks: 
     if isinstance(model, PipelineModel) and not importlib.util.find_spec("megatron"):
         raise YetoError("Rehearsing the Megatron back end needs it on this machine. Install yeto's `megatron` extra.")
     recomputes = model.job.trainer.recomputes(model.on_cpu)
-    job = model.with_settings(offload=offload, activation_checkpointing=recomputes).job
+    # The vendors' options need the vendors' libraries, which only the nodes have.
+    job = model.with_settings(offload=offload, activation_checkpointing=recomputes, megatron_options={}).job
     # An answer's last token is predicted and never fed in, so one more makes the row as full as the plan's.
     trees = [
         (prompt, [length + 1 for length in answers])

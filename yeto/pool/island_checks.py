@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Awaitable, Callable
 
+from yeto.config.job import Trainer
 from yeto.config.nodes import Island
 from yeto.errors import YetoError, last_lines, some
 from yeto.hardware.health import check_link, link_commands, link_is_unconfirmed
@@ -180,12 +181,13 @@ async def _all_reduce(pool: PoolState, island: Island) -> None:
         pool.bandwidths[island.name] = json.loads(rate_line[0])["all_reduce_gb_per_s"]
 
 
-async def compare_megatron(pool: PoolState) -> None:
-    """With transformers, on all of the trainer's cards."""
+async def compare_megatron(pool: PoolState, settings: Trainer) -> None:
+    """With transformers, on all of the trainer's cards, and with the job's own options."""
+    options = settings.model_dump_json(include={"megatron_options", "fused"})
     trainer = pool.inventory.trainer
 
     def program(report: NodeReport) -> list[str]:
-        return ["yeto.proof.megatron", trainer.family, *filter(None, [report.trainer_packages])]
+        return ["yeto.proof.megatron", trainer.family, options, *filter(None, [report.trainer_packages])]
 
     output = await _run_on_all_ranks(pool, trainer, "The Megatron back end", program, _KERNELS_S)
     line = re.search(r'^\{"megatron".*', output, re.MULTILINE)

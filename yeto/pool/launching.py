@@ -202,7 +202,7 @@ class Launcher:
         if self.tries_kernels and preflight.passed:
             await island_checks.try_kernels(preflight)
             if self.inputs.job.trainer.backend == "megatron" and preflight.passed:
-                await island_checks.compare_megatron(preflight)
+                await island_checks.compare_megatron(preflight, self.inputs.job.trainer)
         self.show(preflight)
         preflight.require_passed()
         require_trainable(self.inputs.job, self.inputs.config or {}, self.inventory)

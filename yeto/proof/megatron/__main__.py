@@ -1,4 +1,7 @@
-"""`torchrun -m yeto.proof.megatron FAMILY [PACKAGES]`. PACKAGES is the folder of a transformers that was shipped."""
+"""`torchrun -m yeto.proof.megatron FAMILY SETTINGS [PACKAGES]`.
+
+SETTINGS is JSON with keys of the job's `trainer`. PACKAGES is the folder of a transformers that was shipped.
+"""
 
 import json
 import sys
@@ -9,10 +12,10 @@ from yeto.processes import run_worker
 
 
 def main() -> None:
-    sys.path[:0] = sys.argv[2:]
+    sys.path[:0] = sys.argv[3:]
     from yeto.proof.megatron.comparison import compare_all
 
-    comparisons = compare_all(cast(Family, sys.argv[1]))
+    comparisons = compare_all(cast(Family, sys.argv[1]), json.loads(sys.argv[2]))
     if comparisons:
         print("\n" + json.dumps({"megatron": comparisons}), flush=True)
 

@@ -59,7 +59,7 @@ def _largest_gradient_gap(policy: PipelinedPolicy, reference: Any) -> float:
     return float((gaps / (norms + floor)).max())
 
 
-def _compare(folder: Path, device: Device) -> dict[str, Any]:
+def _compare(folder: Path, device: Device, own_settings: dict[str, Any]) -> dict[str, Any]:
     reference = load_reference(folder)
     has_experts = bool(list(expert_modules(reference)))
     recorder = RouteRecorder(reference) if has_experts else None
@@ -70,7 +70,7 @@ def _compare(folder: Path, device: Device) -> dict[str, Any]:
     stages = math.gcd(dist.get_world_size(), 2)
     expert_ranks = math.gcd(dist.get_world_size() // stages, EXPERTS) if has_experts else 1
     layout = {"pipeline_parallel": stages, "expert_parallel": expert_ranks}
-    settings = {"backend": "megatron", "offload": "none", **layout}
+    settings = {"backend": "megatron", "offload": "none", **layout, **own_settings}
     job = Job.model_validate({"model": str(folder), "trainer": settings, "optimizer": {"grad_clip": 1e30}})
     policy = PipelinedPolicy(Source.open(folder), None, job, Ranks(device, job.trainer))
     policy.sync_weights()
@@ -92,7 +92,7 @@ def _compare(folder: Path, device: Device) -> dict[str, Any]:
     }
 
 
-def compare_all(family: Family) -> dict[str, dict[str, Any]]:
+def compare_all(family: Family, settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """By the model's type. Every rank makes the same models for itself, and only the first returns the results."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -101,6 +101,6 @@ def compare_all(family: Family) -> dict[str, dict[str, Any]]:
         for config in _MODELS:  # once ranks have joined, transformers lets only the first of them save
             write_tiny_copy(config, folders[config["model_type"]])
         device = join_island(family)
-        comparisons = {kind: _compare(folder, device) for kind, folder in folders.items()}
+        comparisons = {kind: _compare(folder, device, settings) for kind, folder in folders.items()}
     dist.barrier()
     return comparisons if dist.get_rank() == 0 else {}

@@ -1,12 +1,17 @@
 """Megatron's config for a model. The sizes are read from transformers' own layers, which have every default applied."""
 
+import dataclasses
+import difflib
+import functools
 import warnings
 from typing import Any
 
 import torch
 
+from yeto.errors import BadInput
 from yeto.modeling.experts import routed_blocks
 from yeto.modeling.parts import decoder_layers
+from yeto.trainer.backends.megatron.runtime import Layers
 from yeto.trainer.ranks import Ranks
 
 
@@ -52,7 +57,19 @@ def _expert_settings(model: Any, ranks: Ranks, groups_experts: bool) -> dict[str
     }
 
 
-def megatron_config(model: Any, ranks: Ranks, groups_experts: bool) -> Any:
+def _require_known(options: dict[str, Any], kind: Any) -> None:
+    """MindSpeed's config takes any name, so a misspelt one would do nothing."""
+    known = [field.name for field in dataclasses.fields(kind)]
+    for name in options:
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+            raise BadInput(
+                f"trainer.megatron_options has {name}, which neither Megatron nor a MindSpeed on the trainer knows. "
+                + (f"Did you mean {near[0]}?" if near else "Remove it.")
+            )
+
+
+def megatron_config(model: Any, ranks: Ranks, layers: Layers) -> Any:
     """It names no stages. yeto builds each stage's layers under their true numbers, so stages can be of any size."""
     from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
@@ -60,7 +77,8 @@ def megatron_config(model: Any, ranks: Ranks, groups_experts: bool) -> Any:
     dtype = ranks.device.compute_dtype
     kind = MLATransformerConfig if has_latent_attention(first_layer) else TransformerConfig
     warnings.filterwarnings("ignore", "full scope is deprecated")  # of its own default
-    return kind(
+    configure = functools.partial(
+        kind,
         num_layers=model.config.num_hidden_layers,
         hidden_size=model.config.hidden_size,
         ffn_hidden_size=model.config.intermediate_size,
@@ -80,5 +98,10 @@ def megatron_config(model: Any, ranks: Ranks, groups_experts: bool) -> Any:
         moe_token_dispatcher_type="alltoall",  # the other takes no unequal lengths
         calculate_per_token_loss=True,  # or the schedule would divide the loss by the number of micro-batches
         **_attention_settings(first_layer),
-        **_expert_settings(model, ranks, groups_experts),
+        **_expert_settings(model, ranks, layers.groups_experts),
     )
+    _require_known(layers.options, kind)
+    try:
+        return configure(**layers.options)
+    except (AssertionError, ValueError) as error:
+        raise BadInput(f"Megatron refuses its settings: {error}. Look at trainer.megatron_options.") from None

@@ -1,16 +1,18 @@
 """Imports Megatron as each vendor demands, and starts its process groups."""
 
 import functools
-import importlib
 import importlib.util
-import sys
+import json
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from yeto.config.job import Trainer
+from yeto.config.megatron_options import with_plain_names
 from yeto.modeling.devices import COLLECTIVE_TIMEOUT, HOST
 from yeto.trainer.backends.megatron.cpu_shims import apply_shims
+from yeto.trainer.backends.megatron.mindspeed import adapt_to_ascend
 from yeto.trainer.ranks import Ranks
 
 
@@ -21,32 +23,32 @@ class Layers(NamedTuple):
     provider: Any
     groups_experts: bool
     """Whether one product serves all of a rank's experts."""
+    options: dict[str, Any]
+    """The job's settings for Megatron's config. MindSpeed has taken its own, and adds them itself."""
 
 
-def _adapt_to_ascend() -> None:
-    """MindSpeed patches Megatron as it imports it, and takes the command line for its own."""
-    arguments = sys.argv
-    sys.argv = arguments[:1]
-    try:
-        adaptor = importlib.import_module("mindspeed.megatron_adaptor")
-        adaptor.repatch({"use_flash_attn": True})
-    finally:
-        sys.argv = arguments
+def import_megatron(device_type: str, settings: Trainer = Trainer()) -> Layers:  # noqa: B008
+    options = with_plain_names(settings.megatron_options)
+    if device_type == "npu" and settings.fused is not False:
+        options = {"bias_activation_fusion": True} | options  # MindSpeed then gates with torch_npu's operator
+    return _imported(device_type, json.dumps(options))
 
 
 @functools.cache
-def import_megatron(device_type: str) -> Layers:
-    if device_type == "npu":
-        _adapt_to_ascend()
+def _imported(device_type: str, encoded_options: str) -> Layers:
+    options = json.loads(encoded_options)
+    mindspeeds_names = adapt_to_ascend(options) if device_type == "npu" else frozenset()
     if device_type == "cpu":
         apply_shims(HOST)
+    options = {name: value for name, value in options.items() if name not in mindspeeds_names}
 
     if device_type == "npu" or (device_type == "cuda" and importlib.util.find_spec("transformer_engine")):
         from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
         provider = TESpecProvider()
         provider.fuse_layernorm_and_linear = lambda: False  # the grid rounds what passes between the two
-        return Layers("MindSpeed" if device_type == "npu" else "Transformer Engine", provider, groups_experts=True)
+        name = "MindSpeed" if device_type == "npu" else "Transformer Engine"
+        return Layers(name, provider, groups_experts=True, options=options)
 
     from megatron.core.models.backends import LocalSpecProvider
     from megatron.core.transformer import multi_latent_attention
@@ -54,7 +56,7 @@ def import_megatron(device_type: str) -> Layers:
     # Without Transformer Engine, 0.16 takes it for present, and 0.21 asks for one of its classes.
     multi_latent_attention.HAVE_TE = False
     multi_latent_attention.QuantizedTensor = ()
-    return Layers("megatron-core", LocalSpecProvider(), groups_experts=False)
+    return Layers("megatron-core", LocalSpecProvider(), groups_experts=False, options=options)
 
 
 @functools.lru_cache(maxsize=1)

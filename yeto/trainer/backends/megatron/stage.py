@@ -22,7 +22,7 @@ class Stage(torch.nn.Module):
         from megatron.core.enums import ModelType
 
         super().__init__()
-        self.config = megatron_config(model, ranks, layers.groups_experts)
+        self.config = megatron_config(model, ranks, layers)
         self.model_type = ModelType.encoder_or_decoder
         place = ranks.device.place
         body = model.get_decoder()
