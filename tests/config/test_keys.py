@@ -93,6 +93,7 @@ NEEDS = {
     "rollout.max_turn_tokens": (3, lambda job: bool(job.environment)),
     "rollout.stop": (["</a>"], samples),
     "rollout.temperature": (0.5, samples),
+    "rollout.format": ("bf16", samples),
     "rollout.staleness": (2, samples),
     "rollout.max_age": (9, samples),
     "rollout.partial": (False, samples),
@@ -136,6 +137,7 @@ class Unigram:
     """A policy that gives each token a logit, whatever came before it. Its steps are large, so that clips act."""
 
     packed = shares_prompts = True
+    model = SimpleNamespace(get_input_embeddings=lambda: SimpleNamespace(num_embeddings=VOCABULARY))
     ranks = SimpleNamespace(
         rank=0, world=1, sequence=1, stage_size=1, sharing_a_batch=1, total=lambda values: values,
         device=SimpleNamespace(place=torch.device("cpu")),

@@ -38,4 +38,5 @@ def load_inventory_and_job(
         return inventory.without_samplers(), job
     if not _has_a_sampler(inventory):
         load_inventory(inventory.path)  # it refuses, and names the place
+    inventory = inventory.with_default_format(job.rollout.format)
     return (inventory if job.teacher else inventory.with_only(["trainer", "sampler"])), job

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from yeto.cli.output import show
-from yeto.config.secrets import MASK, is_secret
 from yeto.errors import BadInput
 
 _SCHEMAS = {"local.yaml": "inventory", "job.yaml": "job"}
@@ -26,7 +25,9 @@ def init(
     from yeto.config.reference import json_schemas
 
     if from_verl:
-        job, advice = _converted(from_verl)
+        from yeto.config.verl.report import convert_script
+
+        job, advice = convert_script(from_verl)
         files = {"job.yaml": job}
     else:
         quick_start = Path(__file__).with_name("quickstart").iterdir()
@@ -43,30 +44,3 @@ def init(
     for name, text in files.items():
         (folder / name).write_text(text, encoding="utf-8")
     show(f"Wrote {', '.join(sorted(files))}.\n{advice}")
-
-
-def _converted(script: Path) -> tuple[str, str]:
-    """The job's text, and what its user must know."""
-    import yaml
-
-    from yeto.config.from_verl import job_from_verl
-    from yeto.config.text import read_text
-    from yeto.config.verl_script import read_overrides
-
-    overrides = read_overrides(read_text(script, limit_mib=1))
-    if not overrides:
-        raise BadInput(f"{script}: has no overrides such as data.train_batch_size=1024. Name the script that has them.")
-    conversion = job_from_verl(overrides)
-    lines = ["Not carried over:"] if conversion.left_out else []
-    for override, cause in conversion.left_out:
-        value = MASK if is_secret(override.key, override.value) else override.value
-        lines.append(f"  {script}:{override.line}: {override.key}={value}: {cause}.")
-    lines += [f"Add `{key}` to job.yaml." for key in ("model", "data") if key not in conversion.job]
-    if not any(override.key == "algorithm.adv_estimator" for override in overrides):
-        lines.append("The script names no algorithm.adv_estimator, so verl would use a critic. This job uses GRPO.")
-    if "answers_per_prompt" not in conversion.job["rollout"]:
-        lines.append("rollout.answers_per_prompt keeps yeto's default, as the script gives no rollout.n.")
-    if not conversion.job["rollout"]["staleness"]:
-        lines.append("rollout.staleness is 0, as in verl. At 1, the samplers work while the trainer does.")
-    lines.append("Next, write an inventory with `yeto nodes discover`, and check the job with `yeto rl plan`.")
-    return yaml.safe_dump(conversion.job, sort_keys=False, allow_unicode=True), "\n".join(lines)

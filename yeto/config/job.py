@@ -102,6 +102,8 @@ class Rollout(Section):
     """Strings that end the model's turn, and stay in its text. Tools and the environment go on."""
     temperature: float = Field(default=1.0, ge=0.01, le=100)
     """The sampling temperature. The trainer computes its log-probs at the same one."""
+    format: Format | None = None
+    """The release format of each sampler for which the inventory names none. Unless it is set, the plan chooses it."""
     staleness: float = Field(default=1.0, ge=0, le=64)
     """How many steps' worth of prompts the samplers may run ahead. 0 makes them take turns with the trainer."""
     max_age: int = Field(default=4, ge=0)

@@ -169,6 +169,13 @@ class Inventory:
     def without_samplers(self) -> "Inventory":
         return self.with_only(["trainer"])
 
+    def with_default_format(self, format: Format | None) -> "Inventory":
+        islands = [
+            replace(island, format=island.format or format) if island.role == "sampler" else island
+            for island in self.islands
+        ]
+        return replace(self, islands=islands)
+
     def skipping(self, checks: Sequence[Check]) -> "Inventory":
         return self.with_nodes_changed(
             lambda node: node.model_copy(update={"skip_checks": (*node.skip_checks, *checks)})

@@ -78,7 +78,7 @@ def with_secret_options(job: Job, variables: Mapping[str, str]) -> Job:
 
 def option_secrets(variables: Mapping[str, str]) -> dict[str, str]:
     """The texts to mask for the options in `option_variables`, each with its name."""
-    secrets = {}
+    secrets: dict[str, str] = {}
     for path, value in json.loads(variables.get(OPTIONS_VARIABLE, "[]")):
         text = str(value)
         # Of `Bearer KEY`, the key may also be printed alone.

@@ -54,7 +54,7 @@ def secrets_in(variables: Mapping[str, str], own: Sequence[str] = ()) -> dict[st
     In the inventory's own, which are `own` and those that OWN_VARIABLES names, whatever looks like a key counts too.
     """
     own = [*own, *variables.get(OWN_VARIABLES, "").split()]
-    secrets = {}
+    secrets: dict[str, str] = {}
     for name, value in variables.items():
         found = secrets_in_url(value)
         if is_secret_name(name):

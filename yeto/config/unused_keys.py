@@ -16,7 +16,7 @@ def _without_sampling() -> _Unused:
     why = "sft samples nothing"
     yield "reward environment teacher tools.functions trainer.replay_routing release.probe_tolerance", why
     yield "rollout.stop rollout.temperature rollout.answers_per_prompt rollout.partial rollout.keep_special_tokens", why
-    yield "rollout.staleness rollout.max_age", why
+    yield "rollout.format rollout.staleness rollout.max_age", why
     yield "validation.answers_per_prompt validation.temperature validation.top_p", why
     yield "algorithm.importance algorithm.rejection algorithm.filter_groups algorithm.overlong_buffer", why
     yield f"{_ADVANTAGES} algorithm.advantage algorithm.count_alike_groups", "sft has no advantages"

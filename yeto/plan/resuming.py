@@ -18,6 +18,7 @@ _MAY_CHANGE = (
     *("trainer.micro_batch_tokens", "trainer.offload", "trainer.reduce_dtype", "trainer.activation_checkpointing"),
     *("trainer.shard_ranks", "trainer.sequence_parallel", "trainer.expert_parallel", "trainer.profile_steps"),
     *("trainer.backend", "trainer.pipeline_parallel", "trainer.stage_layers"),
+    "rollout.format",  # the trainer's grid is compared
     "trainer.fp32_head",  # what it comes to is compared
     "trainer.replay_routing",  # it says what samplers store, and the trainer uses whatever a sample has
     *("release.every", "release.full_every", "release.also", "release.probe_tolerance"),
