@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.cli import write_job, write_local_inventory, yeto, yeto_json
 
+pytestmark = pytest.mark.long
+
 FROM_THE_SHELL = {
     "AWS_ACCESS_KEY_ID": "madeUpStoreId01",
     "AWS_SECRET_ACCESS_KEY": "madeUp/StoreKey02",

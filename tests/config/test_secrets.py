@@ -9,9 +9,10 @@ from tests.support.runs import a_job
 from yeto.api.calling import json_text
 from yeto.cli.output import printable
 from yeto.config.secret_options import option_variables, with_secret_options, without_secret_options
-from yeto.config.secrets import masked, masked_arguments, remember, secrets_in_arguments, without_secrets
+from yeto.config.secrets import OWN_VARIABLES, masked, masked_arguments, remember, secrets_in_arguments, without_secrets
 from yeto.errors import BadInput
 from yeto.store.credentials import Credentials
+from yeto.tasks.workers import WorkerPool
 
 
 @pytest.mark.parametrize("text", ["GET http://localhost:8000/users/@me", "at http://host:80\nmail me@example.org"])
@@ -57,3 +58,14 @@ def test_a_stored_job_lacks_its_secret_options_until_they_are_given_again():
     assert with_secret_options(stored, option_variables(job)) == job
     with pytest.raises(BadInput, match=r"--set environment_options\.judge\.apiKey="):
         with_secret_options(stored, {})
+
+
+async def test_a_tool_gets_a_hubs_token_only_from_the_nodes_env_and_cannot_tell_it(monkeypatch):
+    for name in ("AWS_SECRET_ACCESS_KEY", "HF_TOKEN", "MODELSCOPE_API_TOKEN"):
+        monkeypatch.setenv(name, f"a made-up {name}")
+    monkeypatch.setenv(OWN_VARIABLES, "HF_TOKEN")
+    pool = WorkerPool(60, "limit")
+    names = ("AWS_SECRET_ACCESS_KEY", "HF_TOKEN", "MODELSCOPE_API_TOKEN")
+    told = [await pool.call("call", "os:getenv", {"key": name}) for name in names]
+    await pool.close()
+    assert told == [None, "<HF_TOKEN>", None]

@@ -131,6 +131,8 @@ def job_warnings(job: Job) -> list[str]:
         )
     if algorithm.name == "sft" and job.release.also and job.release.every == 1 and job.steps > 100:
         warnings.append("Every step publishes a release, and no sampler needs one. Raise release.every.")
+    if not job.epochs and max(job.trainer.profile_steps, default=0) > job.steps:
+        warnings.append(f"trainer.profile_steps names a step after the last, {job.steps}, which gives no trace.")
     if job.validation.bf16:
         warnings.append("validation.bf16 does nothing, since `export` writes the weights that are scored. Remove it.")
     return warnings

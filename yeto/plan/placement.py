@@ -85,6 +85,11 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
     islands = plan_islands(inventory, inputs.config)
     trainer = inventory.trainer
     formats = formats_of(islands, job)
+    if job.release.template and inputs.config and set(formats) <= {"bf16"}:
+        raise BadInput(
+            "release.template would not be used, as the run publishes no quantized format. "
+            "Remove it, or give a sampler the template's `format`."
+        )
     offload = "none" if job.trainer.offload == "auto" else job.trainer.offload
     planned_memory_gib = None
     teacher_shapes = inputs.teacher.proof.parameter_shapes if inputs.teacher else None

@@ -231,7 +231,8 @@ class WorkerPool:
         try:
             line = await asyncio.wait_for(worker.stdout.readline(), timeout)
         except asyncio.TimeoutError:
-            raise CallFailed(f"it took longer than {self._setting}, {timeout:g} s", was_cut_off=True) from None
+            limit = self._setting if timeout == self.timeout else "the limit for importing it"
+            raise CallFailed(f"it took longer than {limit}, {timeout:g} s", was_cut_off=True) from None
         except ValueError:
             raise CallFailed(f"it returned more than {self._reply_bytes >> 20} MiB") from None
         if not line.endswith(b"\n"):

@@ -131,23 +131,23 @@ class Environments:
                 except CallFailed as failure:
                     last_failure = failure
                     alone = alone or failure.was_cut_off  # another episode of its host may have been the cause
-                    await self._try_turns_again(row, script, failure, alone=alone)
+                    await self._try_turns_again(row, script, failure)
                 else:
-                    retrier.note_success(functools.partial(self._replay, row, script, [], alone=True), reward)
+                    retrier.note_success(functools.partial(self._replay, row, script, []), reward)
                     return
             raise last_failure
 
     def _retrier_for(self, row: Row) -> Retrier:
         name = self._name_for(row)
         if name not in self._retriers:
-            trial = functools.partial(self._replay, row, [("reset", ())], [], alone=True)
+            trial = functools.partial(self._replay, row, [("reset", ())], [])
             self._retriers[name] = Retrier(self._job.rollout.reward_outage_s, trial, what="environment", tries=PLAYS)
         return self._retriers[name]
 
-    async def _try_turns_again(self, row: Row, script: Script, failure: CallFailed, *, alone: bool) -> None:
+    async def _try_turns_again(self, row: Row, script: Script, failure: CallFailed) -> None:
         """Return if the episode deserves another play. Raises CallFailed if it cannot even begin."""
         failed_at: list[int] = []
-        attempt = functools.partial(self._replay, row, script, failed_at, alone=alone)
+        attempt = functools.partial(self._replay, row, script, failed_at)
         try:
             await self._retrier_for(row).repeat(attempt, failure)
         except KeepsFailing:
@@ -156,8 +156,8 @@ class Environments:
             if failed_at[-1] == len(script) - 1:
                 raise
 
-    async def _replay(self, row: Row, script: Script, failed_at: list[int], *, alone: bool) -> None:
-        async with self.open(row, alone=alone) as session:
+    async def _replay(self, row: Row, script: Script, failed_at: list[int]) -> None:
+        async with self.open(row, alone=True) as session:
             await replay(session, script, failed_at)
 
     def _name_for(self, row: Row) -> str:
