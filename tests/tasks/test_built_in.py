@@ -26,6 +26,8 @@ SAME = [
     (r"(0.5,\infty)", r"(\frac12,\infty)"),
     ("(1,2)", "1<x<2"),
     (r"\begin{pmatrix}0.5\\2\end{pmatrix}", r"\begin{pmatrix}1/2\\2\end{pmatrix}"),
+    ("(-1,3]", r"-1<x\le3"),
+    ("2cba", "2abc"),
     ("2+3i", "3i+2"),
     (r"\text{Evelyn}", "evelyn"),
     ("B", r"\text{(B)}"),

@@ -31,7 +31,8 @@ def _is_words(latex: str) -> bool:
 
 
 def _words_in(latex: str) -> set[str]:
-    runs = re.findall(r"(?<![\\A-Za-z])[A-Za-z]{3,}", latex)
+    is_algebra = re.search(r"[+^]|\\[dt]?frac|\\sqrt", latex)
+    runs = [] if is_algebra else re.findall(r"(?<![\\A-Za-z0-9])[A-Za-z]{3,}", latex)
     return {run.casefold() for run in runs if not _MONOMIAL.fullmatch(run)}
 
 
@@ -67,7 +68,7 @@ def _value(expression: Any) -> Any:
 
 def _sizes_agree(truth: Any, answer: Any, scales: tuple[float, ...]) -> bool:
     """False if two numbers in the same place have a ratio that is none of `scales`."""
-    from sympy import Expr, FiniteSet, Float, MatrixBase, Rational, Union
+    from sympy import And, Expr, FiniteSet, Float, MatrixBase, Rational, Union
     from sympy.core.relational import Relational
 
     def agree(one: Any, other: Any) -> bool:
@@ -80,7 +81,9 @@ def _sizes_agree(truth: Any, answer: Any, scales: tuple[float, ...]) -> bool:
         return truth.lhs != other.lhs or agree(truth.rhs, other.rhs)
     if isinstance(truth, Relational) or isinstance(answer, Relational):
         return agree(getattr(truth, "rhs", truth), getattr(answer, "rhs", answer))
-    if isinstance(truth, FiniteSet | Union) and isinstance(answer, FiniteSet | Union):
+    if isinstance(truth, And) != isinstance(answer, And):  # a chain of inequalities, against an interval
+        return True
+    if isinstance(truth, FiniteSet | Union | And) and isinstance(answer, FiniteSet | Union | And):
         return all(any(agree(one, other) for other in answer.args) for one in truth.args)
     if not isinstance(truth, Expr) or not isinstance(answer, Expr):
         is_alike = not isinstance(truth, Expr) and not isinstance(answer, Expr)
@@ -123,7 +126,7 @@ def _same_expressions(truth: str, answer: str) -> bool:
 
 def same_answer(truth: str, answer: str) -> bool:
     if _is_words(truth) and _WORDS.fullmatch(_plain(answer)):
-        return _plain(truth).casefold() == _plain(answer).casefold()
+        return _plain(truth).replace(" ", "").casefold() == _plain(answer).replace(" ", "").casefold()
     if _plain(truth) == _plain(answer) or "".join(truth.split()) == "".join(answer.split()):
         return bool(truth.strip())
     if _scrambles_a_word(truth, answer):
