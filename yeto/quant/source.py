@@ -8,7 +8,8 @@ from typing import Any
 from yeto.errors import BadInput
 from yeto.families import family_with_tensors, is_router, is_vision
 from yeto.quant.awq import FOLDED_KEY, fold_factors
-from yeto.quant.checkpoint import CONFIG, Checkpoint, text_config
+from yeto.quant.checkpoint import CONFIG, Checkpoint
+from yeto.quant.encodings import unread_form
 from yeto.quant.grid import FP8, WEIGHT_BITS, Scheme
 from yeto.quant.heads import with_true_ties
 from yeto.quant.layout import Layout, Output
@@ -18,24 +19,12 @@ from yeto.quant.weights import Weight, model_weights, stored_weights
 
 
 def refuse_if_quantized(config: dict[str, Any], where: object) -> None:
-    settings = text_config(config).get("quantization_config")
-    if not isinstance(settings, dict) or not settings:
-        return
-    method = settings.get("quant_method", "unknown")
-    if method not in ("fp8", "mxfp4") and not (method == "compressed-tensors" and _is_packed_int4(settings)):
+    form = unread_form(config)
+    if form:
         raise BadInput(
-            f"{where}: is already quantized ({method}). Start from the BF16, FP16, FP32 or FP8 model, "
-            "or from one in MXFP4 or in compressed-tensors' packed int4."
+            f"{where}: is already quantized ({form}). Start from the BF16, FP16, FP32 or FP8 model, "
+            "or from one in MXFP4, NVFP4 or compressed-tensors' packed integers."
         )
-
-
-def _is_packed_int4(settings: dict[str, Any]) -> bool:
-    try:
-        groups = [group["weights"] for group in settings["config_groups"].values()]
-        are_int4 = all(group["num_bits"] == 4 and group.get("symmetric", True) for group in groups)
-        return are_int4 and settings["format"] == "pack-quantized"
-    except (KeyError, TypeError, AttributeError):
-        return False
 
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
@@ -56,15 +45,14 @@ class Source:
     def open(cls, folder: Path, awq: Path | None = None) -> "Source":
         checkpoint = Checkpoint.open(folder)
         refuse_if_quantized(checkpoint.config, folder / CONFIG)
-        for name, tensor in checkpoint.tensors.items():
-            if tensor.dtype[0] in "IU" and name.endswith("weight"):
-                raise BadInput(
-                    f"{tensor.path}: {name} is already quantized ({tensor.dtype}). Start from the BF16 model."
-                )
         weights = model_weights(checkpoint)
-        for name, weight in weights.items():
-            if name.endswith("weight_packed"):
-                raise BadInput(f"{weight.stored.path}: {name} is packed, but not as int4. Start from the BF16 model.")
+        for weight in weights.values():
+            stored = weight.stored
+            is_unpacked = weight.encoding and weight.encoding.packing
+            if stored.dtype[0] in "IU" and not is_unpacked and (weight.encoding or weight.name.endswith("weight")):
+                raise BadInput(
+                    f"{stored.path}: {stored.name} is already quantized ({stored.dtype}). Start from the BF16 model."
+                )
         config = with_true_ties(without_quantization(checkpoint.config), weights)
         if awq:
             weights = fold_factors(awq, config, weights)

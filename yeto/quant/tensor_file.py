@@ -21,6 +21,7 @@ ITEM_BYTES = {
     "BF16": 2,
     "F8_E4M3": 1,
     "F8_E5M2": 1,
+    "F8_E8M0": 1,
     "BOOL": 1,
     "F16": 2,
     "F32": 4,
@@ -37,6 +38,8 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
 
         extra: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _EXTRA_FLOATS[name]))
         return extra
+    if name == "F8_E8M0":  # a bare exponent, which is read as its byte
+        return np.dtype(np.uint8)
     size = ITEM_BYTES[name]
     return np.dtype(bool if name == "BOOL" else f"{name[0].lower()}{size}")
 

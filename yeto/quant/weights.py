@@ -8,9 +8,9 @@ import numpy as np
 
 from yeto.errors import BadInput
 from yeto.families import FamilyLayout, family_of, is_vision
-from yeto.quant.checkpoint import CONFIG, Checkpoint
-from yeto.quant.packed import PackedTensor, Packing, packed_tensor
-from yeto.quant.tensor_file import DTYPES, FLOATS, Array, StoredTensor
+from yeto.quant.checkpoint import Checkpoint
+from yeto.quant.encodings import Encoding, Encodings
+from yeto.quant.tensor_file import DTYPES, Array, StoredTensor
 
 _BAND_ELEMENTS = 1 << 17
 
@@ -37,10 +37,12 @@ class Weight:
     """Which matrix of a fused tensor holds it."""
     first_row: int = 0
     transposed: bool = False
-    scales: StoredTensor | None = None
-    scale_block: tuple[int, int] = (1, 1)
+    encoding: Encoding | None = None
     fold: Fold | None = None
-    packing: Packing | None = None
+
+    @property
+    def scales(self) -> StoredTensor | None:
+        return self.encoding.scales if self.encoding else None
 
     @property
     def columns(self) -> int:
@@ -57,7 +59,7 @@ class Weight:
     @property
     def is_computed(self) -> bool:
         """Whether its values are other than a run of stored bytes."""
-        return bool(self.transposed or self.scales or self.fold or self.packing)
+        return bool(self.transposed or self.encoding or self.fold)
 
     @property
     def first_stored_row(self) -> int:
@@ -84,22 +86,9 @@ class Weight:
         return rows.reshape(-1)[start - first * self.columns : stop - first * self.columns]
 
     def _read_stored(self, start: int, stop: int, width: int, scratch: Array | None = None) -> Array:
-        if self.packing:
-            return self.packing.read_rows(self.stored, start, stop)
-        values = self.stored.read(start * width, (stop - start) * width, scratch).reshape(stop - start, width)
-        if self.scales is None or start == stop:
-            return values
-        height = self.stored.shape[-2]
-        (block_rows, block_columns) = self.scale_block
-        rows = np.arange(start, stop)
-        bands = rows // height * -(-height // block_rows) + rows % height // block_rows
-        across = -(-width // block_columns)
-        scales = self.scales.read(int(bands[0]) * across, int(bands[-1] - bands[0] + 1) * across).astype(np.float32)
-        scales = scales.reshape(-1, across)[bands - bands[0]]
-        # A table is several times faster than converting 8-bit floats one by one.
-        widened = np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32).take(values.view(np.uint8))
-        widened *= scales if across == 1 else np.repeat(scales, block_columns, axis=1)[:, :width]
-        return widened.astype(DTYPES["BF16"])
+        if self.encoding:
+            return self.encoding.read_rows(start, stop, scratch)
+        return self.stored.read(start * width, (stop - start) * width, scratch).reshape(stop - start, width)
 
     def _read_transposed_slabs(self, start: int, stop: int) -> Array:
         rows = self.shape[1]
@@ -111,7 +100,7 @@ class Weight:
 
     def _read_transposed(self, slab: int, start: int, stop: int) -> Array:
         height, width = self.stored.shape[-2:]
-        values = np.empty((stop - start, height), DTYPES["BF16" if self.scales or self.packing else self.stored.dtype])
+        values = np.empty((stop - start, height), DTYPES["BF16" if self.encoding else self.stored.dtype])
         bits = f"u{values.itemsize}"
         step = max(1, _BAND_ELEMENTS // width)  # a band that stays in the cache while it is turned
         for row in range(0, height, step):
@@ -142,74 +131,39 @@ def _folded(values: Array, fold: Fold, start: int, dtype: np.dtype[Any]) -> Arra
 
 def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
     """Each tensor under its own name and shape. One in 8 or 4 bits with scales reads as BF16."""
+    encodings = Encodings(checkpoint)
     weights = {}
     consumed: set[str] = set()
     for name, tensor in checkpoint.tensors.items():
-        if tensor.dtype in FLOATS:
+        encoding = encodings.of(tensor)
+        if encoding:
+            weights[encoding.codes.name] = _decoded(encoding, tensor)
+            consumed.update(encoding.parts)
+        elif not encodings.is_activation_scale(name):
             weights[name] = Weight(name, tensor.shape, tensor.dtype, tensor)
-            continue
-        packed = packed_tensor(checkpoint, tensor)
-        if packed:
-            weights[packed.codes.name] = _unpacked(packed)
-            consumed.update(packed.parts)
-            continue
-        weight = Weight(name, tensor.shape, tensor.dtype, tensor)
-        is_fp8 = tensor.dtype.startswith("F8")
-        scales = checkpoint.tensors.get(f"{name}_scale")
-        if scales and name.endswith("_weight") and scales.shape == (1, *tensor.shape[1:]):  # gpt-oss's, as [in, out]
-            weights[name] = Weight(
-                name,
-                tensor.shape[::-1],
-                "BF16",
-                tensor,
-                transposed=True,
-                scales=scales,
-                scale_block=(tensor.shape[0], 1),
+    weights = {name: weight for name, weight in weights.items() if name not in consumed}
+    for name, weight in weights.items():
+        if weight.dtype.startswith("F8"):
+            raise BadInput(
+                f"{weight.stored.path}: the FP8 tensor {name} has no {name}_scale_inv. "
+                "Use a block-scaled FP8 or a BF16 model."
             )
-            consumed.add(scales.name)
-            continue
-        if is_fp8 and not (scales and scales.shape == (*tensor.shape[:-1], 1)):
-            scales = checkpoint.tensors.get(f"{name}_scale_inv")
-        if is_fp8 or (tensor.dtype == "I8" and scales):
-            if scales is None:
-                raise BadInput(
-                    f"{tensor.path}: the FP8 tensor {name} has no {name}_scale_inv. "
-                    "Use a block-scaled FP8 or a BF16 model."
-                )
-            weight = replace(weight, dtype="BF16", scales=scales, scale_block=_scale_block(checkpoint, tensor, scales))
-            consumed.add(scales.name)
-        weights[name] = weight
-    return {name: weight for name, weight in weights.items() if name not in consumed}
+        if encodings.is_part_of_a_weight(name):
+            raise BadInput(
+                f"{weight.stored.path}: {name} belongs to no weight in a form that yeto reads. "
+                "Start from the BF16 model."
+            )
+    return weights
 
 
-def _unpacked(packed: PackedTensor) -> Weight:
-    codes = packed.codes
-    if len(codes.shape) == 2:
-        return Weight(codes.name, codes.shape, "BF16", codes, packing=packed.packing)
-    experts, out, into = codes.shape  # gpt-oss has its BF16 experts the other way round
-    return Weight(codes.name, (experts, into, out), "BF16", codes, transposed=True, packing=packed.packing)
-
-
-def _scale_block(checkpoint: Checkpoint, tensor: StoredTensor, scales: StoredTensor) -> tuple[int, int]:
-    settings = checkpoint.config.get("quantization_config") or {}
-    block = (
-        (1, *tensor.shape[-1:]) if scales.name.endswith("_scale") else settings.get("weight_block_size") or (128, 128)
-    )
-    if (
-        len(tensor.shape) > 1
-        and isinstance(block, list | tuple)
-        and [type(size) for size in block] == [int, int]
-        and min(block) > 0
-    ):
-        bands, across = (-(-size // step) for size, step in zip(tensor.shape[-2:], block, strict=True))
-        if scales.elements == math.prod(tensor.shape[:-2]) * bands * across and (
-            across == 1 or scales.shape[-1] == across
-        ):
-            return block[0], block[1]
-    raise BadInput(
-        f"{scales.path}: {scales.name} has the shape {list(scales.shape)}, which does not cover {list(tensor.shape)} "
-        f"in blocks of {block}. Check `quantization_config` in {CONFIG}."
-    )
+def _decoded(encoding: Encoding, stored: StoredTensor) -> Weight:
+    """gpt-oss's BF16 experts are the other way round than its MXFP4 ones, and than the int8 ones of a release."""
+    codes = encoding.codes
+    is_release_expert = codes.name.endswith("_weight") and encoding.scales.shape == (1, *codes.shape[1:])
+    if not is_release_expert and not stored.name.endswith("_blocks"):
+        return Weight(codes.name, codes.shape, "BF16", codes, encoding=encoding)
+    *matrices, rows, columns = codes.shape
+    return Weight(codes.name, (*matrices, columns, rows), "BF16", codes, transposed=True, encoding=encoding)
 
 
 def model_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
