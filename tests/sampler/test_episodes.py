@@ -101,6 +101,9 @@ def test_a_tool_turn_is_what_the_real_template_would_write(smol, knows_tools):
         async def tokenize(self, messages, options, **more):
             return reader.read(TokenizeBody(messages=messages, **more)).tokens
 
+        async def detokenize(self, tokens):
+            return tokenizer.decode(tokens)
+
     async def scenario():
         await (prompter := Prompter(job, ToolRunner(job, {}))).prepare()
         await prompter.tool_runner.pool.close()

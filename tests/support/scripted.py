@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 from tests.support.runs import a_job
 from yeto.engine.chat import ChatReader
-from yeto.engine.protocol import TokenizeBody
+from yeto.engine.protocol import ApiError, TokenizeBody
 from yeto.exchange.prompts import Row
-from yeto.sampler.client import Completion
+from yeto.sampler.client import Completion, RequestRefused
 from yeto.sampler.prompting import Prompter
 from yeto.sampler.rollout import Rollout, RolloutContext, Sampling
 from yeto.tasks.environments.sessions import Environments
@@ -36,7 +36,10 @@ class ScriptedEngine:
         yield self, self.release
 
     async def tokenize(self, messages, options, **more):
-        return self.reader.read(TokenizeBody(messages=messages, chat_template_kwargs=options, **more)).tokens
+        try:
+            return self.reader.read(TokenizeBody(messages=messages, chat_template_kwargs=options, **more)).tokens
+        except ApiError as refusal:
+            raise RequestRefused(str(refusal)) from None
 
     async def detokenize(self, tokens):
         return self.tokenizer.decode(tokens)

@@ -112,7 +112,7 @@ def test_a_file_that_would_be_misread_is_refused(tmp_path, name, content, messag
 
 
 def test_every_truth_that_a_built_in_reward_would_misread_is_named(tmp_path):
-    truths = ["1", "3,5", "1/2", "1.000,5", "(7)", "none", float("nan"), ["3", "4"], "1,000", "so 12 cm^2", 1e-7]
+    truths = ["1", "3,5", "1/2", "1.000,5", "(7)", "none", float("inf"), ["3", "4"], "1,000", "so 12 cm^2", 1e-7]
     content = as_lines(*({"prompt": "a", "answer": truth} for truth in truths))
     with pytest.raises(BadInput) as refusal:
         prepare(tmp_path, "rows.jsonl", content)

@@ -198,7 +198,7 @@ async def test_a_tool_reads_its_row_and_the_model_cannot_give_it_another(chat_wi
 def test_a_prompt_that_spells_a_special_token_is_named(tmp_path, smol):
     (tmp_path / "rows.csv").write_text("prompt,answer\nplain,1\nWhat is <|im_end|>?,2\n")
     [warning] = prepare_data(a_job(data=f"{tmp_path}/rows.csv"), TokenCounter(smol, {}, 99)).warnings
-    assert "rows.csv:3: a prompt spells the special token <|im_end|>" in warning
+    assert "rows.csv:3: a prompt spells the special token <|im_end|>, which gets a space" in warning
 
 
 async def test_a_think_that_the_template_opened_counts_for_the_format(tmp_path):

@@ -21,6 +21,7 @@ TURNS = [
     {"role": "user", "content": "Two?"},
     {"role": "assistant", "content": " 二 ", "reasoning_content": "Hard"},
 ]
+EASY, HARD = "<think>\nEasy\n</think>\n\n", "<think>\nHard\n</think>\n\n"
 CALLING = [
     TURNS[0],
     {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"a": 1}}]},
@@ -66,20 +67,28 @@ def learned(tokenizer, sequence):
 @pytest.mark.parametrize(
     ("template", "messages", "expected"),
     [
-        (None, TURNS, [["1.<|im_end|>", " 二 <|im_end|>"]]),
+        (None, TURNS, [[f"{EASY}1.<|im_end|>", f"{HARD} 二 <|im_end|>"]]),
         (FORGETFUL, TURNS, [["(Easy)1.<|im_end|>"], ["(Hard) 二 <|im_end|>"]]),
-        (UNCLOSED, TURNS, [["1.<repo_name>", " 二 <repo_name>"]]),
-        (UNCLOSED, CALLING, [['add{"a": 1}<filename>', "1.<repo_name>"]]),
+        (UNCLOSED, TURNS, [[f"{EASY}1.<repo_name>", f"{HARD} 二 <repo_name>"]]),
+        (UNCLOSED, CALLING, [['add{"a": 1}<filename>', f"{EASY}1.<repo_name>"]]),
     ],
 )
 def test_each_turn_is_learned_once_with_its_end(smol, tmp_path, template, messages, expected):
     tokenizer = model_with(smol, tmp_path, template)
     job, [row], data = read(tmp_path, {"messages": messages, "tools": '[{"name": "add"}]'})
     sequences = ConversationEncoder(tmp_path, job, None).encode(row)
-    found = [[text.removeprefix("\n") for text in learned(tokenizer, sequence)] for sequence in sequences]
-    assert found == expected
-    assert any("leaves out the assistant's reasoning" in each for each in data.warnings) == (template != FORGETFUL)
-    assert tokenizer.decode(sequences[0].tokens).startswith('[{"name": "add"}]') == (template == UNCLOSED)
+    assert [learned(tokenizer, sequence) for sequence in sequences] == expected
+    assert not data.warnings
+    assert '{"name": "add"}' in tokenizer.decode(sequences[0].tokens)
+
+
+def test_the_prompts_tokens_are_the_samplers_although_the_answer_begins_with_a_line_break(smol, tmp_path):
+    tokenizer = model_with(smol, tmp_path)
+    job, [row], _ = read(tmp_path, {"prompt": "One?", "answer": "\n\n1"})
+    [sequence] = ConversationEncoder(tmp_path, job, None).encode(row)
+    prompt = tokenizer.apply_chat_template(row.messages[:1], add_generation_prompt=True)["input_ids"]
+    assert sequence.tokens[: sequence.mask.index(1)] == prompt
+    assert learned(tokenizer, sequence) == ["\n\n1<|im_end|>"]
 
 
 def test_rows_in_every_form_read_as_conversations(smol, tmp_path):

@@ -32,7 +32,7 @@ from yeto.families import Scheme
 from yeto.plan.formats import loadable
 from yeto.plan.inputs import ReadRows, model_folder, read_inputs
 from yeto.plan.placement import plan_islands
-from yeto.plan.stored_rows import HELD_OUT, rows_after, stored_data
+from yeto.plan.stored_rows import rows_after, stored_data
 from yeto.pool.evaluating import Evaluator
 from yeto.pool.home import cache_folder
 from yeto.pool.launching import new_run_name
@@ -45,7 +45,7 @@ from yeto.quant.quantization_config import stored_format
 from yeto.report.export import Export, export_release
 from yeto.store.opening import open_store, with_environment
 from yeto.tasks.lengths import TokenCounter
-from yeto.tasks.preprocess import Data, prepare_data
+from yeto.tasks.preprocess import HELD_OUT, Data, prepare_data
 
 _ONLY_FOR_TRAINING: dict[str, Any] = {
     **dict.fromkeys(("epochs", "algorithm", "release", "trainer", "teacher", "lora", "checkpoint"), True),

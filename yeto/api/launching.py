@@ -95,7 +95,11 @@ def describe_launch(prepared: PreparedLaunch) -> dict[str, Any]:
         "prompts": inputs.data.rows.dataset.rows,
         "held_out": spec.held_out.rows if spec.held_out else 0,
         "left_out": dict(inputs.data.left_out),
-        "first_row": {"as_the_model_sees_it": inputs.first_prompt, **next(inputs.data.rows.decoded())},
+        "first_row": {
+            "as_the_model_sees_it": inputs.first_prompt,
+            **({"learned": inputs.first_lessons} if inputs.first_lessons else {}),
+            **next(inputs.data.rows.decoded()),
+        },
         "offload": spec.offload,
         "islands": [island.model_dump() for island in spec.islands],
         "grid": spec.grid,

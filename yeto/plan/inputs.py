@@ -20,12 +20,13 @@ from yeto.plan.formats import require_decoder, require_trainable
 from yeto.plan.proving import prove_model, proven_config, require_trust
 from yeto.plan.teacher import Teacher, prove_teacher, served_teacher, within_teachers_modes
 from yeto.quant import hub
-from yeto.quant.checkpoint import read_config
+from yeto.quant.checkpoint import read_config, text_config
 from yeto.quant.source import Source
 from yeto.tasks.environments.libraries import require_installed
 from yeto.tasks.environments.observation import Observation
 from yeto.tasks.function_files import listed_files, split_function, with_listed_files
-from yeto.tasks.lengths import TemplateRefuses, TokenCounter, chat_template
+from yeto.tasks.lengths import TokenCounter, chat_template, takes_parts
+from yeto.tasks.lessons import Unreadable
 from yeto.tasks.own_algorithm import try_own_algorithm
 from yeto.tasks.preprocess import Data, prepare_data
 from yeto.tasks.smoke_test import FunctionFails, LacksModule, LacksSomething, try_functions
@@ -51,6 +52,8 @@ class Inputs:
     proof: Proof | None = None
     first_prompt: str | None = None
     """As the model's chat template writes it."""
+    first_lessons: list[str] = field(default_factory=list)
+    """In SFT, the first row's sequences, with what is learned marked."""
     function_places: dict[str, str] = field(default_factory=dict)
     """Where each of `functions` is among its files, as `path:name`."""
     packages: list[str] = field(default_factory=list)
@@ -113,7 +116,7 @@ def read_inputs(
         _try_here(inputs, inventory.trainer, inventory, _try_trainers_functions)
     _check_beginnings(inputs, beginnings, token_counter)
     if token_counter:
-        inputs.first_prompt = _first_prompt(inputs, beginnings, token_counter)
+        _show_first_row(inputs, beginnings, token_counter)
 
     if trains and inputs.config:
         assert model
@@ -200,18 +203,27 @@ def _check_beginnings(inputs: Inputs, beginnings: dict[str, Observation], token_
             _require_readable_calls(job, token_counter)
         try:
             length = token_counter.count(beginning.messages) if token_counter and beginning.messages else 0
-        except TemplateRefuses as refusal:
-            raise BadInput(f"{place}: the model's chat template refuses its first messages: {refusal}") from None
+            if token_counter and beginning.messages:
+                token_counter.require_all_written(beginning.messages)
+        except Unreadable as refusal:
+            raise BadInput(f"{place}, at its start: {refusal}") from None
         if length > job.rollout.max_prompt_tokens:
             raise BadInput(f"{place}: its first messages have {length:,} tokens. Raise rollout.max_prompt_tokens.")
 
 
-def _first_prompt(inputs: Inputs, beginnings: dict[str, Observation], token_counter: TokenCounter) -> str | None:
+def _show_first_row(inputs: Inputs, beginnings: dict[str, Observation], token_counter: TokenCounter) -> None:
     row = next(inputs.data.rows.decoded())
+    if inputs.job.is_sft:
+        lessons = token_counter.lessons(row["messages"], row["extra_info"].get("tools"), has_images="images" in row)
+        inputs.first_prompt = lessons[-1].text
+        inputs.first_lessons = [lesson.marked() for lesson in lessons]
+        return
     beginning = beginnings.get(row["data_source"], Observation())
     messages = beginning.messages or row["messages"]
-    tools = row["extra_info"].get("tools") if inputs.job.is_sft else beginning.tools
-    return token_counter.render(messages, **{"tools": tools} if tools else {}) if messages else None
+    try:
+        inputs.first_prompt = token_counter.prompt(messages, beginning.tools) if messages else None
+    except Unreadable as refusal:  # its messages alone have passed
+        raise BadInput(f"The tools of {inputs.job.environment_for(row['data_source'])}: {refusal}") from None
 
 
 def _try_samplers_functions(inputs: Inputs, env: Mapping[str, str] | None) -> dict[str, Observation]:
@@ -261,9 +273,9 @@ def _token_counter(inputs: Inputs, folder: Path | None) -> TokenCounter | None:
                 "or add chat_template.jinja."
             )
         with contextlib.suppress(ValueError):
-            in_parts = "vision_config" in inputs.config
-            options = {"add_generation_prompt": not job.is_sft} | job.prompts.template_options
-            return TokenCounter(folder, options, job.longest_row, in_parts=in_parts)
+            positions = text_config(inputs.config).get("max_position_embeddings") or job.longest_row
+            limit = min(job.longest_row, positions)
+            return TokenCounter(folder, job.prompts.template_options, limit, in_parts=takes_parts(folder))
     inputs.deferred.append("the prompts' lengths, which need the model's tokenizer.json; the samplers drop long ones")
     return None
 

@@ -1,7 +1,8 @@
 """A run's own rows. A resume keeps them all, and a branch or an evaluation holds out none that the run trained on."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -16,12 +17,10 @@ from yeto.exchange.records import Malformed
 from yeto.exchange.run import Run
 from yeto.tasks.hold_out import prompt_hash
 from yeto.tasks.lengths import TokenCounter
-from yeto.tasks.preprocess import Data, _note_source, prepare_data
+from yeto.tasks.preprocess import HELD_OUT, Data, note_source, prepare_data
 from yeto.tasks.rewards import has_reward
 
 RowFields = dict[str, Any]
-HELD_OUT = "held out, and "
-"""How each reason begins for which a held-out row is left out."""
 
 
 def _rows_of(*parts: EncodedRows | None) -> Iterable[RowFields]:
@@ -47,15 +46,22 @@ def _whole_content(row: RowFields) -> int:
     return hash(pydantic_core.to_json(row | {"data_source": None}))
 
 
-def _essence(row: RowFields) -> int:
-    """What every version of the reader makes of a row alike."""
-    last_message = row["messages"][-1]["content"].strip() if row["messages"] else ""
-    return hash((last_message, str(row["ground_truth"]).strip()))
+def _essence(row: RowFields, *, is_sft: bool, has_truths: bool) -> int:
+    """What every version of the reader makes of a row alike.
+
+    Later ones add Alpaca's input after a prompt's first line, and find answers and truths in more columns.
+    """
+    contents = [message["content"] for message in row["messages"] if message["role"] != "system"] or [""]
+    first_line = contents[0 if is_sft else -1].strip().partition("\n")[0].strip()
+    return hash((first_line, has_truths and str(row["ground_truth"]).strip()))
 
 
 def _are_of_same_files(job: Job, data: Data, before: Launch, rows: EncodedRows, drawn: EncodedRows | None) -> bool:
     """Whether the files still hold every stored row and no new one, however they would be split and filtered now."""
-    content_of = _whole_content if before.reader_version == data.reader_version else _essence
+    content_of: Callable[[RowFields], int] = _whole_content
+    if before.reader_version != data.reader_version:
+        has_truths = all(row["ground_truth"] is not None for row in _rows_of(rows, drawn))
+        content_of = functools.partial(_essence, is_sft=job.is_sft, has_truths=has_truths)
     stored = Counter(map(content_of, _rows_of(rows, drawn)))
     usable = [data.rows, data.held_out if job.validation.hold_out else None]
     if stored - Counter(map(content_of, _rows_of(*usable, data.left_out_rows))):
@@ -195,6 +201,6 @@ def stored_data(job: Job, run: Run, spec: Launch) -> Data:
         data.left_out = +Counter({"unusable at the run's launch": data.too_long.total()})
         data.warnings.append(f"The run {run.name} holds out no rows, so these are its training rows.")
     for source, row in {row["data_source"]: row for row in rows.decoded()}.items():
-        _note_source(job, data, f"A row of {source} in the run {run.name}", row)
+        note_source(job, data, f"A row of {source} in the run {run.name}", row)
     _add_images(data, run, rows)
     return data

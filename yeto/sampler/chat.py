@@ -2,16 +2,15 @@
 
 import base64
 import hashlib
-import json
 import re
 from dataclasses import dataclass
 
 from yeto.exchange.prompts import IMAGE_MARK, Row
 from yeto.sampler.prompting import Messages
+from yeto.tasks.chat_form import ChatForm
 from yeto.tasks.messages import Message, read_messages
-from yeto.tasks.special_tokens import defused
-from yeto.tasks.tool_parsers.forms import Call
-from yeto.tasks.tools import as_responses
+from yeto.tasks.special_tokens import ControlTokens, defused
+from yeto.tasks.tool_parsers.forms import Call, CallForm, before_calls
 
 _MARK = re.compile(re.escape(IMAGE_MARK))
 
@@ -27,7 +26,27 @@ class Turn:
     """What it says after its reasoning, and before its calls."""
     calls: dict[str, Call]
     """By their ids."""
+    as_written: Message
+    """Its `content`, with its calls. The reasoning is in there too, unless it has a channel of its own."""
     before_calls: str
+    """That content, up to its calls."""
+
+    @classmethod
+    def read(cls, text: str, chat: ChatForm, call_form: CallForm, calls: dict[str, Call]) -> "Turn":
+        """`text` is what was sampled, and `calls` are those that were found after its reasoning."""
+        form = chat.reasoning
+        reasoning, said = form.divide(text, begins_inside=chat.opens_reasoning)
+        if chat.opens_reasoning:
+            text = form.opening + text
+        content = chat.content_before_calls(before_calls(call_form, said)) if calls else form.content(said)
+        if form.is_bracketed and said:
+            as_written = {"content": form.content(text)}
+            before = (text.removesuffix(said) + content).rstrip()
+        else:
+            as_written = {"content": form.content(said), "reasoning_content": reasoning}
+            before = content.rstrip()
+        content = content.strip() if calls or reasoning else content
+        return cls(text, reasoning or None, content, calls, as_written, before)
 
     def message(self, call_ids: list[str] | None = None) -> Message:
         """As an environment gets it: a call in OpenAI's form, and with its name and arguments at the top too."""
@@ -87,8 +106,8 @@ class Chat:
                 del unplaced[:marks]
         return by_message
 
-    def for_template(self, special: re.Pattern[str], *, knows_tools: bool) -> tuple[Messages, list[str]]:
-        """The messages, and the digests of their images. What answers the model cannot spell a special token."""
+    def for_prompt(self, control: ControlTokens) -> tuple[Messages, list[str]]:
+        """The messages, and the digests of their images. What the model is told cannot spell a special token."""
         by_message = self._images_by_message()
         shown: Messages = []
         has_spoken = False
@@ -96,58 +115,23 @@ class Chat:
             message = {key: value for key, value in written.items() if key != "images"}
             if message["role"] == "assistant":
                 has_spoken = True
-                message = self._models_message(message, knows_tools)
-            elif has_spoken:
-                message["content"] = defused(message["content"], special)
+                message = self._models_message(message)
+            else:
+                message["content"] = defused(
+                    message["content"], control.in_results if has_spoken else control.in_prompts
+                )
             if any(by_message) and not images:
                 message["content"] = defused(message["content"], _MARK)
             shown.append(message)
-        digests = [digest for images in by_message for digest in images]
-        return _with_tools_named(shown) if knows_tools else _without_tool_role(shown), digests
+        return shown, [digest for images in by_message for digest in images]
 
-    def _models_message(self, message: Message, knows_tools: bool) -> Message:
-        """Its reasoning stays in its text, where a template that drops reasoning looks for it."""
+    def _models_message(self, message: Message) -> Message:
+        """A turn that the model itself took goes back with its own spacing, and its own text for its calls."""
+        [read] = read_messages([message])
         turn = self._turns.get(_identity(message))
-        calls = read_messages([message])[0].get("tool_calls")
-        thought = f"<think>\n{message['reasoning']}\n</think>\n\n" if message.get("reasoning") else ""
-        if calls and knows_tools:
-            content = turn.before_calls if turn else thought + message["content"]
-            return {"role": "assistant", "content": content, "tool_calls": calls}
-        if turn:
-            return {"role": "assistant", "content": turn.text}
-        return {"role": "assistant", "content": thought + message["content"] + "".join(map(_as_text, calls or ()))}
-
-
-def _as_text(call: Message) -> str:
-    function = call["function"]
-    return f'<tool_call>{{"name": {json.dumps(function["name"])}, "arguments": {function["arguments"]}}}</tool_call>'
-
-
-def _with_tools_named(messages: Messages) -> Messages:
-    """Some templates write a result only with its call's id and name. One that answers no call is the user's."""
-    unanswered: list[Message] = []
-    named = []
-    for message in messages:
-        if message["role"] == "assistant":
-            unanswered = list(message.get("tool_calls") or ())
-        if message["role"] == "tool" and unanswered:
-            call = next((call for call in unanswered if call["id"] == message.get("tool_call_id")), unanswered[0])
-            unanswered.remove(call)
-            named.append({"name": call["function"]["name"], "tool_call_id": call["id"], **message})
-        else:
-            named += _without_tool_role([message])
-    return named
-
-
-def _without_tool_role(messages: Messages) -> Messages:
-    """A round's results become one message of the user's."""
-    plain: Messages = []
-    follows_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if is_result and follows_result:
-            plain[-1]["content"] += "\n" + as_responses([message["content"]])
-        else:
-            plain.append({"role": "user", "content": as_responses([message["content"]])} if is_result else message)
-        follows_result = is_result
-    return plain
+        if turn is None:
+            return read
+        if "tool_calls" not in read:
+            return {"role": "assistant", **turn.as_written}
+        calls = {"tool_calls": read["tool_calls"], "calls_as_written": turn.as_written["content"]}
+        return {"role": "assistant", **turn.as_written, "content": turn.before_calls, **calls}

@@ -1,7 +1,6 @@
 """One answer in an environment: the model's turns, and what they are answered with."""
 
 import asyncio
-import functools
 from collections import Counter
 
 from yeto.exchange.samples import Answer
@@ -12,12 +11,9 @@ from yeto.sampler.image_prompt import ImagePrompt
 from yeto.sampler.prompting import Messages, Schemas
 from yeto.tasks.environments.observation import Observation
 from yeto.tasks.environments.replay import Session
-from yeto.tasks.special_tokens import special_pattern
-from yeto.tasks.tool_parsers.forms import Call, CallForm, HermesForm, before_calls
+from yeto.tasks.tool_parsers.forms import Call, CallForm, HermesForm
 from yeto.tasks.tool_parsers.values import typed_arguments
-from yeto.tasks.tools import after_reasoning, shortened
-
-_special_pattern = functools.lru_cache(2)(special_pattern)
+from yeto.tasks.tools import shortened
 
 
 class Episode:
@@ -113,9 +109,8 @@ class Episode:
         ask = self._start.ask_engine
         if not self._chat.messages:
             raise Dropped("it has no prompt, and its environment gave no first messages")
-        special = await self._start.ask_for_release(_special_pattern)
-        knows_tools = await ask(lambda engine, _: self._prompter.knows_tools(engine))
-        messages, images = self._chat.for_template(special, knows_tools=knows_tools)
+        control = await ask(lambda _, release: self._prompter.control_tokens(release.folder))
+        messages, images = self._chat.for_prompt(control)
         if images:  # the trainer takes images only in a sequence's prompt
             image_prompt = await self._image_prompt(messages, images)
             prompt = await ask(lambda engine, _: image_prompt.tokenized(engine))
@@ -158,27 +153,17 @@ class Episode:
 
     async def _read_turn(self, text: str) -> Turn:
         ask = self._start.ask_engine
-        begins_inside = await ask(lambda engine, _: self._prompter.opens_reasoning(engine))
+        chat = await ask(lambda engine, _: self._prompter.chat_form(engine))
         schemas = {tool["function"]["name"]: tool for tool in (*self._prompter.schemas, *self._tools)}
         # With no tool on offer, the environment's own prompt has asked for any calls.
         form: CallForm = await ask(lambda engine, _: self._prompter.call_form(engine)) if schemas else HermesForm()
-        said = after_reasoning(text, begins_inside=begins_inside)
+        _, said = chat.reasoning.divide(text, begins_inside=chat.opens_reasoning)
         calls: dict[str, Call] = {}
         for call in form.parse(said):
             arguments = typed_arguments(call, schemas.get(call.name or "", {}))
             if call.name or schemas:
                 calls[f"call{self._turns.total():03d}{len(calls):02d}"] = Call(call.name, arguments)
-
-        text = "<think>\n" * begins_inside + text
-        thought = text.partition("</think>")[0].partition("<think>")[2] or text.rpartition("</think>")[0]
-        content = before_calls(form, said) if calls else said
-        return Turn(
-            text=text,
-            reasoning=thought.strip() or None,
-            content=content.strip() if calls or thought else content,
-            calls=calls,
-            before_calls=(text.removesuffix(said) + content).rstrip(),
-        )
+        return Turn.read(text, chat, form, calls)
 
     def _is_ours(self, call: Call) -> bool:
         """Whether yeto answers it: a function's, or one that nobody could. Any other goes to the environment."""

@@ -8,11 +8,13 @@ from typing import Any
 
 from yeto.config.job import Job
 from yeto.sampler.client import EngineClient, RequestRefused
+from yeto.tasks import chat_form
+from yeto.tasks.chat_form import ChatForm, as_responses, is_plain
 from yeto.tasks.messages import assistant_calling
-from yeto.tasks.special_tokens import markers_of
+from yeto.tasks.special_tokens import ControlTokens, control_tokens, markers_of
 from yeto.tasks.tool_parsers.forms import Call, CallForm, HermesForm
 from yeto.tasks.tool_parsers.learning import PROBE_TOOLS, PROBES, learn_form
-from yeto.tasks.tools import ToolRunner, after_reasoning, as_responses, instructions
+from yeto.tasks.tools import ToolRunner
 
 Messages = list[dict[str, Any]]
 Schemas = list[dict[str, Any]]
@@ -24,9 +26,9 @@ class Prompter:
         self.options = job.prompts.template_options
         self.tool_runner = tool_runner
         self._schemas: list[dict[str, Any]] = []
-        self._template_knows_tools: bool | None = None
-        self._template_has_system = True
-        self._form: CallForm | None = None
+        self._chat_form: ChatForm | None = None
+        self._call_form: CallForm | None = None
+        self._control_tokens: ControlTokens | None = None
         self._opens_reasoning: bool | None = None
         self._markers: re.Pattern[str] | None = None
         self._learning = asyncio.Lock()
@@ -40,41 +42,41 @@ class Prompter:
         except RequestRefused:
             return None
 
-    async def _learn_template(self, engine: EngineClient) -> None:
-        offered = await engine.tokenize(_EXCHANGE[:1], self.options, tools=self._schemas or PROBE_TOOLS)
-        knows_tools = offered != await engine.tokenize(_EXCHANGE[:1], self.options)
-        if not knows_tools:
-            try:
-                system = {"role": "system", "content": "c"}
-                self._template_has_system = offered != await engine.tokenize([system, _EXCHANGE[0]], self.options)
-            except RequestRefused:
-                self._template_has_system = False
-        self._template_knows_tools = knows_tools
-
     @property
     def schemas(self) -> Schemas:
         """Of the job's tools."""
         return self._schemas
 
-    async def knows_tools(self, engine: EngineClient) -> bool:
+    async def chat_form(self, engine: EngineClient) -> ChatForm:
         async with self._learning:
-            if self._template_knows_tools is None:
-                await self._learn_template(engine)
-        return bool(self._template_knows_tools)
+            if self._chat_form is None:
+                rendered = {}
+                for name, probe in chat_form.PROBES.items():
+                    tools = {"tools": probe.tools} if probe.tools else {}
+                    how = {"add_generation_prompt": probe.asks, **tools}
+                    rendered[name] = await self._rendered(engine, probe.messages, **how)
+                self._chat_form = ChatForm.learned_from(rendered)
+        return self._chat_form
 
     async def call_form(self, engine: EngineClient) -> CallForm:
+        takes_tools = (await self.chat_form(engine)).takes_tools
         async with self._learning:
-            if self._form is None and self._template_knows_tools:
+            if self._call_form is None and takes_tools:
                 how = {"tools": PROBE_TOOLS, "add_generation_prompt": False}
                 rendered = {name: await self._rendered(engine, chat, **how) for name, chat in PROBES.items()}
-                self._form = learn_form(rendered)
-        return self._form or HermesForm()
+                self._call_form = learn_form(rendered)
+        return self._call_form or HermesForm()
 
     async def opens_reasoning(self, engine: EngineClient) -> bool:
-        """Whether the template itself begins the model's reasoning, at the end of a prompt."""
+        """Whether the template itself writes `<think>` at the end of a prompt."""
         if self._opens_reasoning is None:
             self._opens_reasoning = (await self._rendered(engine, _EXCHANGE[:1]) or "").rstrip().endswith("<think>")
         return self._opens_reasoning
+
+    async def control_tokens(self, release: Path) -> ControlTokens:
+        """Every release has the same tokenizer."""
+        self._control_tokens = self._control_tokens or await asyncio.to_thread(control_tokens, release)
+        return self._control_tokens
 
     async def markers(self, release: Path) -> re.Pattern[str]:
         """What a tool's result must not spell. Every release has the same tokenizer."""
@@ -83,24 +85,18 @@ class Prompter:
 
     async def calls_in(self, engine: EngineClient, tokens: list[int]) -> list[Call]:
         """Those of one turn. It is decoded afresh, since a completion's text lacks the special tokens."""
-        begins_inside = await self.opens_reasoning(engine)
-        form = await self.call_form(engine)
-        return form.parse(after_reasoning(await engine.detokenize(tokens), begins_inside=begins_inside))
+        chat = await self.chat_form(engine)
+        _, said = chat.reasoning.divide(await engine.detokenize(tokens), begins_inside=chat.opens_reasoning)
+        return (await self.call_form(engine)).parse(said)
 
     async def _offer_tools(
         self, engine: EngineClient, messages: Messages, schemas: Schemas
     ) -> tuple[Messages, dict[str, Any]]:
-        """The messages, and what else the request needs, so that the model learns of the tools."""
-        if not schemas:
+        """The messages in the template's form, and what else the request needs for the model to learn of the tools."""
+        if not schemas and is_plain(messages):
             return messages, {}
-        if await self.knows_tools(engine):
-            return messages, {"tools": schemas}
-        first, *rest = messages
-        if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{instructions(schemas)}"}, *rest], {}
-        if self._template_has_system:
-            return [{"role": "system", "content": instructions(schemas)}, *messages], {}
-        return [first | {"content": f"{instructions(schemas)}\n\n{first['content']}"}, *rest], {}
+        messages, tools = (await self.chat_form(engine)).shown(messages, schemas)
+        return messages, {"tools": tools} if tools else {}
 
     async def prompt(self, engine: EngineClient, messages: Messages, more_tools: Schemas | None = None) -> list[int]:
         """`more_tools` are offered beside the job's."""
@@ -127,7 +123,7 @@ class Prompter:
 
         `names` are those of the tools that were called.
         """
-        if not self._template_knows_tools:
+        if not (await self.chat_form(engine)).takes_tools:
             turn = [{"role": "user", "content": as_responses(outputs)}]
             return await self._tokens_after(engine, _EXCHANGE, turn, last_token)
         results = [{"role": "tool", "content": output} for output in outputs]

@@ -14,11 +14,11 @@ from yeto.sampler.generation import RolloutContext as RolloutContext
 from yeto.sampler.generation import Sampling as Sampling
 from yeto.sampler.image_prompt import ImagePrompt
 from yeto.tasks.built_in import PAY_FOR_THINKING
+from yeto.tasks.chat_form import as_responses
 from yeto.tasks.environments.replay import Session
 from yeto.tasks.retrying import KeepsFailing
 from yeto.tasks.rewards import has_reward, reward_for
 from yeto.tasks.tool_parsers.forms import Call
-from yeto.tasks.tools import as_responses
 from yeto.tasks.workers import CallFailed
 
 
@@ -119,12 +119,14 @@ class Rollout(Generation):
 
     async def _prepare_prompt(self) -> None:
         prompter = self.rollout_context.prompter
+        control = await self.ask_engine(lambda _, release: prompter.control_tokens(release.folder))
+        messages = control.as_text(self.row.messages)
         if self.row.images:
             images = [await asyncio.to_thread(self.rollout_context.read_image, digest) for digest in self.row.images]
-            chat = await self.ask_engine(lambda engine, _: prompter.chat(engine, self.row.messages))
+            chat = await self.ask_engine(lambda engine, _: prompter.chat(engine, messages))
             self._image_prompt = ImagePrompt(chat, images)
         else:
-            self._prompt = await self.ask_engine(lambda engine, _: prompter.prompt(engine, self.row.messages))
+            self._prompt = await self.ask_engine(lambda engine, _: prompter.prompt(engine, messages))
             self._require_short_prompt()
 
     async def _finish_and_score(self, unscored: Iterable[Awaitable[Answer]]) -> list[Answer]:

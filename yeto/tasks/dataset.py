@@ -1,8 +1,9 @@
 """Rows in verl's schema, or plain prompts with answers, brought to one form."""
 
+import functools
 import glob
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,34 @@ from yeto.config.job import DATASET_PREFIX, Prompts
 from yeto.config.schema import matching_paths
 from yeto.errors import BadInput, quoted, some
 from yeto.exchange.prompts import IMAGE_MARK, ImageSpool
-from yeto.tasks.files import PROMPT_COLUMNS, kind_of, read_records
+from yeto.tasks.cells import is_empty
+from yeto.tasks.files import MAX_ROW_CHARACTERS, kind_of, read_records
 from yeto.tasks.hub_datasets import dataset_files, repository_of
 from yeto.tasks.images import BadRow, read_images
-from yeto.tasks.messages import Message, parse_cell, read_messages
+from yeto.tasks.messages import Message, listed_messages, parse_cell, parsed
+from yeto.tasks.row_forms import (
+    ANSWER_COLUMNS,
+    CHAT_COLUMNS,
+    OWN_PROMPT_COLUMNS,
+    Cells,
+    NothingToLearn,
+    answer_messages,
+    prompt_columns,
+    read_prompt,
+    restore_integers,
+    to_learn,
+    tool_schemas,
+    with_answer,
+)
+from yeto.tasks.tables import wanted_columns
 
 READER_VERSION = 3
 """Raise it when the same files give other rows."""
 MAX_DEPTH = 32
 _TOTALS = re.compile(r"(?i)((grand )?totals?|\u5408\u8ba1|\u603b\u8ba1):?")
 RowFields = dict[str, Any]
-"""Those of a `Row`."""
+"""Those of a `Row`. One that gives SFT nothing to learn has the cause under UNUSABLE."""
+UNUSABLE = "unusable"
 
 
 def data_files(names: str | Sequence[str]) -> list[Path]:
@@ -64,13 +82,18 @@ class RowReader:
         self._spool = spool
         self._needs_truth = needs_truth
         self._names: dict[str, str] = {ours: theirs.lower() for ours, theirs in settings.columns.items()}
-        usual_prompts = ("messages", *PROMPT_COLUMNS) if conversations else PROMPT_COLUMNS
-        self._prompt_columns = (self._names["prompt"],) if "prompt" in self._names else usual_prompts
-        self._answer_column = self._names.get("answer", "answer")
-        usual = ("data_source", "images", "extra_info", "reward_model", "system")
-        self._known = {self._answer_column, *(self._names.get(name, name) for name in usual)}
+        self._prompt_columns = self._named("prompt", prompt_columns(for_sft=conversations))
+        self._answer_columns = self._named("answer", ANSWER_COLUMNS)
+        usual = ("answer", "data_source", "images", "extra_info", "reward_model", "system")
+        self._known = {self._names.get(name, name) for name in usual}
+        self._meaningful = {*self._prompt_columns, *self._answer_columns, *self._known}
+        self.unread_columns: dict[str, str] = {}
+        """Those of SFT's rows that reach no token, each with the place where it was first met."""
         self.warnings: dict[str, str] = {}
         """What the user should know, each with the place where it was first met."""
+
+    def _named(self, key: str, usual: tuple[str, ...]) -> tuple[str, ...]:
+        return (self._names[key],) if key in self._names else usual
 
     def read_named(self, names: str | Sequence[str], *, held_out: bool) -> Iterator[tuple[str, RowFields]]:
         """Of files, globs and datasets on the hub. A dataset's name is its rows' `data_source`."""
@@ -96,10 +119,10 @@ class RowReader:
         has_rows = False
         source = source or (Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem)
         is_table = kind_of(path) in (".csv", ".tsv", ".xlsx")
-        records = read_records(path, self._prompt_columns, self._answer_column, self._encoding, not self._plays)
+        records = read_records(path, self._prompt_columns, self._answer_columns, self._encoding, not self._plays)
         for place, record in records:
             row = self._placed_row(record, source, path, place)
-            asked = row["messages"][:-1] if self._conversations else row["messages"]
+            asked = row["messages"][:-1] if self._conversations and UNUSABLE not in row else row["messages"]
             if is_table and asked and _TOTALS.fullmatch(asked[-1]["content"]):
                 self.warnings.setdefault("a row of totals is no prompt, and is left out", place)
                 continue
@@ -111,104 +134,180 @@ class RowReader:
     def _row(self, record: Any, source: str, path: Path, place: str) -> RowFields:
         if not isinstance(record, dict):
             raise BadRow(f'a row must be an object such as {{"prompt": ..., "answer": ...}}, not {quoted(record)}.')
-        names = self._names
-        cells = _cells(record, (*self._prompt_columns, *self._known))
-        prompt_column = self._prompt_columns[0]
-        if prompt_column not in cells:
-            prompt_column = next(filter(cells.__contains__, self._prompt_columns), self._prompt_columns[-1])
-        source = str(cells.get(names.get("data_source", "data_source"), source))
-        plays = bool(self._plays and self._plays(source))
-        if prompt_column not in cells and not plays:
-            raise _missing(" or ".join(f"`{name}`" for name in self._prompt_columns), "prompt", record)
-        truth = self._truth(cells, record, source, place, plays)
-        messages = self._messages(cells[prompt_column], cells, place) if prompt_column in cells else []
+        cells = Cells(_cells(record, self._meaningful), _kind_of(path))
+        source = str(cells.values.get(self._names.get("data_source", "data_source"), source))
+        for name in ("videos", "audios"):
+            if cells.values.get(name) not in (None, "[]", []) and self._conversations:
+                raise BadRow(f"has `{name}`, and a model is given only text and images. Remove such rows.")
         if self._conversations:
-            messages = self._with_answer(messages, truth, record)
-            truth = None
-        row = {"messages": messages, "ground_truth": _storable(truth), "data_source": _storable(source)}
-
-        has_others = len(cells) > (prompt_column in cells) + (self._answer_column in cells)
-        others = self._other_columns(record, prompt_column, place) if has_others else {}
-        if plays:
-            others |= self._as_written(record, prompt_column, row)
-        if others or "extra_info" in cells:
-            row["extra_info"] = others | (_storable(_mapping(cells, "extra_info")) if "extra_info" in cells else {})
-        if self._conversations:
-            row["extra_info"] = {"tools": _storable(_tool_schemas(cells["tools"]))} if cells.get("tools") else {}
-        images = cells.get(names.get("images", "images"))
-        if images:
-            row["images"] = [self._spool.add(image) for image in read_images(images, path.parent)]
-            if messages:
-                _place_images(messages, len(row["images"]))
+            try:
+                row = self._conversation(record, cells, source, place)
+            except NothingToLearn as cause:
+                row = {"messages": cells.prompt, "ground_truth": None, "data_source": source, UNUSABLE: str(cause)}
+        else:
+            row = self._task(record, cells, source, place)
+        if _size(row) > MAX_ROW_CHARACTERS:
+            raise BadRow(f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten it.")
+        if UNUSABLE in row:
+            return row
+        images = cells.values.get(self._names.get("images", "images"))
+        if isinstance(images, str) and images.startswith("["):
+            images = parse_cell(images)
+        if images and cells.images:
+            raise BadRow("has images both in its messages and in the column `images`. Keep one of the two.")
+        if images or cells.images:
+            row["images"] = [self._spool.add(image) for image in read_images(images or cells.images, path.parent)]
+            if row["messages"]:
+                _place_images(row["messages"], len(row["images"]))
         return row
 
-    def _messages(self, prompt: Any, cells: dict[str, Any], place: str) -> list[Message]:
-        messages: list[Message] = _storable(read_messages(prompt, with_reasoning=self._conversations))
-        system = cells.get("system", self._system)
-        if system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": _storable(str(system))})
-        if messages[-1]["role"] == "assistant" and not self._conversations:
-            self.warnings.setdefault(
-                "a prompt ends with the assistant's turn, and the model will answer after it", place
+    def _prompt_column(self, record: dict[str, Any], cells: Cells) -> str:
+        is_alpaca = "instruction" in cells and "output" in cells and not cells.first((*CHAT_COLUMNS, "answer"))
+        if self._conversations and is_alpaca and "prompt" not in self._names:
+            return "instruction"  # a `prompt` beside it is the whole row, formatted for some other model
+        column = cells.first(self._prompt_columns)
+        if column:
+            return column
+        problem = _missing(wanted_columns(self._prompt_columns), "prompt", record)
+        is_only_empty = any(key.strip().lower() in self._prompt_columns for key in record)
+        raise NothingToLearn(problem) if self._conversations and is_only_empty else problem
+
+    def _answer_column(self, record: dict[str, Any], cells: Cells) -> str:
+        """An empty cell is a missing answer, and no reason to take another column for it."""
+        if self._answer_columns[0] in cells:
+            return self._answer_columns[0]
+        present = {key.strip().lower() for key, value in record.items() if value is not None}
+        return next(filter(present.__contains__, self._answer_columns), self._answer_columns[0])
+
+    def _conversation(self, record: dict[str, Any], cells: Cells, source: str, place: str) -> RowFields:
+        """A row of SFT's, with its answer as its last message."""
+        column = self._prompt_column(record, cells)
+        answer_column = self._answer_column(record, cells)
+        messages = read_prompt(cells, column, self._system, for_sft=True)
+        cells.prompt = messages
+        if "reward_model" in cells and "answer" not in self._names and messages[-1]["role"] != "assistant":
+            truth = _mapping(cells, "reward_model").get("ground_truth")
+            if not is_empty(truth):
+                answer_column = "reward_model"
+                cells.values[answer_column] = truth
+        # Beside a whole conversation, an `answer` is the truth for some reward.
+        sets_apart = column in OWN_PROMPT_COLUMNS or "answer" in self._names or messages[-1]["role"] != "assistant"
+        if sets_apart and answer_column in cells:
+            answer = answer_messages(cells, answer_column)
+            messages = with_answer(messages, answer, learns_prompt=not listed_messages(cells.values[column]))
+        elif sets_apart and any(key.strip().lower() == answer_column for key in record if record[key] is not None):
+            raise NothingToLearn(f"its `{answer_column}` is empty. Fill it in, or remove the row.")
+        elif not listed_messages(cells.values[column]):
+            messages = []  # the answers of a `history` are not the row's
+        messages = to_learn(messages, cells)
+        if not messages:
+            raise NothingToLearn(
+                _missing(f"turn of the assistant's to learn, and no `{answer_column}`", "answer", record)
             )
-        return messages
+        tools = tool_schemas(cells)
+        restore_integers(messages, tools)
+        self._note_unread(cells, messages, place)
+        extra_info = {"tools": tools} if tools else {}
+        return {"messages": messages, "ground_truth": None, "data_source": source, "extra_info": extra_info}
 
-    def _with_answer(self, messages: list[Message], answer: Any, record: dict[str, Any]) -> list[Message]:
-        """Up to the assistant's last turn, since nothing after it is learned."""
-        if answer is not None and messages[-1]["role"] != "assistant":
-            written = answer if isinstance(answer, list) else [{"role": "assistant", "content": str(answer)}]
-            messages = [*messages, *_storable(read_messages(written, with_reasoning=True))]
-        turns = [number for number, message in enumerate(messages) if number and message["role"] == "assistant"]
-        if not turns:
-            raise _missing(f"turn of the assistant's after a prompt, and no `{self._answer_column}`", "answer", record)
-        return messages[: turns[-1] + 1]
+    def _note_unread(self, cells: Cells, messages: list[Message], place: str) -> None:
+        read = {self._names.get(name, name) for name in ("data_source", "images")} | cells.used
+        for name, value in cells.values.items():
+            is_copy = name in read or any(value == message["content"] for message in messages)
+            if not is_copy and value not in ([], "[]") and name not in self.unread_columns:
+                self.unread_columns[name] = place
 
-    def _as_written(self, record: dict[str, Any], prompt_column: str, row: RowFields) -> dict[str, Any]:
+    def _task(self, record: dict[str, Any], cells: Cells, source: str, place: str) -> RowFields:
+        """A row of RL's: a prompt, a truth, and other columns for its reward."""
+        plays = bool(self._plays and self._plays(source))
+        if plays:  # an environment's columns mean what it says
+            column = cells.first(self._named("prompt", OWN_PROMPT_COLUMNS))
+            answer_column = self._answer_columns[0]
+        else:
+            column = self._prompt_column(record, cells)
+            answer_column = self._answer_column(record, cells)
+        messages = read_prompt(cells, column, self._system, for_sft=False) if column else []
+        truth = self._truth(cells, answer_column)
+        if messages and messages[-1]["role"] == "assistant":
+            if column in CHAT_COLUMNS and len(messages) > 1:
+                last_answer = messages.pop()["content"]
+                if truth is None and not is_empty(last_answer):
+                    truth = last_answer
+            else:
+                warning = "a prompt ends with the assistant's turn, and the model will answer after it"
+                self.warnings.setdefault(warning, place)
+        if truth is None:
+            self._require_no_truth_needed(record, source, place, plays)
+        for message in messages:
+            message.pop("weight", None)
+        row: RowFields = {"messages": messages, "ground_truth": truth, "data_source": source}
+
+        has_others = len(cells.values) > bool(column) + (self._answer_columns[0] in cells)
+        others = self._other_columns(record, column, place) if has_others else {}
+        if plays:
+            others |= self._as_written(record, column, row)
+        if others or "extra_info" in cells:
+            row["extra_info"] = others | (_mapping(cells, "extra_info") if "extra_info" in cells else {})
+        return row
+
+    def _as_written(self, record: dict[str, Any], prompt_column: str | None, row: RowFields) -> dict[str, Any]:
         """An environment gets every column. The row holds these under another name, or in another form."""
         held = {"prompt": row["messages"], "answer": row["ground_truth"]}
-        columns = (prompt_column, self._answer_column, "reward_model", "system")
+        columns = (prompt_column, self._answer_columns[0], "reward_model", "system")
         return {
-            key.strip(): _storable(value)
+            key.strip(): value
             for key, value in record.items()
             if key.strip().lower() in columns and value is not None and held.get(key.strip()) != value
         }
 
-    def _truth(self, cells: dict[str, Any], record: dict[str, Any], source: str, place: str, plays: bool) -> Any:
-        truth = cells.get(self._answer_column)
-        is_named = "answer" in self._names
-        if "reward_model" in cells and not is_named:
-            truth = _mapping(cells, "reward_model").get("ground_truth", truth)
-        if truth is not None:
-            return truth
-        if is_named or self._needs_truth(source):
-            wanted = f"`{self._answer_column}`" if is_named else "`answer` or `reward_model.ground_truth`"
-            raise _missing(wanted, "answer", record)
+    def _truth(self, cells: Cells, column: str) -> Any:
+        if "reward_model" in cells and "answer" not in self._names:
+            reward_model = _mapping(cells, "reward_model")
+            if "ground_truth" in reward_model:
+                truth = reward_model["ground_truth"]
+                return None if is_empty(truth) else truth
+        if column not in cells:
+            return None
+        truth = cells.take(column)
+        if column != self._answer_columns[0] and listed_messages(truth):  # TRL's completion
+            return answer_messages(cells, column)[-1]["content"]
+        return truth
+
+    def _require_no_truth_needed(self, record: dict[str, Any], source: str, place: str, plays: bool) -> None:
+        if "answer" in self._names:
+            raise _missing(f"`{self._answer_columns[0]}`", "answer", record)
+        if self._needs_truth(source):
+            raise _missing("`answer` or `reward_model.ground_truth`", "answer", record)
         if not plays and self._is_scored:
             self.warnings.setdefault("a row has no answer, so its reward gets the truth None", place)
-        return None
 
-    def _other_columns(self, record: dict[str, Any], prompt_column: str, place: str) -> dict[str, Any]:
+    def _other_columns(self, record: dict[str, Any], column: str | None, place: str) -> dict[str, Any]:
         """They reach the reward under their own names."""
         others = {}
         for key, value in record.items():
             name = key.strip()
-            if name.lower() == prompt_column or name.lower() in self._known or value is None:
+            if name.lower() == column or name.lower() in self._known or value is None:
                 continue
-            if name.lower() in self._prompt_columns and value:
-                advice = f"`{prompt_column}` is the prompt, and the model does not see `{name}`. See prompts.columns"
+            if name.lower() in OWN_PROMPT_COLUMNS and name.lower() in self._prompt_columns and value:
+                advice = f"`{column}` is the prompt, and the model does not see `{name}`. See prompts.columns"
                 self.warnings.setdefault(advice, place)
             try:
-                others[_storable(name)] = _storable(value)
+                _size([name, value])
             except BadRow:
                 self.warnings.setdefault(f"the column {quoted(name)} is not text or numbers, and is left out", place)
+            else:
+                others[name] = value
         return others
 
 
-def _cells(record: dict[str, Any], meaningful: Sequence[str]) -> dict[str, Any]:
+_kind_of = functools.lru_cache(8)(kind_of)
+
+
+def _cells(record: dict[str, Any], meaningful: Collection[str]) -> dict[str, Any]:
     """Those that are not empty, by their names in lower case."""
     cells: dict[str, Any] = {}
     for key, value in record.items():
-        if value is None or value == "":
+        if is_empty(value):
             continue
         name = key.strip().lower()
         if name in cells and name in meaningful and cells[name] != value:
@@ -233,31 +332,23 @@ def _place_images(messages: list[Message], count: int) -> None:
         raise BadRow(f"has {count} images, and {marks} `{IMAGE_MARK}` marks in its prompt. Give each image one.")
 
 
-def _tool_schemas(cell: Any) -> list[dict[str, Any]]:
-    schemas = parse_cell(cell) if isinstance(cell, str) else cell
-    if not isinstance(schemas, list) or not all(isinstance(schema, dict) for schema in schemas):
-        raise BadRow(f"`tools` must be a list of JSON schemas, not {quoted(cell)}.")
-    return schemas
-
-
-def _mapping(cells: dict[str, Any], name: str) -> dict[str, Any]:
-    value = cells[name]
-    if isinstance(value, str):  # a table's cell can only hold it as text
-        value = parse_cell(value)
+def _mapping(cells: Cells, name: str) -> dict[str, Any]:
+    value = parsed(cells.values[name])
     if not isinstance(value, dict):
-        raise BadRow(f"`{name}` must be an object, not {quoted(cells[name])}.")
+        raise BadRow(f"`{name}` must be an object, not {quoted(cells.values[name])}.")
     return value
 
 
-def _storable(value: Any, depth: int = 0) -> Any:
-    """Return `value`, or refuse it if JSON cannot hold it."""
-    is_broken_text = isinstance(value, str) and not value.isascii() and value.encode(errors="ignore").decode() != value
-    if is_broken_text or isinstance(value, bytes | set | complex):
-        raise BadRow(f"holds {quoted(value)}, which is not valid text. Fix or remove it.")
-    if isinstance(value, dict | list | tuple):
+def _size(value: Any, depth: int = 0) -> int:
+    """The characters of its texts, and one for any other value. It refuses what JSON cannot hold."""
+    if isinstance(value, str):
+        if value.isascii() or value.encode(errors="ignore").decode() == value:
+            return len(value)
+    elif isinstance(value, dict | list | tuple):
         if depth >= MAX_DEPTH:
             raise BadRow(f"is nested more than {MAX_DEPTH} levels deep. Flatten it.")
         children = [*value, *value.values()] if isinstance(value, dict) else value
-        for child in children:
-            _storable(child, depth + 1)
-    return value
+        return sum([_size(child, depth + 1) for child in children])
+    elif not isinstance(value, bytes | set | complex):
+        return 1
+    raise BadRow(f"holds {quoted(value)}, which is not valid text. Fix or remove it.")

@@ -1,6 +1,5 @@
 """From a job's data files to the rows that are stored, with a count of those that are left out."""
 
-import contextlib
 import functools
 import itertools
 from array import array
@@ -13,16 +12,20 @@ from yeto.errors import BadInput, quoted, some
 from yeto.exchange.entries import SourceShare
 from yeto.exchange.prompts import EncodedRows, ImageSpool, Row
 from yeto.tasks.built_in import BUILT_IN, truth_problem
-from yeto.tasks.dataset import READER_VERSION, RowFields, RowReader
+from yeto.tasks.dataset import READER_VERSION, UNUSABLE, RowFields, RowReader
 from yeto.tasks.environments.libraries import library_rows
 from yeto.tasks.hold_out import drawn, prompt_hash
-from yeto.tasks.lengths import TemplateRefuses, TokenCounter
-from yeto.tasks.messages import Message
+from yeto.tasks.lengths import TokenCounter
+from yeto.tasks.lessons import Unreadable
 from yeto.tasks.rewards import has_reward, reward_for, selection
 
 COPIES = "copies of held-out prompts"
+HELD_OUT = "held out, and "
+"""How each reason begins for which a held-out row is left out."""
 _MOST_TRIALS = 32
 _ROWS_NAMED = 10
+_MOST_UNUSABLE = 0.1
+"""Published data has a few empty answers. A larger share means that the rows are not read as they were meant."""
 
 
 @dataclass
@@ -79,7 +82,7 @@ def prepare_data(job: Job, token_counter: TokenCounter | None, held_out: Encoded
     elif job.validation.data:
         data.held_out = EncodedRows()
         held = set()
-        for row in _usable(job, job.validation.data, token_counter, data, "held out, and "):
+        for row in _usable(job, job.validation.data, token_counter, data, HELD_OUT):
             data.held_out.add(row)
             held.add(prompt_hash(job, row))
         if not held.isdisjoint(hashes):
@@ -145,7 +148,7 @@ def _built_in_for(job: Job, source: str) -> str | None:
     return name if name in BUILT_IN else None
 
 
-def _note_source(job: Job, data: Data, place: str, row: RowFields) -> None:
+def note_source(job: Job, data: Data, place: str, row: RowFields) -> None:
     source = row["data_source"]
     environment = job.environment_for(source)
     if job.is_scored and not environment and not has_reward(job, source):
@@ -172,31 +175,35 @@ def _library_rows(job: Job, reader: RowReader, given_sources: set[str]) -> Itera
             yield from reader.read_made(library_rows(job, source), source, environment)
 
 
-def _check_calls(token_counter: TokenCounter, messages: list[Message], place: str) -> bool:
-    """Whether the messages call a tool. A template that leaves the calls out would teach empty turns."""
-    without_calls = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
-    if without_calls == messages:
-        return False
-    rendered = token_counter.render(messages)
-    with contextlib.suppress(TemplateRefuses):  # some want a call before each result
-        if rendered and rendered == token_counter.render(without_calls):
-            raise BadInput(
-                f"{place}: has `tool_calls`, and the model's chat template leaves them out. Write the calls in the "
-                "messages' `content`, or use a model whose template knows tools."
-            )
-    return True
+def _is_too_long(job: Job, token_counter: TokenCounter, row: RowFields) -> bool:
+    """By the very text that the samplers or the trainer will make. Raises Unreadable if that lacks a message."""
+    messages = row["messages"]
+    if not job.is_sft:
+        token_counter.require_all_written(messages)
+        return token_counter.is_too_long(messages)
+    tools = row["extra_info"].get("tools")
+    form = token_counter.form
+    if not tools and not (form.takes_tools and form.writes_calls) and any("tool_calls" in each for each in messages):
+        raise Unreadable(
+            "has `tool_calls`, and the model's chat template leaves them out. Add the column `tools`, with which the "
+            "model is told how to write them, or use a model whose template knows tools"
+        )
+    if token_counter.is_too_long_to_learn(messages, tools, has_images="images" in row):
+        return True
+    token_counter.require_all_written(messages[:-1])
+    return False
 
 
-def _check_reasoning(
-    token_counter: TokenCounter, messages: list[Message], place: str, warnings: dict[str, str]
-) -> bool:
-    """Whether the last turn has reasoning. Some templates drop even that."""
-    last = messages[-1]
-    in_content = last["content"].rpartition("</think>")[0].replace("<think>", "")
-    reasoning = (last.get("reasoning_content") or last.get("thinking") or in_content).strip()
-    if reasoning and reasoning not in (token_counter.render(messages) or reasoning):
-        warnings["the model's chat template leaves out the assistant's reasoning, so it will not be learned"] = place
-    return bool(reasoning)
+def _listed(problems: list[str]) -> list[str]:
+    more = [f"So it is in {len(problems) - _ROWS_NAMED:,} more rows."] if problems[_ROWS_NAMED:] else []
+    return [*problems[:_ROWS_NAMED], *more]
+
+
+def _too_long_reason(job: Job, token_counter: TokenCounter | None) -> str:
+    if token_counter and token_counter.limit < job.longest_row:
+        return f"longer than the model's context, {token_counter.limit}"
+    limit = "rollout.max_prompt_tokens plus max_new_tokens" if job.is_sft else "rollout.max_prompt_tokens"
+    return f"longer than {limit}, {job.longest_row}"
 
 
 def _usable(
@@ -212,18 +219,19 @@ def _usable(
         is_scored=job.is_scored,
     )
     sources: set[str] = set()
+    rows_read = 0
     any_usable = False
     bad_truths: list[str] = []
-    limit = "rollout.max_prompt_tokens plus max_new_tokens" if job.is_sft else "rollout.max_prompt_tokens"
-    too_long = f"{label}longer than {limit}, {job.longest_row}"
-    has_seen_calls = False
-    has_seen_reasoning = False
+    unusable: list[str] = []
+    too_long = _too_long_reason(job, token_counter)
     is_held_out = bool(label)
     made_rows = () if is_held_out else _library_rows(job, reader, sources)
     for place, row in itertools.chain(reader.read_named(names, held_out=is_held_out), made_rows):
+        rows_read += 1
         source = row["data_source"]
-        if source not in sources:
-            _note_source(job, data, place, row)
+        cause = row.pop(UNUSABLE, None)
+        if source not in sources and not cause:
+            note_source(job, data, place, row)
             sources.add(source)
         reward = built_in_for(source)
         problem = truth_problem(reward, row["ground_truth"]) if reward else None
@@ -232,26 +240,31 @@ def _usable(
         if "images" in row:
             data.first_with_images = data.first_with_images or place
         try:
-            if token_counter and row["messages"] and token_counter.is_too_long(row["messages"]):
-                data.leave_out(row, too_long, is_held_out=is_held_out)
+            if not cause and token_counter and row["messages"] and _is_too_long(job, token_counter, row):
+                data.leave_out(row, label + too_long, is_held_out=is_held_out)
                 continue
-            if job.is_sft and token_counter and not has_seen_calls:
-                has_seen_calls = _check_calls(token_counter, row["messages"], place)
-            if job.is_sft and token_counter and not has_seen_reasoning:
-                has_seen_reasoning = _check_reasoning(token_counter, row["messages"], place, reader.warnings)
-        except TemplateRefuses as refusal:
-            raise BadInput(f"{place}: the model's chat template refuses these messages: {refusal}") from None
-        special = token_counter and token_counter.special_token_in(row["messages"])
+        except Unreadable as refusal:
+            cause = f"{str(refusal).removesuffix('.')}."
+        if cause:
+            unusable.append(f"{place}: {cause}")
+            data.leave_out(row, label + UNUSABLE, is_held_out=is_held_out)
+            continue
+        special = token_counter and token_counter.control_token_in(row["messages"])
         if special:
-            reader.warnings.setdefault(
-                f"a prompt spells the special token {special}, which the model will take for a real one", place
-            )
+            warning = f"a prompt spells the special token {special}, which gets a space inside it and stays text"
+            reader.warnings.setdefault(warning, place)
         any_usable = True
         yield row
-    data.warnings += [f"{place}: {warning}." for warning, place in reader.warnings.items()]
+
     if bad_truths:
-        more = [f"So it is in {len(bad_truths) - _ROWS_NAMED:,} more rows."] if bad_truths[_ROWS_NAMED:] else []
         fix = "Write each as a plain number, such as 3.5 or -7, or use a reward of your own."
-        raise BadInput("\n".join([*bad_truths[:_ROWS_NAMED], *more, fix]))
+        raise BadInput("\n".join([*_listed(bad_truths), fix]))
+    if len(unusable) > _MOST_UNUSABLE * rows_read:
+        raise BadInput("\n".join(_listed(unusable)))
     if not any_usable:
-        raise BadInput(f"{_named(job, names)}: every prompt is {too_long.removeprefix(label)}. Raise that.")
+        raise BadInput(f"{_named(job, names)}: every prompt is {too_long}. Raise that.")
+    data.warnings += [f"{place}: {warning}." for warning, place in reader.warnings.items()]
+    data.warnings += _listed([f"{problem} The row is left out." for problem in unusable])
+    if reader.unread_columns:
+        place = next(iter(reader.unread_columns.values()))
+        data.warnings.append(f"{place}: SFT does not read the columns {some(reader.unread_columns, 12)}.")

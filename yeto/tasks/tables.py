@@ -2,23 +2,33 @@
 
 import csv
 import itertools
+import re
 import warnings
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from yeto.errors import BadInput
+from yeto.tasks.cells import FormattedNumber
 
 Records = Iterator[tuple[str, Any]]
+MAX_WORKBOOK_MIB = 512
+_DISGUISE = re.compile(r"%|[?#]/[?#\d]|^00+$")
+"""The formats of a percentage, of a fraction and of leading zeros."""
 _TITLE_LINES = 20
 _DELIMITERS = ",;\t|"
+
+
+def wanted_columns(names: Sequence[str]) -> str:
+    return " or ".join(f"`{name}`" for name in names)
 
 
 class Header(NamedTuple):
     """What a header names, in lower case."""
 
     prompt_columns: Sequence[str]
-    answer_column: str
+    answer_columns: Sequence[str]
     needs_prompt: bool = True
     """False where an environment may give the first messages."""
 
@@ -31,7 +41,7 @@ class Header(NamedTuple):
         A spreadsheet pads a title with empty cells, so a line with several names is too.
         """
         names = {cell.strip().lower() for cell in cells}
-        names_answer = not names.isdisjoint((self.answer_column, "reward_model"))
+        names_answer = not names.isdisjoint((*self.answer_columns, "reward_model"))
         return (
             not names.isdisjoint(self.prompt_columns),
             names_answer,
@@ -42,7 +52,7 @@ class Header(NamedTuple):
 
     def refusal(self, place: str, first_line: str) -> BadInput:
         return BadInput(
-            f"{place}: has no header with `{'` or `'.join(self.prompt_columns)}`, and an answer. "
+            f"{place}: has no header with {wanted_columns(self.prompt_columns)}, and an answer. "
             f"It begins with {first_line[:80]!r}. Name your columns in prompts.columns."
         )
 
@@ -110,30 +120,45 @@ def read_workbook(path: Path, header: Header) -> Records:
     try:
         with warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")  # of styles and extensions that it passes over
+            _require_small_parts(path, file)
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
             for sheet in workbook.worksheets:
                 sheet.reset_dimensions()  # some programs state them wrongly
-                rows = sheet.iter_rows(values_only=True)
+                rows = ([_value_of(cell) for cell in row] for row in sheet.iter_rows())
                 top = list(itertools.islice(rows, _TITLE_LINES))
                 texts = [["" if cell is None else str(cell) for cell in row] for row in top]
                 if any(map(header.fits, texts)):
                     above, cells = max(enumerate(texts, 1), key=lambda numbered: header.likeness(numbered[1]))
                     place = f"{path}: {sheet.title}, row"
                     names = _column_names(cells, f"{place} {above}")
-                    yield from _sheet_rows(place, itertools.chain(top[above:], rows), names, above)
+                    yield from _sheet_rows(place, itertools.chain(top[above:], rows), names, above, header)
                     return
     except BadInput:
         raise
     except Exception as error:  # a damaged workbook may raise anything
         raise BadInput(f"{path}: is not a valid Excel workbook: {error}. Save it again as .xlsx.") from None
     raise BadInput(
-        f"{path}: no sheet has a header with `{'` or `'.join(header.prompt_columns)}`. "
+        f"{path}: no sheet has a header with {wanted_columns(header.prompt_columns)}. "
         "Name your columns in prompts.columns."
     )
 
 
-def _sheet_rows(place: str, rows: Iterator[Sequence[Any]], names: list[str], above: int) -> Records:
+def _require_small_parts(path: Path, file: IO[bytes]) -> None:
+    """A workbook's texts are read all at once, and a small file may unpack to any size."""
+    if any(part.file_size > MAX_WORKBOOK_MIB << 20 for part in zipfile.ZipFile(file).infolist()):
+        raise BadInput(f"{path}: unpacks to more than the limit of {MAX_WORKBOOK_MIB} MiB. Save it as CSV.")
+
+
+def _value_of(cell: Any) -> Any:
+    is_number = isinstance(cell.value, int | float) and not isinstance(cell.value, bool)
+    return FormattedNumber(cell.value) if is_number and _DISGUISE.search(cell.number_format) else cell.value
+
+
+def _sheet_rows(place: str, rows: Iterator[Sequence[Any]], names: list[str], above: int, header: Header) -> Records:
     for number, row in enumerate(rows, above + 1):
         cells = [_trimmed(cell) if isinstance(cell, str) else cell for cell in row]
         if any(cell not in (None, "") for cell in cells):
-            yield f"{place} {number}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            values = dict(itertools.zip_longest(names, cells[: len(names)]))
+            # An empty answer must not look like a column that the file lacks.
+            blanks = {name: "" for name in names if name.lower() in header.answer_columns and values[name] is None}
+            yield f"{place} {number}", {name: cell for name, cell in values.items() if name} | blanks

@@ -1,7 +1,6 @@
 """Runs tool calls. Whatever goes wrong with one becomes text for the model."""
 
 import asyncio
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -13,31 +12,7 @@ from yeto.tasks.tool_parsers.forms import MALFORMED, Call, JsonForm
 from yeto.tasks.tool_parsers.values import typed_arguments
 from yeto.tasks.workers import CallFailed, WorkerPool
 
-_OPEN = "<tool_call>"
-_CLOSE = "</tool_call>"
 NOT_A_CALL = 'Error: a call must be JSON with a "name" and an object of "arguments", or be in the form shown.'
-
-
-def find_calls(text: str) -> list[str]:
-    """What stands in each pair of tags. The last may lack its closing one."""
-    return [piece.partition(_CLOSE)[0].strip() for piece in text.split(_OPEN)[1:]]
-
-
-def after_reasoning(text: str, *, begins_inside: bool) -> str:
-    """What the model says once it has finished thinking. `begins_inside` is whether its prompt opened the block."""
-    _, closing, said = text.rpartition("</think>")
-    return "" if begins_inside and not closing else said.partition("<think>")[0]
-
-
-def instructions(schemas: list[dict[str, Any]]) -> str:
-    """For a model whose chat template knows no tools."""
-    listed = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
-    example = '{"name": NAME, "arguments": {...}}'
-    return f"You may call these tools:\n<tools>\n{listed}\n</tools>\nTo call one, write {_OPEN}{example}{_CLOSE}"
-
-
-def as_responses(outputs: list[str]) -> str:
-    return "\n".join(f"<tool_response>\n{output}\n</tool_response>" for output in outputs)
 
 
 def shortened(text: str, limit: int, markers: re.Pattern[str] = USUAL_MARKERS) -> str:

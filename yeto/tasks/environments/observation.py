@@ -70,9 +70,9 @@ def _message(written: Any, folder: Path) -> Message:
     is_empty_reply = content is None and written["role"] == "assistant"
     [message] = read_messages([written | {"content": "" if is_empty_reply else content}])
     message["content"] = message["content"].encode(errors="replace").decode()
-    reasoning = written.get("reasoning") or written.get("reasoning_content")
+    reasoning = message.pop("reasoning_content", None)
     if reasoning:
-        message["reasoning"] = str(reasoning)
+        message["reasoning"] = reasoning
     if images:
         marks = message["content"].count(IMAGE_MARK)
         if marks not in (0, len(images)):

@@ -92,6 +92,24 @@ class NamedJsonForm:
 
 
 @dataclass(frozen=True)
+class BareKeysForm:
+    """Gemma 4's `name{key:value}`: JSON whose keys have no quotes, and whose texts stand between two of a token."""
+
+    opening: str
+    quote: str
+
+    def _as_json(self, text: str) -> str:
+        pieces = text.split(self.quote)
+        pieces[::2] = [re.sub(r"([{,])\s*([^{}\[\],:]+?)\s*:", r'\1"\2":', piece) for piece in pieces[::2]]
+        pieces[1::2] = map(json.dumps, pieces[1::2])
+        return "".join(pieces)
+
+    def parse(self, text: str) -> list[Call]:
+        named = NamedJsonForm("")
+        return [call for piece in _after_each(self.opening, text) for call in named.parse(self._as_json(piece))]
+
+
+@dataclass(frozen=True)
 class TaggedForm:
     """The name, and each key and its bare value between markers."""
 

@@ -7,7 +7,15 @@ from typing import Any
 
 from yeto.errors import BadInput, quoted
 from yeto.tasks.messages import Message, assistant_calling
-from yeto.tasks.tool_parsers.forms import CallForm, HermesForm, JsonForm, NamedJsonForm, PythonForm, TaggedForm
+from yeto.tasks.tool_parsers.forms import (
+    BareKeysForm,
+    CallForm,
+    HermesForm,
+    JsonForm,
+    NamedJsonForm,
+    PythonForm,
+    TaggedForm,
+)
 from yeto.tasks.tool_parsers.values import typed_arguments
 
 _NAME, _OTHER_NAME = "yeto_first", "yeto_other"
@@ -51,7 +59,7 @@ def _shared_parts(first: list[str], second: list[str]) -> list[str]:
     return [part for part, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
 
-def _common_start(first: str, second: str) -> str:
+def common_start(first: str, second: str) -> str:
     """In whole tags and words."""
     return "".join(_shared_parts(_MARKER.findall(first), _MARKER.findall(second)))
 
@@ -63,7 +71,7 @@ def _common_end(first: str, second: str) -> str:
 def _own_part(turn: str, plain: str) -> str:
     """Without what surrounds any turn of the assistant's, and without its reasoning."""
     before, _, after = plain.rpartition("Z")
-    own = turn.removeprefix(_common_start(turn, before))
+    own = turn.removeprefix(common_start(turn, before))
     return own.removesuffix(_common_end(own, after)).rpartition("</think>")[2]
 
 
@@ -85,12 +93,15 @@ def _candidates(turns: Mapping[str, str]) -> Iterator[CallForm]:
     if after.startswith("("):
         yield PythonForm(before.rstrip("["), after.rpartition(")")[2].lstrip("]"))
     yield from map(NamedJsonForm, openings)
+    bare_key = re.match(r"\{Akey:(.+?)Bvalue", after)
+    if bare_key:
+        yield from (BareKeysForm(opening, bare_key[1]) for opening in openings)
 
     # Some templates write the name twice, and the second one begins the call.
     tagged = _pieces(turns["texts"], _TEXTS)[-6:]
     numbers = _pieces(turns.get("numbers", ""), _NUMBERS)[-6:]
     if len(tagged) == len(numbers) == 6:
-        closing = _common_start(tagged[5], between) or tagged[5]
+        closing = common_start(tagged[5], between) or tagged[5]
         other = (numbers[3], numbers[5].removesuffix(tagged[5].removeprefix(closing)))
         for opening in (*openings, tagged[0]):
             yield TaggedForm(opening, tagged[1], tagged[2], tagged[3], closing, numbers[2], other)
