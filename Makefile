@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := -n 2 --dist loadfile --no-loadscope-reorder --durations 15 --tb short
 export PYTHON
 
-.PHONY: demo test test-all test-lowest lint servers vllm-ascend aarch64 megatron mindspeed check-vllm test-card
+.PHONY: demo test test-all test-lowest lint servers vllm-ascend aarch64 megatron mindspeed triton card-report check-vllm test-card
 
 demo: .venv/.train
 	$(BIN)/yeto rl launch --node-inventory inventories/local.yaml
@@ -12,7 +12,7 @@ demo: .venv/.train
 test: .venv/.train,dev servers vllm-ascend
 	$(BIN)/python -m pytest $(PYTEST) -m "not long" $(TESTS)
 
-test-all: .venv/.train,dev servers vllm-ascend aarch64 megatron mindspeed
+test-all: .venv/.train,dev servers vllm-ascend aarch64 megatron mindspeed triton
 	$(BIN)/python -m pytest $(PYTEST) $(TESTS)
 
 # On a node with a card, in its own Python: make test-card FAMILY=npu
@@ -40,6 +40,9 @@ megatron: .venv/.train,dev
 
 mindspeed: .venv/.train,dev
 	bash tools/fetch_mindspeed.sh
+
+triton: .venv/.train,dev
+	bash tools/fetch_triton.sh
 
 aarch64:
 	bash tools/fetch_aarch64.sh

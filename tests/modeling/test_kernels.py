@@ -41,6 +41,22 @@ def test_torch_2_11s_attention_is_taken_too(monkeypatch):
     assert chosen("nvidia").report["attention"] == "torch varlen_attn"
 
 
+@pytest.mark.parametrize(
+    ("times", "verdict"),
+    [
+        ([3, 1, 2], "FlashAttention 3"),
+        ([1, 2, 3], "FlashAttention 4"),
+        ([3, 2, 1], "torch varlen_attn"),
+    ],
+)
+def test_the_quickest_right_attention_is_taken(monkeypatch, times, verdict):
+    vendor_calls.install(monkeypatch, "hopper")
+    monkeypatch.setattr(Device, "seconds", lambda _, work: work() or times.pop(0))
+    report = choose_kernels(CARD, "cuda", AttentionSizes(key_size=24, value_size=16, window=16), False, "auto").report
+    assert report["attention"].startswith(f"{verdict} (not flash_attn: ModuleNotFoundError")
+    assert report["attention"].count("times as long") == 2
+
+
 def ignoring_the_window(*arguments, **options):
     return vendor_calls.npu_fusion_attention(*arguments, **options | {"sparse_mode": 3})
 

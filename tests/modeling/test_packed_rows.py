@@ -83,7 +83,9 @@ def test_linear_attention(trees, decay_size):
 def sparse(row, selection, queries, latents, index_queries, index_keys):
     head_weights = torch.ones(index_queries.shape[:2])
     states = IndexerStates(index_queries.abs(), head_weights, index_keys.abs(), lambda pools: pools.mean(1))
-    return attend_to_pools(queries, latents, select_pools(states, selection, row), selection, 0.5, row)
+    return attend_to_pools(
+        queries, latents, select_pools(states, selection, row), selection, 0.5, latents.shape[1], row
+    )
 
 
 @few
@@ -117,6 +119,7 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("kind", ["full", "sliding", "sparse"])
 def test_nothing_grows_with_the_square_of_a_long_row(monkeypatch, kind):
     monkeypatch.setattr(sparse_attention, "BLOCK_ELEMENTS", 1 << 20)
+    monkeypatch.setattr("yeto.modeling.kernels.sparse.BLOCK_ELEMENTS", 1 << 20)
     row = PackedRow([(500, [7500, 300])], HOST)
     states = [state.requires_grad_() for state in drawn(row, (1, 8), (8,), (1, 8), (8,))]
     with LargestTensor() as largest:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.support.models import reference_grid
 from yeto.modeling import grid as torch_grid
 from yeto.modeling.arrays import to_numpy, to_torch
+from yeto.modeling.rounding import round_activations
 from yeto.quant.api import quantize_rows
 from yeto.quant.grid import FP8
 from yeto.quant.tensor_file import BF16
@@ -72,7 +73,7 @@ def test_fp8_equals_compressed_tensors(values):
 def test_fp8_activations_are_rounded_as_torch_rounds_them():
     values = torch.randn(50, 300, generator=torch.Generator().manual_seed(0)) ** 5
     scales = values.abs().amax(1, keepdim=True) / 448
-    assert torch_grid.round_activations(values, FP8).equal((values / scales).to(torch.float8_e4m3fn).float() * scales)
+    assert round_activations(values, FP8).equal((values / scales).to(torch.float8_e4m3fn).float() * scales)
 
 
 @given(

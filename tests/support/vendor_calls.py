@@ -65,6 +65,14 @@ def flash_attn_varlen_func(
     return _attend(q, k, v, *ends, softmax_scale, window_size[0])
 
 
+def _flash_attention_4(q, k, v, qv=None, *, window_size=(None, None), **options):
+    left, _ = window_size
+    return flash_attn_varlen_func(q, k, v, window_size=(-1 if left is None else left, 0), **options), None
+
+
+_flash_attention_4.__name__ = "flash_attn_varlen_func"
+
+
 def npu_fusion_attention(
     query,
     key,
@@ -100,6 +108,32 @@ def npu_grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=N
         return [torch.cat([rows @ matrix for rows, matrix in zip(left.split(counts), right, strict=True)])]
     assert (group_type, split_item) == (2, 3) and left.T.is_contiguous() and right.is_contiguous()
     return [torch.stack([a @ b for a, b in zip(left.split(counts, dim=1), right.split(counts), strict=True)])]
+
+
+def npu_rms_norm(self, gamma, epsilon=1e-6):
+    CALLS.add("npu_rms_norm")
+    assert self.dtype == gamma.dtype and self.shape[-gamma.dim() :] == gamma.shape
+    inverse = (self.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (self * inverse * gamma).to(self.dtype), inverse
+
+
+def npu_swiglu(self, dim=-1):
+    CALLS.add("npu_swiglu")
+    gates, values = self.chunk(2, dim)
+    return silu(gates) * values
+
+
+def npu_rotary_mul(self, r1, r2):
+    CALLS.add("npu_rotary_mul")
+    assert self.dim() == r1.dim() == r2.dim() == 4 and self.shape[3] == r1.shape[3]
+    first, second = self.chunk(2, -1)
+    return self * r1 + torch.cat([-second, first], -1) * r2
+
+
+def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):
+    CALLS.add("npu_moe_token_unpermute")
+    assert sorted_indices.dtype == torch.int32 and sorted_indices.shape == (probs.numel(),) == permuted_tokens.shape[:1]
+    return (permuted_tokens[sorted_indices.long()].view(*probs.shape, -1) * probs[..., None]).sum(1)
 
 
 def causal_conv1d(x, weight=None, bias=None, activation=None, cu_seqlens=None):
@@ -153,8 +187,14 @@ _FLA = {
     "fla.ops.kda": [chunk_kda],
     "fla.ops.gated_delta_rule": [chunk_gated_delta_rule],
 }
+_ASCEND_STRETCHES = [npu_rms_norm, npu_swiglu, npu_rotary_mul, npu_moe_token_unpermute]
 LIBRARIES = {
     "nvidia": {"torch.nn.attention.varlen": [varlen_attn], **_FLA},
+    "hopper": {
+        "torch.nn.attention.varlen": [varlen_attn],
+        "flash_attn_interface": [flash_attn_varlen_func],
+        "flash_attn.cute": [_flash_attention_4],
+    },
     "ppu": {
         "torch.nn.attention.varlen": [],
         "flash_attn": [flash_attn_varlen_func],
@@ -162,7 +202,7 @@ LIBRARIES = {
         "fla.ops.kda": [chunk_kda],
         "fla.ops.gated_delta_rule": [chunk_gated_delta_rule],
     },
-    "ascend": {"torch_npu": [npu_fusion_attention, npu_grouped_matmul], **_FLA},
+    "ascend": {"torch_npu": [npu_fusion_attention, npu_grouped_matmul, *_ASCEND_STRETCHES], **_FLA},
 }
 DEVICE_TYPES = {"nvidia": "cuda", "ppu": "cuda", "ascend": "npu"}
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import typing_extensions
 from safetensors.torch import save_file
 
-from tests.support import megatron_vendors, vendor_calls
+from tests.support import fusing, megatron_vendors, vendor_calls
 from yeto.algorithms.own_loss import OwnLoss
 from yeto.config.job import Job
 from yeto.exchange.releases import blocks
@@ -22,7 +22,7 @@ from yeto.exchange.samples import Group
 from yeto.families.attention import attention_sizes
 from yeto.modeling import attention, sparse_attention
 from yeto.modeling.devices import join_island
-from yeto.modeling.kernels import delta_rule
+from yeto.modeling.kernels import delta_rule, sparse
 from yeto.modeling.kernels.choosing import choose_kernels
 from yeto.processes import run_worker
 from yeto.quant.convert import release_layouts
@@ -48,7 +48,7 @@ torch.backends.cudnn.allow_tf32 = False
 scores.LOGIT_CHUNK = 5
 step_plan.MEASURED_TOKENS = 0
 attention._MASK_TOKENS = 100
-sparse_attention.BLOCK_ELEMENTS = 30_000
+sparse_attention.BLOCK_ELEMENTS = sparse.BLOCK_ELEMENTS = 30_000
 delta_rule.SEGMENT_ELEMENTS = 200_000
 blocks.MAX_BLOCK_BYTES = 500
 
@@ -95,10 +95,15 @@ def releases(policy, source):
 
 def case_device(case, source, patch):
     device = dataclasses.replace(island_device, compute_dtype=torch.bfloat16 if case["bf16"] else torch.float32)
+    fused = case["job"]["trainer"].get("fused", False)
+    if device.is_host:  # `test_fused.py` compiles
+        fusing.skip_the_compiler(patch)
     if not case["vendor"]:
         return device
     vendor_calls.install(patch, case["vendor"])
-    kernels = choose_kernels(device, vendor_calls.DEVICE_TYPES[case["vendor"]], attention_sizes(source.config), True)
+    kernels = choose_kernels(
+        device, vendor_calls.DEVICE_TYPES[case["vendor"]], attention_sizes(source.config), True, fused
+    )
     assert not [call for call in kernels.report.values() if call.startswith("plain")], kernels.report
     vendor_calls.CALLS.clear()
     return dataclasses.replace(device, kernels=kernels)
@@ -137,6 +142,7 @@ def take(case, patch):
     metrics, norms = step_runner.run([Group.model_validate(group) for group in case["groups"]], job.optimizer.lr)
     policy.before_update = lambda: None
     assert len(read_images) <= len(case["images"])
+    assert job.trainer.fused is not True or not fusing.not_taken(policy.kernels.report), policy.kernels.report
     assert not case["vendor"] or vendor_calls.CALLS
     found |= {name: torch.tensor(value) for name, value in metrics.items() if value is not None}
     return policy, found | {"norm": torch.tensor(norms[-1])}

@@ -60,6 +60,8 @@ SMALL = {"micro_batch_tokens": 20}
 AGAIN = {"activation_checkpointing": True}
 EXPERTS = {"expert_parallel": 2}
 ULYSSES = {"sequence_parallel": 2}
+FUSED = {"fused": True}
+ENTROPY_AND_KL = {"entropy_bonus": 0.3, "kl_weight": 0.5}
 REPLAY = {"replay_routing": True}
 REJECTION = {"rejection": {"token_k1": [0.4, 1.6]}}
 LORA = {"lora": {"rank": 3, "alpha": 6}}
@@ -76,7 +78,7 @@ CASES = {
     "fused-experts": Case("granitemoe"),
     "latent-attention": Case("deepseek_v3"),
     "last-layer": Case("llama", {"train_layers": 1}),
-    "entropy-and-kl": Case("llama", SMALL, {"entropy_bonus": 0.3, "kl_weight": 0.5}),
+    "entropy-and-kl": Case("llama", SMALL, ENTROPY_AND_KL),
     "rejection": Case("llama", SMALL, {**REJECTION, "normalize_importance": True}),
     "sequence-weights": Case("llama", SMALL, {"importance": "sequence", "normalize_importance": True}),
     "two-updates": Case("llama", {"mini_batches": 2, **SMALL}, {"name": "dapo", "filter_groups": False}),
@@ -120,12 +122,39 @@ CASES = {
     "routes": Case("qwen2_moe", {**REPLAY, **SMALL}, {"kl_weight": 0.5}, ranks=(1,), routes=True),
     "routes-beside-groups-of-experts": Case("deepseek_v3", {**REPLAY, **AGAIN}, ranks=(2,), routes=True),
     "routes-under-every-layout": Case("glm5_next", {**REPLAY, **EXPERTS, **ULYSSES, **AGAIN}, ranks=(4,), routes=True),
+    # The fused step.
+    "fused-on-the-grid": Case("llama", {**FUSED, "match_grid": True, "recomputed_layers": 1, **SMALL}, ranks=(2,)),
+    "fused-and-offloaded": Case(
+        "deep-qwen3_moe", {**FUSED, **SMALL, "offload": "optimizer", "recomputed_layers": 2}, ENTROPY_AND_KL
+    ),
+    "fused-lora": Case("qwen2_moe", {**FUSED, **EXPERTS, "match_grid": True}, ranks=(2,), more=LORA),
+    "fused-glm": Case(
+        "glm5_next",
+        {**FUSED, **REPLAY, **EXPERTS, **ULYSSES, "recomputed_layers": 1, "offload": "optimizer"},
+        ranks=(2,),
+        long=True,
+        routes=True,
+    ),
+    **{
+        f"fused-{family}": Case(family, {**FUSED, **layout}, ranks=(4,), is_drill=True, long=True, **options)
+        for family, layout, options in (
+            ("qwen3_vl_moe", {**EXPERTS, **ULYSSES, "freeze_vision": False}, {"images": True}),
+            ("qwen3_5_moe_text", {**ULYSSES, "offload": "full"}, {}),
+            ("glm_moe_dsa", {**EXPERTS, **AGAIN}, {}),
+            ("granitemoe", {"shard_ranks": 2, "train_layers": 1}, {}),
+            ("qwen2_moe", {"expert_parallel": 4, "micro_batch_tokens": 2}, {}),
+        )
+    },
+    "bf16-fused-glm": Case("glm5_next", FUSED, ranks=(2,), bf16=True, is_drill=True),
+    "bf16-fused-experts": Case("qwen2_moe", FUSED, ranks=(2,), bf16=True, is_drill=True),
     # The vendors' calls.
     "nvidia-window": Case("mistral", AGAIN, ranks=(1,), vendor="nvidia"),
     "nvidia-gated-delta-net": Case("qwen3_5_moe_text", ranks=(1,), vendor="nvidia"),
     "ppu-glm": Case("glm5_next", {**EXPERTS, **ULYSSES, **AGAIN}, ranks=(2,), vendor="ppu"),
     "ppu-latent-attention": Case("deepseek_v3", ranks=(1,), vendor="ppu"),
-    "ascend-qwen": Case("qwen3_vl_moe", {**EXPERTS, **ULYSSES, **AGAIN}, ranks=(2,), images=True, vendor="ascend"),
+    "ascend-qwen": Case(
+        "qwen3_vl_moe", {**EXPERTS, **ULYSSES, **AGAIN, **FUSED}, ranks=(2,), images=True, vendor="ascend"
+    ),
     **{f"bf16-{family}": Case(family, AGAIN, ranks=(2,), bf16=True) for family in (*FAMILIES, *ADAPTED)},
     "bf16-all-of-glm": Case("glm5_next", {**EXPERTS, **ULYSSES, **AGAIN}, ranks=(4,), bf16=True),
 }
@@ -168,6 +197,7 @@ MEGATRON = {
     ),
     "on-the-grid": megatron("qwen3_moe", {**STAGES, "match_grid": True, **AGAIN}, ranks=(4,), is_drill=False),
     "dense-on-the-grid": megatron("qwen2", {**STAGES, "match_grid": True}, ranks=(2,)),
+    "fused": megatron("qwen3_moe", {**STAGES, **FUSED, "match_grid": True, "recomputed_layers": 1}, ranks=(2,)),
     "one-rank": megatron("glm4_moe", AGAIN, ranks=(1,), long=True),
     "ulysses": megatron("glm4_moe", {**STAGES, **EXPERTS, **ULYSSES, **AGAIN}, REJECTION, ranks=(4,), long=True),
     "offloaded": megatron("qwen3_moe", {**STAGES, "offload": "optimizer"}, {"entropy_bonus": 0.3}, ranks=(4,)),

@@ -89,6 +89,8 @@ def _step_lines(report: dict[str, Any]) -> list[str]:
             f"{rehearsal['operators']:,} operators, {rehearsal['flops'] / 1e12:,.1f} TFLOP, and "
             f"{size(rehearsal['collective_bytes'])} of collectives, of which "
             f"{size(rehearsal['inter_node_bytes'])} cross between nodes.",
+            f"It reads and writes {size(rehearsal['memory_bytes'])} on the card, so its MFU could at best be "
+            f"{rehearsal['best_mfu']:.0%}.",
             f"Over its whole way, {size(rehearsal['inter_node_bytes_per_token'])} cross for each token trained.",
         ]
     return lines
@@ -130,6 +132,7 @@ def _text(report: dict[str, Any], model: str) -> str:
         f"{model}: {report['parameters']:,} parameters, {report['trained_parameters']:,} trained, "
         f"on {report['ranks']} ranks, in micro-batches of {report['micro_batch_tokens']:,} tokens",
         f"Expert parallelism {report['expert_parallel']}, sequence parallelism {report['sequence_parallel']}",
+        f"{report['recomputed_layers']} of a rank's {report['layers']} layers are recomputed in the backward pass",
         *_stage_lines(report),
         *report["notes"],
         "",

@@ -11,6 +11,7 @@ from yeto.config.schema import AnyCase, OneOrMany, Section, Text, typed, written
 Format = Annotated[Literal["bf16", "fp8", "w8a8", "w4a8"], AnyCase]
 Backend = Literal["fsdp", "megatron"]
 Offload = Literal["none", "optimizer", "full"]
+Fused = Literal["auto"] | bool
 Files = Annotated[Text | Annotated[tuple[Text, ...], Field(min_length=1)], written_as("a path, or a list of paths")]
 BySource = Annotated[
     Text | Annotated[dict[str, Text], Field(min_length=1)], written_as("a name, or names by data_source")
@@ -186,7 +187,7 @@ class Trainer(Section):
     """The precision in which the ranks add up their gradients. `bf16` halves that traffic and its buffer."""
     fp32_head: bool | None = None
     """The trainer and the samplers compute the logits in FP32. The default is on for `scalerl` alone."""
-    fused: Annotated[Literal["auto"] | bool, AnyCase, written_as("auto, true or false")] = "auto"
+    fused: Annotated[Fused, AnyCase, written_as("auto, true or false")] = "auto"
     """[Fused kernels](kernels.md). `auto` takes those that are quicker on a card, and `true` all that are right."""
     activation_checkpointing: bool | None = None
     """Compute every layer again in the backward pass, or none. Unless it is set, `recomputed_layers` decides."""
@@ -220,8 +221,22 @@ class Trainer(Section):
     def stages(self) -> int:
         return self.pipeline_parallel or len(self.stage_layers) or 1
 
-    def recomputes(self, on_cpu: bool) -> bool:
-        return not on_cpu if self.activation_checkpointing is None else self.activation_checkpointing
+    def recomputes(self, layers: int, on_cpu: bool) -> int:
+        """How many layers are computed again, of the `layers` of a model or of one stage."""
+        if self.recomputed_layers is not None:
+            return min(layers, self.recomputed_layers)
+        recomputes_all = not on_cpu if self.activation_checkpointing is None else self.activation_checkpointing
+        return layers if recomputes_all else 0
+
+    def fuses(self, on_cpu: bool) -> bool:
+        return not on_cpu if self.fused == "auto" else self.fused
+
+    def sums_gradients_on_card(self, layers: int) -> bool:
+        """Whether an offloaded optimizer gets one sum for each update, and not the gradient of every pass.
+
+        The sum takes memory, which a trainer that recomputes every layer may not have.
+        """
+        return self.offload == "optimizer" and self.recomputed_layers is not None and self.recomputed_layers < layers
 
 
 class Lora(Section):

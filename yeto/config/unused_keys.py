@@ -89,6 +89,8 @@ def _unused(job: Job) -> _Unused:
     yield from _of_users_code(job)
     if not job.validation.temperature:
         yield "validation.top_p", "validation.temperature is 0"
+    if job.trainer.recomputed_layers is not None:
+        yield "trainer.activation_checkpointing", "trainer.recomputed_layers says how many layers are recomputed"
     if job.trainer.backend != "megatron":
         yield "trainer.megatron_options", "trainer.backend is not megatron"
 

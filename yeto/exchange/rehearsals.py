@@ -20,6 +20,11 @@ class RehearsalRequest(Part):
     stage: int = 0
     passes: int = 1
     """In one update."""
+    peak_flops: float = 989e12
+    memory_bytes_s: float | None = None
+    """Without it, the card is taken to have an H100's bytes for each operation."""
+    compiles: bool = True
+    """Whether the card has a compiler for fused stretches."""
 
 
 class Rehearsal(Part):
@@ -30,6 +35,12 @@ class Rehearsal(Part):
     sequences: int
     operators: int
     flops: int
+    memory_bytes: int
+    """What its operators and kernels read and write on the card."""
+    best_mfu: float
+    """If each of those took only the longer of its arithmetic and its reads and writes."""
+    time_shares: dict[str, float]
+    """The operators and kernels that would take the most of that time."""
     collective_bytes: int
     """Each collective counts as its larger buffer."""
     inter_node_bytes: int

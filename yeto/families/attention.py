@@ -34,6 +34,8 @@ class AttentionSizes:
     window: int = 0
     latent_size: int = 0
     """What a token keeps for all heads of sparse attention."""
+    rotary_size: int = 0
+    """The end of a latent, which carries its position and is no part of its value."""
     selected_tokens: int = 0
     linear_size: int = 0
     linear_heads: int = 0
@@ -70,6 +72,7 @@ def attention_sizes(config: ModelConfig) -> AttentionSizes:
         key_heads=number("num_key_value_heads") or heads,
         window=number("sliding_window") if "sliding" in kinds else 0,
         latent_size=number("kv_lora_rank") + number("qk_rope_head_dim") if "sparse" in kinds else 0,
+        rotary_size=number("qk_rope_head_dim") if "sparse" in kinds else 0,
         selected_tokens=number("index_topk"),
         linear_size=linear_size if is_linear else 0,
         linear_heads=linear_heads if is_linear else 0,

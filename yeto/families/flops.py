@@ -41,11 +41,14 @@ class ForwardFlops:
         lengths = [prompt + branch for prompt, branches in trees for branch in branches]
         return self._per_indexed_pair * sum(length**2 / 2 for length in lengths if length > self._sizes.selected_tokens)
 
+    def head(self, trees: Iterable[tuple[int, Sequence[int]]]) -> float:
+        return self._per_scored_token * sum(sum(branches) + len(branches) for _, branches in trees)
+
     def __call__(self, trees: Iterable[tuple[int, Sequence[int]]]) -> float:
         """Of a row, given each prompt's length and its branches'. A shared prompt counts once."""
         total = 0.0
         for prompt, branches in trees:
             total += self._per_token * (prompt + sum(branches)) + self._attention(prompt)
-            total += self._per_scored_token * (sum(branches) + len(branches))
+            total += self.head([(prompt, branches)])
             total += sum(self._attention(prompt + branch) - self._attention(prompt) for branch in branches)
         return total

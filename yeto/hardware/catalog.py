@@ -25,6 +25,9 @@ class Card:
     hbm_gib: float | None = None
     names: tuple[str, ...] = ()
     tflops: float | None = None
+    memory_gb_s: float | None = None
+    link_gb_s: float | None = None
+    """From one card to the others of its node, in each direction."""
     capability: float | None = None
     """NVIDIA's compute capability."""
     busy_mib: int | None = None

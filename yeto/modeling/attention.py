@@ -185,7 +185,7 @@ class PackedRow:
         window: int | None,
     ) -> torch.Tensor:
         if self.kernels.attention:
-            states = [state[0].transpose(0, 1) for state in (query, key, value)]
+            states = [state.squeeze(0).transpose(0, 1) for state in (query, key, value)]
             return self._attend_fused(states, scale or query.shape[-1] ** -0.5, window).transpose(0, 1)[None]
 
         # torch's fused kernels take a mask or grouped heads, but not both.

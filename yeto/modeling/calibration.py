@@ -14,7 +14,8 @@ from yeto.modeling.binding import bind
 from yeto.modeling.building import owner_of
 from yeto.modeling.devices import Device
 from yeto.modeling.evaluation import token_windows
-from yeto.modeling.grid import dequantize, round_activations
+from yeto.modeling.grid import dequantize
+from yeto.modeling.rounding import round_activations
 from yeto.modeling.serving import ServedModel
 from yeto.quant.awq import FOLDED_KEY, write_factors
 from yeto.quant.grid import WEIGHT_BITS, Scheme, activation_bits

@@ -3,6 +3,7 @@
 import os
 import resource
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -18,6 +19,7 @@ from yeto.modeling.kernels import Kernels
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}
 # Above HCCL_EXEC_TIMEOUT's default of 1836 s, so that the vendor's own fault log is written first.
 COLLECTIVE_TIMEOUT = timedelta(seconds=2400)
+_TIMED_TRIES = 6
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,6 @@ class Device:
         return cls(torch.device(kind, index), torch.bfloat16)
 
     @property
-    def has_fused_adam(self) -> bool:
-        """Without a trial. On Ascend it depends on the version, so the trainer tries it."""
-        return self.place.type != "npu"
-
-    @property
     def is_host(self) -> bool:
         return self.place.type == "cpu"
 
@@ -52,16 +49,23 @@ class Device:
         stream: AbstractContextManager[object] = module.stream(module.Stream(self.place))
         return stream
 
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The shortest of a few tries, so that neither warming up nor a neighbour counts."""
+        synchronize = getattr(torch, self.place.type).synchronize
+        times = []
+        for _ in range(_TIMED_TRIES):
+            synchronize()
+            started = time.perf_counter()
+            work()
+            synchronize()
+            times.append(time.perf_counter() - started)
+        return min(times)
+
     def measure_flops(self) -> float:
         """The rate of a large product, for a card whose maker states none."""
         size = 1024 if self.is_host else 8192
         matrix = torch.ones(size, size, dtype=self.compute_dtype, device=self.place)
-        seconds = []
-        for _ in range(6):
-            started = time.perf_counter()
-            (matrix @ matrix)[0, 0].item()
-            seconds.append(time.perf_counter() - started)
-        return 2 * size**3 / min(seconds)
+        return 2 * size**3 / self.seconds(lambda: matrix @ matrix)
 
     def peak_memory(self) -> int:
         """The most bytes that this process has held: on its card since the last call, or on the host since it began."""

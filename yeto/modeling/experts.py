@@ -1,7 +1,7 @@
 """Routed experts, registered with transformers, that can round their activations as an int8 engine does.
 
-A module of experts may carry `rounds_activations`, a `grouped_product`, and a `dispatch` that sends rows to the ranks
-that hold their experts.
+A module of experts may carry `activation_bits`, its `kernels`, a `fused_gate`, and a `dispatch` that sends rows to the
+ranks that hold their experts.
 """
 
 import functools
@@ -10,8 +10,12 @@ from typing import Any
 
 import torch
 
-from yeto.modeling.grid import round_activations
-from yeto.modeling.kernels.grouped import plain_grouped_product
+from yeto.modeling.kernels import Kernels
+from yeto.modeling.permutation import Permutation
+from yeto.modeling.recipes import note_recipe
+from yeto.modeling.rounding import input_bits, round_activations, rounded_within_stretch
+
+_PLAIN = Kernels()
 
 
 def is_experts(module: Any) -> bool:
@@ -46,8 +50,16 @@ def routers(model: Any) -> list[Any]:
 def route_in_fp32(model: Any) -> None:
     """In BF16, near ties between experts would fall differently with each batch's shape."""
     for router, experts in routed_blocks(model):
-        router.float().register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
+        router.float().register_forward_pre_hook(_widen_input)
         router.register_forward_hook(functools.partial(_narrow_other_outputs, experts.down_proj.dtype))
+
+
+def _widen_input(router: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    hidden, *others = inputs
+    widened = hidden.float()
+    if widened is not hidden and hidden.is_contiguous():
+        note_recipe([widened], lambda narrow: [narrow.float()], hidden)
+    return widened, *others
 
 
 def _narrow_other_outputs(dtype: torch.dtype, router: Any, inputs: Any, outputs: Any) -> Any:
@@ -80,85 +92,65 @@ def stack_expert_rows(model: Any) -> None:
         _reshape_experts(experts, lambda fused: fused.flatten(0, 1))
 
 
-class Permutation:
-    """The order that sorts rows by their experts, and the way back."""
-
-    def __init__(self, experts_of_rows: torch.Tensor) -> None:
-        self.order = experts_of_rows.float().argsort(stable=True)  # Ascend sorts integers on its slow cores
-        places = torch.arange(len(self.order), device=self.order.device)
-        self.inverse = torch.empty_like(self.order).scatter_(0, self.order, places)
-
-    def sort(self, rows: torch.Tensor, copies: int = 1) -> torch.Tensor:
-        """Each row stands for `copies` neighbouring ones."""
-        return _permute(rows, self.order, self.inverse, copies)
-
-    def unsort(self, rows: torch.Tensor) -> torch.Tensor:
-        return _permute(rows, self.inverse, self.order, 1)
-
-
-class _Permute(torch.autograd.Function):
-    """Its gradient is a gather too. Indexing's own would add rows atomically, in BF16 and in no fixed order."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, order: torch.Tensor, inverse: torch.Tensor, copies: int) -> torch.Tensor:
-        ctx.save_for_backward(inverse)
-        ctx.copies = copies
-        return rows.index_select(0, order // copies if copies > 1 else order)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        gradient = gradients[0].index_select(0, ctx.saved_tensors[0])
-        if ctx.copies > 1:
-            gradient = gradient.unflatten(0, (-1, ctx.copies)).sum(1)
-        return gradient, None, None, None
-
-
-def _permute(rows: torch.Tensor, order: torch.Tensor, inverse: torch.Tensor, copies: int) -> torch.Tensor:
-    permuted: torch.Tensor = _Permute.apply(rows, order, inverse, copies)  # type: ignore[no-untyped-call]
-    return permuted
+def _kernels(experts: Any) -> Kernels:
+    return getattr(experts, "kernels", _PLAIN)
 
 
 def _project(experts: Any, name: str, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
     fused = getattr(experts, name)
     matrices = fused.view(len(counts), -1, fused.shape[-1])
-    multiply = getattr(experts, "grouped_product", plain_grouped_product)
     # Without rows, the weights still need a gradient, or the other ranks would wait for it.
-    product: torch.Tensor = multiply(rows, matrices, counts) if len(rows) else rows @ matrices[0].T
+    product = _kernels(experts).grouped_product(rows, matrices, counts) if len(rows) else rows @ matrices[0].T
     if getattr(experts, "has_bias", False):
         biases = getattr(experts, f"{name}_bias").float()  # so that their gradients are added up in FP32
         product = product + biases.repeat_interleave(counts, dim=0, output_size=len(rows)).to(product.dtype)
     return product
 
 
-def _apply_experts(experts: Any, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    """Rows are sorted by expert, and `counts` has an entry for each expert that this rank holds."""
+def activate(experts: Any, inner: torch.Tensor) -> torch.Tensor:
+    """What stands between an expert's two products, by the model's own code."""
+    activated: torch.Tensor = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
+    return activated
+
+
+def _gate(experts: Any, inner: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """The second product's input: activated, rounded and weighted."""
+    if hasattr(experts, "fused_gate"):
+        gated: torch.Tensor = experts.fused_gate(inner, weights)
+        return gated
+    return rounded_within_stretch(activate(experts, inner), input_bits(experts)) * weights
+
+
+def _apply_experts(experts: Any, rows: torch.Tensor, weights: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    """Rows are sorted by expert, with `weights` [rows, 1]. `counts` has an entry for each expert that this rank holds.
+
+    Where it can, it weights the second product's input. That is narrower than the output, which then need not be kept.
+    """
     first, second = expert_matrices(experts)
-    inner = _project(experts, first, rows, counts)
-    inner = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
-    if getattr(experts, "rounds_activations", False):
-        inner = round_activations(inner, experts.activation_bits)
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    weights_inputs = getattr(experts, "weights_inputs", False)
+    weights_outputs = not weights_inputs and (has_norm or getattr(experts, "has_bias", False))
+
+    inner = _project(experts, first, rows * weights if weights_inputs else rows, counts)
+    inner = _gate(experts, inner, torch.ones_like(weights) if weights_inputs or weights_outputs else weights)
     outputs = _project(experts, second, inner, counts)
-    if getattr(experts, "has_post_expert_norm", False):
+    if has_norm:
         numbers = torch.arange(len(counts), device=rows.device).repeat_interleave(counts, output_size=len(rows))
         outputs = experts._apply_post_expert_norm(outputs, numbers)
-    return outputs
+    return outputs * weights if weights_outputs else outputs
 
 
 def experts_forward(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    if getattr(experts, "rounds_activations", False):
-        hidden = round_activations(hidden, experts.activation_bits)
+    fuser = _kernels(experts).fuser
+    if input_bits(experts):
+        hidden = round_activations(hidden, input_bits(experts), fuser)
     experts_of_rows = chosen.flatten()
-    permutation = Permutation(experts_of_rows)
     counts = experts_of_rows.new_zeros(experts.num_experts)
     counts.scatter_add_(0, experts_of_rows, torch.ones_like(experts_of_rows))  # bincount would wait for the card
 
-    weights = weights.to(hidden.dtype)
-    weights_inputs = getattr(experts, "weights_inputs", False)
-    rows = permutation.sort(hidden, copies=chosen.shape[-1])
-    if weights_inputs:
-        rows = rows * permutation.sort(weights.reshape(-1, 1))
+    permutation = Permutation(chosen, fuser)
     apply = functools.partial(_apply_experts, experts)
-    dispatch = getattr(experts, "dispatch", None)
-    rows = dispatch(rows, counts, apply) if dispatch else apply(rows, counts)
-    by_token = permutation.unsort(rows).view(*chosen.shape, -1)
-    return by_token.sum(1) if weights_inputs else (by_token * weights[..., None]).sum(1)
+    if hasattr(experts, "dispatch"):
+        apply = functools.partial(experts.dispatch, apply)
+    rows = apply(permutation.sort(hidden), permutation.sort_weights(weights.to(hidden.dtype)), counts)
+    return permutation.sum_by_token(rows)

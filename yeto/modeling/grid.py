@@ -1,9 +1,10 @@
-"""`quant.grid` in torch, for any device, and the rounding of activations that goes with it."""
+"""`quant.grid` in torch, for any device, and the codes of the activations that go with it."""
 
-from typing import Any
+import functools
 
 import torch
 
+from yeto.modeling.kernels.stretches import Fuser, Stretch, Tensors, fused
 from yeto.quant.grid import ACTIVATION_BITS, FP8, FP8_LIMIT, ZERO_ROW_SCALE, Divide, code_range, half_range
 
 _FP32_EXPONENT = 0x7F800000
@@ -41,33 +42,31 @@ def activation_codes(values: torch.Tensor, bits: int = ACTIVATION_BITS) -> tuple
     return _nearest_fp8(quotients) if bits == FP8 else quotients.round_().clamp_(*code_range(bits)), scales
 
 
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, bits: int) -> torch.Tensor:
-        codes, scales = activation_codes(values, bits)
-        return codes.mul_(scales).to(values.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradients[0], None
+@functools.cache
+def _quantizing(bits: int) -> Stretch:
+    return Stretch(f"weights' codes, {grid_name(bits)}", lambda values: quantize_rows(values, bits), is_exact=True)
 
 
-def round_activations(values: torch.Tensor, bits: int = ACTIVATION_BITS) -> torch.Tensor:
-    """As an int8 or FP8 engine sees them. The gradient passes as if nothing had happened."""
-    rounded: torch.Tensor = _StraightThrough.apply(values, bits)  # type: ignore[no-untyped-call]
-    return rounded
+@functools.cache
+def _dequantizing(bits: int, dtype: torch.dtype) -> Stretch:
+    name = f"weights' values, {grid_name(bits)}"
+    return Stretch(name, lambda codes, scales: (dequantize(codes, scales, dtype, bits),), is_exact=True)
 
 
-def _rounded_input(module: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
-    return (round_activations(inputs[0], module.activation_bits), *inputs[1:]) if module.rounds_activations else None
+def fused_codes(fuser: Fuser | None, values: torch.Tensor, bits: int) -> Tensors:
+    """`quantize_rows` as one kernel."""
+    return fused(fuser, _quantizing(bits), values)
 
 
-def round_inputs_of(module: Any, rounds: bool = True, bits: int = ACTIVATION_BITS, *, is_linear: bool = False) -> None:
-    """For a linear, or for fused experts, whose forward pass in `modeling.experts` looks for the mark."""
-    if (is_linear or isinstance(module, torch.nn.Linear)) and not hasattr(module, "rounds_activations"):
-        module.register_forward_pre_hook(_rounded_input)
-    module.rounds_activations = rounds
-    module.activation_bits = bits
+def fused_values(
+    fuser: Fuser | None, codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype, bits: int
+) -> torch.Tensor:
+    """`dequantize` as one kernel."""
+    return fused(fuser, _dequantizing(bits, dtype), codes, scales)[0]
+
+
+def grid_name(bits: int) -> str:
+    return "FP8" if bits == FP8 else f"int{bits}"
 
 
 def _nearest_fp8(values: torch.Tensor) -> torch.Tensor:

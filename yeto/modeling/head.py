@@ -7,6 +7,8 @@ import torch
 from yeto.errors import BadInput
 
 _BAND_ROWS = 8192
+WIDENING_DEVICES = {"cuda"}
+"""The types of device whose products can come out wider than their inputs."""
 
 
 class _Fp32Product(torch.autograd.Function):
@@ -15,7 +17,7 @@ class _Fp32Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(hidden, weight)
-        if hidden.device.type == "cuda" and _has_out_dtype():  # MindSpeed makes `is_cuda` true on an NPU
+        if hidden.device.type in WIDENING_DEVICES and _has_out_dtype():  # MindSpeed makes `is_cuda` true on an NPU
             return torch.mm(hidden, weight.T, out_dtype=torch.float32)
         logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
         widened = hidden.float()
@@ -30,6 +32,14 @@ class _Fp32Product(torch.autograd.Function):
         return gradient @ weight, gradient.T @ hidden if ctx.needs_input_grad[1] else None
 
 
+def fp32_product(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """From [rows, in] and [out, in] to FP32 [rows, out], without widening the inputs where a card need not."""
+    if rows.dtype == torch.float32:
+        return rows @ weight.T
+    product: torch.Tensor = _Fp32Product.apply(rows, weight)  # type: ignore[no-untyped-call]
+    return product
+
+
 def _has_out_dtype() -> bool:
     return hasattr(torch.ops.aten.mm, "dtype")
 
@@ -41,7 +51,7 @@ def use_fp32_head(model: Any) -> None:
 
     def forward(hidden: torch.Tensor) -> torch.Tensor:
         rows = hidden.reshape(-1, hidden.shape[-1])
-        logits: torch.Tensor = _Fp32Product.apply(rows, head.weight)  # type: ignore[no-untyped-call]
+        logits = fp32_product(rows, head.weight)
         logits = logits if head.bias is None else logits + head.bias
         return logits.view(*hidden.shape[:-1], -1)
 

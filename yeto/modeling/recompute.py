@@ -7,12 +7,14 @@ other keys, the gradient would belong to a forward pass that never happened.
 import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.checkpoint import checkpoint
+
+from yeto.modeling.recipes import keep_recipes
 
 ResultT = TypeVar("ResultT")
 
@@ -72,3 +74,12 @@ def recompute_layer(layer: Any) -> None:
         return checkpoint(call, *arguments, use_reentrant=False, preserve_rng_state=False, context_fn=record_and_replay)
 
     layer.forward = checkpointed
+
+
+def choose_what_layers_keep(layers: Sequence[Any], recomputed_layers: int, *, is_fused: bool) -> None:
+    """The first layers are recomputed. Their turn comes last, when the others have freed their memory."""
+    for number, layer in enumerate(layers):
+        if number < recomputed_layers:
+            recompute_layer(layer)
+        elif is_fused:
+            keep_recipes(layer)

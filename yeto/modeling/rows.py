@@ -55,25 +55,30 @@ class AttentionCall(NamedTuple):
     key_boundaries: Boundaries
 
 
+class Reordering(NamedTuple):
+    order: torch.Tensor
+    inverse: torch.Tensor
+
+
 class Branching(NamedTuple):
     """For a layer with a state: the roots run first, and each branch starts from its prompt's last state."""
 
-    root_tokens: torch.Tensor
     roots: Boundaries
-    branch_tokens: torch.Tensor
     branches: Boundaries
     root_of_branch: torch.Tensor
-    row_order: torch.Tensor
-    """Puts the roots' tokens and then the branches' back in their places."""
+    roots_first: Reordering | None
+    """Of the row's tokens. None if they lie so already."""
 
 
 class History(NamedTuple):
-    """For a convolution: each segment with the tokens before it. The index past the row's end stands for zeros."""
+    """For a convolution: the first few tokens of each segment, each time behind the tokens that come before them."""
 
     tokens: torch.Tensor
+    is_token: torch.Tensor
+    """[tokens, 1]. Before a sequence's start there are zeros."""
     boundaries: Boundaries
     own: torch.Tensor
-    """Where the row's tokens are among those."""
+    """Where the segments' own tokens are among those."""
 
 
 def _indexes(span: range) -> Array:
@@ -108,8 +113,8 @@ class RowLayout:
     def _for_each_token(self, values: list[int]) -> Array:
         return np.repeat(np.array(values, np.int64), [len(segment.tokens) for segment in self.segments])
 
-    def _boundaries(self, segments: Sequence[Segment], extra: int = 0) -> Boundaries:
-        return Boundaries([len(segment.tokens) + extra for segment in segments], self.device)
+    def _boundaries(self, segments: Sequence[Segment]) -> Boundaries:
+        return Boundaries([len(segment.tokens) for segment in segments], self.device)
 
     @functools.cached_property
     def positions(self) -> Array:
@@ -162,27 +167,30 @@ class RowLayout:
         if not branches:
             return None
         root_numbers = {root.tokens: number for number, root in enumerate(roots)}
-        root_tokens = np.concatenate([_indexes(root.tokens) for root in roots])
-        branch_tokens = np.concatenate([_indexes(branch.tokens) for branch in branches])
+        order = np.concatenate([_indexes(segment.tokens) for segment in (*roots, *branches)])
+        roots_first = None
+        if (order != np.arange(self.length)).any():
+            roots_first = Reordering(on_device(order, self.device), on_device(order.argsort(), self.device))
         return Branching(
-            root_tokens=on_device(root_tokens, self.device),
             roots=self._boundaries(roots),
-            branch_tokens=on_device(branch_tokens, self.device),
             branches=self._boundaries(branches),
             root_of_branch=on_device(np.array([root_numbers[branch.prefix] for branch in branches]), self.device),
-            row_order=on_device(np.concatenate([root_tokens, branch_tokens]).argsort(), self.device),
+            roots_first=roots_first,
         )
 
     def history(self, tokens_back: int) -> History:
         if tokens_back not in self._histories:
             parts = []
             for segment in self.segments:
-                earlier = segment.prefix[max(0, len(segment.prefix) - tokens_back) :]
-                parts += [np.full(tokens_back - len(earlier), self.length), _indexes(earlier), _indexes(segment.tokens)]
-            inserted = self._for_each_token([tokens_back * (number + 1) for number in range(len(self.segments))])
+                earlier = _indexes(segment.prefix[max(0, len(segment.prefix) - tokens_back) :])
+                zeros = np.full(tokens_back - len(earlier), -1)
+                parts.append(np.concatenate([zeros, earlier, _indexes(segment.tokens[:tokens_back])]))
+            tokens = np.concatenate(parts)
+            is_own = np.concatenate([np.arange(len(part)) >= tokens_back for part in parts])
             self._histories[tokens_back] = History(
-                tokens=on_device(np.concatenate(parts), self.device),
-                boundaries=self._boundaries(self.segments, extra=tokens_back),
-                own=on_device(np.arange(self.length) + inserted, self.device),
+                tokens=on_device(tokens.clip(min=0), self.device),
+                is_token=on_device(tokens[:, None] >= 0, self.device),
+                boundaries=Boundaries([len(part) for part in parts], self.device),
+                own=on_device(np.flatnonzero(is_own), self.device),
             )
         return self._histories[tokens_back]

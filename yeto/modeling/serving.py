@@ -12,10 +12,10 @@ from yeto.modeling.binding import Binding, bind
 from yeto.modeling.building import allocate, build_empty, owner_of
 from yeto.modeling.devices import Device
 from yeto.modeling.experts import expert_modules
-from yeto.modeling.grid import round_inputs_of
 from yeto.modeling.head import use_fp32_head
 from yeto.modeling.kernels.choosing import kernels_for
 from yeto.modeling.linears import IntegerLinear, integer_linear, lay_out_weights
+from yeto.modeling.rounding import round_inputs_of
 from yeto.quant.checkpoint import Checkpoint
 from yeto.quant.grid import FP8, activation_bits
 from yeto.quant.heads import with_true_ties
@@ -49,7 +49,7 @@ class ServedModel:
             else:
                 round_inputs_of(module, bits=activation_bits(bits))
         for experts in expert_modules(self.model):
-            experts.grouped_product = kernels_for(device, AttentionSizes(), has_experts=True).grouped_product
+            experts.kernels = kernels_for(device, AttentionSizes(), has_experts=True)
         allocate(self.model, device.place)
         self._fill(bindings)
 

@@ -5,16 +5,20 @@ parallelism a rank keeps its own queries, and only the short keys go round.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 from yeto.modeling.attention import Row
+from yeto.modeling.head import fp32_product
+from yeto.modeling.kernels.sparse import SelectedKeys
+from yeto.modeling.kernels.stretches import Stretch, Tensors, fused
 from yeto.modeling.rows import on_device
 
 BLOCK_ELEMENTS = 1 << 28
-"""The size of a block's gathered keys, and of its indexer's scores."""
+"""The size of the indexer's scores for one block of queries."""
+_POOL_ALIGNMENT = 8
+"""A card's quickest products need rows of a multiple of 16 bytes."""
 
 
 class Selection(NamedTuple):
@@ -40,6 +44,16 @@ class IndexerStates(NamedTuple):
     """From [pools, tokens in a pool, ...] to one key for each pool."""
 
 
+def _weigh_heads(by_head: torch.Tensor, head_weights: torch.Tensor) -> Tensors:
+    """From scores [queries, heads, pools] and weights [queries, heads] to [queries, pools]."""
+    if torch.compiler.is_compiling():  # the compiler fuses a sum, and not a product of matrices
+        return ((by_head.relu() * head_weights[..., None]).sum(1),)
+    return (torch.bmm(head_weights[:, None], by_head.relu())[:, 0],)
+
+
+_INDEXER_SCORES = Stretch("indexer's scores", _weigh_heads, width_varies=True)
+
+
 def select_pools(states: IndexerStates, selection: Selection, row: Row) -> torch.Tensor:
     """For each own token, the numbers of its pools within its own sequence."""
     count = selection.pools_per_query(row)
@@ -60,21 +74,23 @@ def select_pools(states: IndexerStates, selection: Selection, row: Row) -> torch
             continue
         sequence = segment.sequence
         in_pools = sequence[: len(sequence) - len(sequence) % selection.pool].reshape(-1, selection.pool)
-        pooled_keys = states.pool_keys(keys[on_device(in_pools, device)]).float()
+        pooled_keys = states.pool_keys(keys[on_device(in_pools, device)])
         pool_numbers = torch.arange(len(pooled_keys), device=device)
-        block = max(1, BLOCK_ELEMENTS // (states.queries.shape[1] * len(pooled_keys)))
+        heads = states.queries.shape[1]
+        block = max(1, BLOCK_ELEMENTS // (heads * len(pooled_keys)))
         for first in range(start, stop, block):
             queries = slice(first, min(first + block, stop))
-            by_head = (states.queries[queries].float() @ pooled_keys.T).relu_()
-            scores = torch.bmm(states.head_weights[queries, None], by_head)[:, 0]
+            seen = int(row.layout.positions[row.own.start + queries.stop - 1] + 1) // selection.pool
+            seen = -(-seen // _POOL_ALIGNMENT) * _POOL_ALIGNMENT
+            by_head = fp32_product(states.queries[queries].flatten(0, 1), pooled_keys[:seen]).unflatten(0, (-1, heads))
+            [scores] = fused(row.kernels.fuser, _INDEXER_SCORES, by_head, states.head_weights[queries])
             del by_head
-            scores.masked_fill_(pool_numbers >= whole_pools[queries], -torch.inf)
+            scores.masked_fill_(pool_numbers[:seen] >= whole_pools[queries], -torch.inf)
             pools[queries] = scores.topk(count).indices
     return pools
 
 
-def _selected_tokens(pools: torch.Tensor, selection: Selection, row: Row) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each own token's keys as indexes into the row, and which of those count."""
+def _selected_tokens(pools: torch.Tensor, selection: Selection, row: Row) -> SelectedKeys:
     positions, prefix_lengths, prefix_starts, shifts = row.layout.token_table[:, row.own]
     pooled_tokens = (positions + 1) // selection.pool * selection.pool
     offsets = torch.arange(selection.pool, dtype=torch.int32, device=pools.device)
@@ -85,63 +101,18 @@ def _selected_tokens(pools: torch.Tensor, selection: Selection, row: Row) -> tup
         places = torch.cat([places, tail], dim=1)
         visible = torch.cat([visible, tail <= positions], dim=1)
     places = torch.minimum(places, positions)
-    return places + torch.where(places < prefix_lengths, prefix_starts, shifts), visible
-
-
-def _gather(latents: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    return latents.index_select(0, tokens.flatten()).view(len(tokens), 1, -1, latents.shape[1])
-
-
-def _attend(queries: torch.Tensor, keys: torch.Tensor, visible: torch.Tensor, scale: float) -> torch.Tensor:
-    """Each token is a batch of its own, and its heads are that batch's queries, since they share their keys."""
-    return scaled_dot_product_attention(queries[:, None], keys, keys, visible[:, None, None], scale=scale)[:, 0]
-
-
-def _blocks(tokens: torch.Tensor, latents: torch.Tensor) -> list[slice]:
-    size = max(1, BLOCK_ELEMENTS // (tokens.shape[1] * latents.shape[1]))
-    return [slice(first, first + size) for first in range(0, len(tokens), size)]
-
-
-class _GatheredAttention(torch.autograd.Function):
-    """The gathered keys take megabytes a token, so the backward pass gathers each block again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        queries: torch.Tensor,
-        latents: torch.Tensor,
-        tokens: torch.Tensor,
-        visible: torch.Tensor,
-        scale: float,
-    ) -> torch.Tensor:
-        ctx.save_for_backward(queries, latents, tokens, visible)
-        ctx.scale = scale
-        output = torch.empty_like(queries)
-        for block in _blocks(tokens, latents):
-            output[block] = _attend(queries[block], _gather(latents, tokens[block]), visible[block], scale)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None, None, None]:
-        queries, latents, tokens, visible = (saved.detach() for saved in ctx.saved_tensors)
-        by_queries = torch.empty_like(queries)
-        by_latents = torch.zeros_like(latents, dtype=torch.float32)  # thousands of queries add to each
-        for block in _blocks(tokens, latents):
-            inputs = [queries[block].requires_grad_(), _gather(latents, tokens[block]).requires_grad_()]
-            with torch.enable_grad():
-                output = _attend(inputs[0], inputs[1], visible[block], ctx.scale)
-            by_queries[block], by_keys = torch.autograd.grad(output, inputs, gradients[0][block])
-            del inputs, output
-            by_latents.index_add_(0, tokens[block].flatten(), by_keys.flatten(0, 2).float())
-            del by_keys
-        return by_queries, by_latents.to(latents.dtype), None, None, None
+    return SelectedKeys(places + torch.where(places < prefix_lengths, prefix_starts, shifts), visible)
 
 
 def attend_to_pools(
-    queries: torch.Tensor, latents: torch.Tensor, pools: torch.Tensor, selection: Selection, scale: float, row: Row
+    queries: torch.Tensor,
+    latents: torch.Tensor,
+    pools: torch.Tensor,
+    selection: Selection,
+    scale: float,
+    value_size: int,
+    row: Row,
 ) -> torch.Tensor:
     """Queries are [own tokens, heads, size]. Latents are [own tokens, size], and serve as both keys and values."""
-    tokens, visible = _selected_tokens(pools, selection, row)
-    all_latents = row.all_tokens(latents)
-    output: torch.Tensor = _GatheredAttention.apply(queries, all_latents, tokens, visible, scale)  # type: ignore[no-untyped-call]
-    return output
+    selected = _selected_tokens(pools, selection, row)
+    return row.kernels.sparse_attention(queries, row.all_tokens(latents), selected, scale, value_size)

@@ -12,7 +12,7 @@ from yeto.plan.step_time import Speeds, step_time
 
 _LAYOUT_KEYS = {
     *("pipeline_parallel", "stage_layers", "expert_parallel", "sequence_parallel"),
-    *("shard_ranks", "micro_batch_tokens", "offload", "megatron_options"),
+    *("shard_ranks", "micro_batch_tokens", "offload", "recomputed_layers", "megatron_options"),
 }
 
 

@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import Island
 from yeto.exchange.parameter_shapes import ParameterShapes, learns
-from yeto.families import expert_count, has_experts, is_vision, target_patterns
+from yeto.families import config_number, expert_count, has_experts, is_vision, target_patterns
 from yeto.hardware.processor import computes_in_bf16
 from yeto.plan.activations import Activations
 from yeto.plan.shard_sizes import ShardSizes, shard_sizes
-from yeto.quant.checkpoint import text_config
 
 ValueT = TypeVar("ValueT")
 ModelT = TypeVar("ModelT", bound="TrainerModel")
@@ -79,6 +78,8 @@ class TrainerModel:
     teacher: ParameterShapes | None = None
     sleeping_engine: int | None = None
     """With `role: both`, the bytes of an engine's weights on each card, which wait on the host while it sleeps."""
+    compiles: bool = True
+    """Whether its cards have a compiler for fused stretches. Ascend's have the vendor's operators instead."""
 
     @classmethod
     def of(
@@ -87,19 +88,41 @@ class TrainerModel:
         """Another machine's processor may lack BF16, so it is planned for FP32."""
         on_cpu = island.family == "cpu"
         is_here = all(member.node.is_local for member in island.members)
-        return cls(
-            parameter_shapes, config, job, formats, on_cpu, 4 if on_cpu and not (is_here and computes_in_bf16()) else 2
-        )
+        value_bytes = 4 if on_cpu and not (is_here and computes_in_bf16()) else 2
+        return cls(parameter_shapes, config, job, formats, on_cpu, value_bytes, compiles=island.family != "npu")
 
     @property
     def offloads(self) -> tuple[Offload, ...]:
         return OFFLOADS
 
     @property
+    def layers(self) -> int:
+        return config_number(self.config, "num_hidden_layers")
+
+    @property
+    def layers_of_a_rank(self) -> int:
+        return self.layers
+
+    @property
+    def recomputed_layers(self) -> int:
+        return self.job.trainer.recomputes(self.layers_of_a_rank, self.on_cpu)
+
+    @property
+    def recomputed_share(self) -> float:
+        return self.recomputed_layers / self.layers_of_a_rank
+
+    def sums_gradients_on_card(self, offload: Offload) -> bool:
+        settings = self.job.trainer.model_copy(update={"offload": offload})
+        return not self.job.lora and not self.on_cpu and settings.sums_gradients_on_card(self.layers)
+
+    def activations(self) -> Activations:
+        is_fused = self.job.trainer.fuses(self.on_cpu)
+        return Activations(self.config, self.job, self.value_bytes, is_fused=is_fused, compiles=self.compiles)
+
+    @property
     def trained(self) -> set[str]:
-        layers = text_config(self.config)["num_hidden_layers"]
         shapes = self.parameter_shapes.shapes
-        return {name for name in shapes if learns(name, shapes[name][1], layers, self.job.trainer, self.job.lora)}
+        return {name for name in shapes if learns(name, shapes[name][1], self.layers, self.job.trainer, self.job.lora)}
 
     @property
     def extra_forward_passes(self) -> int:
@@ -128,14 +151,13 @@ class TrainerModel:
         return min(self.job.trainer.shard_ranks or ranks, ranks)
 
     def sizes(self, ranks: int) -> ShardSizes:
-        layers = text_config(self.config)["num_hidden_layers"]
         settings = self.job.trainer
         shards = self.shards(ranks)
         key = ("sizes", shards, settings.expert_parallel)
         return self.remember(
             key,
             lambda: shard_sizes(
-                self.parameter_shapes, layers, settings, shards, self.job.lora, expert_count(self.config)
+                self.parameter_shapes, self.layers, settings, shards, self.job.lora, expert_count(self.config)
             ),
         )
 
@@ -160,13 +182,15 @@ class TrainerModel:
             "reference model": width * sizes.held * (model_copies - 1),
             "replicated weights": (4 * sizes.routers + width * sizes.frozen_vision) * model_copies + 4 * sizes.routers,
         }
-        phases = self._phases(self.shards(ranks), sizes)
+        if self.sums_gradients_on_card(offload):
+            device["summed gradients"] = 4 * sizes.learning
+        phases = self._phases(ranks, offload, sizes)
         device["teacher"] = 0
         if self.teacher:
             teacher = self._teacher_sizes(ranks, self.teacher)
             device["teacher"] = width * (teacher.held + teacher.frozen_vision) + 4 * teacher.routers
             gathered = teacher.gathered[None] + 2 * max(teacher.gathered[layer] for layer in teacher.layers)
-            logits = Activations(self.config, self.job, width).logits
+            logits = self.activations().logits
             phases.append({"gathered layers": width * gathered, "logits": logits})
         if offload == "full":
             phases = [_without(phase, "gradients") for phase in phases]
@@ -196,46 +220,49 @@ class TrainerModel:
             device["sleeping engine"] = _CARD_RUNTIME
         return Estimate(_listed(device) | {"runtime": _CARD_RUNTIME}, _listed(host))
 
-    def _phases(self, shards: int, sizes: ShardSizes) -> list[dict[str, int]]:
+    def _phases(self, ranks: int, offload: Offload, sizes: ShardSizes) -> list[dict[str, int]]:
         """What each moment that may be the peak holds, beside what is always there."""
-        pass_ = Activations(self.config, self.job, self.value_bytes)
+        pass_ = self.activations()
         width = self.value_bytes
-        reduced = 4 if self.job.trainer.reduce_dtype == "fp32" and shards > 1 else width
+        reduced = 4 if self.job.trainer.reduce_dtype == "fp32" and self.shards(ranks) > 1 else width
         learning = sizes.gathered_learning
         first = 0 if learning[None] else min((layer for layer in sizes.layers if learning[layer]), default=0)
-        kept = [pass_.layer(layer, layer in sizes.gathered_experts) for layer in sizes.layers if layer >= first]
-        at_head = in_layer = sum(kept)
-        if self.job.trainer.recomputes(self.on_cpu):
-            at_head = pass_.layer_input * len(kept) + pass_.selection * sizes.indexers
-            in_layer = at_head + max(kept)
+        held = pass_.held(sizes.layers[first:], sizes.gathered_experts, max(0, self.recomputed_layers - first))
 
         root = width * sizes.gathered[None]
         root_gradient = width * learning[None]
         layer_gradient = max(learning[number] for number in sizes.layers)
+        largest_layer = max(sizes.gathered[number] for number in sizes.layers)
+        gradients = {"gradients": width * sizes.learning}
+        if self.job.trainer.expert_parallel == ranks > 1 and offload != "full":
+            # Its own experts are never gathered, and their gradient is added to the masters' at once.
+            own_experts = max(sizes.gathered_experts.values(), default=0)
+            largest_layer = max(sizes.gathered[number] - sizes.gathered_experts[number] for number in sizes.layers)
+            layer_gradient = min(layer_gradient, largest_layer)
+            gradients = {"gradients": width * (sizes.learning - sizes.learning_experts + own_experts)}
         # The layer in use and the one that is fetched ahead, and the last one's gradient on its way out.
-        layers = root + 2 * width * max(sizes.gathered[number] for number in sizes.layers) + reduced * layer_gradient
+        layers = root + 2 * width * largest_layer + reduced * layer_gradient
         attention = {"attention workspace": pass_.attention_workspace, "dense DSA terms": pass_.dense_sparse_attention}
         release = {"a release's largest tensor": 11 * sizes.largest_shard}
-        gradients = {"gradients": width * sizes.learning}
         if self.on_cpu:  # the heap does not shrink from one moment to the next
             layers += width * layer_gradient + root_gradient
             logits = pass_.logits // 6 * width
-            if not self.job.trainer.recomputes(self.on_cpu):
+            if not self.recomputed_layers:
                 logits += pass_.earlier_logits
             return [
-                {"gathered layers": layers, "activations": in_layer, "logits": logits, **attention},
-                {"gathered layers": layers + reduced * learning[None], "activations": max(kept), **gradients},
+                {"gathered layers": layers, "activations": held.in_layer, "logits": logits, **attention},
+                {"gathered layers": layers + reduced * learning[None], "activations": held.one_layer, **gradients},
                 release,
             ]
 
         layers += root_gradient // 2  # the head's
-        in_experts = in_layer + pass_.backward_peak(bool(sizes.gathered_experts))
-        after_experts = in_layer - max(kept) // 4
+        in_experts = held.in_layer + pass_.backward_peak(bool(sizes.gathered_experts))
+        after_experts = held.in_layer - held.one_layer // 4
         return [
-            {"gathered layers": root + root_gradient, "activations": at_head, "logits": pass_.logits},
+            {"gathered layers": root + root_gradient, "activations": held.at_head, "logits": pass_.logits},
             {"gathered layers": layers, "activations": in_experts},
             {"gathered layers": layers + width * layer_gradient, "activations": after_experts, **attention},
-            {"gathered layers": layers + width * layer_gradient, "activations": max(kept), **gradients},
+            {"gathered layers": layers + width * layer_gradient, "activations": held.one_layer, **gradients},
             {"gathered layers": root_gradient + reduced * (learning[None] + layer_gradient), **gradients},
             release,
         ]

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,11 +24,14 @@ _USABLE_HOST = 0.95
 _COMFORTABLE = 0.88
 """The share of a card that the plan fills by choice. Cards report less than their size, and routing is never even."""
 _CLOSE = 1.1
+_PROMISING_LAYOUTS = 8
+"""For each offload mode. They are the quickest with every layer recomputed, and trying all would take seconds."""
 _LARGEST_MICRO_BATCH = 32_768
 """Beyond this, a pass's fixed costs are too small to matter."""
 _PASSES_A_STAGE = 8
-_SMALLEST_STAGED_BATCH = 4096
-"""A pipeline idles unless it has many more passes than stages, and a card does on fewer tokens than this."""
+"""A pipeline idles unless it has many more passes than stages."""
+_SMALLEST_BUSY_BATCH = 4096
+"""On fewer tokens than this, a card waits for its host."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ def _largest_micro_batch(model: TrainerModel, island: Island, nodes: int) -> Tra
     own_answers = answers_of_a_replica(job, ranks_on(island, nodes))
     own_tokens = -(-own_answers * longest_sequence(job) // settings.sequence_parallel)
     if settings.stages > 1:
-        own_tokens = min(own_tokens, max(_SMALLEST_STAGED_BATCH, own_tokens // (_PASSES_A_STAGE * settings.stages)))
+        own_tokens = min(own_tokens, max(_SMALLEST_BUSY_BATCH, own_tokens // (_PASSES_A_STAGE * settings.stages)))
     sizes = [
         settings.micro_batch_tokens,
         *range(settings.micro_batch_tokens // 256 * 256 + 256, min(own_tokens + 255, _LARGEST_MICRO_BATCH) + 1, 256),
@@ -79,6 +83,53 @@ def _largest_micro_batch(model: TrainerModel, island: Island, nodes: int) -> Tra
         return not _fits_within(model.with_settings(micro_batch_tokens=tokens), island, nodes, _COMFORTABLE)
 
     return model.with_settings(micro_batch_tokens=sizes[bisect.bisect_left(sizes, True, lo=1, key=is_too_large) - 1])
+
+
+def _fewest_recomputed(model: TrainerModel, island: Island, nodes: int) -> TrainerModel:
+    """As few layers as fit comfortably. If even all of them leave no such room, all."""
+
+    def fits_with(layers: int) -> bool:
+        return _fits_within(model.with_settings(recomputed_layers=layers), island, nodes, _COMFORTABLE)
+
+    fewest = bisect.bisect_left(range(model.layers_of_a_rank), True, key=fits_with)
+    return model.with_settings(recomputed_layers=fewest)
+
+
+def _micro_batch_sizes(smallest: TrainerModel, largest: TrainerModel) -> list[int]:
+    """Those two, and between them the sizes that just hold 2, 3, 4, 6, 8, 12 and so on of the longest answers."""
+    job = smallest.job
+    least = job.trainer.micro_batch_tokens
+    most = largest.job.trainer.micro_batch_tokens
+    sizes = {least, most}
+    for answers in (base << doublings for base in (2, 3) for doublings in range(most.bit_length())):
+        prompts = -(-answers // job.rollout.answers_per_prompt)
+        tokens = prompts * job.rollout.max_prompt_tokens + answers * job.rollout.max_new_tokens
+        sizes.add(-(-tokens // (256 * job.trainer.sequence_parallel)) * 256)
+    return sorted(size for size in sizes if max(least, min(most, _SMALLEST_BUSY_BATCH)) <= size <= most)
+
+
+def _seconds(model: TrainerModel, island: Island) -> float:
+    nodes = len(island.working)
+    offload = least_offload(model, island, nodes).offload
+    return step_time(model, ranks_on(island, nodes), offload, Speeds.of(island)).seconds
+
+
+def _best_uses_of_memory(fitting: list[TrainerModel], island: Island, nodes: int) -> list[TrainerModel]:
+    """Spare memory can hold more tokens in a pass, or more layers' activations. Each layout gets its quickest split."""
+    pairs = [(smallest, _largest_micro_batch(smallest, island, nodes)) for smallest in fitting]
+    if "recomputed_layers" not in fitting[0].open_keys:
+        return [largest for _, largest in pairs]
+    pairs.sort(key=lambda pair: _seconds(pair[1], island))
+    tried = Counter[str]()
+    best = []
+    for smallest, largest in pairs:
+        tried[smallest.job.trainer.offload] += 1
+        if tried[smallest.job.trainer.offload] > _PROMISING_LAYOUTS:
+            continue
+        sized = [smallest.with_settings(micro_batch_tokens=size) for size in _micro_batch_sizes(smallest, largest)]
+        splits = [_fewest_recomputed(model, island, nodes) for model in reversed(sized)]
+        best.append(min(splits, key=lambda model: _seconds(model, island)))
+    return best
 
 
 def _quickest_on_cards(model: TrainerModel, island: Island) -> TrainerModel:
@@ -93,7 +144,7 @@ def _quickest_on_cards(model: TrainerModel, island: Island) -> TrainerModel:
         candidates = _smallest_settings(model, common_divisor)
         fitting = [candidate for candidate in candidates if _fits_within(candidate, island, fewest_nodes, share)]
         if fitting:
-            return _best([_largest_micro_batch(candidate, island, fewest_nodes) for candidate in fitting], island)
+            return _best(_best_uses_of_memory(fitting, island, fewest_nodes), island)
     candidates = _smallest_settings(model, divisor)
     return min(candidates, key=lambda candidate: least_offload(candidate, island, nodes).device_gib)
 
@@ -149,6 +200,8 @@ def fitted_model(
         open_keys.add("expert_parallel")
     if settings.offload == "auto":
         open_keys.add("offload")
+    if settings.recomputed_layers is None and settings.activation_checkpointing is None:
+        open_keys.add("recomputed_layers")
     kind = TrainerModel
     if settings.backend == "megatron":
         kind = PipelineModel

@@ -37,8 +37,11 @@ class PipelineModel(TrainerModel):
         return ("none", "optimizer")
 
     @property
-    def layers(self) -> int:
-        return config_number(self.config, "num_hidden_layers")
+    def layers_of_a_rank(self) -> int:
+        return max(self.stage_layers)
+
+    def sums_gradients_on_card(self, offload: Offload) -> bool:
+        return False  # a stage has sums of its own, whatever is offloaded
 
     @property
     def most_stages(self) -> int:
@@ -109,7 +112,7 @@ class PipelineModel(TrainerModel):
         return totals.index(max(totals))
 
     def _stage_estimates(self, ranks: int, offload: Offload) -> list[Estimate]:
-        pass_ = Activations(self.config, self.job, self.value_bytes)
+        pass_ = self.activations()
         passes = passes_in_an_update(self.job, ranks, packed=True)
         all_sizes = self.stage_sizes(ranks)
         estimates = []
@@ -150,13 +153,9 @@ class PipelineModel(TrainerModel):
     def _peak(self, sizes: ShardSizes, pass_: Activations, in_flight: int, *, has_head: bool) -> dict[str, int]:
         """A stage keeps each micro-batch's activations until its gradient comes back from the later stages."""
         width = self.value_bytes
-        kept = [pass_.layer(layer, layer in sizes.gathered_experts) for layer in sizes.layers]
-        if self.job.trainer.recomputes(self.on_cpu):
-            waiting = in_flight * pass_.layer_input * (len(kept) + 1)
-            in_layer = waiting + max(kept)
-        else:
-            waiting = in_layer = in_flight * sum(kept)
-        in_layer += pass_.backward_peak(bool(sizes.gathered_experts))
+        held = pass_.held(sizes.layers, sizes.gathered_experts, self.recomputed_layers)
+        waiting = in_flight * (held.at_head + pass_.layer_input)  # with the states that it passed on
+        in_layer = waiting - held.at_head + held.in_layer + pass_.backward_peak(bool(sizes.gathered_experts))
         layer_gradient = width * max(sizes.gathered_learning[layer] for layer in sizes.layers)
         table_gradient = width * sizes.gathered_learning[None]
         logits = pass_.logits + (pass_.earlier_logits if self.on_cpu else 0)

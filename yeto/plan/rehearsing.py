@@ -14,14 +14,18 @@ from yeto.plan.inputs import model_folder
 from yeto.plan.memory import TrainerModel
 from yeto.plan.passes import fullest_pass, passes_in_an_update
 from yeto.plan.pipeline import PipelineModel
+from yeto.plan.step_time import Speeds
 
 
-def rehearse(model: TrainerModel, offload: Offload, grid: Format | None, ranks: int, ranks_per_node: int) -> Rehearsal:
+def rehearse(model: TrainerModel, offload: Offload, grid: Format | None, ranks: int, speeds: Speeds) -> Rehearsal:
     if isinstance(model, PipelineModel) and not importlib.util.find_spec("megatron"):
         raise YetoError("Rehearsing the Megatron back end needs it on this machine. Install yeto's `megatron` extra.")
-    recomputes = model.job.trainer.recomputes(model.on_cpu)
+    # The rehearsal is always on a card, so it is told what a processor's defaults come to.
+    settled = {"recomputed_layers": model.recomputed_layers, "fused": model.job.trainer.fuses(model.on_cpu)}
+    if model.job.trainer.activation_checkpointing is not None:
+        del settled["recomputed_layers"]
     # The vendors' options need the vendors' libraries, which only the nodes have.
-    job = model.with_settings(offload=offload, activation_checkpointing=recomputes, megatron_options={}).job
+    job = model.with_settings(offload=offload, megatron_options={}, **settled).job
     # An answer's last token is predicted and never fed in, so one more makes the row as full as the plan's.
     trees = [
         (prompt, [length + 1 for length in answers])
@@ -32,7 +36,10 @@ def rehearse(model: TrainerModel, offload: Offload, grid: Format | None, ranks: 
         job=job,
         grid=grid,
         ranks=ranks,
-        ranks_per_node=ranks_per_node,
+        ranks_per_node=speeds.ranks_per_node,
+        peak_flops=speeds.flops,
+        memory_bytes_s=speeds.memory,
+        compiles=model.compiles,
         trees=trees,
         own_code=str(model_folder(job.model)) if job.trust_remote_code else None,
         stage=model.fullest_stage(ranks, offload) if isinstance(model, PipelineModel) else 0,

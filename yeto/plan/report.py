@@ -164,6 +164,8 @@ def make_plan(
         "ranks": ranks,
         "offload": chosen.offload,
         "micro_batch_tokens": settings.micro_batch_tokens,
+        "recomputed_layers": model.recomputed_layers,
+        "layers": model.layers_of_a_rank,
         "sequence_parallel": settings.sequence_parallel,
         "expert_parallel": settings.expert_parallel,
         "backend": settings.backend,
@@ -210,9 +212,7 @@ def make_plan(
     if rehearse:
         served = [format for format in model.formats if job.is_sft or any(spec.format == format for spec in islands)]
         grid = served[0] if served and settings.match_grid else None
-        report["rehearsal"] = rehearsing.rehearse(
-            model, chosen.offload, grid, ranks, speeds.ranks_per_node
-        ).model_dump()
+        report["rehearsal"] = rehearsing.rehearse(model, chosen.offload, grid, ranks, speeds).model_dump()
     return report
 
 
@@ -238,9 +238,10 @@ def verl_overrides(plan: dict[str, Any], inventory: Inventory, job: Job) -> list
         "ppo_mini_batch_size": job.rollout.prompts_per_step // settings.mini_batches,
         "entropy_from_logits_with_chunking": True,
     }
+    recomputes = settings.activation_checkpointing  # verl recomputes every layer or none
     others = {
         "ref.strategy": "fsdp2",
-        "model.enable_gradient_checkpointing": settings.recomputes(trainer.family == "cpu"),
+        "model.enable_gradient_checkpointing": trainer.family != "cpu" if recomputes is None else recomputes,
         "model.lora_rank": job.lora.rank if job.lora else 0,
         "rollout.n": job.rollout.answers_per_prompt,
     }

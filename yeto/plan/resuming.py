@@ -17,6 +17,7 @@ _MAY_CHANGE = (
     *("rollout.max_prompt_tokens", "rollout.max_new_tokens", "rollout.max_turn_tokens", "algorithm."),
     *("trainer.micro_batch_tokens", "trainer.offload", "trainer.reduce_dtype", "trainer.activation_checkpointing"),
     *("trainer.shard_ranks", "trainer.sequence_parallel", "trainer.expert_parallel", "trainer.profile_steps"),
+    *("trainer.recomputed_layers", "trainer.fused"),
     *("trainer.backend", "trainer.pipeline_parallel", "trainer.stage_layers"),
     "rollout.format",  # the trainer's grid is compared
     "trainer.fp32_head",  # what it comes to is compared

@@ -7,6 +7,7 @@ from yeto.config.nodes import Island
 from yeto.families import config_number, trains_packed
 from yeto.families.attention import attention_sizes, layer_kinds
 from yeto.families.flops import ForwardFlops
+from yeto.hardware.catalog import Card, Catalog
 from yeto.plan.memory import TrainerModel
 from yeto.plan.passes import answers_of_a_replica, passes_in_an_update, whole_answers_in_a_pass
 from yeto.plan.pipeline import PipelineModel
@@ -18,6 +19,14 @@ _EXPOSED = 0.25
 _HOST_LINK = 5e9
 _HOST_ADAM = 0.2e9
 """Bytes a second between a card and its host, and parameters a second updated there, while all ranks do the same."""
+_LINK_ACHIEVED = 0.8
+"""The share of a link's stated speed that collectives are taken to reach."""
+
+
+def _usual_link_gb_s(card: Card | None, on_cpu: bool) -> float:
+    if card and card.link_gb_s:
+        return _LINK_ACHIEVED * card.link_gb_s
+    return 2 if on_cpu else 100
 
 
 @dataclass(frozen=True)
@@ -30,17 +39,23 @@ class Speeds:
     fabric: float
     """From one node to the others."""
     ranks_per_node: int
+    memory: float | None = None
+    """Between a card and its own memory, where the catalog has it."""
 
     @classmethod
     def of(cls, island: Island) -> "Speeds":
         on_cpu = island.family == "cpu"
         nodes = [member.node for member in island.working]
         gigabits = [node.fabric_gbit_s or (25 if node.fabric == "tcp" else 100 * node.cards) for node in nodes]
+        catalog = Catalog()
+        cards = [catalog.find(node.card or "") for node in nodes]
+        links = [node.link_gb_s or _usual_link_gb_s(card, on_cpu) for node, card in zip(nodes, cards, strict=True)]
         return cls(
             flops=min(node.tflops or (0.2 if on_cpu else 150) for node in nodes) * 1e12,
-            link=min(node.link_gb_s or (2 if on_cpu else 100) for node in nodes) * 1e9,
+            link=min(links) * 1e9,
             fabric=min(gigabits) * 1e9 / 8,
             ranks_per_node=min(len(member.cards) for member in island.working),
+            memory=min((card and card.memory_gb_s) or 0 for card in cards) * 1e9 or None,
         )
 
     def _neighbours(self, size: int, stride: int) -> int:
@@ -167,7 +182,7 @@ def step_time(model: TrainerModel, ranks: int, offload: Offload, speeds: Speeds)
     forward = model.remember(("flops",), lambda: ForwardFlops(model.config, elements()))
     forwards = 1 + model.extra_forward_passes
     backward_share = len([layer for layer in sizes.layers if sizes.gathered_learning[layer]]) / len(sizes.layers)
-    repeats = settings.recomputes(model.on_cpu) * backward_share
+    repeats = max(0.0, model.recomputed_share - (1 - backward_share))  # the first layers may have no backward pass
     flops = forward(tree) * (forwards + repeats + 2 * backward_share) + forward.indexing(tree) * forwards
     exchanged_bytes = model.value_bytes * own_tokens * (forwards + repeats + backward_share)
     expert_ranks = settings.expert_parallel or 1
@@ -190,6 +205,8 @@ def step_time(model: TrainerModel, ranks: int, offload: Offload, speeds: Speeds)
     if offload != "none" and not model.on_cpu:
         moved = model.value_bytes * passes * (sizes.learning + (offload == "full") * (forwards + 1) * sizes.held)
         updates = settings.mini_batches * sizes.learning
+        if model.sums_gradients_on_card(offload):
+            moved = 4 * updates
         offloading_s = (moved + 4 * updates) / _HOST_LINK + updates / _HOST_ADAM
     parts = {
         "arithmetic": arithmetic_s,

@@ -72,7 +72,8 @@ def _latent_attention(
         pools = remembered(lambda: select_pools(indexer(layer.indexer, hidden, low_rank_queries), selection, row))
 
     queries = layer.q_b_proj(low_rank_queries).view(len(hidden), layer.num_heads, -1)
-    queries, rotary_queries = queries.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], dim=-1)
+    if rotate:
+        queries, rotary_queries = queries.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], dim=-1)
     latents, rotary_keys = layer.kv_a_proj_with_mqa(hidden).split([layer.kv_lora_rank, layer.qk_rope_head_dim], dim=-1)
     latents = layer.kv_a_layernorm(latents)
 
@@ -86,7 +87,7 @@ def _latent_attention(
         queries = torch.cat([queries, rotary_queries], dim=-1)
         latents = torch.cat([latents, rotary_keys], dim=-1)
 
-    mixed = attend_to_pools(queries, latents, pools, selection, layer.scaling, row)[..., : layer.kv_lora_rank]
+    mixed = attend_to_pools(queries, latents, pools, selection, layer.scaling, layer.kv_lora_rank, row)
     values = torch.bmm(mixed.transpose(0, 1), to_values.mT).transpose(0, 1)
     return layer.o_proj(values.flatten(1))[None], None, pools
 
@@ -96,7 +97,9 @@ def glm_pooled_attention(
 ) -> tuple[torch.Tensor, None, torch.Tensor]:
     config = layer.config
     selection = Selection(config.index_topk, config.index_kpool, config.index_kpool_always_select_tail)
-    return _latent_attention(layer, hidden_states[0], attend, selection, _pooling_indexer, None, prev_topk_indices)
+    return _latent_attention(
+        layer, hidden_states.squeeze(0), attend, selection, _pooling_indexer, None, prev_topk_indices
+    )
 
 
 def glm_token_attention(
@@ -111,7 +114,7 @@ def glm_token_attention(
     rotate = _rotation(layer, "apply_rotary_pos_emb_interleave", position_embeddings)
     indexer = functools.partial(_token_indexer, rotate)
     selection = Selection(layer.config.index_topk)
-    return _latent_attention(layer, hidden_states[0], attend, selection, indexer, rotate, prev_topk_indices)
+    return _latent_attention(layer, hidden_states.squeeze(0), attend, selection, indexer, rotate, prev_topk_indices)
 
 
 def deepseek_attention(
@@ -125,4 +128,4 @@ def deepseek_attention(
     rotate = _rotation(layer, "apply_rotary_pos_emb_interleave", position_embeddings)
     indexer = functools.partial(_token_indexer, _rotation(layer, "apply_rotary_pos_emb", position_embeddings))
     selection = Selection(layer.config.index_topk)
-    return _latent_attention(layer, hidden_states[0], attend, selection, indexer, rotate, None)[:2]
+    return _latent_attention(layer, hidden_states.squeeze(0), attend, selection, indexer, rotate, None)[:2]

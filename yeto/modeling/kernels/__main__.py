@@ -10,6 +10,8 @@ from yeto.modeling.devices import Device
 from yeto.modeling.kernels.choosing import kernels_for
 
 if __name__ == "__main__":
-    usual_sizes = AttentionSizes(key_size=128, value_size=128, linear_size=128, decays_by_channel=True)
-    kernels = kernels_for(Device.of(cast(Family, sys.argv[1])), usual_sizes, has_experts=True)
+    usual_sizes = AttentionSizes(
+        key_size=128, value_size=128, heads=64, latent_size=512, linear_size=128, decays_by_channel=True
+    )
+    kernels = kernels_for(Device.of(cast(Family, sys.argv[1])), usual_sizes, has_experts=True, fused="auto")
     print("\n" + json.dumps({"kernels": kernels.report}))

@@ -55,29 +55,40 @@ def torch_varlen_attention(
     return output
 
 
-def flash_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    queries: Boundaries,
-    keys: Boundaries,
-    scale: float,
-    window: int | None,
-) -> torch.Tensor:
-    """For an older torch, and for the PPU's port."""
-    output: torch.Tensor = importlib.import_module("flash_attn").flash_attn_varlen_func(
-        query,
-        key,
-        value,
-        cu_seqlens_q=queries.offsets,
-        cu_seqlens_k=keys.offsets,
-        max_seqlen_q=queries.longest,
-        max_seqlen_k=keys.longest,
-        softmax_scale=scale,
-        causal=True,
-        window_size=(-1, -1) if window is None else (window - 1, 0),
-    )
-    return output
+def _flash_attention(module: str) -> VarlenAttention:
+    """The versions share these arguments, and have a module each."""
+
+    def attend(
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        queries: Boundaries,
+        keys: Boundaries,
+        scale: float,
+        window: int | None,
+    ) -> torch.Tensor:
+        sliding = {} if window is None else {"window_size": (window - 1, 0)}
+        results: torch.Tensor | tuple[torch.Tensor, ...] = importlib.import_module(module).flash_attn_varlen_func(
+            query,
+            key,
+            value,
+            cu_seqlens_q=queries.offsets,
+            cu_seqlens_k=keys.offsets,
+            max_seqlen_q=queries.longest,
+            max_seqlen_k=keys.longest,
+            softmax_scale=scale,
+            causal=True,
+            **sliding,
+        )
+        return results[0] if isinstance(results, tuple) else results  # version 4 adds its log-sum-exp
+
+    return attend
+
+
+flash_attention = _flash_attention("flash_attn")
+"""Version 2, for an older torch and for the PPU's port."""
+flash_attention_3 = _flash_attention("flash_attn_interface")
+flash_attention_4 = _flash_attention("flash_attn.cute")
 
 
 @functools.cache

@@ -59,7 +59,7 @@ def fla_delta_rule(
         use_qk_l2norm_in_kernel=True,
         cu_seqlens=boundaries.offsets,
     )
-    return output[0], last_states
+    return output.squeeze(0), last_states
 
 
 def _unit_length(vectors: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """Small problems on which a fast call must give the plain path's values and gradients."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.nn.functional import logsigmoid
@@ -11,7 +12,9 @@ from yeto.modeling.attention import PackedRow
 from yeto.modeling.devices import HOST, Device
 from yeto.modeling.kernels import Kernels
 from yeto.modeling.kernels.delta_rule import DeltaInputs
+from yeto.modeling.kernels.sparse import SelectedKeys
 from yeto.modeling.linear_attention import convolve_row, delta_rule_over_row
+from yeto.modeling.rows import Shapes
 
 _TREES = [(70, [9, 66]), (21, [])]
 """A shared prompt and a lone sequence, none of them a whole number of any kernel's tiles."""
@@ -23,6 +26,8 @@ class Trial:
     input_shapes: Sequence[tuple[int, ...]]
     compute: Callable[..., torch.Tensor]
     """From the kernels and the inputs."""
+    large: "Trial | None" = None
+    """The same at a size that fills a card, for timing."""
 
     def results(self, kernels: Kernels, device: Device) -> list[torch.Tensor]:
         """The output, and its gradient by each input."""
@@ -43,16 +48,50 @@ class Trial:
         pairs = zip(self.results(kernels, device), self.results(Kernels(), Device(HOST, torch.float32)), strict=True)
         return torch.stack([(result - exact).norm() / exact.norm() for result, exact in pairs]).max().item()
 
+    def seconds(self, kernels: Kernels, device: Device) -> float:
+        """Of a forward and a backward pass."""
+        timed = self if device.is_host else self.large or self
+        how: dict[str, Any] = {"device": device.place, "dtype": device.compute_dtype, "requires_grad": True}
+        inputs = [torch.randn(shape, **how) for shape in timed.input_shapes]
+
+        def both_passes() -> None:
+            output = timed.compute(kernels, *inputs)
+            torch.autograd.grad(output, inputs, output.detach())
+
+        with torch.enable_grad():
+            return device.seconds(both_passes)
+
 
 def attention_trial(sizes: AttentionSizes) -> Trial:
-    windows = [None, 16] if sizes.has_window else [None]
+    def trial(trees: Shapes, heads: int, window: int) -> Trial:
+        windows = [None, window] if sizes.has_window else [None]
 
-    def compute(kernels: Kernels, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        row = PackedRow(_TREES, query.device, kernels)
-        return torch.cat([row(0, query, key, value, 0.1, window) for window in windows])
+        def compute(kernels: Kernels, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+            row = PackedRow(trees, query.device, kernels)
+            return torch.cat([row(0, query, key, value, 0.1, window) for window in windows])
 
-    shapes = [(1, 4, _TOKENS, sizes.key_size), (1, 2, _TOKENS, sizes.key_size), (1, 2, _TOKENS, sizes.value_size)]
-    return Trial(shapes, compute)
+        tokens = sum(prompt + sum(branches) for prompt, branches in trees)
+        shapes = [(1, heads, tokens, sizes.key_size), (1, 2, tokens, sizes.key_size), (1, 2, tokens, sizes.value_size)]
+        return Trial(shapes, compute)
+
+    return replace(trial(_TREES, 4, 16), large=trial([(512, [8192, 8192])], 16, sizes.window))
+
+
+def sparse_attention_trial(sizes: AttentionSizes) -> Trial:
+    def trial(queries: int, tokens: int, selected: int) -> Trial:
+        randomness = torch.Generator().manual_seed(0)
+        chosen = torch.randint(tokens, (queries, selected), generator=randomness, dtype=torch.int32)
+        visible = torch.rand(queries, selected, generator=randomness) < 0.9
+        visible[0] = torch.arange(selected) == selected - 1  # as for a sequence's first token
+        value_size = sizes.latent_size - sizes.rotary_size
+
+        def compute(kernels: Kernels, states: torch.Tensor, latents: torch.Tensor) -> torch.Tensor:
+            keys = SelectedKeys(chosen.to(states.device), visible.to(states.device))
+            return kernels.sparse_attention(states.transpose(0, 1), latents, keys, sizes.latent_size**-0.5, value_size)
+
+        return Trial([(sizes.heads, queries, sizes.latent_size), (tokens, sizes.latent_size)], compute)
+
+    return replace(trial(5, _TOKENS, 75), large=trial(1024, 32_768, 2048))
 
 
 def grouped_product_trial() -> Trial:

@@ -1,6 +1,7 @@
 """The two ends of a forward pass: a micro-batch's row, and its scores. Only sampled tokens get logits."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,11 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from yeto.exchange.parameter_shapes import LOGIT_CHUNK
+from yeto.exchange.parameter_shapes import FUSED_CHUNKS, LOGIT_CHUNK
 from yeto.modeling.attention import PackedRow
 from yeto.modeling.kernels import Kernels
+from yeto.modeling.kernels.stretches import Fuser
 from yeto.modeling.recompute import recomputed
 from yeto.modeling.rows import on_device
+from yeto.trainer.backends.fused_scores import Distribution, FusedScores, distribution
 from yeto.trainer.backends.ulysses import SlicedRow
 from yeto.trainer.packing import MicroBatch
 
@@ -86,15 +89,24 @@ class Head:
     logits: Callable[[torch.Tensor], torch.Tensor]
     entropy_gradient: bool
     keeps_logits: bool
+    fuser: Fuser | None = None
 
     def scores(self, hidden: torch.Tensor, targets: torch.Tensor, temperature: float) -> torch.Tensor:
-        def chunk(states: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-            how = 1 / temperature, self.entropy_gradient
-            scores: torch.Tensor = _Scores.apply(self.logits(states), wanted, *how)  # type: ignore[no-untyped-call]
-            return scores
+        fuser = self.fuser if self.fuser and self.fuser.compiles else None
+        distributions: dict[int, Distribution] = {}
 
+        def chunk(number: int, states: torch.Tensor, wanted: torch.Tensor) -> Any:
+            logits = self.logits(states)
+            if not fuser:
+                return _Scores.apply(logits, wanted, 1 / temperature, self.entropy_gradient)  # type: ignore[no-untyped-call]
+            if number not in distributions:  # a recomputation needs only the logits again
+                distributions[number] = distribution(fuser, logits, wanted, temperature)
+            return FusedScores.apply(logits, wanted, distributions[number], temperature, fuser)  # type: ignore[no-untyped-call]
+
+        # Each chunk writes a gradient as large as the head, so larger ones are quicker where they fit.
+        size = LOGIT_CHUNK * FUSED_CHUNKS if fuser else LOGIT_CHUNK
+        *others, last = zip(itertools.count(), hidden.split(size), targets.split(size))
         # The last chunk's gradient comes first, so its logits are always worth keeping.
-        *others, last = zip(hidden.split(LOGIT_CHUNK), targets.split(LOGIT_CHUNK), strict=True)
         earlier = chunk if self.keeps_logits else functools.partial(recomputed, chunk)
         return torch.cat([*(earlier(*arguments) for arguments in others), chunk(*last)], dim=1)
 

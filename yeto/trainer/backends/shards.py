@@ -19,10 +19,11 @@ from yeto.modeling.arrays import torch_dtype
 from yeto.modeling.binding import Binding, bind
 from yeto.modeling.building import build_empty
 from yeto.modeling.experts import stack_expert_rows
-from yeto.modeling.grid import dequantize, quantize_rows
+from yeto.modeling.grid import fused_codes, fused_values
 from yeto.modeling.head import use_fp32_head
 from yeto.modeling.images import Inputs
 from yeto.modeling.kernels.choosing import kernels_for
+from yeto.modeling.kernels.stretches import Fuser, Tensors
 from yeto.modeling.parking import Resident
 from yeto.modeling.parts import decoder_layers
 from yeto.quant.layout import Layout
@@ -42,7 +43,7 @@ class Shard:
 
     name: str
     parameter: torch.Tensor
-    """transformers' own. Under FSDP2 it is a DTensor, unless every rank holds it whole."""
+    """transformers' own. Under FSDP2 it is a DTensor, unless every rank holds it whole, or this rank alone."""
     shape: torch.Size
     """As transformers has it, before experts' rows were stacked."""
     rows: range
@@ -76,7 +77,7 @@ class Shard:
 
     @property
     def is_replicated(self) -> bool:
-        return not isinstance(self.parameter, DTensor)
+        return not isinstance(self.parameter, DTensor) and not self.of_experts
 
     @property
     def full_shape(self) -> torch.Size:
@@ -95,11 +96,13 @@ class Rounded:
     """A shard's master as it is stored, for the length of one refresh. The forward pass and the release share it."""
 
     values: torch.Tensor
-    _grids: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    fuser: Fuser | None = None
+    _grids: dict[int, Tensors] = field(default_factory=dict)
 
-    def on_grid(self, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def on_grid(self, bits: int) -> Tensors:
+        """The codes, and their scales."""
         if bits not in self._grids:
-            self._grids[bits] = quantize_rows(self.values, bits)
+            self._grids[bits] = fused_codes(self.fuser, self.values, bits)
         return self._grids[bits]
 
 
@@ -123,7 +126,7 @@ class ShardedWeights(ABC):
         self.ranks = ranks
         self.device = ranks.device
         self.report_progress = report_progress
-        self.kernels = kernels_for(self.device, attention_sizes(config), has_experts(config))
+        self.kernels = kernels_for(self.device, attention_sizes(config), has_experts(config), job.trainer.fused)
         has_adapters = series(transformers.__version__) >= ADAPTERS_TRANSFORMERS
         self.packed = trains_packed(config) if has_adapters else is_packable(config)
         self.shares_prompts = self.packed and "shared_prompts" not in modes_off(config)
@@ -184,8 +187,13 @@ class ShardedWeights(ABC):
             if not shard.learns and shard.bits == bits:
                 continue
             exact = shard.exact(self.device.place)
-            rounded = Rounded(exact.to(self.device.place, torch_dtype(shard.binding.weights[0].dtype)))
-            served = dequantize(*rounded.on_grid(bits), self.device.compute_dtype, bits) if bits else rounded.values
+            rounded = Rounded(
+                exact.to(self.device.place, torch_dtype(shard.binding.weights[0].dtype)), self.kernels.fuser
+            )
+            served = rounded.values
+            if bits:
+                codes, scales = rounded.on_grid(bits)
+                served = fused_values(self.kernels.fuser, codes, scales, self.device.compute_dtype, bits)
             self._compute_with(shard, served, bits)
             shard.bits = bits
             if take and shard.learns:

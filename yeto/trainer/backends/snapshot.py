@@ -10,12 +10,12 @@ import torch
 from yeto.exchange.releases.blocks import BlockLayout, as_bytes
 from yeto.modeling.arrays import to_numpy, torch_dtype
 from yeto.modeling.binding import Binding
-from yeto.modeling.devices import HOST
 from yeto.quant.tensor_file import Array
 from yeto.quant.writer import Piece, render
 from yeto.trainer.backends.base import Snapshot
 from yeto.trainer.backends.block_routes import Routes
 from yeto.trainer.backends.converted import ConvertedBlocks
+from yeto.trainer.backends.host_copies import HostCopier
 from yeto.trainer.backends.shards import Grid, Rounded, Shard, ShardedWeights
 
 _Form = tuple[str, int]
@@ -107,7 +107,16 @@ class Snapshotter:
 
     def snapshot(self) -> Snapshot:
         snapshot: Snapshot = {}
-        self._policy.refresh(self._grid, lambda shard, rounded: snapshot.update(self.take(shard, rounded)))
+        with HostCopier(self._policy.device, overlaps=bool(self._policy.kernels.fuser)) as copier:
+
+            def take(shard: Shard, rounded: Rounded) -> None:
+                """Every rank must do this for every shard, in the same order."""
+                if shard.binding.convert:
+                    snapshot.update(self._converted.take(shard, rounded))
+                else:
+                    copier.copy(self._own_values(shard, rounded), snapshot)
+
+            self._policy.refresh(self._grid, take)
         return snapshot
 
     def blocks(
@@ -122,10 +131,8 @@ class Snapshotter:
                 values = as_bytes(_untrained(content) if isinstance(content, Piece) else content)
                 yield number, values, values
 
-    def take(self, shard: Shard, rounded: Rounded) -> Snapshot:
-        """Every rank must call this for every shard, in the same order."""
-        if shard.binding.convert:
-            return self._converted.take(shard, rounded)
+    def _own_values(self, shard: Shard, rounded: Rounded) -> dict[int, torch.Tensor]:
+        """This rank's blocks of a shard, still on the card."""
         blocks = {}
         for (holds, bits), routes in self._routes[shard.name].items():
             rows = rounded.values
@@ -138,7 +145,7 @@ class Snapshotter:
                 if source.transposed_part:
                     values = values.view(-1, *source.matrix).mT.reshape(-1)[source.transposed_part]
                 dtype = torch.int8 if holds == "codes" else torch_dtype(source.dtype)
-                blocks[source.number] = as_bytes(to_numpy(values.to(HOST, dtype, copy=True)))
+                blocks[source.number] = values.to(dtype)
         return blocks
 
 

@@ -42,7 +42,7 @@ class SlicedRow:
 
     def _with_all_tokens(self, states: torch.Tensor) -> torch.Tensor:
         """From [1, heads, own tokens, size] to [1, own heads, all tokens, size]."""
-        by_token = states[0].transpose(0, 1)
+        by_token = states.squeeze(0).transpose(0, 1)
         copies = self._size // math.gcd(self._size, by_token.shape[1])
         if copies > 1:  # too few shared heads to go round
             by_token = by_token.repeat_interleave(copies, dim=1)
@@ -59,7 +59,7 @@ class SlicedRow:
     ) -> torch.Tensor:
         query, key, value = map(self._with_all_tokens, (query, key, value))
         output = self._row(layer, query, key, value, scale, window)
-        return self.split_by_tokens(output[0].transpose(0, 1)).transpose(0, 1)[None]
+        return self.split_by_tokens(output.squeeze(0).transpose(0, 1)).transpose(0, 1)[None]
 
     def joined(self, values: torch.Tensor, mine: torch.Tensor) -> torch.Tensor:
         """Every rank's columns of `values` in their places. Only this rank's carry a gradient."""

@@ -89,5 +89,6 @@ class RehearsedPolicy(RehearsedModel, Policy):
     def forward_backward(
         self, batches: Sequence[MicroBatch], temperature: float, loss: Callable[[int, TokenScores], torch.Tensor]
     ) -> None:
+        self._start_sums()
         with self.meter.counting("pass"):
             super().forward_backward(batches, temperature, loss)

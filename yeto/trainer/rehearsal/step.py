@@ -1,6 +1,7 @@
 """One step of one pass, through the trainer's own `StepRunner`."""
 
 import contextlib
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -11,20 +12,25 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from yeto.exchange.rehearsals import Rehearsal, RehearsalRequest
 from yeto.exchange.samples import Answer
 from yeto.families import trains_packed
+from yeto.families.flops import ForwardFlops
 from yeto.modeling.devices import Device
+from yeto.modeling.head import WIDENING_DEVICES
 from yeto.modeling.images import Inputs
 from yeto.modeling.own_code import load_own_code
+from yeto.modeling.parts import decoder_layers
 from yeto.trainer.backends.fsdp2.vision import GRID
 from yeto.trainer.backends.megatron.cpu_shims import apply_shims
 from yeto.trainer.packing import Branch, FlatBatch, PackedGroup
 from yeto.trainer.ranks import Ranks
 from yeto.trainer.rehearsal.fake_device import start_fake_island
-from yeto.trainer.rehearsal.meter import Meter
+from yeto.trainer.rehearsal.meter import PICOSECONDS, Meter, Rates
 from yeto.trainer.rehearsal.models import RehearsedModel, RehearsedPolicy, RehearsedWeights
 from yeto.trainer.rehearsal.stages import RehearsedStage, RehearsedStagePolicy
 from yeto.trainer.rehearsal.vendor_calls import rehearsed_kernels
 from yeto.trainer.step import StepRunner
 from yeto.trainer.step_plan import MiniBatchPlan, StepPlan
+
+_LISTED_SHARES = 12
 
 
 def _answer(length: int) -> Answer:
@@ -52,14 +58,29 @@ def _stages_like_this_one(request: RehearsalRequest) -> float:
     return max(len(sizes), sum(sizes) / sizes[request.stage]) if sizes else 1
 
 
+def _useful_flops(request: RehearsalRequest, policy: RehearsedWeights, batch: FlatBatch) -> float:
+    """Of the pass through this stage, as the trainer's MFU counts them: without recomputation."""
+    settings = request.job.trainer
+    forward = ForwardFlops(request.config, {name: shape.numel() for name, shape in policy.shapes.items()})
+    layers = len(decoder_layers(policy.model))
+    passes = 1 + 2 * (settings.train_layers or layers) / layers
+    head = forward.head(batch.shapes)
+    own_layers = settings.stage_layers[request.stage] / layers if settings.stage_layers else 1
+    own_head = head if request.stage == settings.stages - 1 else 0
+    return ((forward(batch.shapes) - head) * own_layers + own_head) * passes + forward.indexing(batch.shapes)
+
+
 def rehearse(request: RehearsalRequest) -> Rehearsal:
     job = request.job
     config = request.config
     if request.own_code:
         load_own_code(Path(request.own_code))
-    meter = Meter(request.ranks_per_node)
+    meter = Meter(request.ranks_per_node, Rates.of(request.peak_flops, request.memory_bytes_s))
     place = start_fake_island(request.ranks, request.stage * request.ranks // job.trainer.stages)
-    ranks = Ranks(Device(place, torch.bfloat16, rehearsed_kernels(meter)), job.trainer)
+    if request.compiles:
+        WIDENING_DEVICES.add(place.type)
+    kernels = rehearsed_kernels(meter, is_fused=job.trainer.fuses(on_cpu=False), compiles=request.compiles)
+    ranks = Ranks(Device(place, torch.bfloat16, kernels), job.trainer)
     is_pipelined = job.trainer.backend == "megatron"
     if is_pipelined:
         apply_shims(place)
@@ -97,12 +118,17 @@ def rehearse(request: RehearsalRequest) -> Rehearsal:
     tokens = -(-len(batch.inputs) // ranks.sequence)
     once_an_update = sum(part["inter_node_bytes"] for part in meter.parts.values())
     crossing = counts["inter_node_bytes"] + once_an_update / request.passes
+    times = Counter({name.removeprefix(PICOSECONDS): ps for name, ps in counts.items() if name.startswith(PICOSECONDS)})
+    useful = _useful_flops(request, policy, batch) / ranks.sequence
     return Rehearsal(
         peak_gib=round(meter.peak_bytes / 2**30, 2),
         tokens=tokens,
         sequences=len(batch.islands),
         operators=counts["operators"],
         flops=counts["flops"],
+        memory_bytes=counts["memory_bytes"],
+        best_mfu=round(useful / request.peak_flops / (times.total() / 1e12), 3),
+        time_shares={name: round(ps / times.total(), 3) for name, ps in times.most_common(_LISTED_SHARES)},
         collective_bytes=counts["collective_bytes"],
         inter_node_bytes=counts["inter_node_bytes"],
         inter_node_bytes_per_token=round(crossing * _stages_like_this_one(request) / tokens),

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from yeto.modeling.experts import Permutation, expert_modules
+from yeto.modeling.experts import expert_modules
+from yeto.modeling.permutation import Permutation
 from yeto.modeling.recompute import remembered
 from yeto.trainer.backends.exchange import all_to_all
 from yeto.trainer.ranks import Ranks
@@ -36,19 +37,20 @@ class ExpertDispatch:
         return _Traffic(send_sizes, receive_sizes, arriving)
 
     def __call__(
-        self, rows: torch.Tensor, counts: torch.Tensor, apply: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+        self, apply: Callable[..., torch.Tensor], rows: torch.Tensor, weights: torch.Tensor, counts: torch.Tensor
     ) -> torch.Tensor:
-        """`rows` are sorted by expert, and `counts` has an entry for every expert of the layer."""
+        """`apply` on the ranks that hold the experts. `counts` has an entry for every expert of the layer."""
         send_sizes, receive_sizes, arriving = remembered(lambda: self._traffic(counts, len(rows)))
         rows = all_to_all(rows, self._group, send_sizes, receive_sizes)
+        weights = all_to_all(weights, self._group, send_sizes, receive_sizes)
 
         # They arrive sorted by sender, and the grouped product needs them sorted by expert.
         senders, own_experts = arriving.shape
         expert_numbers = torch.arange(own_experts, device=rows.device).repeat(senders)
-        permutation = Permutation(expert_numbers.repeat_interleave(arriving.flatten(), output_size=len(rows)))
+        permutation = Permutation(expert_numbers.repeat_interleave(arriving.flatten(), output_size=len(rows))[:, None])
         rows = permutation.sort(rows)
-        rows = apply(rows, arriving.sum(0))
-        rows = permutation.unsort(rows)
+        rows = apply(rows, permutation.sort_weights(weights), arriving.sum(0))
+        rows = permutation.sum_by_token(rows)
         return all_to_all(rows, self._group, receive_sizes, send_sizes)
 
 

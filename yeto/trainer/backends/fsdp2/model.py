@@ -11,9 +11,10 @@ from yeto.config.job import Job, Trainer
 from yeto.modeling.building import owner_of
 from yeto.modeling.devices import HOST
 from yeto.modeling.experts import expert_modules
-from yeto.modeling.grid import round_inputs_of
+from yeto.modeling.fusion import fuse_model
 from yeto.modeling.images import Inputs
-from yeto.modeling.recompute import recompute_layer
+from yeto.modeling.recompute import choose_what_layers_keep
+from yeto.modeling.rounding import round_inputs_of
 from yeto.modeling.routing import Steering
 from yeto.quant.grid import activation_bits
 from yeto.quant.source import Source
@@ -51,17 +52,19 @@ class ShardedModel(ShardedWeights):
     ) -> None:
         super().__init__(source, job, ranks, frozen=frozen, report_progress=report_progress)
         self._freezes_vision = job.trainer.freeze_vision
-        recomputes = not frozen and job.trainer.recomputes(self.device.is_host)
-        self._prepare_layers(recomputes=recomputes)
+        recomputed_layers = (
+            0 if frozen else job.trainer.recomputes(len(decoder_layers(self.model)), self.device.is_host)
+        )
         self._scorer = Scorer(
             self.model,
             packed=self.packed,
             sequence_group=ranks.sequence_group,
             entropy_gradient=job.algorithm.needs_entropy_gradient,
             kernels=self.kernels,
-            keeps_logits=self.device.is_host and not recomputes,
+            keeps_logits=self.device.is_host and not recomputed_layers,
             steering=None if frozen else Steering(self.model),  # a reference model routes freely
         )
+        self._prepare_layers(recomputed_layers)
         shard_parameters(self._scorer, self.model, ranks, job.trainer)
         self._allocate(job.trainer)
 
@@ -72,34 +75,36 @@ class ShardedModel(ShardedWeights):
     def _allocate(self, settings: Trainer) -> None:
         allocate_shards(self._scorer, self.model, self.ranks, settings)
 
-    def _prepare_layers(self, *, recomputes: bool) -> None:
+    def _prepare_layers(self, recomputed_layers: int) -> None:
+        fuser = self.kernels.fuser
+        if fuser:
+            fuse_model(self.model, fuser)
         for experts in expert_modules(self.model):
-            experts.grouped_product = self.kernels.grouped_product
+            experts.kernels = self.kernels
         for layer in decoder_layers(self.model):
             self._report_layers_progress(layer)
             if self.ranks.world > 1 and (not self.packed or _has_list_of_experts(layer)):
                 layer.register_forward_hook(_use_every_parameter)
-            if recomputes:
-                recompute_layer(layer)
+        choose_what_layers_keep(decoder_layers(self.model), recomputed_layers, is_fused=bool(fuser))
 
     def _shard(self, name: str, parameter: torch.Tensor) -> Shard:
         module = owner_of(self.model, name)
         of_experts = hasattr(module, "dispatch")
         row_count = len(parameter) * self.ranks.experts if of_experts else len(parameter)
         rows = self.ranks.own_rows(row_count, of_experts=of_experts)
-        if not isinstance(parameter, DTensor) and not parameter.requires_grad:
+        if not isinstance(parameter, DTensor) and not parameter.requires_grad and not of_experts:
             rows = range(row_count)  # each rank reads it whole, since it has no master to shard
         return Shard(name, parameter, self.shapes[name], rows, self._bindings[name], module, of_experts=of_experts)
 
     def _compute_with(self, shard: Shard, rows: torch.Tensor, bits: int) -> None:
         if isinstance(shard.parameter, DTensor):
             shard.parameter.to_local().copy_(rows)
-        elif shard.parameter.requires_grad:
+        elif shard.parameter.requires_grad and not shard.of_experts:
             shard.parameter.copy_(self.ranks.gather_rows(rows, len(shard.parameter)))
         else:
             shard.parameter.copy_(rows)
         if bits or shard.bits:
-            round_inputs_of(shard.module, bool(bits), activation_bits(bits))
+            round_inputs_of(shard.module, bits and activation_bits(bits), self.kernels.fuser)
 
     @torch.no_grad()
     def _own_weights(self) -> list[torch.Tensor]:

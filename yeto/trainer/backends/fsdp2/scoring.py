@@ -38,7 +38,7 @@ class Scorer(torch.nn.Module):
         self._steering = steering
         self._group = sequence_group
         self._halves = SplitModel(model)
-        self._head = Head(self._halves.logits, entropy_gradient, keeps_logits)
+        self._head = Head(self._halves.logits, entropy_gradient, keeps_logits, kernels.fuser if kernels else None)
 
     def forward(self, batch: MicroBatch, temperature: float, images: Inputs) -> torch.Tensor:
         """Two rows: the log-probs, and the entropies. `images`, if there are any, are the first tree's."""
@@ -69,7 +69,7 @@ class Scorer(torch.nn.Module):
             embeddings = self.model.get_input_embeddings()(inputs.pop("input_ids"))
             inputs |= self.row_images.decoder_inputs(batch, images, embeddings, row)
         decoder = self._halves.decoder
-        hidden = decoder(**inputs, attention_mask=self._masks, attend=row, use_cache=False).last_hidden_state[0]
+        hidden = decoder(**inputs, attention_mask=self._masks, attend=row, use_cache=False).last_hidden_state.squeeze(0)
         return self._head.scores_of_row(hidden, batch, row, temperature)
 
     def _every_vision_weight(self) -> torch.Tensor | int:

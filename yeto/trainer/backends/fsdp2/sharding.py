@@ -56,11 +56,6 @@ def _prefetch(units_by_layer: list[list[Any]]) -> None:
         next_units[0].set_modules_to_backward_prefetch(units)
 
 
-def shard_by_layer(root: torch.nn.Module, model: Any, ranks: Ranks, settings: Trainer) -> None:
-    shard_parameters(root, model, ranks, settings)
-    allocate_shards(root, model, ranks, settings)
-
-
 def shard_parameters(root: torch.nn.Module, model: Any, ranks: Ranks, settings: Trainer) -> None:
     """Along the first dimension, since a row's scale needs the whole row. The parameters stay on the meta device."""
     if ranks.world == 1 and settings.offload != "full":  # FSDP would only copy each layer and its gradient
@@ -81,20 +76,25 @@ def shard_parameters(root: torch.nn.Module, model: Any, ranks: Ranks, settings: 
     if ranks.experts > 1:
         divide_experts(model, ranks)
     # These are hidden from FSDP meanwhile, as torch 2.6 has no `ignored_params`.
-    replicated = {name: model.get_parameter(name) for name in _replicated_names(model, ranks, settings)}
-    for name in replicated:
+    hidden_names = _replicated_names(model, ranks, settings)
+    holds_experts_alone = ranks.experts == ranks.world > 1 and settings.offload != "full"
+    if holds_experts_alone:  # FSDP would only copy them and their gradients
+        of_experts = {parameter for experts in expert_modules(model) for parameter in experts.parameters()}
+        hidden_names += [name for name, parameter in model.named_parameters() if parameter in of_experts]
+    unsharded = {name: model.get_parameter(name) for name in hidden_names}
+    for name in unsharded:
         _set_tensor(model, name, None)
 
     units_by_layer = []
     for layer in _own_units(model):
-        divided = expert_modules(layer) if ranks.experts > 1 else []
+        divided = expert_modules(layer) if ranks.experts > 1 and not holds_experts_alone else []
         expert_units = [shard(experts, ranks.expert_mesh) for experts in divided]
         units_by_layer.append([shard(layer, ranks.mesh), *expert_units])
     shard(root, ranks.mesh)  # a trained vision tower stays in the root, as not every pass uses it
     if not device.is_host:
         _prefetch(units_by_layer)
 
-    for name, parameter in replicated.items():
+    for name, parameter in unsharded.items():
         _set_tensor(model, name, parameter)
 
 

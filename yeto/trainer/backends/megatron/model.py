@@ -12,8 +12,8 @@ from yeto.errors import BadInput
 from yeto.exchange.parameter_shapes import even_stages, stage_ranges
 from yeto.modeling.building import owner_of
 from yeto.modeling.experts import is_experts
-from yeto.modeling.grid import round_inputs_of
-from yeto.modeling.recompute import recompute_layer
+from yeto.modeling.recompute import choose_what_layers_keep
+from yeto.modeling.rounding import round_inputs_of
 from yeto.modeling.routing import Steering
 from yeto.quant.grid import activation_bits
 from yeto.quant.source import Source
@@ -52,13 +52,13 @@ class PipelinedModel(ShardedWeights):
         self._stage = self._build_stage(stage_ranges(sizes)[ranks.stage], layers)
         self._read_buffers()
 
-        recomputes = not frozen and job.trainer.recomputes(self.device.is_host)
+        fuser = self.kernels.fuser
+        recomputed_layers = 0 if frozen else job.trainer.recomputes(len(self._stage.layers), self.device.is_host)
         for layer in self._stage.layers:
             self._report_layers_progress(layer)
-            if recomputes:
-                recompute_layer(layer)
-        keeps_logits = self.device.is_host and not recomputes
-        self._head = Head(self.model.get_output_embeddings(), job.algorithm.needs_entropy_gradient, keeps_logits)
+        choose_what_layers_keep(list(self._stage.layers), recomputed_layers, is_fused=False)
+        keeps_logits = self.device.is_host and not recomputed_layers
+        self._head = Head(self.model.get_output_embeddings(), job.algorithm.needs_entropy_gradient, keeps_logits, fuser)
 
         self.shards = [self._shard(name) for name in self._stage.slots]
         self.trained = [shard for shard in self.shards if shard.parameter.requires_grad]
@@ -97,7 +97,7 @@ class PipelinedModel(ShardedWeights):
             part = slot.select(slot.parameter)
             part.copy_(held[slot.rows].view(part.shape))
             if bits or shard.bits:
-                round_inputs_of(slot.module, bool(bits), activation_bits(bits), is_linear=True)
+                round_inputs_of(slot.module, bits and activation_bits(bits), self.kernels.fuser, is_linear=True)
 
     def _own_weights(self) -> list[torch.Tensor]:
         return list(self._stage.parameters())
