@@ -1,6 +1,6 @@
 # GLM-5.3-Flash, with 256 PPUs as the trainer and W4A8 Ascend samplers. Prepare the data as in ../gsm8k/job.yaml.
 #   yeto rl plan --node-inventory inventories/ppu-ascend.yaml --job examples/glm-5.3-flash/job.yaml --rehearse
-model: /models/GLM-5.3-Flash
+model: /models/GLM-5.3-Flash  # on the trainer's nodes; the folder of that name here has its sizes, for the plan
 data: ../gsm8k/train.jsonl
 reward: gsm8k
 steps: 100

@@ -1,6 +1,6 @@
 # Qwen3-235B-A22B in pipeline stages, with MindSpeed on Ascend. Prepare the data as in ../gsm8k/job.yaml.
 #   yeto rl plan --node-inventory examples/qwen3-235b-ascend/nodes.yaml --rehearse
-model: /models/Qwen3-235B-A22B
+model: /models/Qwen3-235B-A22B  # on the trainer's nodes; the folder of that name here has its sizes, for the plan
 data: ../gsm8k/train.jsonl
 reward: gsm8k
 steps: 100

@@ -1,179 +1,205 @@
-"""In the Python of .servers/vllm-ascend: yeto's extension on vLLM's reload and vllm-ascend's weight processing.
+"""In the Python of .servers/vllm-ascend: yeto's extension on vllm-ascend's own GLM, its loaders and vLLM's reload.
 
-Given two releases, it prints what happens to a small model of their quantized layers, with and without faults.
+Given two releases in each format and yeto's arguments for their engine, it prints what happens to the model's
+tensors, with and without faults. Nothing is computed, since torch_npu is a mock.
 """
 
+import functools
+import importlib
 import json
-import re
 import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import MagicMock, patch
+from unittest.mock import MagicMock
 
 import torch
-import torch_npu  # noqa: F401  (vllm-ascend expects it to be there first)
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.model_loader import reload
-from vllm_ascend import utils
-from vllm_ascend.quantization.methods.w4a8 import w4a8
-from vllm_ascend.quantization.methods.w8a8 import w8a8_dynamic
+from torch.overrides import TorchFunctionMode
 from yeto_vllm_worker import Reloader, checkpoint, tensors
 
-EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight(?:_scale)?)")
+from tests.support import mocked_npu
+
+FRACTAL_NZ = 29
+NOT_INSTALLED = ("fastapi", "partial_json_parser", "watchfiles", "scipy", "fla_npu", "cann_ops_transformer")
 
 
-def settle_configuration():
-    """What a running engine would have been started with."""
-    config = MagicMock()
-    config.quant_config.quant_description = {}
-    config.quant_config.get_name.return_value = "compressed-tensors"
-    settings = SimpleNamespace(enable_fused_mc2=0, weight_nz_mode=1)
-    answers = {"get_current_vllm_config": config, "get_mc2_group": None, "get_ascend_config": settings}
-    answers |= {"use_cann_megamoe": False, "draft_megamoe_requires_mxfp": False, "get_current_hardware_profile": config}
-    for module in (w4a8, w8a8_dynamic, utils):
-        for name in answers.keys() & vars(module).keys():
-            setattr(module, name, lambda *_, answer=answers[name]: answer)
-    patch("vllm.config.set_current_vllm_config").start()
+def npu_format_cast(tensor, format, **_):
+    """The layout is new storage with the same values, and a note of the type that torch_npu counts it in."""
+    cast = tensor.clone()
+    cast.untyped_storage().npu_description = (format, cast.dtype)
+    return cast
 
 
-class Method(QuantizeMethodBase):
-    create_weights = apply = None
-
-    def __init__(self, scheme):
-        self.process_weights_after_loading = scheme.process_weights_after_loading
+def description_of(tensor):
+    return getattr(tensor.untyped_storage(), "npu_description", (2, tensor.dtype))
 
 
-def load_whole(param, loaded_weight):
-    param.data.copy_(loaded_weight)
+def get_npu_format(tensor):
+    return description_of(tensor)[0]
 
 
-def load_expert(param, loaded_weight, expert, part):
-    target = param.data[expert]
-    (target if part == "down" else target.chunk(2)[part == "up"]).copy_(loaded_weight)
+class NzRules(TorchFunctionMode):
+    """What torch_npu's source says of an NZ tensor that is viewed as another type."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in (torch.Tensor.cpu, torch.Tensor.copy_) and not args[0].is_meta:
+            format, counted_in = description_of(args[0])
+            if format == FRACTAL_NZ and counted_in != args[0].dtype:
+                raise RuntimeError(f"{func.__name__} of an NZ tensor that is viewed as {args[0].dtype}")
+        return func(*args, **kwargs or {})
 
 
-def quantized_module(scheme, parameters, loader):
-    module = torch.nn.Module()
-    module.quant_method = Method(scheme)
-    for name, values in parameters.items():
-        module.register_parameter(name, torch.nn.Parameter(values.zero_(), requires_grad=False))
-        getattr(module, name).weight_loader = loader
-    return module
+def take_the_host_for_a_card():
+    mocked_npu.install(npu_format_cast, get_npu_format, also=NOT_INSTALLED)
+    torch.accelerator.empty_cache = lambda: None
+    torch.ops.cann_ops_transformer = MagicMock()
+    from vllm.model_executor.models import registry
+    from vllm.platforms import current_platform
+
+    type(current_platform).device_type = "cpu"
+    registry._run_in_subprocess = lambda inspect: inspect()  # a new process would lack the mocks
+    import transformers.models.glm4v  # noqa: F401  (first, or transformers would take the mock for torchvision)
+
+    mocked_npu.mock_packages("torchvision")
+    tensors._outputs_of_host_linears = lambda _: ()  # a card has none
 
 
-class Model(torch.nn.Module):
-    """The first two layers' experts, and their `o_proj` if that is quantized."""
+def engine_config(arguments):
+    from vllm.engine.arg_utils import EngineArgs
 
-    def __init__(self, config):
-        super().__init__()
-        is_int4 = config["quantization_config"]["config_groups"]["group_0"]["weights"]["num_bits"] == 4
-        hidden = config["hidden_size"]
-        sizes = (config["num_local_experts"], config["moe_intermediate_size"], hidden, torch.bfloat16)
-        modules = {}
-        for layer in range(2):
-            scheme = (
-                w4a8.AscendW4A8DynamicFusedMoEMethod() if is_int4 else w8a8_dynamic.AscendW8A8DynamicFusedMoEMethod()
-            )
-            parameters = scheme.get_weight(*sizes) | scheme.get_dynamic_quant_param(*sizes)
-            modules[f"model.layers.{layer}.mlp.experts"] = quantized_module(scheme, parameters, load_expert)
-            if not is_int4:
-                scheme = w8a8_dynamic.AscendW8A8DynamicLinearMethod()
-                parameters = scheme.get_weight(hidden, hidden, torch.bfloat16) | scheme.get_perchannel_param(
-                    hidden, torch.bfloat16
-                )
-                modules[f"model.layers.{layer}.self_attn.o_proj"] = quantized_module(scheme, parameters, load_whole)
-        self.by_name = modules
-        self.parts = torch.nn.ModuleList(modules.values())
+    options, _of_the_server = engine_parser().parse_known_args(["--model", *map(str, arguments)])
+    return EngineArgs.from_cli_args(options).create_engine_config()
 
-    def load_weights(self, named_tensors):
-        for name, tensor in named_tensors:
-            owner, _, attribute = name.rpartition(".")
-            if expert := EXPERT.fullmatch(name):
-                param = getattr(self.by_name[expert[1]], f"{'w2' if expert[3] == 'down' else 'w13'}_{expert[4]}")
-                param.weight_loader(param, tensor, int(expert[2]), expert[3])
-            elif owner in self.by_name:
-                param = getattr(self.by_name[owner], attribute)
-                param.weight_loader(param, tensor)
+
+@functools.cache
+def engine_parser():
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return EngineArgs.add_cli_args(FlexibleArgumentParser())
+
+
+def start_worker_process(config, folder):
+    """What vllm-ascend's worker does before it loads a model, on gloo."""
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+    from vllm_ascend import utils
+    from vllm_ascend.ascend_config import init_ascend_config
+    from vllm_ascend.distributed.parallel_state import init_ascend_model_parallel
+
+    utils.adapt_patch()
+    utils.register_ascend_customop(config)
+    init_ascend_config(config)
+    utils.set_potential_max_tokens(config)
+    with set_current_vllm_config(config):
+        init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, "gloo")
+        ensure_model_parallel_initialized(1, 1)
+        init_ascend_model_parallel(config.parallel_config, config.engram_config)
+    for method in ("w4a8.w4a8", "w8a8.w8a8_dynamic"):  # they would ask the group for HCCL's name of it
+        importlib.import_module(f"vllm_ascend.quantization.methods.{method}").get_mc2_group = lambda: None
+
+
+def every_tensor(model):
+    """Found without the extension. A graph would hold on to these very objects."""
+    owners = dict(model.named_modules())
+    owners |= {f"{path}.impl": vars(module)["impl"] for path, module in owners.items() if "impl" in vars(module)}
+    return {
+        f"{path}.{name}": value
+        for path, owner in owners.items()
+        for name, value in (vars(owner) | vars(owner).get("_parameters", {})).items()
+        if isinstance(value, torch.Tensor) and not value.is_meta and not name.endswith(("buffer", "cache", "offset"))
+    }
 
 
 class Worker(Reloader):
-    def __init__(self, folder, fault=None):
-        self.fault = fault
+    """A model takes seconds to build, so one serves for every trial, and `fault` says how its reload goes wrong."""
+
+    def __init__(self, folder, arguments):
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader import get_model
+
+        self.fault = None
         self.link = Path(tempfile.mkdtemp(dir=folder.parent), "engine")
-        self.link.symlink_to(folder)
-        self.model = Model(json.loads((folder / "config.json").read_text()))
-        self.vllm_config = SimpleNamespace(model_config=SimpleNamespace(model=self.link))
+        self.point_to(folder)
+        self.vllm_config = engine_config([self.link, *arguments])
+        with set_current_vllm_config(self.vllm_config):
+            self.model = get_model(vllm_config=self.vllm_config)
         self.model_runner = SimpleNamespace(get_model=lambda: self.model)
-        reload.record_metadata_for_reloading(self.model)
-        self.model.load_weights(checkpoint.read_units(folder, None))
-        for module in self.model.parts:
-            module.quant_method.process_weights_after_loading(module)
-        if fault == "keeps a stale tensor":  # as vllm-ascend 0.30 does with GLM's convolutions
-            self.model.parts[0]._merged_weight = self.model.parts[0].w2_weight_scale.clone()
+        self.experts = next(module for module in self.model.modules() if hasattr(module, "w2_weight"))
+
+    def point_to(self, folder):
+        self.link.unlink(missing_ok=True)
+        self.link.symlink_to(folder)
 
     def reload_weights(self, weights_iterator):
+        from vllm.model_executor.model_loader.reload.inplace import reload_weights
+
         if self.fault == "does nothing":
             return
-        experts = self.model.parts[0]
-        before = {name: parameter[1].clone() for name, parameter in experts.named_parameters()}
-        reload.initialize_layerwise_reload(self.model)
-        self.model.load_weights(weights_iterator)
-        reload.finalize_layerwise_reload(self.model, None)
+        second_expert = self.experts.w13_weight.data.view(torch.int8)[1].clone()
+        reload_weights(self.vllm_config, self.model, weights_iterator, None, True)
         if self.fault == "skips an expert":
-            for name, values in before.items():
-                getattr(experts, name).data[1] = values
+            self.experts.w13_weight.data.view(torch.int8)[1] = second_expert
         if self.fault == "moves a parameter":
-            experts.w2_weight.data = experts.w2_weight.data.clone()
+            self.experts.w2_weight.data = self.experts.w2_weight.data.clone()
 
 
-def every_tensor(worker):
-    """Found without the extension. A graph would hold on to these very objects."""
-    return {
-        f"{path}.{name}": value
-        for path, module in worker.model.by_name.items()
-        for name, value in (vars(module) | module._parameters).items()
-        if isinstance(value, torch.Tensor)
-    }
-
-
-def differences(captured, folder):
-    cold = every_tensor(Worker(folder))
-    return sorted(name for name in cold if name not in captured or not cold[name].equal(captured[name]))
-
-
-def proof(folder, fault):
-    worker = Worker(folder, fault)
+def error_of(work):
     try:
-        worker.yeto_load_altered()
-        worker.yeto_load_true()
+        with NzRules():
+            work()
     except RuntimeError as error:
         return str(error)
-    return differences(every_tensor(worker), folder)
+    return None
 
 
-def update(first, second, reload_by):
-    worker = Worker(first)
-    captured = every_tensor(worker)
-    worker.link.unlink()
-    worker.link.symlink_to(second)
-    reload_by(worker)
-    return differences(captured, second)
+def outcomes(first, second, arguments):
+    from vllm.config import set_current_vllm_config
+
+    worker = Worker(first, arguments)
+    captured = every_tensor(worker.model)
+    cold = {first: {name: tensor.clone() for name, tensor in captured.items()}}
+    cold[second] = every_tensor(Worker(second, arguments).model)
+
+    def differences(folder):
+        return sorted(name for name, expected in cold[folder].items() if not expected.equal(captured[name]))
+
+    def proof(fault):
+        worker.fault = fault
+        error = error_of(worker.yeto_load_altered) or error_of(worker.yeto_load_true)
+        worker.fault = None
+        if error:
+            worker.yeto_update()
+        return error or differences(first)
+
+    def update(folder, reload):
+        worker.point_to(folder)
+        return error_of(reload) or differences(folder)
+
+    found = {"watched": sorted(tensors.weight_digests(worker.model))}
+    found["head"] = str(worker.model.language_model.logits_processor.head_dtype)
+    found["one layer updated"] = update(second, lambda: worker.yeto_update('["layer 00001"]'))
+    found["updated"] = update(second, worker.yeto_update)
+    update(first, worker.yeto_update)
+    found["proofs"] = {fault: proof(fault) for fault in ("none", "does nothing", "skips an expert")}
+    worker.experts._merged_weight = worker.experts.w2_weight_scale.clone()  # as 0.30 keeps GLM's convolutions
+    found["proofs"]["keeps a stale tensor"] = proof(None)
+    # The last two leave the model unlike the one that graphs would have captured.
+    worker.fault = "moves a parameter"
+    found["proofs"][worker.fault] = error_of(worker.yeto_load_altered)
+    worker.fault = None
+    with set_current_vllm_config(worker.vllm_config):
+        weights = checkpoint.read_units(second, None)
+        found["without the extension"] = update(second, lambda: worker.reload_weights(weights))
+    return found
 
 
-def outcomes(first, second):
-    faults = ("none", "does nothing", "skips an expert", "keeps a stale tensor", "moves a parameter")
-    return {
-        "proofs": {fault: proof(first, fault) for fault in faults},
-        "updated": update(first, second, Worker.yeto_update),
-        "one layer updated": update(first, second, lambda worker: worker.yeto_update('["layer 00001"]')),
-        "without the extension": update(
-            first, second, lambda worker: worker.reload_weights(checkpoint.read_units(second, None))
-        ),
-        "watched": sorted(tensors.weight_digests(Worker(first).model)),
-    }
+def main(root, arguments):
+    start_worker_process(engine_config([root / "w4a8-0", *arguments]), root)
+    found = {scheme: outcomes(root / f"{scheme}-0", root / f"{scheme}-1", arguments) for scheme in ("w4a8", "w8a8")}
+    print("\n" + json.dumps(found))
 
 
-settle_configuration()
-root = Path(sys.argv[1])
-print("\n" + json.dumps({scheme: outcomes(root / f"{scheme}-0", root / f"{scheme}-1") for scheme in ("w4a8", "w8a8")}))
+if __name__ == "__main__":
+    take_the_host_for_a_card()
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -3,11 +3,13 @@
 With data parallelism only the first engine's results come back, so every fault is raised.
 """
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from .checkpoint import NamedTensors, altered, read_units
-from .tensors import keeping_addresses, refuse, weight_digests
+from .nz_layout import CopiesAsStored, is_packed
+from .tensors import keeping_addresses, kernels_of, refuse, weight_digests
 
 
 def own_folder(worker: Any) -> Path:
@@ -17,10 +19,15 @@ def own_folder(worker: Any) -> Path:
 def _reload(worker: Any, tensors: NamedTensors) -> None:
     from vllm.config import set_current_vllm_config
 
+    model = worker.model_runner.get_model()
+    if not hasattr(worker, "yeto_captured_kernels"):
+        # Before 0.34 a reload builds them anew, and would free the scratch and strides that captured graphs use.
+        worker.yeto_captured_kernels = kernels_of(model)
+    copying = CopiesAsStored() if any(map(is_packed, model.parameters())) else nullcontext()
     # Ascend's worker does not set the current config itself, and its quantized experts ask for it.
-    with keeping_addresses(worker.model_runner.get_model()), set_current_vllm_config(worker.vllm_config):
+    with keeping_addresses(model), set_current_vllm_config(worker.vllm_config), copying:
         worker.reload_weights(weights_iterator=tensors)
-        _repack_tied_head(worker.model_runner.get_model())
+        _repack_tied_head(model)
 
 
 def _repack_tied_head(model: Any) -> None:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .nz_layout import as_stored
+
 _WORKING_MEMORY = re.compile(r"cache|workspace|buffer")
 _FROM_WEIGHTS = re.compile(r"weight|bias|scale|^W_")
 _NEVER_LOADED = re.compile(r"weight_offset$|zero_point$")
@@ -64,6 +66,12 @@ def keeping_addresses(model: torch.nn.Module) -> Iterator[None]:
     refuse("A reload moved these, where a graph would still read the old values", moved)
 
 
+def kernels_of(model: torch.nn.Module) -> list[dict[str, Any]]:
+    """What each layer's quantization method holds, such as the kernel object of its experts."""
+    methods = (getattr(module, "quant_method", None) for module in model.modules())
+    return [dict(vars(method)) for method in methods if method is not None]
+
+
 def _digest(tensor: torch.Tensor) -> int:
     return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
@@ -91,8 +99,9 @@ def weight_digests(model: torch.nn.Module) -> dict[str, int]:
     for name, entry in held_tensors(model).items():
         if not _derives_from_weights(entry):
             continue
+        tensor = as_stored(entry.tensor.detach())
         if entry.attribute.startswith(("w13_", "w2_")):
-            digests |= {f"{name}[{expert}]": _digest(part) for expert, part in enumerate(entry.tensor.detach().cpu())}
+            digests |= {f"{name}[{expert}]": _digest(part) for expert, part in enumerate(tensor.cpu())}
         else:
-            digests[name] = _digest(entry.tensor)
+            digests[name] = _digest(tensor)
     return digests
