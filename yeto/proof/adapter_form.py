@@ -1,10 +1,12 @@
 """What peft would make of an adapter for a model, found on transformers' own tiny copy of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from yeto.exchange.parameter_shapes import layer_of, lora_names
@@ -28,6 +30,18 @@ def _matrix(module: Any) -> torch.Tensor:
     """As [out, in]."""
     weight: torch.Tensor = module.weight
     return weight.T if isinstance(module, Conv1D) else weight
+
+
+def _misnamed(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """peft puts an adapter's keys through transformers' renamings for old checkpoints, and drops those that change."""
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    causes = {}
+    for name in names:
+        key = f"base_model.model.{name.removesuffix('.weight')}.lora_A.weight"
+        renamed, _ = rename_source_key(key, renamings, [])
+        if not key.endswith(renamed):
+            causes[name] = "peft renames its factors as it loads them, and then passes over them"
+    return causes
 
 
 def _unreachable(model: Any, linears: dict[str, Any]) -> dict[str, str]:
@@ -74,6 +88,7 @@ def adapter_form(model: Any) -> AdapterForm:
         else:
             linears[name] = module
     transposed |= {name for name, module in linears.items() if isinstance(module, Conv1D)}
+    unfit |= _misnamed(model, linears)
     unfit |= _unreachable(model, linears)
     is_causal_lm = auto_class(model.config) is transformers.AutoModelForCausalLM
     return AdapterForm(
