@@ -15,6 +15,10 @@ test: .venv/.train,dev servers vllm-ascend
 test-all: .venv/.train,dev servers vllm-ascend aarch64 megatron mindspeed triton
 	$(BIN)/python -m pytest $(PYTEST) $(TESTS)
 
+# On a node with a card, in its own Python. It installs nothing.
+card-report:
+	$(PYTHON) -m tools.card_report $(OPTIONS)
+
 # On a node with a card, in its own Python: make test-card FAMILY=npu
 test-card:
 	CARD_FAMILY=$(or $(FAMILY),cuda) $(PYTHON) -m pytest tests/trainer/test_gradient.py -k "gradient_is or loras or converters or log_probs"

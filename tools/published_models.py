@@ -1,6 +1,9 @@
 """The sizes of published models, for benchmarks that need no weights."""
 
+import json
 from typing import Any
+
+from tools.runs import ROOT
 
 _QWEN3 = {"vocab_size": 151_936, "head_dim": 128, "max_position_embeddings": 40_960}
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -58,46 +61,5 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_local_experts": 8,
         "num_experts_per_tok": 2,
     },
-    "GLM-5.3-Flash": {
-        "model_type": "glm5_next",
-        "text_config": {
-            "model_type": "glm5_next_text",
-            "num_hidden_layers": 45,
-            "layer_types": [
-                "deepseek_sparse_attention" if layer % 4 == 3 else "linear_attention" for layer in range(45)
-            ],
-            "mlp_layer_types": ["dense"] * 3 + ["sparse"] * 42,
-            "first_k_dense_replace": 3,
-            "vocab_size": 154_880,
-            "hidden_size": 4096,
-            "intermediate_size": 12_288,
-            "hc_mult": 4,
-            "hc_sinkhorn_iters": 20,
-            "n_routed_experts": 288,
-            "n_shared_experts": 1,
-            "num_experts_per_tok": 8,
-            "moe_intermediate_size": 2048,
-            "n_group": 1,
-            "topk_group": 1,
-            "num_attention_heads": 64,
-            "num_key_value_heads": 64,
-            "q_lora_rank": 1536,
-            "kv_lora_rank": 512,
-            "qk_nope_head_dim": 256,
-            "qk_rope_head_dim": 0,
-            "v_head_dim": 256,
-            "index_n_heads": 32,
-            "index_head_dim": 128,
-            "index_kpool": 4,
-            "index_topk": 2048,
-            "linear_attn_config": {
-                "num_heads": 64,
-                "head_dim": 128,
-                "short_conv_kernel_size": 4,
-                "gate_lower_bound": -5.0,
-            },
-        },
-        "vision_config": {"depth": 24, "hidden_size": 1024, "num_heads": 16, "out_hidden_size": 4096},
-        "image_token_id": 154_854,
-    },
+    "GLM-5.3-Flash": json.loads((ROOT / "examples/glm-5.3-flash/GLM-5.3-Flash/config.json").read_text()),
 }

@@ -19,6 +19,7 @@ def test_a_ppu_gets_both_prefixes_and_a_declared_fabric_stays_on(fabric, disable
     for prefix in ("NCCL", "PCCL"):
         assert (found[f"{prefix}_SOCKET_IFNAME"], found[f"{prefix}_IB_DISABLE"]) == ("=eth1", disabled)
     assert "TRITON_CACHE_DIR" not in found
+    assert found["TORCHINDUCTOR_CACHE_DIR"] == "/c/inductor"
 
 
 def test_cuda_keeps_its_compile_caches():

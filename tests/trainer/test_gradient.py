@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from dataclasses import dataclass, field, replace
@@ -238,7 +239,7 @@ CASES = {
     or (is_known(case.family.split()[-1]) and not case.vendor and "sequence_parallel" not in case.trainer)
 }
 FAMILY = os.environ.get("CARD_FAMILY", "cpu")
-if FAMILY != "cpu":  # `make test-card` takes each case that one card can
+if "CARD_FAMILY" in os.environ:  # `make card-report` takes each case that one card can
     CASES = {
         name: replace(case, ranks=(1,))
         for name, case in CASES.items()
@@ -246,7 +247,7 @@ if FAMILY != "cpu":  # `make test-card` takes each case that one card can
         and not (case.layers or case.is_newest)
         and not [key for key in case.trainer if key.endswith(("_parallel", "_ranks", "stage_layers"))]
     }
-CASES = {name: case for name, case in CASES.items() if os.environ.get("ONLY_CASES", "") in name}
+CASES = {name: case for name, case in CASES.items() if re.search(os.environ.get("ONLY_CASES", ""), name)}
 
 
 def runs(is_chosen=lambda name: True):
@@ -271,21 +272,23 @@ def groups_for(case):
     chance = random.Random(0)
     layers = 4 if case.family.startswith("deep-") else 2
     longest = 140 if case.long else 9
+    # The padding token's embedding is 0. An indexer gives all keys one score for it, and a tie may fall either way.
+    vocabulary = range(1 if case.long else 0, 44)
 
     def answer(length, reward):
         logprobs = [chance.uniform(-5, -3) for _ in range(length)]
-        made = an_answer(chance.choices(range(44), k=length), reward, logprobs=logprobs)
+        made = an_answer(chance.choices(vocabulary, k=length), reward, logprobs=logprobs)
         return made.model_copy(update={"mask": [1, 0, 0, 1]}) if length == 4 else made
 
     groups = []
     for length in (1, 2, 70 if case.long else 14, 3):
         answers = [answer(tokens, chance.random() * (length != 2)) for tokens in (1, longest, 4, longest - 2)]
-        groups.append(Group(prompt=0, island="s", prompt_tokens=chance.choices(range(44), k=length), answers=answers))
+        groups.append(Group(prompt=0, island="s", prompt_tokens=chance.choices(vocabulary, k=length), answers=answers))
     for index, (digest, inputs) in zip((0, 3), IMAGES.items() if case.images else (), strict=False):
         prompt = [5, VISION_START, *[IMAGE] * (len(inputs["pixel_values"]) // 4), 6]
         groups[index] = groups[index].model_copy(update={"prompt_tokens": prompt, "images": [digest]})
     if case.episodes:
-        own = [OwnPrompt(tokens=chance.choices(range(44), k=length)) for length in (6, 11)]
+        own = [OwnPrompt(tokens=chance.choices(vocabulary, k=length)) for length in (6, 11)]
         later = [
             answer(length, 0).model_copy(update={"prompt": prompt})
             for length, prompt in zip((4, 2, 5), (*own, None), strict=True)

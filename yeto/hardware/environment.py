@@ -26,6 +26,11 @@ VISIBLE_DEVICES: dict[Family, str] = {
     "ppu": "CUDA_VISIBLE_DEVICES",
     "npu": "ASCEND_RT_VISIBLE_DEVICES",
 }
+# The fused kernels are compiled once for each node, and not again after a restart or in a new container.
+_CACHES: dict[Family, dict[str, str]] = {
+    "cuda": {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton", "VLLM_CACHE_ROOT": "vllm"},
+    "ppu": {"TORCHINDUCTOR_CACHE_DIR": "inductor"},
+}
 FIRST_HCCL_PORT = 60000
 # Islands that share a node take neighbouring blocks of ports.
 _PORT_BLOCK = 100
@@ -60,8 +65,8 @@ def island_environment(
     prefixes = ["NCCL", "PCCL"] if family == "ppu" else ["NCCL"]
     for prefix in prefixes:
         variables |= {f"{prefix}_{name}": value for name, value in settings.items()}
-    if family == "cuda" and cache_root:
-        caches = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor", "VLLM_CACHE_ROOT": "vllm"}
+    if cache_root:
+        caches = _CACHES[family]
         variables |= {name: f"{cache_root}/{folder}" for name, folder in caches.items()}
     return variables
 

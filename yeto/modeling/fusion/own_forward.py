@@ -1,6 +1,6 @@
 """Runs a module's own forward pass with some of its attributes replaced, which makes a pure function of it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ def own_forward(module: Any, replaced: dict[str, Any], *inputs: Any, **options: 
     return type(module).forward(Shell(module, replaced), *inputs, **options)
 
 
-def kind_of(module: Any) -> Hashable:
+def kind_of(module: Any) -> tuple[Any, ...]:
     """Modules of one kind compute the same function of their inputs and parameters, and so share their kernels."""
     settings = {name: value for name, value in vars(module).items() if isinstance(value, int | float | str)}
     settings.pop("layer_idx", None)

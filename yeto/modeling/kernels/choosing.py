@@ -15,6 +15,10 @@ from yeto.modeling.kernels.verdicts import Candidate, choose
 
 _TOLERANCE = {torch.bfloat16: 0.03, torch.float32: 1e-4}
 """BF16 rounding gives relative errors of up to 0.01. A wrong mask or boundary gives over 0.1."""
+USUAL_SIZES = AttentionSizes(
+    key_size=128, value_size=128, heads=64, latent_size=512, linear_size=128, decays_by_channel=True
+)
+"""For a trial of every call, without a model."""
 _FUSED_ADAM = {"AdamW(fused=True)": True}
 _SPARSE_ATTENTION = {"sparse_attention": {"Triton": sparse.triton_sparse_attention}}
 _LINEAR_ATTENTION: dict[str, dict[str, Any]] = {

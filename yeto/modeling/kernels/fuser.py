@@ -96,7 +96,7 @@ def trial_inputs(stretch: Stretch, like: Sequence[torch.Tensor], elements: int, 
 def _relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return math.inf
-    return ((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30)).item()
+    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30))
 
 
 class NodeFuser:

@@ -2,7 +2,7 @@
 
 A latent is its value, and then the channels that carry its position. Each part is padded to a power of two.
 """
-# mypy: disallow-untyped-defs=False, disallow-untyped-decorators=False, disallow-untyped-calls=False
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 # Triton reads a kernel's annotations itself.
 
 from typing import Any
