@@ -110,7 +110,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def smol():
-    from yeto.quant.hub import fetch
+    from yeto.quant.hubs.download import fetch
 
     return fetch(models.SMOL)
 

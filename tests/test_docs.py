@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from tools.runs import ROOT
 from tools.write_reference import with_current_tables
 from yeto.cli.main import app
-from yeto.pool.wheels import NODE_REQUIREMENTS
+from yeto.pool.deploy.wheels import NODE_REQUIREMENTS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -20,9 +20,9 @@ from tools.runs import MODEL, report
 from yeto.config.inventory import load_inventory
 from yeto.modeling.devices import Device
 from yeto.plan.commands import NodeFacts
-from yeto.plan.engines import sampler_plan
-from yeto.quant.checkpoint import read_config
-from yeto.quant.hub import fetch
+from yeto.plan.samplers.engines import sampler_plan
+from yeto.quant.files.checkpoint import read_config
+from yeto.quant.hubs.download import fetch
 from yeto.quant.writer import usable_cores
 
 SLOW_REWARD = "import time\n\ndef score(**_):\n    time.sleep(0.2)\n    return 1\n"

@@ -12,8 +12,8 @@ import transformers
 from tools.runs import ROOT, launch, report
 from yeto import api
 from yeto.config.job_file import load_job
-from yeto.quant.hub import locate
-from yeto.tasks.preprocess import prepare_data
+from yeto.quant.hubs.download import locate
+from yeto.tasks.data.preprocess import prepare_data
 from yeto.user_code import load_object
 
 JOB = ROOT / "examples/dungeon/job.yaml"

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tools.runs import ROOT, launch, report
-from yeto.tasks.built_in import exact_number
+from yeto.tasks.rewards.built_in import exact_number
 
 SECOND_TASK = object()
 ARMS: dict[str, dict[str, object]] = {
@@ -33,7 +33,7 @@ def exported_rewards(scratch: Path) -> dict[str, float]:
     from tools.finished_runs import FinishedRun
     from yeto.engine.batch import Batch, Request
     from yeto.modeling.devices import Device
-    from yeto.modeling.serving import ServedModel
+    from yeto.modeling.quantized.served_model import ServedModel
 
     finished = FinishedRun(scratch / "store")
     device = Device.of("cpu")

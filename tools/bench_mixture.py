@@ -11,8 +11,8 @@ from tools.finished_runs import FinishedRun, one_rank
 from tools.runs import ROOT, launch, report
 from yeto.engine.batch import Batch, Request
 from yeto.exchange.routes import Routes
-from yeto.modeling.routing import RouteRecorder, Steering
-from yeto.modeling.serving import ServedModel
+from yeto.modeling.moe.routers import RouteRecorder, Steering
+from yeto.modeling.quantized.served_model import ServedModel
 from yeto.quant.source import Source
 from yeto.trainer.backends.fsdp2.model import ShardedModel
 from yeto.trainer.packing import MicroBatch, lone_sequence

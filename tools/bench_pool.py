@@ -8,7 +8,7 @@ from tools.pool import NODES, running_pool
 from tools.runs import YETO, report, timed
 from tools.servers import KEYS
 from yeto.config.inventory import load_inventory
-from yeto.pool.probing import inspection_arguments
+from yeto.pool.preflight.inspection import inspection_arguments
 from yeto.pool.remote import Remote
 from yeto.pool.scripts import RUN_STDIN
 

@@ -18,16 +18,18 @@ import torch
 from tools.runs import report
 from yeto.config.job import Release
 from yeto.exchange.releases.probes import Probe, Variant, judge_scores, measure_gaps
-from yeto.modeling import serving
 from yeto.modeling.devices import HOST, Device
-from yeto.quant import hub
+from yeto.modeling.quantized import served_model
 from yeto.quant.api import requant
+from yeto.quant.hubs import download
 from yeto.trainer.probe import first_tokens, probe_tokens
 
 
 def served(folder: Path, dtype: torch.dtype, *, in_integers: bool = False) -> Any:
-    with mock.patch.object(serving, "integer_linear", serving.integer_linear if in_integers else lambda *_: None):
-        return serving.ServedModel(folder, Device(HOST, dtype), packed=False).model
+    with mock.patch.object(
+        served_model, "integer_linear", served_model.integer_linear if in_integers else lambda *_: None
+    ):
+        return served_model.ServedModel(folder, Device(HOST, dtype), packed=False).model
 
 
 def scores_of(model: Any, sequences: list[list[int]]) -> list[list[float]]:
@@ -72,7 +74,7 @@ def main() -> None:
     parser.add_argument("--format", default="w4a8", choices=("w4a8", "w8a8", "fp8", "bf16"))
     parser.add_argument("--scores", type=Path, help="A JSON file for the probe and all the engines' scores.")
     options = parser.parse_args()
-    base = hub.fetch(options.model)
+    base = download.fetch(options.model)
     with tempfile.TemporaryDirectory() as scratch:
         folder = base if options.format == "bf16" else Path(scratch, "release")
         if folder != base:

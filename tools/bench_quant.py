@@ -16,7 +16,7 @@ import numpy as np
 
 from tools.runs import YETO, report, timed
 from yeto.quant.api import quantize_rows
-from yeto.quant.tensor_file import BF16, build_header, byte_size
+from yeto.quant.files.tensor_file import BF16, build_header, byte_size
 from yeto.quant.writer import usable_cores
 
 NOISE = np.random.default_rng(0).normal(0, 0.02, 1 << 24).astype(BF16)

@@ -12,16 +12,16 @@ from tests.support.runs import a_launch, an_answer
 from tools import servers
 from tools.runs import YETO, report, timed
 from yeto.config.store_address import StoreAddress
-from yeto.exchange.entries import GroupPlace, Released, Start, Step, Trained
-from yeto.exchange.heartbeats import ROLL_NODES, Heartbeat, write_roll
-from yeto.exchange.journal import FencedJournal, Journal
+from yeto.controller.sample_collector import SampleCollector
+from yeto.exchange.journal.entries import GroupPlace, Released, Start, Step, Trained
+from yeto.exchange.journal.journal import FencedJournal, Journal
+from yeto.exchange.journal.state import shard_name
 from yeto.exchange.metrics import write_metrics
+from yeto.exchange.nodes.heartbeats import ROLL_NODES, Heartbeat, write_roll
 from yeto.exchange.run import Run
 from yeto.exchange.samples import Group
-from yeto.exchange.state import shard_name
 from yeto.report.status import TREND_STEPS
-from yeto.store.opening import open_store
-from yeto.trainer.sample_collector import SampleCollector
+from yeto.store.factory import open_store
 
 PROMPTS_PER_SAMPLER = 2
 STEPS = 3

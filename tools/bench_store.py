@@ -19,16 +19,16 @@ from tools.runs import MODEL, RANDOM_REWARD, ROOT, launch, report, timed
 from yeto.exchange.releases.blocks import BlockLayout
 from yeto.exchange.releases.manifest import MAX_BLOCK_BYTES, Stream
 from yeto.exchange.releases.mirror import Mirror
-from yeto.exchange.releases.publishing import upload_share
-from yeto.quant.hub import fetch
+from yeto.exchange.releases.writer import upload_share
+from yeto.quant.hubs.download import fetch
 from yeto.quant.source import Source
 from yeto.store.file import FileStore
 
 TURN_STEPS = 4
 TRANSFER = """import sys, pathlib, time
 from yeto.config.store_address import StoreAddress
-from yeto.quant.digest import content_digest
-from yeto.store.opening import open_store
+from yeto.quant.files.digest import content_digest
+from yeto.store.factory import open_store
 store, path = open_store(StoreAddress(url="s3://runs", endpoint=sys.argv[1])), pathlib.Path(sys.argv[3])
 started = time.perf_counter()
 getattr(store, sys.argv[2])("ours", path)

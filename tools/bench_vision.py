@@ -11,7 +11,7 @@ import torch
 
 from tools.finished_runs import FinishedRun, one_rank
 from tools.runs import ROOT, launch, report
-from yeto.quant.hub import fetch
+from yeto.quant.hubs.download import fetch
 from yeto.quant.source import Source
 from yeto.trainer.backends.fsdp2.policy import Policy
 from yeto.trainer.images import Pixels

@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 
 from yeto.agent import restart_policy
 from yeto.config.job import Job
-from yeto.exchange import grants, merge
-from yeto.exchange.entries import Dataset, End, Entry, Fault, IslandSpec, Launch, Released, Start, Trained
+from yeto.controller import grants, merge
+from yeto.controller.speeds import Speeds
+from yeto.exchange.journal.entries import Dataset, End, Entry, Fault, IslandSpec, Launch, Released, Start, Trained
+from yeto.exchange.journal.state import RunState, incarnation_of, shard_name
 from yeto.exchange.samples import Answer, Group
-from yeto.exchange.speeds import Speeds
-from yeto.exchange.state import RunState, incarnation_of, shard_name
 
 STEPS = 6
 HOLD_S = 30

@@ -22,7 +22,7 @@ from tools import servers
 from tools.drill_site import PROMPTS, Site
 from tools.pool import WITHOUT_NAMESPACES, namespaces_allowed, running_pool
 from tools.runs import report
-from yeto.api.locating import open_named_store
+from yeto.api.run_lookup import open_named_store
 
 FAULT_EVERY_S = 120
 REWARD = "import random, time\n\ndef score(**_):\n    time.sleep(1.5)\n    return random.random()\n"

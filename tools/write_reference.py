@@ -7,9 +7,9 @@ from pydantic import BaseModel
 
 from tools.runs import ROOT
 from yeto.config.engine import Engine
+from yeto.config.files.reference import descriptions
 from yeto.config.inventory_file import CardEntry, CardShare, InventoryFile, NodeEntry
 from yeto.config.job import VERL_NAMES, Job, Lora
-from yeto.config.reference import descriptions
 from yeto.config.store_address import StoreAddress
 from yeto.hardware.catalog import Catalog
 from yeto.hardware.versions import ASCEND_STACKS

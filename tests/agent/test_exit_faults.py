@@ -6,13 +6,13 @@ import pytest
 
 from tests.support.runs import open_run
 from yeto.agent.worker_process import WorkerProcess
-from yeto.exchange.assignment import FOLDER_VARIABLE, WorkerPlan
+from yeto.exchange.nodes.assignment import FOLDER_VARIABLE, WorkerPlan
 from yeto.hardware.failures import diagnose_exit
 
 PRELUDE = """
 import os, signal, traceback
 from yeto.processes import run_worker
-from yeto.sampler.process import CannotStart
+from yeto.serving.process import CannotStart
 
 def warn():
     try:

@@ -14,7 +14,7 @@ from tests.support.runs import journal_entries, open_run
 from tools import pool as pools
 from tools.runs import YETO, run_processes, running
 from tools.servers import wait_until
-from yeto.exchange.entries import Released
+from yeto.exchange.journal.entries import Released
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("leaves_nothing")]
 ENDLESS = {"steps": 100_000, "optimizer": {"lr": 1e-4}}

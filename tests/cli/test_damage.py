@@ -13,8 +13,8 @@ from tests.support.cli import assert_nothing_left, write_job, write_local_invent
 from tests.support.damage import KINDS, WAYS, damage_file
 from tests.support.runs import journal_entries, open_run
 from yeto.cli import results, runs
-from yeto.exchange.entries import Checkpointed, Released, Step
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import Checkpointed, Released, Step
+from yeto.exchange.journal.journal import Journal
 from yeto.report.audit import audit_run
 
 SECRET = "hunter2hunter2"

@@ -15,8 +15,8 @@ from tests.support.cli import assert_nothing_left, status_when, write_job, write
 from tests.support.models import load_reference, reference_grid, rewrite, tensors_of
 from tests.support.runs import build_release, journal_entries, open_run
 from tools.runs import YETO, running
-from yeto.exchange.entries import Damaged, Released, Start, Step
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import Damaged, Released, Start, Step
+from yeto.exchange.journal.journal import Journal
 from yeto.exchange.releases.manifest import Stream
 from yeto.quant.api import requant
 

@@ -9,9 +9,9 @@ from tests.support.cli import write_job, write_local_inventory, yeto, yeto_json
 from tests.support.models import rewrite
 from tests.support.runs import a_launch, open_run
 from tools.runs import ROOT
-from yeto.exchange.entries import Start
-from yeto.exchange.heartbeats import Heartbeat, Progress, Worker
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import Start
+from yeto.exchange.journal.journal import Journal
+from yeto.exchange.nodes.heartbeats import Heartbeat, Progress, Worker
 
 
 @pytest.fixture

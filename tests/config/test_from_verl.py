@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.cli import write_local_inventory, yeto
 from tools.sweep_verl import passed_by_bash
-from yeto.api.reading import load_inventory_and_job
+from yeto.api.job_files import load_inventory_and_job
 from yeto.config.job import Job
 from yeto.config.job_file import job_conflicts, load_job
 from yeto.config.verl.conversion import UnknownMethod, job_from_verl, nested

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tools.runs import ROOT
-from yeto.config.document import parse_yaml
+from yeto.config.files.document import parse_yaml
 from yeto.config.inventory import load_inventory
 from yeto.config.nodes import slug
 from yeto.errors import BadInput

@@ -1,9 +1,9 @@
 import pytest
 
+from yeto.config.files.text import read_text
 from yeto.config.job_file import job_warnings, load_job
-from yeto.config.text import read_text
 from yeto.errors import BadInput
-from yeto.tasks.dataset import data_files
+from yeto.tasks.data.dataset import data_files
 
 
 @pytest.fixture

@@ -10,12 +10,12 @@ from tests.support.runs import an_answer
 from yeto.algorithms.advantages import advantages_of_step, shaped_rewards
 from yeto.algorithms.losses import LossOutput
 from yeto.config.algorithm import Name
+from yeto.config.files.schema import dotted_keys
 from yeto.config.job import Job
 from yeto.config.job_file import job_conflicts
-from yeto.config.schema import dotted_keys
+from yeto.controller.sample_collector import filter_reason
 from yeto.exchange.samples import Group
 from yeto.trainer.backends.base import TokenScores
-from yeto.trainer.sample_collector import filter_reason
 from yeto.trainer.step import StepRunner
 
 LIMIT = 8

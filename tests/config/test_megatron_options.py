@@ -9,7 +9,7 @@ import torch
 from yeto.config.job_file import load_job
 from yeto.config.megatron_options import refused_option
 from yeto.errors import BadInput
-from yeto.proof.tiny import load_reference
+from yeto.model_check.tiny import load_reference
 from yeto.trainer.backends.megatron.config import megatron_config
 from yeto.trainer.backends.megatron.runtime import Layers
 

@@ -6,13 +6,13 @@ from urllib.parse import quote
 import pytest
 
 from tests.support.runs import a_job
-from yeto.api.calling import json_text
+from yeto.api.values import json_text
 from yeto.cli.output import printable
 from yeto.config.secret_options import option_variables, with_secret_options, without_secret_options
 from yeto.config.secrets import OWN_VARIABLES, masked, masked_arguments, remember, secrets_in_arguments, without_secrets
 from yeto.errors import BadInput
 from yeto.store.credentials import Credentials
-from yeto.tasks.workers import WorkerPool
+from yeto.tasks.workers.pool import WorkerPool
 
 
 @pytest.mark.parametrize("text", ["GET http://localhost:8000/users/@me", "at http://host:80\nmail me@example.org"])

@@ -8,10 +8,10 @@ from yeto.engine.batch import Batch, Request
 from yeto.engine.plain import PlainBatch
 from yeto.errors import BadInput
 from yeto.families import is_packable
-from yeto.modeling import linears, serving
 from yeto.modeling.devices import Device
+from yeto.modeling.quantized import linears, served_model
 from yeto.quant.api import requant
-from yeto.quant.checkpoint import read_config
+from yeto.quant.files.checkpoint import read_config
 
 CPU = Device(torch.device("cpu"), torch.float32)
 
@@ -19,7 +19,7 @@ CPU = Device(torch.device("cpu"), torch.float32)
 def batch_for(folder, max_sequences=7):
     packed = is_packable(read_config(folder))
     return (Batch if packed else PlainBatch)(
-        serving.ServedModel(folder, CPU, packed=packed).model, CPU.place, max_sequences
+        served_model.ServedModel(folder, CPU, packed=packed).model, CPU.place, max_sequences
     )
 
 
@@ -82,7 +82,7 @@ def test_the_integer_kernel_equals_rounding_in_floats(tiny, tmp_path, monkeypatc
         ("float", tmp_path / "w4a8", lambda *_: None),
         ("base", tiny("llama"), lambda *_: None),
     ):
-        monkeypatch.setattr(serving, "integer_linear", choose)
+        monkeypatch.setattr(served_model, "integer_linear", choose)
         scores[name] = torch.tensor(run(batch_for(folder), some_requests()[2:3])[0].prompt_logprobs)
     assert (scores["integer"] - scores["float"]).abs().mean() * 4 < (scores["integer"] - scores["base"]).abs().mean()
 
@@ -105,7 +105,7 @@ def test_a_reload_to_another_width_is_refused(tiny, tmp_path):
     settings = read_config(tmp_path / "w4a8")["quantization_config"]
     settings["config_groups"]["group_0"]["weights"]["num_bits"] = 8
     wider = rewrite(tmp_path / "w4a8", tmp_path / "wider", quantization_config=settings)
-    served = serving.ServedModel(tmp_path / "w4a8", CPU, packed=False)
+    served = served_model.ServedModel(tmp_path / "w4a8", CPU, packed=False)
     served.reload(tmp_path / "w4a8")
     with pytest.raises(BadInput, match="quantized differently"):
         served.reload(wider)

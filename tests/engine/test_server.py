@@ -9,7 +9,7 @@ from aiohttp.test_utils import TestServer as Listener
 
 from tests.support.models import rewrite
 from yeto.engine.server import Server
-from yeto.sampler.client import EngineClient, EngineError, RequestRefused, WrongReply, read_completions, read_scores
+from yeto.serving.client import EngineClient, EngineError, RequestRefused, WrongReply, read_completions, read_scores
 
 SAMPLING = {"n": 2, "max_tokens": 4, "temperature": 1.0, "seed": 7, "stop_tokens": []}
 

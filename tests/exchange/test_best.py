@@ -6,13 +6,13 @@ import pytest
 
 from tests.support.runs import a_launch, an_answer, open_run
 from yeto.cli.views import gains_text, validation_text
-from yeto.exchange.best import best_step, protected_releases
-from yeto.exchange.entries import Dataset, Released, Validated
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import Dataset, Released, Validated
+from yeto.exchange.journal.journal import Journal
 from yeto.exchange.prompts import Row
 from yeto.exchange.releases.manifest import release_name
 from yeto.exchange.samples import Group
-from yeto.exchange.validations import (
+from yeto.exchange.validation.best import best_step, protected_releases
+from yeto.exchange.validation.results import (
     Findings,
     add_up,
     findings_key,

@@ -2,9 +2,9 @@ import os
 import time
 
 from tests.support.runs import a_launch, open_run
-from yeto.exchange.entries import Exclude, Fault
-from yeto.exchange.heartbeats import ROLL_NODES, Heartbeat, live_nodes, recent_heartbeats, write_roll
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import Exclude, Fault
+from yeto.exchange.journal.journal import Journal
+from yeto.exchange.nodes.heartbeats import ROLL_NODES, Heartbeat, live_nodes, recent_heartbeats, write_roll
 
 
 def test_a_large_pools_roll_is_used_only_while_it_is_fresh(tmp_path):

@@ -5,16 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.runs import a_group, a_launch, open_run
+from yeto.controller.grants import next_grants
+from yeto.controller.sample_collector import SampleCollector
+from yeto.controller.speeds import Speeds
 from yeto.errors import YetoError
-from yeto.exchange.entries import End, Released, Start, Trained
-from yeto.exchange.grants import next_grants
-from yeto.exchange.journal import SNAPSHOT_EVERY, FencedJournal, Journal, Superseded
+from yeto.exchange.journal.entries import End, Released, Start, Trained
+from yeto.exchange.journal.journal import SNAPSHOT_EVERY, FencedJournal, Journal, Superseded
+from yeto.exchange.journal.state import RunState, shard_name
 from yeto.exchange.prompts import place_of
 from yeto.exchange.records import Malformed, NewerFormat, decode
 from yeto.exchange.samples import Group
-from yeto.exchange.speeds import Speeds
-from yeto.exchange.state import RunState, shard_name
-from yeto.trainer.sample_collector import SampleCollector
 
 
 @pytest.fixture

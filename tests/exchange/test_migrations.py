@@ -7,11 +7,12 @@ import pytest
 
 from tests.support.runs import a_group, a_launch
 from tools import interfaces
-from yeto.exchange import migrations, records
-from yeto.exchange.entries import Damaged, JournalRecord, Released
+from yeto.exchange import records
+from yeto.exchange.journal import migrations
+from yeto.exchange.journal.entries import Damaged, JournalRecord, Released
+from yeto.exchange.journal.state import RunState
 from yeto.exchange.records import Malformed, NewerFormat, decode
 from yeto.exchange.samples import Group
-from yeto.exchange.state import RunState
 
 
 def stored_launch():

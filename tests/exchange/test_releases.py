@@ -15,10 +15,10 @@ from yeto.exchange.releases import blocks as release_blocks
 from yeto.exchange.releases import codec
 from yeto.exchange.releases.manifest import MANIFEST, Stream, release_name
 from yeto.exchange.releases.mirror import CopyDamaged, Mirror, routes
-from yeto.exchange.releases.patching import PatchingMirror
-from yeto.exchange.releases.publishing import ManifestWriter, upload_share
+from yeto.exchange.releases.patched_copy import PatchingMirror
 from yeto.exchange.releases.requantizer import Recipe, Requantizer
 from yeto.exchange.releases.retention import prune
+from yeto.exchange.releases.writer import ManifestWriter, upload_share
 from yeto.quant.api import compare, requant
 from yeto.quant.source import Source
 from yeto.quant.writer import Piece, render

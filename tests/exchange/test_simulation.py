@@ -4,7 +4,7 @@ import pytest
 
 from tools.simulate import broken_schedules
 from yeto.agent import restart_policy
-from yeto.exchange import grants, merge
+from yeto.controller import grants, merge
 
 
 def test_no_schedule_breaks_an_invariant_or_deadlocks():

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch._inductor.graph import GraphLowering
 
-from yeto.exchange.rehearsals import RehearsalRequest
+from yeto.exchange.models.rehearsals import RehearsalRequest
 from yeto.modeling.kernels.fuser import compiled, compiler_options, signature
 from yeto.trainer.rehearsal.step import rehearse
 from yeto.trainer.rehearsal.stretches import RehearsedFuser

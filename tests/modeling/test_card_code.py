@@ -11,7 +11,7 @@ import pytest
 from tools import bench_ceiling
 from tools.published_models import CONFIGS
 from tools.runs import ROOT
-from yeto.plan import rehearsing
+from yeto.plan.trainer import rehearsal
 
 pytestmark = pytest.mark.long
 HOPPER_SHARED_BYTES = 227 << 10
@@ -46,7 +46,7 @@ def test_each_stretch_that_a_rehearsal_counts_is_one_kernel(monkeypatch, tmp_pat
     def intercept(command, input, **_):
         raise Requested(json.loads(input))
 
-    monkeypatch.setattr(rehearsing, "subprocess", SimpleNamespace(run=intercept))
+    monkeypatch.setattr(rehearsal, "subprocess", SimpleNamespace(run=intercept))
     with pytest.raises(Requested) as requested:
         bench_ceiling.rehearsed(case, tmp_path)
     [request] = requested.value.args

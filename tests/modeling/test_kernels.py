@@ -9,7 +9,7 @@ from tests.support import vendor_calls
 from yeto.families.attention import AttentionSizes
 from yeto.modeling.devices import HOST, Device
 from yeto.modeling.kernels import Kernels
-from yeto.modeling.kernels.choosing import choose_kernels
+from yeto.modeling.kernels.selection import choose_kernels
 
 SIZES = AttentionSizes(key_size=24, value_size=16, window=16, linear_size=16, decays_by_channel=True)
 CARD = Device(HOST, torch.bfloat16)

@@ -7,14 +7,14 @@ from hypothesis import strategies
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import vendor_calls
-from yeto.modeling import attention, sparse_attention
-from yeto.modeling.attention import PackedRow
+from yeto.modeling.attention import packed
+from yeto.modeling.attention.linear import convolve_row, delta_rule_over_row
+from yeto.modeling.attention.packed import PackedRow
+from yeto.modeling.attention.sparse import IndexerStates, Selection, attend_to_pools, select_pools
 from yeto.modeling.devices import HOST
 from yeto.modeling.kernels import Kernels
 from yeto.modeling.kernels.attention import ascend_attention
 from yeto.modeling.kernels.delta_rule import DeltaInputs
-from yeto.modeling.linear_attention import convolve_row, delta_rule_over_row
-from yeto.modeling.sparse_attention import IndexerStates, Selection, attend_to_pools, select_pools
 
 TREES = strategies.lists(
     strategies.tuples(strategies.integers(1, 70), strategies.lists(strategies.integers(0, 70), max_size=5)),
@@ -49,8 +49,8 @@ def whole(length):
 @hypothesis.given(TREES, strategies.sampled_from([None, 1, 9]), strategies.booleans())
 def test_attention(trees, window, fused):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "_MASK_TOKENS", 32)
-        patch.setattr(attention, "_DENSE_TOKENS", 20)
+        patch.setattr(packed, "_MASK_TOKENS", 32)
+        patch.setattr(packed, "_DENSE_TOKENS", 20)
         vendor_calls.install(patch, "ascend")
         row = PackedRow(trees, HOST, Kernels(attention=ascend_attention if fused else None))
         states = drawn(row, (4, 8), (2, 8), (2, 8))
@@ -118,7 +118,7 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("kind", ["full", "sliding", "sparse"])
 def test_nothing_grows_with_the_square_of_a_long_row(monkeypatch, kind):
-    monkeypatch.setattr(sparse_attention, "BLOCK_ELEMENTS", 1 << 20)
+    monkeypatch.setattr("yeto.modeling.attention.sparse.BLOCK_ELEMENTS", 1 << 20)
     monkeypatch.setattr("yeto.modeling.kernels.sparse.BLOCK_ELEMENTS", 1 << 20)
     row = PackedRow([(500, [7500, 300])], HOST)
     states = [state.requires_grad_() for state in drawn(row, (1, 8), (8,), (1, 8), (8,))]

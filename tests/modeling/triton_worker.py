@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from yeto.families.attention import AttentionSizes
 from yeto.modeling.devices import HOST, Device
 from yeto.modeling.kernels import sparse_triton
-from yeto.modeling.kernels.choosing import choose_kernels
+from yeto.modeling.kernels.selection import choose_kernels
 from yeto.modeling.kernels.sparse import SelectedKeys, triton_sparse_attention
 
 SIZES = [(64, 512, 0), (70, 512, 64), (3, 8, 4), (20, 24, 0)]

@@ -12,9 +12,9 @@ from tests.support.proofs import proof_in_this_process
 from tools.runs import ROOT
 from yeto import api
 from yeto.families.flops import ForwardFlops
-from yeto.modeling.counting import count
-from yeto.plan import proving
-from yeto.quant.checkpoint import read_config
+from yeto.modeling.structure.parameter_count import count
+from yeto.plan import model_check
+from yeto.quant.files.checkpoint import read_config
 
 pytestmark = pytest.mark.skipif(not has_adapters(), reason="the lowest versions neither know GLM nor rehearse")
 GLM_ROLLOUT = {"max_prompt_tokens": 2048, "max_new_tokens": 32_768}
@@ -24,7 +24,7 @@ counted = functools.cache(lambda text: count(json.loads(text)))
 
 @pytest.fixture(autouse=True)
 def count_in_this_process(monkeypatch):
-    monkeypatch.setattr(proving, "read_proof", proof_in_this_process)
+    monkeypatch.setattr(model_check, "read_proof", proof_in_this_process)
 
 
 def rehearsed(inventory, **overrides):

@@ -7,10 +7,11 @@ from tests.support.runs import a_job
 from tools.runs import ROOT
 from yeto.config.inventory import load_inventory
 from yeto.config.job_file import load_job
-from yeto.modeling.counting import count
-from yeto.plan import memory, proving, report
-from yeto.plan.memory import TrainerModel
-from yeto.quant.checkpoint import read_config
+from yeto.modeling.structure.parameter_count import count
+from yeto.plan import model_check, report
+from yeto.plan.trainer import memory
+from yeto.plan.trainer.memory import TrainerModel
+from yeto.quant.files.checkpoint import read_config
 
 EXAMPLES = {
     "gsm8k-ascend": ("ascend", "Qwen--Qwen3-30B-A3B", 30_532_122_624),
@@ -22,7 +23,7 @@ EXAMPLES = {
 
 @pytest.fixture(autouse=True)
 def count_in_this_process(monkeypatch):
-    monkeypatch.setattr(proving, "read_proof", proof_in_this_process)
+    monkeypatch.setattr(model_check, "read_proof", proof_in_this_process)
 
 
 @pytest.fixture

@@ -6,12 +6,12 @@ import pytest
 
 from tests.support.runs import a_job, a_launch, open_run
 from yeto.errors import BadInput
-from yeto.exchange.entries import Grant, Grants
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import Grant, Grants
+from yeto.exchange.journal.journal import Journal
 from yeto.exchange.prompts import EncodedRows
 from yeto.plan.stored_rows import rows_after, rows_for_resume, stored_data
-from yeto.tasks.lengths import TokenCounter
-from yeto.tasks.preprocess import prepare_data
+from yeto.tasks.data.lengths import TokenCounter
+from yeto.tasks.data.preprocess import prepare_data
 
 ROWS = [{"prompt": f"{number} + 0", "answer": number} for number in range(40)]
 LONG = {"prompt": "1 + " * 20, "answer": 20}

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from tools.servers import SERVERS
-from yeto.pool.bundles import own_code
-from yeto.pool.wheels import IMAGE_REQUIREMENT, Platform, wheel_bundle
+from yeto.pool.deploy.bundles import own_code
+from yeto.pool.deploy.wheels import IMAGE_REQUIREMENT, Platform, wheel_bundle
 from yeto.quant.convert import requant
 
 ROOT = SERVERS / "aarch64/root"

@@ -14,7 +14,7 @@ from tests.support.fleets import FAKE_VLLM
 from tools import pool as pools
 from tools.runs import ROOT
 from yeto.config.nodes import Node
-from yeto.pool.containers import container_arguments, container_script
+from yeto.pool.deploy.containers import container_arguments, container_script
 
 # A /dev of its own, which has four NPUs.
 WITH_DEVICES = """mount -t tmpfs tmpfs "$0"; cd "$0"; mkdir shm; ln -s /proc/self/fd fd

@@ -12,15 +12,15 @@ from tests.support import cards
 from tests.support.cli import yeto_json
 from tests.support.models import has_adapters
 from tools.runs import ROOT
-from yeto.api.reading import load_inventory_and_job
-from yeto.plan.engines import sampler_plan
+from yeto.api.job_files import load_inventory_and_job
 from yeto.plan.placement import plan_islands
-from yeto.pool.megatron_versions import check_megatron
-from yeto.pool.preflight import Preflight
+from yeto.plan.samplers.engines import sampler_plan
+from yeto.pool.preflight.megatron_versions import check_megatron
+from yeto.pool.preflight.stages import Preflight
 from yeto.pool.remote import Remote
 from yeto.pool.scripts import RUN_STDIN
 from yeto.pool.transports.local import LocalTransport, run_process
-from yeto.quant.checkpoint import read_config
+from yeto.quant.files.checkpoint import read_config
 
 pytestmark = pytest.mark.long
 EXAMPLES = {

@@ -11,12 +11,12 @@ from tests.support.cli import write_job, write_local_inventory, yeto, yeto_json
 from tools import pool as pools
 from yeto.agent.cards import find_fault
 from yeto.config.nodes import Node
-from yeto.exchange.assignment import CardWatch
+from yeto.exchange.nodes.assignment import CardWatch
 from yeto.hardware.catalog import Catalog
 from yeto.hardware.failures import diagnose
-from yeto.pool.checks import NodeReport, check_node
-from yeto.pool.megatron_versions import check_megatron
-from yeto.pool.probing import inspect_node
+from yeto.pool.preflight.inspection import inspect_node
+from yeto.pool.preflight.megatron_versions import check_megatron
+from yeto.pool.preflight.node_checks import NodeReport, check_node
 from yeto.pool.remote import Remote
 
 H20 = {"family": "cuda", "card": "H20", "cards": 2}

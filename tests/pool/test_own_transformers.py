@@ -11,7 +11,7 @@ import transformers
 
 from tests.support.cli import write_job, write_local_inventory, yeto, yeto_json
 from yeto.pool import node_calls
-from yeto.pool.own_transformers import reason_to_ship, shipped_version
+from yeto.pool.deploy.own_transformers import reason_to_ship, shipped_version
 
 LLAMA = {"model_type": "llama"}
 VISION = {"model_type": "qwen3_vl", "vision_config": {"depth": 1}}

@@ -216,7 +216,7 @@ def test_a_bare_python_gets_its_light_dependencies_in_a_private_folder(pool, che
 
     # The pool has no way out, so the wheels are fetched from here, as a wheelhouse's owner would.
     fetch = (
-        "import platform as p; from yeto.pool.wheels import *; missing_wheels(Platform(p.python_version(), "
+        "import platform as p; from yeto.pool.deploy.wheels import *; missing_wheels(Platform(p.python_version(), "
         "p.machine(), p.libc_ver()[1], ()), None)"
     )
     subprocess.run(["env", f"XDG_CACHE_HOME={tmp_path}/cache", sys.executable, "-c", fetch], check=True)

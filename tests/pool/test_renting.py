@@ -8,7 +8,7 @@ import yaml
 from tests.support.cli import status_when, write_job, yeto, yeto_json
 from tools.runs import ROOT
 from yeto.config.inventory import load_inventory
-from yeto.pool import renting
+from yeto.pool import rentals
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
@@ -74,8 +74,8 @@ def test_the_skypilot_example_names_the_aliases_that_skypilot_writes(tmp_path, m
     (tmp_path / "sky").write_text(f'#!/bin/sh\necho "$@" | tee -a {tmp_path}/calls\n')
     (tmp_path / "sky").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    inventory = renting.provision(load_inventory(ROOT / "inventories/skypilot.yaml"), "r", print)
-    renting.release(inventory, "r", print)
+    inventory = rentals.provision(load_inventory(ROOT / "inventories/skypilot.yaml"), "r", print)
+    rentals.release(inventory, "r", print)
     assert [node.ssh for node in inventory.nodes] == ["yeto-r", "yeto-r-worker1", "yeto-r-worker2"]
     launch, down = (tmp_path / "calls").read_text().splitlines()
     assert launch.startswith("launch --yes --cluster yeto-r --num-nodes 3") and down == "down --yes yeto-r"

@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from yeto.pool.resolver import Unresolvable, resolve, uv_platform
+from yeto.pool.deploy.resolver import Unresolvable, resolve, uv_platform
 
 PACKAGES = {
     ("top", "2.0"): ["middle>=2"],

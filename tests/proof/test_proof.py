@@ -15,18 +15,19 @@ from tools.runs import ROOT
 from yeto import families
 from yeto.engine.batch import Request
 from yeto.engine.plain import DECODERS
-from yeto.exchange import proofs
-from yeto.modeling import parts, rows
+from yeto.exchange.models import model_checks
+from yeto.model_check import verdict
+from yeto.model_check.checks import tree_of
+from yeto.model_check.tiny import NoTinyCopy
+from yeto.modeling.attention import rows
 from yeto.modeling.devices import HOST, Device
-from yeto.modeling.serving import ServedModel
-from yeto.plan.sizes import rough_parameters
-from yeto.proof import verdict
-from yeto.proof.checks import tree_of
-from yeto.proof.tiny import NoTinyCopy
+from yeto.modeling.quantized.served_model import ServedModel
+from yeto.modeling.structure import parts
+from yeto.plan.samplers.sizes import rough_parameters
 from yeto.quant.api import requant
-from yeto.quant.checkpoint import read_config
+from yeto.quant.files.checkpoint import read_config
 from yeto.quant.source import Source
-from yeto.trainer.backends.fsdp2.scoring import Scorer
+from yeto.trainer.backends.fsdp2.forward_pass import Scorer
 from yeto.trainer.packing import MicroBatch
 
 pytestmark = pytest.mark.skipif(not has_adapters(), reason="the lowest transformers lacks some of these models")
@@ -104,10 +105,10 @@ def test_a_config_that_cannot_be_made_small_falls_back_on_its_architecture(odd, 
 
 def test_a_proof_is_run_once(odd, tmp_path, monkeypatch):
     config = read_config(odd("mixtral"))
-    first = proofs.read_proof(config, tmp_path)
+    first = model_checks.read_proof(config, tmp_path)
     assert first.findings.settings["num_experts"] == 4 and not first.findings.off
-    monkeypatch.setattr(proofs.sys, "executable", "false")
-    assert proofs.read_proof(first.findings.added_to(config), tmp_path) == first
+    monkeypatch.setattr(model_checks.sys, "executable", "false")
+    assert model_checks.read_proof(first.findings.added_to(config), tmp_path) == first
 
 
 def test_a_stored_head_is_kept_and_the_config_says_so(odd, tmp_path):

@@ -12,7 +12,7 @@ from tests.support.odd_models import in_int4, in_mxfp4, save_odd
 from yeto.errors import BadInput
 from yeto.modeling.arrays import to_torch
 from yeto.quant.api import compare, requant
-from yeto.quant.checkpoint import read_config
+from yeto.quant.files.checkpoint import read_config
 from yeto.quant.source import Source
 
 pytestmark = pytest.mark.skipif(not has_adapters(), reason="the lowest transformers lacks some of these models")

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.models import reference_grid
-from yeto.modeling import grid as torch_grid
 from yeto.modeling.arrays import to_numpy, to_torch
-from yeto.modeling.rounding import round_activations
+from yeto.modeling.quantized import grid as torch_grid
+from yeto.modeling.quantized.activations import round_activations
 from yeto.quant.api import quantize_rows
+from yeto.quant.files.tensor_file import BF16
+from yeto.quant.files.weights import Fold, _folded
 from yeto.quant.grid import FP8
-from yeto.quant.tensor_file import BF16
-from yeto.quant.weights import Fold, _folded
 
 
 @st.composite

@@ -8,8 +8,8 @@ from tests.support.cli import write_job, write_local_inventory, yeto, yeto_json
 from tests.support.fake_hubs import REPO, FakeHubs
 from yeto.agent.model_files import ModelFinder, NoRoom
 from yeto.errors import BadInput
-from yeto.exchange.folders import FolderSource
-from yeto.quant import hub
+from yeto.exchange.nodes.folders import FolderSource
+from yeto.quant.hubs import download
 
 NAME = f"modelscope:{REPO}"
 WEIGHTS = "model-00001-of-00002.safetensors"
@@ -30,19 +30,19 @@ def hubs(tiny, tmp_path, monkeypatch):
 
 
 def test_a_modelscope_model_is_pinned_by_its_files(hubs, tmp_path):
-    pinned = hub.fetch(NAME, weights=False)
+    pinned = download.fetch(NAME, weights=False)
     assert not (pinned / WEIGHTS).exists()
-    assert (hub.fetch(NAME, pinned.name) / WEIGHTS).read_bytes() == hubs.files[WEIGHTS]
+    assert (download.fetch(NAME, pinned.name) / WEIGHTS).read_bytes() == hubs.files[WEIGHTS]
     hubs.files[WEIGHTS] += b"a later commit"
-    assert hub.fetch(NAME, pinned.name) == pinned
+    assert download.fetch(NAME, pinned.name) == pinned
     with pytest.raises(BadInput, match="have changed since the launch began"):
-        hub.fetch(NAME, pinned.name, cache=tmp_path / "another node")
+        download.fetch(NAME, pinned.name, cache=tmp_path / "another node")
 
 
 def test_a_garbled_download_is_not_kept(hubs, tmp_path):
     hubs.garbled = {WEIGHTS}
     with pytest.raises(BadInput, match="does not match its digest"):
-        hub.fetch(NAME)
+        download.fetch(NAME)
     assert not [*tmp_path.rglob(WEIGHTS), *tmp_path.rglob("*.partial")]
 
 
@@ -68,15 +68,15 @@ def test_a_nodes_failure_to_fetch_the_weights_is_shown(hubs, tmp_path):
 def test_weights_that_xet_does_not_give_are_asked_for_without_it(monkeypatch):
     import huggingface_hub
 
-    def download(name, revision, **_):
+    def snapshot_download(name, revision, **_):
         if not huggingface_hub.constants.HF_HUB_DISABLE_XET:
             raise RuntimeError("CAS service error")
         return f"/cache/{revision}"
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", False)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: "/cache/commit/config.json")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert hub.fetch(REPO) == Path("/cache/commit")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    assert download.fetch(REPO) == Path("/cache/commit")
 
 
 @pytest.mark.long

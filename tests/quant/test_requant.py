@@ -15,11 +15,11 @@ from tests.support.cli import yeto, yeto_json
 from tests.support.models import MIXTURES, load_reference, reference_grid, rewrite, tensors_of
 from yeto.errors import BadInput, YetoError
 from yeto.modeling.devices import Device
-from yeto.modeling.serving import ServedModel
+from yeto.modeling.quantized.served_model import ServedModel
 from yeto.quant import writer
 from yeto.quant.api import compare, requant
-from yeto.quant.checkpoint import INDEX
-from yeto.quant.tensor_file import read_header
+from yeto.quant.files.checkpoint import INDEX
+from yeto.quant.files.tensor_file import read_header
 
 EXPERT = "model.layers.1.mlp.experts.2.up_proj.weight"
 

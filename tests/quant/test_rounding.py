@@ -8,9 +8,9 @@ import torch
 from tests.support.models import load_reference, reference_grid, rewrite, tensors_of
 from yeto.modeling.devices import HOST, Device
 from yeto.modeling.kernels import Kernels
-from yeto.modeling.serving import ServedModel
+from yeto.modeling.quantized.served_model import ServedModel
 from yeto.quant.api import requant
-from yeto.quant.rounding import round_in_place
+from yeto.quant.grid_values import round_in_place
 
 
 def engines_weights(folder):

@@ -4,10 +4,10 @@ import pytest
 
 from tests.support.histories import write_history
 from tests.support.runs import a_launch, journal_entries
-from yeto.exchange.entries import Checkpointed, Grants, Start, Step
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import Checkpointed, Grants, Start, Step
+from yeto.exchange.journal.journal import Journal
+from yeto.exchange.journal.state import RunState
 from yeto.exchange.samples import Group
-from yeto.exchange.state import RunState
 from yeto.report.advice import limit_sentence, warnings_of
 from yeto.report.audit import audit_run
 from yeto.report.samples import read_samples

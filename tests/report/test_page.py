@@ -9,8 +9,8 @@ import pytest
 from tests.conftest import need
 from tests.support.cli import yeto, yeto_json
 from tests.support.histories import write_history
-from yeto.exchange.entries import End
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import End
+from yeto.exchange.journal.journal import Journal
 
 HOSTILE = "</script><script>document.title='pwned'</script><img src=x onerror=\"document.title='pwned'\">\x1b[2J"
 

@@ -13,9 +13,9 @@ from tests.support.runs import a_job
 from tools.runs import ROOT
 from yeto.config.inventory import load_inventory
 from yeto.plan.commands import NodeFacts
-from yeto.plan.engines import sampler_plan
+from yeto.plan.samplers.engines import sampler_plan
 from yeto.quant.api import requant
-from yeto.quant.checkpoint import read_config
+from yeto.quant.files.checkpoint import read_config
 
 pytestmark = [
     pytest.mark.parametrize("scheme", ["w4a8", "w8a8"]),
@@ -63,7 +63,7 @@ def outcomes(tmp_path_factory):
     for scheme in ("w4a8", "w8a8"):
         for number, source in enumerate([base, trained]):
             requant(source, folder / f"{scheme}-{number}", scheme=scheme)
-    path = [VENDOR / "vendor", VENDOR / "dependencies", ROOT, ROOT / "yeto/sampler/extension"]
+    path = [VENDOR / "vendor", VENDOR / "dependencies", ROOT, ROOT / "yeto/serving/extension"]
     variables = {"PYTHONPATH": os.pathsep.join(map(str, path)), "VLLM_PLUGINS": "ascend,ascend_model"}
     variables |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
     variables |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_CACHE_ROOT": str(folder / "cache")}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from yeto.sampler.client import Completion, EngineError, WrongReply, read_completions, read_scores
+from yeto.serving.client import Completion, EngineError, WrongReply, read_completions, read_scores
 
 PROMPT = [1, 2]
 

@@ -10,7 +10,7 @@ from tests.support.runs import a_job
 from tools.runs import ROOT
 from yeto.engine.chat import ChatReader
 from yeto.engine.protocol import TokenizeBody
-from yeto.sampler.prompting import Prompter
+from yeto.sampler.rollouts.prompts import Prompter
 from yeto.tasks.tools import ToolRunner
 
 CALCULATOR = f"{ROOT}/examples/calculator/tools.py:calculate"

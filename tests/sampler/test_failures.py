@@ -8,19 +8,19 @@ import pytest
 
 from tests.support.runs import a_group, a_job, a_launch, an_answer, open_run
 from tests.support.scripted import scripted
+from yeto.controller.sample_collector import SampleCollector, filter_reason
 from yeto.errors import YetoError
-from yeto.exchange.entries import FILTERED, Released, Start
 from yeto.exchange.held_groups import HeldGroups, write_held_groups
-from yeto.exchange.journal import FencedJournal, Journal
+from yeto.exchange.journal.entries import FILTERED, Released, Start
+from yeto.exchange.journal.journal import FencedJournal, Journal
+from yeto.exchange.journal.state import shard_name
 from yeto.exchange.samples import Group
-from yeto.exchange.state import shard_name
 from yeto.report.advice import failure_warnings
-from yeto.sampler.rollout import with_failure_reward
-from yeto.tasks import retrying
-from yeto.tasks.retrying import FailureWindow, KeepsFailing, Retrier
-from yeto.tasks.workers import CallFailed, WorkerPool
+from yeto.sampler.rollouts.rollout import with_failure_reward
+from yeto.tasks.workers import blame
+from yeto.tasks.workers.blame import FailureWindow, KeepsFailing, Retrier
+from yeto.tasks.workers.pool import CallFailed, WorkerPool
 from yeto.trainer.metrics import describe
-from yeto.trainer.sample_collector import SampleCollector, filter_reason
 
 CODE = """
 import os, time
@@ -51,7 +51,7 @@ HUNG = CallFailed("it took too long", was_cut_off=True)
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(retrying, "_FIRST_WAIT_S", 0.001)
+    monkeypatch.setattr(blame, "_FIRST_WAIT_S", 0.001)
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ class Call:
 
 @pytest.mark.parametrize(("failure", "tries"), [(RAISED, 6), (HUNG, 2)])
 async def test_a_call_that_always_fails_is_given_up_however_slow_the_known_good_call_is(failure, tries, monkeypatch):
-    monkeypatch.setattr(retrying, "_LONGEST_WAIT_S", 0.001)
+    monkeypatch.setattr(blame, "_LONGEST_WAIT_S", 0.001)
     call = Call([failure] * 50)
     with pytest.raises(KeepsFailing):
         await Retrier(600, Call(seconds=0.01)).call(call)

@@ -18,13 +18,13 @@ from tests.support.vision import OPTIONS, SMOL_VLM, logprob_gaps, save_tiny_vlm
 from tools.runs import ROOT
 from yeto.config.inventory import load_inventory
 from yeto.plan.commands import NodeFacts
-from yeto.plan.engines import sampler_plan
-from yeto.quant.checkpoint import read_config
-from yeto.quant.hub import fetch
-from yeto.sampler.client import EngineError
-from yeto.sampler.process import CannotStart
-from yeto.sampler.replica import ProbeMissed
-from yeto.tasks.tool_parsers.forms import Call, HermesForm
+from yeto.plan.samplers.engines import sampler_plan
+from yeto.quant.files.checkpoint import read_config
+from yeto.quant.hubs.download import fetch
+from yeto.serving.client import EngineError
+from yeto.serving.process import CannotStart
+from yeto.serving.replica import ProbeMissed
+from yeto.tasks.chat.tool_parsers.forms import Call, HermesForm
 from yeto.trainer.probe import probe_tokens
 
 VICTIM = "model.layers.1.mlp.down_proj.weight"

@@ -8,15 +8,15 @@ import psutil
 import pytest
 
 from tests.support.fleets import FakeVllm, a_bench
-from yeto.sampler import client
-from yeto.sampler.client import WrongReply
-from yeto.sampler.process import CannotStart, point
-from yeto.sampler.replica import ProbeMissed
-from yeto.sampler.temperature import IgnoresTemperature
 from yeto.sampler.weight_updater import rest_after
-from yeto.sampler.weight_updates.in_place import InPlace
-from yeto.sampler.weight_updates.reload import Reload
-from yeto.sampler.weight_updates.restart import Restart
+from yeto.serving import client
+from yeto.serving.client import WrongReply
+from yeto.serving.process import CannotStart, point
+from yeto.serving.replica import ProbeMissed
+from yeto.serving.temperature import IgnoresTemperature
+from yeto.serving.weight_updates.in_place import InPlace
+from yeto.serving.weight_updates.reload import Reload
+from yeto.serving.weight_updates.restart import Restart
 
 
 @pytest.fixture

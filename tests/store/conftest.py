@@ -2,7 +2,7 @@ import pytest
 
 from tests.support import fake_oss
 from yeto.config.store_address import StoreAddress
-from yeto.store.opening import open_store
+from yeto.store.factory import open_store
 
 
 @pytest.fixture(scope="session")

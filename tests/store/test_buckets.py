@@ -10,7 +10,7 @@ from tests.support.cli import yeto, yeto_json
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput
 from yeto.store.base import StoreError
-from yeto.store.opening import open_store
+from yeto.store.factory import open_store
 
 MIB = 1 << 20
 LARGE = random.Random(0).randbytes(12 * MIB)

@@ -8,8 +8,8 @@ import pytest
 
 from yeto.config.store_address import StoreAddress
 from yeto.store.base import StoreError
+from yeto.store.factory import open_store
 from yeto.store.guarantees import check_guarantees
-from yeto.store.opening import open_store
 
 
 @pytest.fixture(params=["file", "s3", "oss"])

@@ -8,12 +8,12 @@ import pytest
 
 from tests.support.cli import yeto
 from tools.servers import KEYS
-from yeto.api.locating import store_address
+from yeto.api.run_lookup import store_address
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput
 from yeto.pool.home import LastLaunch
 from yeto.store import credentials
-from yeto.store.opening import open_store, with_environment
+from yeto.store.factory import open_store, with_environment
 
 
 def write_keys(file, key, minutes=None):

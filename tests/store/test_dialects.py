@@ -9,10 +9,10 @@ from tests.support import fake_oss
 from tests.support.cli import yeto
 from yeto.agent.store_check import check_store
 from yeto.config.store_address import StoreAddress
-from yeto.store.addressing import addressing_of
 from yeto.store.base import StoreError
+from yeto.store.bucket_urls import addressing_of
+from yeto.store.factory import open_store
 from yeto.store.guarantees import check_guarantees
-from yeto.store.opening import open_store
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ import pytest
 
 from yeto.agent.store_check import check_store, late_witness
 from yeto.config.store_address import StoreAddress
-from yeto.exchange.folders import download_folder, upload_folder
+from yeto.exchange.nodes.folders import download_folder, upload_folder
 from yeto.store.base import StoreError
+from yeto.store.factory import open_store
 from yeto.store.file import FileStore
-from yeto.store.opening import open_store
 
 
 def fail_at_first(monkeypatch, owner, name, number, times=2):

@@ -9,18 +9,18 @@ import tempfile
 from pathlib import Path
 
 from tests.support.runs import a_job
-from yeto.exchange.assignment import EngineAbilities, EnginePlan
+from yeto.exchange.nodes.assignment import EngineAbilities, EnginePlan
 from yeto.exchange.prompts import Row
 from yeto.exchange.releases.manifest import Manifest
 from yeto.exchange.releases.mirror import LocalRelease
 from yeto.exchange.releases.probes import Probe
-from yeto.sampler.prompting import Prompter
-from yeto.sampler.replica import Replica, Settings
-from yeto.sampler.replica_pool import ReplicaPool
-from yeto.sampler.rollout import Rollout, RolloutContext, Sampling
+from yeto.sampler.rollouts.prompts import Prompter
+from yeto.sampler.rollouts.rollout import Rollout, RolloutContext, Sampling
 from yeto.sampler.worker import engine_session
+from yeto.serving.replica import Replica, Settings
+from yeto.serving.replica_pool import ReplicaPool
 from yeto.tasks.environments.sessions import Environments
-from yeto.tasks.rewards import Rewards
+from yeto.tasks.rewards.dispatch import Rewards
 from yeto.tasks.tools import ToolRunner
 
 FAKE_VLLM = Path(__file__).with_name("fake_vllm.py")

@@ -1,19 +1,19 @@
 """The store of a short run, written by the real exchange code with no process behind it."""
 
 from tests.support.runs import a_launch, an_answer, open_run
-from yeto.exchange.entries import Fault, Released, Start, Trained
-from yeto.exchange.journal import FencedJournal, Journal
+from yeto.controller.sample_collector import SampleCollector
+from yeto.exchange.journal.entries import Fault, Released, Start, Trained
+from yeto.exchange.journal.journal import FencedJournal, Journal
+from yeto.exchange.journal.state import shard_name
 from yeto.exchange.metrics import write_metrics
 from yeto.exchange.prompts import EncodedRows
 from yeto.exchange.releases.blocks import BlockLayout, as_bytes
 from yeto.exchange.releases.manifest import Stream, release_name
-from yeto.exchange.releases.publishing import ManifestWriter, upload_share
+from yeto.exchange.releases.writer import ManifestWriter, upload_share
 from yeto.exchange.samples import Group
-from yeto.exchange.state import shard_name
 from yeto.quant.source import Source
 from yeto.quant.writer import Piece, render
 from yeto.trainer.metrics import describe
-from yeto.trainer.sample_collector import SampleCollector
 
 
 def _publish(journal, cut, step):

@@ -3,7 +3,7 @@
 import functools
 import json
 
-from yeto.proof.verdict import prove
+from yeto.model_check.verdict import prove
 
 _proven = functools.cache(lambda text: prove(json.loads(text)))
 

@@ -8,11 +8,11 @@ from tests.support.runs import a_job
 from yeto.engine.chat import ChatReader
 from yeto.engine.protocol import ApiError, TokenizeBody
 from yeto.exchange.prompts import Row
-from yeto.sampler.client import Completion, RequestRefused
-from yeto.sampler.prompting import Prompter
-from yeto.sampler.rollout import Rollout, RolloutContext, Sampling
+from yeto.sampler.rollouts.prompts import Prompter
+from yeto.sampler.rollouts.rollout import Rollout, RolloutContext, Sampling
+from yeto.serving.client import Completion, RequestRefused
 from yeto.tasks.environments.sessions import Environments
-from yeto.tasks.rewards import Rewards
+from yeto.tasks.rewards.dispatch import Rewards
 from yeto.tasks.tools import ToolRunner
 
 _reader = functools.cache(lambda folder, _: ChatReader(folder, None, sees=False))

@@ -19,11 +19,11 @@ from tests.support.scripted import scripted
 from yeto.config.job import Job
 from yeto.errors import BadInput
 from yeto.exchange.prompts import Row
-from yeto.sampler.client import Completion
-from yeto.tasks.lengths import TokenCounter
-from yeto.tasks.messages import for_template
-from yeto.tasks.preprocess import prepare_data
-from yeto.trainer.sft.conversations import ConversationEncoder
+from yeto.serving.client import Completion
+from yeto.tasks.chat.messages import for_template
+from yeto.tasks.data.lengths import TokenCounter
+from yeto.tasks.data.preprocess import prepare_data
+from yeto.trainer.sources.conversation_encoder import ConversationEncoder
 
 # Those that the families' generation configs name. The first that a template has is its `eos_token`.
 STOPS = re.compile(

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests.support.models import load_reference
-from yeto.quant.hub import fetch
+from yeto.quant.hubs.download import fetch
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 OPTIONS = {"do_image_splitting": False}

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.runs import a_job
-from yeto.tasks.built_in import boxed_math, exact_number, math_dapo, search_r1, truth_problem
-from yeto.tasks.rewards import has_reward, reward_for
+from yeto.tasks.rewards.built_in import boxed_math, exact_number, math_dapo, search_r1, truth_problem
+from yeto.tasks.rewards.dispatch import has_reward, reward_for
 
 SAME = [
     (r"4.5\times10^{33}", "4.5e33"),

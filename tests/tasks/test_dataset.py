@@ -12,9 +12,9 @@ from PIL import Image
 from tests.support.runs import a_job, open_run
 from yeto.errors import BadInput
 from yeto.exchange.prompts import StoredRows, read_image
-from yeto.tasks.lengths import TokenCounter
-from yeto.tasks.messages import for_template
-from yeto.tasks.preprocess import prepare_data
+from yeto.tasks.chat.messages import for_template
+from yeto.tasks.data.lengths import TokenCounter
+from yeto.tasks.data.preprocess import prepare_data
 
 PLAIN = [{"question": "\u4e00, two?", "answer": "007"}, {"question": "a\nb", "answer": "1,000"}]
 LINES = "".join(json.dumps(row) + "\n" for row in PLAIN)

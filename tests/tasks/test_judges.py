@@ -14,12 +14,12 @@ from tests.support.fleets import FakeVllm, a_bench
 from tests.support.runs import a_job
 from yeto.errors import YetoError
 from yeto.exchange.prompts import Row
-from yeto.tasks import retrying
-from yeto.tasks.built_in import BUILT_IN, truth_problem
-from yeto.tasks.numbers import last_number
-from yeto.tasks.rewards import Rewards
+from yeto.tasks.rewards.built_in import BUILT_IN, truth_problem
+from yeto.tasks.rewards.dispatch import Rewards
+from yeto.tasks.rewards.numbers import last_number
 from yeto.tasks.smoke_test import FunctionFails, try_functions
-from yeto.tasks.workers import CallFailed
+from yeto.tasks.workers import blame
+from yeto.tasks.workers.pool import CallFailed
 
 ROW = Row(messages=[], ground_truth="1", data_source="mine")
 REWARDS = """
@@ -114,7 +114,7 @@ async def until(condition):
 
 
 async def test_a_judge_that_refuses_some_calls_and_then_all_costs_no_answer(function, tmp_path, monkeypatch):
-    monkeypatch.setattr(retrying, "_FIRST_WAIT_S", 0.001)
+    monkeypatch.setattr(blame, "_FIRST_WAIT_S", 0.001)
     async with rewards_of(function("judge")) as rewards:
         assert await asyncio.gather(*(rewards.score(ROW, "ab") for _ in range(200))) == [{"score": 2}] * 200
 

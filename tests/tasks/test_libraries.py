@@ -8,7 +8,7 @@ import pytest
 from tests.support.runs import a_job
 from tests.support.scripted import in_turn, scripted
 from yeto.errors import BadInput
-from yeto.tasks.preprocess import prepare_data
+from yeto.tasks.data.preprocess import prepare_data
 
 needs_verifiers = pytest.mark.skipif(sys.version_info < (3, 11), reason="verifiers needs Python 3.11")
 TASKSET = """

@@ -14,7 +14,7 @@ from PIL import Image
 from tests.support.runs import a_job, open_run
 from yeto.errors import BadInput
 from yeto.exchange.prompts import read_image
-from yeto.tasks.preprocess import COPIES, prepare_data
+from yeto.tasks.data.preprocess import COPIES, prepare_data
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What's 1+1?\nSay."}]
 OWN_REWARD = "reward.py:score"

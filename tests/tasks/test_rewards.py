@@ -6,10 +6,10 @@ import pytest
 from tests.support.runs import a_job
 from yeto.errors import YetoError
 from yeto.exchange.prompts import Row
-from yeto.tasks.built_in import boxed_math, exact_number, geometry3k, gsm8k, gsm8k_flexible
-from yeto.tasks.function_files import function_files
-from yeto.tasks.rewards import Rewards
-from yeto.tasks.workers import CallFailed
+from yeto.tasks.rewards.built_in import boxed_math, exact_number, geometry3k, gsm8k, gsm8k_flexible
+from yeto.tasks.rewards.dispatch import Rewards
+from yeto.tasks.workers.function_files import function_files
+from yeto.tasks.workers.pool import CallFailed
 
 ROW = Row(messages=[], ground_truth="4", data_source="mine", extra_info={"weight": 0.5})
 REWARD = """

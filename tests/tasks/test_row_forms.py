@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from tests.support.runs import a_job
 from yeto.errors import BadInput
-from yeto.tasks import files
-from yeto.tasks.preprocess import prepare_data
+from yeto.tasks.data import files
+from yeto.tasks.data.preprocess import prepare_data
 
 SFT = {"algorithm": {"name": "sft"}, "reward": None}
 KINDS = ["jsonl", "json", "parquet", "csv", "xlsx"]
@@ -250,7 +250,7 @@ def test_a_small_file_that_unpacks_to_gigabytes_is_refused_within_4_gb(tmp_path,
         (tmp_path / name).write_bytes(gzip.compress(b'[{"prompt": "') + gzip.compress(b"a" * 50_000_000) * 100)
     program = (
         "import resource, sys; resource.setrlimit(resource.RLIMIT_AS, (4_000_000_000,) * 2)\n"
-        "from yeto.config.job import Job; from yeto.tasks.preprocess import prepare_data\n"
+        "from yeto.config.job import Job; from yeto.tasks.data.preprocess import prepare_data\n"
         "prepare_data(Job(model='m', data=sys.argv[1], reward='exact_number'), None)"
     )
     done = subprocess.run([sys.executable, "-c", program, tmp_path / name], capture_output=True, text=True)

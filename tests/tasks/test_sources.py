@@ -12,11 +12,11 @@ from tests.support.fake_hubs import REPO, FakeHubs
 from tests.support.runs import a_job
 from yeto.config.job import Job
 from yeto.config.job_file import load_job
+from yeto.controller.curricula.data_mix import place_in_mixture
 from yeto.errors import BadInput
-from yeto.exchange.entries import SourceShare
-from yeto.exchange.mixture import place_in_mixture
-from yeto.tasks.function_files import listed_files, with_listed_files
-from yeto.tasks.preprocess import prepare_data
+from yeto.exchange.journal.entries import SourceShare
+from yeto.tasks.data.preprocess import prepare_data
+from yeto.tasks.workers.function_files import listed_files, with_listed_files
 
 CARD = """---
 configs:

@@ -12,11 +12,11 @@ from tests.support.runs import a_job
 from yeto.engine.chat import ChatReader
 from yeto.engine.protocol import ApiError, TokenizeBody
 from yeto.exchange.prompts import Row
-from yeto.sampler.client import RequestRefused
-from yeto.sampler.prompting import Prompter
-from yeto.tasks.lengths import TokenCounter
-from yeto.tasks.preprocess import prepare_data
-from yeto.tasks.special_tokens import markers_of
+from yeto.sampler.rollouts.prompts import Prompter
+from yeto.serving.client import RequestRefused
+from yeto.tasks.chat.special_tokens import markers_of
+from yeto.tasks.data.lengths import TokenCounter
+from yeto.tasks.data.preprocess import prepare_data
 from yeto.tasks.tools import ToolRunner
 
 TOOLS = """

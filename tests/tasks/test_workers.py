@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.runs import a_job
 from yeto.exchange.prompts import Row
-from yeto.tasks.rewards import Rewards
+from yeto.tasks.rewards.dispatch import Rewards
 from yeto.tasks.tools import ToolRunner
-from yeto.tasks.workers import CallFailed, WorkerPool
+from yeto.tasks.workers.pool import CallFailed, WorkerPool
 from yeto.user_code import load_object
 
 FORKING = """

@@ -20,16 +20,17 @@ from yeto.config.job import Job
 from yeto.exchange.releases import blocks
 from yeto.exchange.samples import Group
 from yeto.families.attention import attention_sizes
-from yeto.modeling import attention, sparse_attention
+from yeto.modeling.attention import packed
+from yeto.modeling.attention import sparse as indexer
 from yeto.modeling.devices import join_island
 from yeto.modeling.kernels import delta_rule, sparse
-from yeto.modeling.kernels.choosing import choose_kernels
+from yeto.modeling.kernels.selection import choose_kernels
 from yeto.processes import run_worker
 from yeto.quant.convert import release_layouts
 from yeto.quant.source import Source
 from yeto.trainer import step, step_plan
 from yeto.trainer.backends import scores
-from yeto.trainer.backends.choosing import frozen_model, trained_model
+from yeto.trainer.backends.factory import frozen_model, trained_model
 from yeto.trainer.probe import take_probe
 from yeto.trainer.ranks import Ranks
 from yeto.user_code import load_object
@@ -47,8 +48,8 @@ torch.backends.cudnn.allow_tf32 = False
 # Small enough that a tiny model meets every loop over chunks, blocks and segments more than once.
 scores.LOGIT_CHUNK = 5
 step_plan.MEASURED_TOKENS = 0
-attention._MASK_TOKENS = 100
-sparse_attention.BLOCK_ELEMENTS = sparse.BLOCK_ELEMENTS = 30_000
+packed._MASK_TOKENS = 100
+indexer.BLOCK_ELEMENTS = sparse.BLOCK_ELEMENTS = 30_000
 delta_rule.SEGMENT_ELEMENTS = 200_000
 blocks.MAX_BLOCK_BYTES = 500
 

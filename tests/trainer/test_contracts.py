@@ -8,7 +8,7 @@ import torch
 from tests.support.runs import a_job, an_answer
 from yeto.algorithms.advantages import advantage_function, step_advantages
 from yeto.algorithms.losses import LossInputs, loss_function
-from yeto.exchange.entries import GroupPlace, Step
+from yeto.exchange.journal.entries import GroupPlace, Step
 from yeto.exchange.samples import Group
 from yeto.families import FAMILIES, family_of
 from yeto.families.settings import architecture_of

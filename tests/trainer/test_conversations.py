@@ -11,9 +11,9 @@ from tests.support.vision import OPTIONS, save_tiny_vlm
 from yeto.config.job import Job
 from yeto.errors import BadInput
 from yeto.exchange.prompts import Row
-from yeto.tasks.lengths import TokenCounter
-from yeto.tasks.preprocess import prepare_data
-from yeto.trainer.sft.conversations import ConversationEncoder
+from yeto.tasks.data.lengths import TokenCounter
+from yeto.tasks.data.preprocess import prepare_data
+from yeto.trainer.sources.conversation_encoder import ConversationEncoder
 
 TURNS = [
     {"role": "user", "content": "One?"},

@@ -2,10 +2,10 @@ import threading
 from types import SimpleNamespace
 
 from tests.support.runs import a_launch, open_run
-from yeto.exchange.entries import Step
-from yeto.exchange.journal import Journal
-from yeto.trainer import coordinator
-from yeto.trainer.background import Background
+from yeto.controller import coordinator
+from yeto.controller.background import Background
+from yeto.exchange.journal.entries import Step
+from yeto.exchange.journal.journal import Journal
 
 
 def test_a_slow_checkpoint_costs_the_next_one_but_never_the_last(tmp_path, monkeypatch):

@@ -19,16 +19,16 @@ from tools.runs import ROOT
 from tools.sweep.configs import config_of
 from yeto.families.attention import attention_sizes
 from yeto.families.table import architectures
-from yeto.modeling import rounding
+from yeto.model_check.checks import tree_of
+from yeto.model_check.tiny import write_tiny_copy
 from yeto.modeling.devices import HOST, Device
-from yeto.modeling.grid import dequantize, fused_codes, fused_values
 from yeto.modeling.kernels import fuser
-from yeto.modeling.kernels.choosing import choose_kernels
+from yeto.modeling.kernels.selection import choose_kernels
 from yeto.modeling.kernels.stretches import Stretch, fused
-from yeto.proof.checks import tree_of
-from yeto.proof.tiny import write_tiny_copy
-from yeto.quant import kernel
+from yeto.modeling.quantized import activations
+from yeto.modeling.quantized.grid import dequantize, fused_codes, fused_values
 from yeto.quant.grid import FP8
+from yeto.quant.native import kernel
 from yeto.quant.source import Source
 from yeto.trainer.backends.fsdp2.policy import Policy
 from yeto.trainer.backends.scores import Head
@@ -163,7 +163,9 @@ def test_an_input_is_rounded_once_and_within_the_kernel_that_makes_it(
     policy = a_policy(tiny("llama"), is_fused, "w8a8")
     policy.logprobs(a_batch(policy), 1.0)  # the trials
     calls = []
-    monkeypatch.setattr(rounding, "note_rounded", lambda *given, note=rounding.note_rounded: calls.append(note(*given)))
+    monkeypatch.setattr(
+        activations, "note_rounded", lambda *given, note=activations.note_rounded: calls.append(note(*given))
+    )
     policy.logprobs(a_batch(policy), 1.0)
     assert len(calls) == 2 * roundings
 
@@ -283,7 +285,7 @@ import json, torch
 from torch._dynamo.utils import counters
 from yeto.modeling.devices import HOST, Device
 from yeto.modeling.kernels.fuser import NodeFuser
-from yeto.modeling.rounding import round_activations
+from yeto.modeling.quantized.activations import round_activations
 fuser = NodeFuser(Device(HOST, torch.float32), "cpu", dict(), must_be_quicker=False)
 round_activations(torch.randn({rows}, 64), 8, fuser)
 print(json.dumps([counters["inductor"]["fxgraph_cache_miss"], counters["inductor"]["fxgraph_cache_hit"]]))

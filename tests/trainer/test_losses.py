@@ -13,8 +13,8 @@ from yeto.algorithms.correction import kept, raw_weights, truncated
 from yeto.algorithms.losses import clipped_policy_loss, kl_estimate, low_variance_kl, token_ratio, token_share
 from yeto.config.algorithm import Algorithm
 from yeto.config.job import Optimizer
+from yeto.controller.schedule import learning_rate
 from yeto.trainer.packing import Branch, PackedGroup, assign_micro_batches
-from yeto.trainer.schedule import learning_rate
 
 
 @pytest.mark.parametrize(

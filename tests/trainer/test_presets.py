@@ -12,7 +12,7 @@ from yeto.config.algorithm import Algorithm
 from yeto.config.job import Job
 from yeto.config.job_file import job_warnings
 from yeto.exchange.samples import Group
-from yeto.tasks.function_worker import BadResult
+from yeto.tasks.workers.function_worker import BadResult
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from tests.support.runs import a_job
 from yeto.modeling.devices import HOST, Device
-from yeto.modeling.experts import routers
+from yeto.modeling.moe.experts import routers
 from yeto.quant.source import Source
 from yeto.trainer.backends.fsdp2.policy import Policy
 from yeto.trainer.packing import MicroBatch, lone_sequence

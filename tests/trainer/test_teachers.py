@@ -9,10 +9,10 @@ import torch
 from tests.support.models import load_reference, rewrite
 from tests.support.runs import a_job
 from yeto.errors import BadInput
-from yeto.exchange.teaching import UNKNOWN_LOGPROB
+from yeto.exchange.teacher_scores import UNKNOWN_LOGPROB
+from yeto.model_check.checks import reference_logprobs, tree_of
 from yeto.modeling.devices import HOST
 from yeto.plan.teacher import served_teacher
-from yeto.proof.checks import reference_logprobs, tree_of
 from yeto.trainer.backends.base import TokenScores
 from yeto.trainer.packing import MicroBatch
 from yeto.trainer.teacher import teachers_logprobs

@@ -4,7 +4,7 @@ import importlib.metadata
 
 from tools.card_report.parts import answer, node_of, own_arguments
 from yeto.modeling.devices import Device
-from yeto.modeling.kernels.choosing import USUAL_SIZES, kernels_for
+from yeto.modeling.kernels.selection import USUAL_SIZES, kernels_for
 
 PACKAGES = ("torch", "triton", "transformers", "flash", "fla-", "liger", "megatron")
 

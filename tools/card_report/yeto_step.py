@@ -16,7 +16,7 @@ from yeto.config.job import Job
 from yeto.exchange.samples import Answer, Group
 from yeto.modeling.devices import join_island
 from yeto.quant.source import Source
-from yeto.trainer.backends.choosing import trained_model
+from yeto.trainer.backends.factory import trained_model
 from yeto.trainer.metrics import WorkCounter
 from yeto.trainer.ranks import Ranks
 from yeto.trainer.step import StepRunner

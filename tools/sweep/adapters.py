@@ -23,19 +23,19 @@ from tools.sweep.verifying import as_transformers_has_it, require
 from yeto.config.job import Job, Lora
 from yeto.errors import BadInput
 from yeto.exchange.checkpoints import LORA_A, LORA_B
-from yeto.exchange.proofs import Findings
+from yeto.exchange.models.model_checks import Findings
 from yeto.families.table import architectures
-from yeto.modeling.counting import shapes_of
+from yeto.model_check.adapter_form import adapter_form
+from yeto.model_check.checks import TOLERANCE, failure_of, reference_logprobs
+from yeto.model_check.structure import true_settings
+from yeto.model_check.tiny import load_reference, write_tiny_copy
 from yeto.modeling.devices import HOST, Device
 from yeto.modeling.kernels import Kernels
-from yeto.modeling.serving import ServedModel
+from yeto.modeling.quantized.served_model import ServedModel
+from yeto.modeling.structure.parameter_count import shapes_of
 from yeto.plan.formats import require_lora_targets
-from yeto.proof.adapter_form import adapter_form
-from yeto.proof.checks import TOLERANCE, failure_of, reference_logprobs
-from yeto.proof.structure import true_settings
-from yeto.proof.tiny import load_reference, write_tiny_copy
 from yeto.quant.api import requant
-from yeto.quant.rounding import round_in_place
+from yeto.quant.grid_values import round_in_place
 from yeto.quant.source import Source
 from yeto.report.adapter import write_adapter
 from yeto.trainer.backends.fsdp2.policy import Policy

@@ -9,14 +9,14 @@ import torch
 
 from yeto.families.base import EXPERT_TENSOR, USUAL_PROJECTIONS
 from yeto.families.table import Architecture
+from yeto.model_check import tiny_config
+from yeto.model_check.tiny import load_reference
 from yeto.modeling.adapters import adapt_to_packed_rows
-from yeto.modeling.binding import stored_form
-from yeto.modeling.building import build_empty
-from yeto.modeling.experts import expert_matrices, expert_modules, routed_blocks
-from yeto.modeling.parts import decoder_layers
-from yeto.proof import shrinking
-from yeto.proof.tiny import load_reference
-from yeto.quant.checkpoint import read_config
+from yeto.modeling.moe.experts import expert_matrices, expert_modules, routed_blocks
+from yeto.modeling.structure.meta_model import build_empty
+from yeto.modeling.structure.parts import decoder_layers
+from yeto.modeling.structure.tensor_map import stored_form
+from yeto.quant.files.checkpoint import read_config
 
 _READ_BY_YETO = re.compile(
     r"(moe_|shared_expert_)?intermediate_size|(hidden|vocab)_size|num_(hidden_layers|attention_heads|key_value_heads)"
@@ -25,8 +25,8 @@ _READ_BY_YETO = re.compile(
     r"|index_(topk|n_heads|head_dim|kpool)|linear_(num_\w*heads|(value_)?head_dim)|hc_mult|swiglu_limit"
 )
 _EXPERT_KEYS = {
-    "num_experts": (shrinking.EXPERTS, "experts"),
-    "num_experts_per_tok": (shrinking.EXPERTS_PER_TOKEN, "per_tok|top_?k(?!_group)|moe_k"),
+    "num_experts": (tiny_config.EXPERTS, "experts"),
+    "num_experts_per_tok": (tiny_config.EXPERTS_PER_TOKEN, "per_tok|top_?k(?!_group)|moe_k"),
 }
 _FEED_FORWARD = re.compile("MLP|Mlp|FeedForward|FFN|Intermediate")
 

@@ -10,9 +10,9 @@ import transformers
 from tools.sweep.configs import config_of
 from tools.sweep.learning import learn
 from yeto.families.table import Architecture, architectures
-from yeto.proof.tiny import NoTinyCopy, cause_of, write_tiny_copy
-from yeto.proof.verdict import Refused, try_modes
-from yeto.quant.checkpoint import read_config
+from yeto.model_check.tiny import NoTinyCopy, cause_of, write_tiny_copy
+from yeto.model_check.verdict import Refused, try_modes
+from yeto.quant.files.checkpoint import read_config
 
 
 @dataclasses.dataclass

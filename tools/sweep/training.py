@@ -15,11 +15,11 @@ from tools.sweep.proving import be_quiet
 from yeto.config.job import Job
 from yeto.families import has_experts, modes_off
 from yeto.families.table import architectures, read_table
+from yeto.model_check.checks import tree_of
+from yeto.model_check.tiny import cause_of
 from yeto.modeling.devices import HOST, Device
 from yeto.modeling.kernels import Kernels
 from yeto.processes import run_worker
-from yeto.proof.checks import tree_of
-from yeto.proof.tiny import cause_of
 from yeto.quant.convert import release_layouts
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source

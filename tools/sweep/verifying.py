@@ -8,17 +8,17 @@ import torch
 import transformers
 
 from tools.sweep.training import BF16_SEQUENCES, SEQUENCES, formats_of
-from yeto.exchange.parameter_shapes import layer_of
+from yeto.exchange.models.parameter_shapes import layer_of
 from yeto.families import config_number, expert_count, is_vision
-from yeto.modeling.building import auto_class
+from yeto.model_check.checks import TOLERANCE, Disagreement, failure_of, reference_logprobs
+from yeto.model_check.structure import true_settings
 from yeto.modeling.devices import HOST, Device
 from yeto.modeling.kernels import Kernels
-from yeto.modeling.parts import decoder_layers
-from yeto.modeling.serving import ServedModel
-from yeto.proof.checks import TOLERANCE, Disagreement, failure_of, reference_logprobs
-from yeto.proof.structure import true_settings
+from yeto.modeling.quantized.served_model import ServedModel
+from yeto.modeling.structure.meta_model import auto_class
+from yeto.modeling.structure.parts import decoder_layers
 from yeto.quant.api import compare, requant
-from yeto.quant.checkpoint import Checkpoint, read_config
+from yeto.quant.files.checkpoint import Checkpoint, read_config
 
 _DEVICE = Device(HOST, torch.float32, Kernels())
 _ROUNDED_TOLERANCE = 0.1

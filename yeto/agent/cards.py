@@ -5,7 +5,7 @@ import threading
 import time
 from typing import Any
 
-from yeto.exchange.assignment import CardWatch
+from yeto.exchange.nodes.assignment import CardWatch
 from yeto.hardware.health import card_commands, cards_from, check_link, is_faulty, link_commands, retry_commands
 from yeto.hardware.smi import CardToolError
 

@@ -24,13 +24,13 @@ from yeto.agent.standby import Standby, can_stand_by
 from yeto.agent.worker_log import mask_file, remember_secrets_of
 from yeto.agent.worker_process import WorkerProcess
 from yeto.errors import YetoError
-from yeto.exchange import heartbeats
-from yeto.exchange.assignment import FILE, Assignment, WorkerPlan, run_folder
-from yeto.exchange.entries import Fault
-from yeto.exchange.heartbeats import Heartbeat, read_heartbeat
-from yeto.exchange.journal import Journal
-from yeto.exchange.state import RunState
-from yeto.exchange.turns import clear_marks
+from yeto.exchange.journal.entries import Fault
+from yeto.exchange.journal.journal import Journal
+from yeto.exchange.journal.state import RunState
+from yeto.exchange.nodes import heartbeats
+from yeto.exchange.nodes.assignment import FILE, Assignment, WorkerPlan, run_folder
+from yeto.exchange.nodes.colocation import clear_marks
+from yeto.exchange.nodes.heartbeats import Heartbeat, read_heartbeat
 from yeto.processes import adopt_orphans, sweep_descendants
 from yeto.store.base import StoreError
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from yeto.errors import BadInput, YetoError
-from yeto.exchange.folders import FolderSource, cached_folder, download_folder, fingerprint
-from yeto.quant import hub, modelscope
+from yeto.exchange.nodes.folders import FolderSource, cached_folder, download_folder, fingerprint
+from yeto.quant.hubs import download, modelscope
 from yeto.quant.source import Source
 from yeto.store.base import Store
 
@@ -27,7 +27,7 @@ def _hub_answers(name: str) -> bool:
     """Where packets vanish, the hub's client would wait for minutes."""
     if any(os.environ.get(variable) for variable in ("HTTPS_PROXY", "https_proxy")):
         return True
-    url = urlsplit(hub.endpoint(name))
+    url = urlsplit(download.endpoint(name))
     try:
         socket.create_connection((url.hostname, url.port or (80 if url.scheme == "http" else 443)), timeout=3).close()
     except OSError:
@@ -66,7 +66,7 @@ class ModelFinder:
         if not downloads:
             return None
         if os.environ.get("HF_HUB_OFFLINE") == "1" or not _hub_answers(source.name):
-            raise HubFailed(f"It does not reach {hub.endpoint(source.name)}.")
+            raise HubFailed(f"It does not reach {download.endpoint(source.name)}.")
         try:
             return self._fetch(source, cache, offline=False)
         except (YetoError, ImportError) as error:
@@ -82,7 +82,7 @@ class ModelFinder:
 
     @staticmethod
     def _fetch(source: FolderSource, cache: Path | None, *, offline: bool) -> Path:
-        folder = hub.fetch(source.name, source.identity, cache=cache, offline=offline)
+        folder = download.fetch(source.name, source.identity, cache=cache, offline=offline)
         Source.open(folder)  # a cache may hold only part of it
         return folder
 

@@ -2,7 +2,7 @@
 
 import time
 
-from yeto.exchange.heartbeats import Outage
+from yeto.exchange.nodes.heartbeats import Outage
 
 _NOTABLE_S = 1.5
 """A single failed request is no outage."""

@@ -16,18 +16,18 @@ from yeto.config.checks import Check
 from yeto.config.job import Format, Job
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput, YetoError
-from yeto.exchange.assignment import with_packages
-from yeto.exchange.folders import FolderSource
-from yeto.exchange.parameter_shapes import ParameterShapes
+from yeto.exchange.models.model_checks import Proof, read_proof
+from yeto.exchange.models.parameter_shapes import ParameterShapes
+from yeto.exchange.nodes.assignment import with_packages
+from yeto.exchange.nodes.folders import FolderSource
 from yeto.exchange.prompts import Row
-from yeto.exchange.proofs import Proof, read_proof
 from yeto.exchange.records import Part
 from yeto.quant.convert import release_layouts
 from yeto.quant.source import Source
+from yeto.store.factory import WORKER_PATIENCE, open_store
 from yeto.store.file import FileStore
-from yeto.store.opening import WORKER_PATIENCE, open_store
-from yeto.tasks.own_algorithm import try_own_algorithm
 from yeto.tasks.smoke_test import try_functions
+from yeto.tasks.workers.own_algorithm import try_own_algorithm
 
 
 class ReadinessRequest(Part):

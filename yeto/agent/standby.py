@@ -5,7 +5,7 @@ import subprocess
 import uuid
 from pathlib import Path
 
-from yeto.exchange.assignment import (
+from yeto.exchange.nodes.assignment import (
     INCARNATION_VARIABLE,
     ISLAND_VARIABLE,
     PROMOTION_FILE,

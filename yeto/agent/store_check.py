@@ -7,7 +7,7 @@ import time
 
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput, YetoError
-from yeto.store.opening import COMMAND_PATIENCE, open_store
+from yeto.store.factory import COMMAND_PATIENCE, open_store
 
 _NOTABLE_DELAY_S = 2
 _LONGEST_DELAY_S = 75

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from yeto.config.secret_options import option_secrets
 from yeto.config.secrets import remember, secrets_in, secrets_in_arguments, without_secrets
-from yeto.exchange.assignment import Assignment
-from yeto.exchange.logs import write_chunk
+from yeto.exchange.nodes.assignment import Assignment
+from yeto.exchange.nodes.logs import write_chunk
 from yeto.exchange.run import Run
 
 _CHUNK_BYTES = 1 << 20

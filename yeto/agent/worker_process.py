@@ -15,7 +15,8 @@ import psutil
 from yeto.agent.standby import LOG_FILE, Standby, start_worker
 from yeto.agent.worker_log import WorkerLog
 from yeto.errors import last_lines
-from yeto.exchange.assignment import (
+from yeto.exchange.journal.entries import Fault
+from yeto.exchange.nodes.assignment import (
     INCARNATION_VARIABLE,
     TROUBLE_FILE,
     ProgressFile,
@@ -23,8 +24,7 @@ from yeto.exchange.assignment import (
     island_folder,
     last_tick,
 )
-from yeto.exchange.entries import Fault
-from yeto.exchange.heartbeats import Worker
+from yeto.exchange.nodes.heartbeats import Worker
 from yeto.exchange.run import Run
 from yeto.hardware.failures import diagnose, diagnose_exit
 from yeto.processes import FINAL_WORD, RETRY_WORD, STACK_SIGNAL, kill_all, let_clean_up, living_descendants

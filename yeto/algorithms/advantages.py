@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from yeto.config.job import Job
-from yeto.exchange.entries import Step
+from yeto.exchange.journal.entries import Step
 from yeto.exchange.samples import Group
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from yeto.algorithms.losses import LossInputs, LossOutput
-from yeto.tasks.function_worker import BadResult, call
+from yeto.tasks.workers.function_worker import BadResult, call
 
 
 @dataclass(frozen=True)

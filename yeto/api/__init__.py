@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from yeto.api.calling import as_json, outside_event_loop, override_texts
+from yeto.api.values import as_json, outside_event_loop, override_texts
 from yeto.errors import BadInput, YetoError
 
 __all__ = ["BadInput", "YetoError", "evaluate", "export", "launch", "metrics", "plan", "requant", "status", "stop"]
@@ -36,20 +36,20 @@ def launch(
     progress: Callable[[str], None] = _ignore,
 ) -> dict[str, Any]:
     """Start or resume a run, wait for its end unless `detach` is set, and return its status."""
-    from yeto.api import holding, launching, watching
-    from yeto.exchange.journal import Journal
+    from yeto.api import allocation, launch_stages, status_poll
+    from yeto.exchange.journal.journal import Journal
     from yeto.report.status import read_status
 
-    prepared = launching.prepare_launch(
+    prepared = launch_stages.prepare_launch(
         node_inventory, job, run, store, override_texts(overrides), progress, origin=from_run, skip_checks=skip_checks
     )
     if dry_run:
-        return dict(as_json(launching.describe_launch(prepared)))
-    with holding.holding_nodes(prepared, progress, detach=detach) as placed:
-        journal = Journal(launching.start_run(placed, progress), passes_damage=True)
-        with holding.minding(journal, placed, progress):
-            last_status = read_status(journal) if detach else watching.wait_for_end(journal, progress)
-        last_status = launching.conclude(journal, last_status, placed.inventory, progress)
+        return dict(as_json(launch_stages.describe_launch(prepared)))
+    with allocation.holding_nodes(prepared, progress, detach=detach) as placed:
+        journal = Journal(launch_stages.start_run(placed, progress), passes_damage=True)
+        with allocation.minding(journal, placed, progress):
+            last_status = read_status(journal) if detach else status_poll.wait_for_end(journal, progress)
+        last_status = launch_stages.conclude(journal, last_status, placed.inventory, progress)
     return dict(as_json(read_status(journal) if prepared.inventory.provision else last_status))
 
 
@@ -62,7 +62,7 @@ def plan(
     rehearse: bool = False,
 ) -> dict[str, Any]:
     """Estimate a job's memory, time and cost. If it does not fit, `fits` is false and `problems` says why."""
-    from yeto.api.planning import plan_job
+    from yeto.api.job_plan import plan_job
 
     return dict(as_json(plan_job(node_inventory, job, override_texts(overrides), verl=verl, rehearse=rehearse).report))
 
@@ -71,7 +71,7 @@ def status(
     run: str | None = None, *, store: str | None = None, node_inventory: str | Path | None = None
 ) -> dict[str, Any]:
     """How a run stands. The default is the latest run, in the store that this machine last launched in."""
-    from yeto.api.locating import open_journal
+    from yeto.api.run_lookup import open_journal
     from yeto.report.status import read_status
 
     return dict(as_json(read_status(open_journal(run, store, node_inventory))))
@@ -85,9 +85,9 @@ def metrics(
     validation: bool = False,
 ) -> list[dict[str, Any]]:
     """A record for each completed step, or with `validation` for each validation."""
-    from yeto.api.locating import open_journal
+    from yeto.api.run_lookup import open_journal
     from yeto.exchange.metrics import read_metrics
-    from yeto.exchange.validations import read_validations
+    from yeto.exchange.validation.results import read_validations
 
     journal = open_journal(run, store, node_inventory)
     if validation:
@@ -105,7 +105,7 @@ def stop(
     progress: Callable[[str], None] = _ignore,
 ) -> dict[str, Any]:
     """Stop a run, wait until its processes are gone, and return its status. `now` saves no last checkpoint."""
-    from yeto.api.stopping import stop_run
+    from yeto.api.run_stop import stop_run
 
     return dict(as_json(stop_run(run, store, node_inventory, now, progress)))
 
@@ -125,7 +125,7 @@ def export(
 
     `step` may be `best`, and the default is the newest that is kept.
     """
-    from yeto.api.locating import open_journal
+    from yeto.api.run_lookup import open_journal
     from yeto.report.adapter import export_adapter
     from yeto.report.export import export_release
 
@@ -154,7 +154,7 @@ def evaluate(
     output: str | Path | None = None,
 ) -> dict[str, Any]:
     """Score a model, or a step of a run, on the job's validation rows or else on its data, with the samplers alone."""
-    from yeto.api.evaluating import evaluate_model, evaluate_step
+    from yeto.api.evaluation import evaluate_model, evaluate_step
 
     texts = override_texts(overrides)
     if run is None and step is None:

@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from yeto.api.locating import store_address
+from yeto.api.run_lookup import store_address
+from yeto.config.files.schema import is_name
 from yeto.config.job import Job
 from yeto.config.nodes import Inventory
-from yeto.config.schema import is_name
 from yeto.errors import BadInput
-from yeto.exchange.entries import SourceRun
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import SourceRun
+from yeto.exchange.journal.journal import Journal
 from yeto.exchange.run import Run
 from yeto.plan.formats import smallest_served
 from yeto.pool.home import cache_folder
-from yeto.quant.checkpoint import read_config
+from yeto.quant.files.checkpoint import read_config
 from yeto.store.base import Store
-from yeto.store.opening import open_store, with_environment
+from yeto.store.factory import open_store, with_environment
 
 
 def with_runs_exported(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from yeto import __version__
-from yeto.api.calling import json_text
+from yeto.api.values import json_text
 from yeto.cli.options import InventoryOption, StoreOption
 from yeto.cli.output import JsonOption, print_json, say, show
 from yeto.cli.views import preflight_text
@@ -19,7 +19,7 @@ from yeto.errors import YetoError, some
 
 if TYPE_CHECKING:
     from yeto.config.nodes import Inventory
-    from yeto.exchange.journal import Journal
+    from yeto.exchange.journal.journal import Journal
 
 _SHARED_KEYS = ("name", "role", "family", "card", "cards", "hbm_gib", "host_memory_gib", "fabric", "runtime", "format")
 _LOG_LINES = 300
@@ -32,7 +32,7 @@ class _Backend(str, enum.Enum):
 
 def _trainer_settings(backend: _Backend | None, inventory: "Inventory") -> dict[str, object]:
     from yeto.config.job_file import load_job
-    from yeto.plan.layouts import steady_divisor
+    from yeto.plan.trainer.layouts import steady_divisor
 
     name = backend.value if backend else "fsdp"
     if not backend:
@@ -57,7 +57,7 @@ def _outcome(journal: "Journal", inventory: "Inventory") -> dict[str, Any]:
 
     from yeto.cli.watch import follow
     from yeto.exchange.metrics import read_metrics
-    from yeto.pool.stopping import clear_nodes, end_run
+    from yeto.pool.shutdown import clear_nodes, end_run
     from yeto.report.audit import audit_run
     from yeto.report.logs import LogReader
     from yeto.report.status import read_status
@@ -106,18 +106,18 @@ def certify(
 
     Example: yeto nodes certify --node-inventory nodes.yaml
     """
-    from yeto.api.locating import store_address
+    from yeto.api.run_lookup import store_address
     from yeto.config.inventory import load_inventory
     from yeto.config.job_file import load_job
-    from yeto.exchange.journal import Journal
+    from yeto.exchange.journal.journal import Journal
     from yeto.plan.inputs import read_inputs
     from yeto.plan.tiny_model import write_tiny_job
     from yeto.pool.home import cache_folder
-    from yeto.pool.launching import Launcher, new_run_name
-    from yeto.pool.preflight import Preflight
-    from yeto.pool.renting import require_own_nodes
+    from yeto.pool.launcher import Launcher, new_run_name
+    from yeto.pool.preflight.stages import Preflight
+    from yeto.pool.rentals import require_own_nodes
     from yeto.pool.slurm import with_allocated_hosts
-    from yeto.store.opening import with_environment
+    from yeto.store.factory import with_environment
 
     inventory = load_inventory(node_inventory).with_only(["trainer", "sampler"])
     require_own_nodes(inventory)

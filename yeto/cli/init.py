@@ -22,7 +22,7 @@ def init(
 
     Example: yeto init first-run
     """
-    from yeto.config.reference import json_schemas
+    from yeto.config.files.reference import json_schemas
 
     if from_verl:
         from yeto.config.verl.report import convert_script

@@ -9,7 +9,7 @@ from yeto.cli.options import InventoryOption, JobOption, SetOption, SkipCheckOpt
 from yeto.cli.output import JsonOption, print_json, say, show, size
 
 if TYPE_CHECKING:
-    from yeto.pool.preflight import Preflight
+    from yeto.pool.preflight.stages import Preflight
 
 
 def launch(
@@ -34,28 +34,28 @@ def launch(
 
     Example: yeto rl launch --node-inventory inventories/local.yaml --set steps=4
     """
-    from yeto.api import holding, launching
+    from yeto.api import allocation, launch_stages
     from yeto.cli.watch import follow, how_to_go_on
-    from yeto.exchange.journal import Journal
+    from yeto.exchange.journal.journal import Journal
     from yeto.report.status import read_status
 
-    prepared = launching.prepare_launch(
+    prepared = launch_stages.prepare_launch(
         node_inventory, job, run, store, overrides or (), say, origin=origin, skip_checks=skip_checks or ()
     )
     if dry_run:
-        _show_dry_run(launching.describe_launch(prepared), as_json)
+        _show_dry_run(launch_stages.describe_launch(prepared), as_json)
         return
 
     tell = say if as_json else show
-    with holding.holding_nodes(prepared, say, detach=detach) as placed:
-        journal = Journal(launching.start_run(placed, say, _show_preflight), passes_damage=True)
+    with allocation.holding_nodes(prepared, say, detach=detach) as placed:
+        journal = Journal(launch_stages.start_run(placed, say, _show_preflight), passes_damage=True)
         try:
-            with holding.minding(journal, placed, say):
+            with allocation.minding(journal, placed, say):
                 status = read_status(journal) if detach else follow(journal, tell)
         except KeyboardInterrupt:
             say("\n" + how_to_go_on(journal.run))
             raise
-        status = launching.conclude(journal, status, placed.inventory, say)
+        status = launch_stages.conclude(journal, status, placed.inventory, say)
     if prepared.inventory.provision:
         status = read_status(journal)
     if status.has_ended:

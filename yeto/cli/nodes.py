@@ -35,8 +35,8 @@ def check(
 
     Example: yeto nodes check --node-inventory nodes.yaml --deep
     """
-    from yeto.api.locating import store_address
-    from yeto.api.reading import load_inventory_for_its_job
+    from yeto.api.job_files import load_inventory_for_its_job
+    from yeto.api.run_lookup import store_address
     from yeto.config.checks import parse_checks
 
     if offline and deep:
@@ -52,7 +52,7 @@ def check(
         else:
             show(f"{node_inventory} is valid: {len(inventory.nodes)} nodes in {len(islands)} islands.")
         return
-    from yeto.pool.preflight import check_pool
+    from yeto.pool.preflight.stages import check_pool
 
     if not store and not inventory.store:
         say(f"warning: {node_inventory} names no store, so none is checked.")
@@ -142,7 +142,7 @@ def read_cards(
 
     Example: yeto nodes read-cards --tool npu-smi npu-smi-info.txt
     """
-    from yeto.config.text import read_text
+    from yeto.config.files.text import read_text
     from yeto.hardware import smi
     from yeto.hardware.catalog import Catalog
 
@@ -173,8 +173,8 @@ def readmit(
 
     Example: yeto nodes readmit npu-3
     """
-    from yeto.api.locating import open_journal
-    from yeto.exchange.entries import Readmit
+    from yeto.api.run_lookup import open_journal
+    from yeto.exchange.journal.entries import Readmit
 
     journal = open_journal(run, store, node_inventory)
     excluded = journal.refresh().excluded

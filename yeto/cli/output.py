@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from yeto.api.calling import json_text
+from yeto.api.values import json_text
 from yeto.config.secrets import without_secrets
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else on stdout.")]

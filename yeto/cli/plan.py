@@ -26,7 +26,7 @@ def plan(
 
     Example: yeto rl plan --node-inventory nodes.yaml --set model=Qwen/Qwen3-30B-A3B
     """
-    from yeto.api.planning import plan_job
+    from yeto.api.job_plan import plan_job
 
     settings, report = plan_job(node_inventory, job, overrides or (), verl=verl, rehearse=rehearse)
     for warning in report["warnings"]:

@@ -144,7 +144,7 @@ def evaluate(
     Example: yeto quant eval trained/ trained-w4a8/ --text held-out.jsonl
     """
     _require_train_extra("eval")
-    from yeto.tasks.texts import read_texts
+    from yeto.tasks.data.texts import read_texts
 
     texts = read_texts(text)
     from yeto.modeling import evaluation
@@ -173,7 +173,7 @@ def calibrate(
     Example: yeto quant calibrate base/ factors/ --text prompts.jsonl
     """
     _require_train_extra("calibrate")
-    from yeto.tasks.texts import read_texts
+    from yeto.tasks.data.texts import read_texts
 
     texts = read_texts(text)
     from yeto.modeling import calibration
@@ -209,9 +209,9 @@ def follow(
     import tempfile
     import threading
 
-    from yeto.api.locating import store_address
+    from yeto.api.run_lookup import store_address
     from yeto.exchange.releases.requantizer import Recipe, Requantizer, open_stream, run_has_ended
-    from yeto.quant.hub import locate
+    from yeto.quant.hubs.download import locate
 
     recipe = Recipe(scheme.value if scheme else None, locate(template) if template else None, awq, divide.value)
     origin = store_address(source, None)

@@ -28,7 +28,7 @@ def report(
 
     Example: yeto rl report first second -o compared.html
     """
-    from yeto.api.locating import open_journal
+    from yeto.api.run_lookup import open_journal
     from yeto.config.inventory import load_inventory
     from yeto.report.bundle import write_bundle
     from yeto.report.page import render_page
@@ -62,7 +62,7 @@ def track(
 
     Example: yeto rl track --tensorboard logs/
     """
-    from yeto.api.locating import open_journal
+    from yeto.api.run_lookup import open_journal
     from yeto.cli.watch import statuses
     from yeto.report import trackers
 

@@ -66,7 +66,7 @@ def samples(
 
     Example: yeto rl samples --step 20 --worst 5
     """
-    from yeto.api.locating import open_journal
+    from yeto.api.run_lookup import open_journal
     from yeto.report.samples import read_samples, read_validation_samples
 
     if best and worst:
@@ -108,7 +108,7 @@ def audit(
 
     Example: yeto rl audit my-run
     """
-    from yeto.api.locating import open_journal
+    from yeto.api.run_lookup import open_journal
     from yeto.report.audit import audit_run
 
     result = audit_run(open_journal(run, store, node_inventory), deep=deep)

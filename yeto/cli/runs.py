@@ -28,7 +28,7 @@ def status(
 
     Example: yeto rl status --watch
     """
-    from yeto.api.locating import open_journal
+    from yeto.api.run_lookup import open_journal
     from yeto.cli.watch import live_text, statuses
     from yeto.report.status import read_status
 
@@ -54,8 +54,8 @@ def list_(store: StoreOption = None, node_inventory: MaybeInventory = None, as_j
 
     Example: yeto rl list --store s3://rl-runs
     """
-    from yeto.api.locating import open_named_store
-    from yeto.report.listing import list_runs
+    from yeto.api.run_lookup import open_named_store
+    from yeto.report.run_list import list_runs
 
     runs = list_runs(open_named_store(store, node_inventory))
     rows = [
@@ -91,7 +91,7 @@ def logs(
 
     Example: yeto rl logs --island trainer --follow
     """
-    from yeto.api.locating import open_journal
+    from yeto.api.run_lookup import open_journal
     from yeto.cli.watch import statuses
     from yeto.report.logs import Line, LogReader
 
@@ -153,8 +153,8 @@ def prune(
 
     Example: yeto rl prune my-run --all --yes
     """
-    from yeto.api.locating import open_journal
-    from yeto.report.pruning import mount_of, mounted_checkpoints, removable, remove, remove_mounted
+    from yeto.api.run_lookup import open_journal
+    from yeto.report.prune import mount_of, mounted_checkpoints, removable, remove, remove_mounted
 
     if everything and run is None:
         raise BadInput("--all removes a whole run, so name it: yeto rl prune RUN --all")

@@ -25,9 +25,9 @@ def _open(
 ) -> "Store":
     from pydantic import ValidationError
 
-    from yeto.api.locating import store_address
+    from yeto.api.run_lookup import store_address
     from yeto.config.store_address import StoreAccess
-    from yeto.store.opening import open_store
+    from yeto.store.factory import open_store
 
     try:
         settings = {"endpoint": endpoint, "region": region, "credentials_file": credentials_file}

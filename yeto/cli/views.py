@@ -7,8 +7,8 @@ from yeto.errors import some
 
 if TYPE_CHECKING:
     from yeto.exchange.metrics import Metrics
-    from yeto.pool.checks import NodeReport
-    from yeto.pool.pool_state import PoolState
+    from yeto.pool.preflight.node_checks import NodeReport
+    from yeto.pool.preflight.pool_state import PoolState
     from yeto.report.status import IslandStatus, Status
 
 _BARS = "▁▂▃▄▅▆▇█"

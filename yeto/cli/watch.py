@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from yeto.api.watching import poll_status
+from yeto.api.status_poll import poll_status
 from yeto.cli.output import printable, say
 from yeto.cli.views import progress_text, validation_text
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.journal import Journal
 from yeto.exchange.metrics import loss_in, read_metrics
 from yeto.exchange.run import Run
 from yeto.report.status import Status

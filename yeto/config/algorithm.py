@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from yeto.config.schema import AnyCase, OneOrMany, Section, Text, plain_keys
+from yeto.config.files.schema import AnyCase, OneOrMany, Section, Text, plain_keys
 
 Name = Literal["grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo", "dppo", "scalerl", "sft", "distill"]
 Aggregation = Literal[

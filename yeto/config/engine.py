@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from yeto.config.schema import AnyCase, Section, Text, Variables, as_words
+from yeto.config.files.schema import AnyCase, Section, Text, Variables, as_words
 from yeto.hardware.catalog import Family
 
 _LOGPROBS = "would change the log-probs that the trainer relies on. Remove it"

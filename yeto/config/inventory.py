@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from yeto.config.document import Document, Place, load_mapping
 from yeto.config.engine import Engine
+from yeto.config.files.document import Document, Place, load_mapping
+from yeto.config.files.schema import beside, plain_keys, validate
 from yeto.config.inventory_file import InventoryFile, NodeEntry, Role, WrittenRole
 from yeto.config.nodes import Inventory, Island, Member, Node, Source
-from yeto.config.schema import beside, plain_keys, validate
 from yeto.config.slurm_sizes import allocated_cards, allocated_memory_gib
 from yeto.config.ssh_target import parse_target
 from yeto.errors import suggestion

@@ -6,8 +6,8 @@ from pydantic import AfterValidator, Field
 
 from yeto.config.checks import Check
 from yeto.config.engine import Engine
+from yeto.config.files.schema import AnyCase, OneOrMany, Section, Text, Variables, matching
 from yeto.config.job import Format
-from yeto.config.schema import AnyCase, OneOrMany, Section, Text, Variables, matching
 from yeto.config.ssh_target import parse_target
 from yeto.config.store_address import StoreAccess, StoreAddress
 from yeto.hardware.catalog import Family

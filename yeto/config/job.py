@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from yeto.config.algorithm import Algorithm
-from yeto.config.schema import AnyCase, OneOrMany, Section, Text, typed, written_as
+from yeto.config.files.schema import AnyCase, OneOrMany, Section, Text, typed, written_as
 
 Format = Annotated[Literal["bf16", "fp8", "w8a8", "w4a8"], AnyCase]
 Backend = Literal["fsdp", "megatron"]

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from yeto.config.algorithm import Algorithm
-from yeto.config.document import USERS_OWN_KEYS, Document, load_mapping, parse_yaml, plain_key
+from yeto.config.files.document import USERS_OWN_KEYS, Document, load_mapping, parse_yaml, plain_key
+from yeto.config.files.schema import beside, matching_paths, plain_keys, validate
 from yeto.config.job import DATASET_PREFIX, Job, Trainer, library_of
 from yeto.config.megatron_options import refused_option
-from yeto.config.schema import beside, matching_paths, plain_keys, validate
 from yeto.config.unused_keys import unused_keys
 from yeto.errors import BadInput, quoted, some
 from yeto.user_code import is_module_name

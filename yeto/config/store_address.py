@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import AfterValidator, field_validator, model_validator
 
-from yeto.config.schema import AnyCase, Section, Text, beside
+from yeto.config.files.schema import AnyCase, Section, Text, beside
 from yeto.errors import BadInput
 
 Addressing = Literal["path", "virtual", "domain"]

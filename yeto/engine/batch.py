@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from yeto.engine.cache import KeyValueCache
-from yeto.modeling.attention import PackedRow
-from yeto.modeling.routing import RouteRecorder
+from yeto.modeling.attention.packed import PackedRow
+from yeto.modeling.moe.routers import RouteRecorder
 
 _PREFILL_TOKENS = 2048
 

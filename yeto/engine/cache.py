@@ -2,7 +2,7 @@
 
 import torch
 
-from yeto.modeling.attention import Attend, PackedRow, attention
+from yeto.modeling.attention.packed import Attend, PackedRow, attention
 
 _LENGTH_STEP = 16
 

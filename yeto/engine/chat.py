@@ -10,7 +10,7 @@ import transformers
 
 from yeto.engine.protocol import ApiError, TokenizeBody
 from yeto.modeling.images import ImageReader, Inputs
-from yeto.tasks.messages import for_template
+from yeto.tasks.chat.messages import for_template
 
 
 @dataclass

@@ -35,10 +35,10 @@ from yeto.engine.runner import Runner
 from yeto.errors import YetoError
 from yeto.hardware.catalog import Family
 from yeto.modeling.devices import Device
-from yeto.modeling.own_code import load_own_code
-from yeto.modeling.parking import Parking, Resident
-from yeto.modeling.serving import ServedModel
-from yeto.quant.checkpoint import read_config, stop_tokens
+from yeto.modeling.parked_model import Parking, Resident
+from yeto.modeling.quantized.served_model import ServedModel
+from yeto.modeling.structure.own_code import load_own_code
+from yeto.quant.files.checkpoint import read_config, stop_tokens
 
 BodyT = TypeVar("BodyT", bound=BaseModel)
 Route = Callable[[web.Request], Awaitable[object]]

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from yeto.config.job import Job
 from yeto.errors import YetoError
-from yeto.exchange.best import steps_to_keep, stored_releases
 from yeto.exchange.dependents import dependents
-from yeto.exchange.entries import Checkpointed, Launch
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import Checkpointed, Launch
+from yeto.exchange.journal.journal import Journal
+from yeto.exchange.journal.state import RunState
 from yeto.exchange.records import Malformed, Part, Record, require, require_digest
 from yeto.exchange.releases.manifest import Entry, digest_of, release_name
 from yeto.exchange.run import Run
-from yeto.exchange.state import RunState
+from yeto.exchange.validation.best import steps_to_keep, stored_releases
 from yeto.store.base import Store
 from yeto.store.file import FileStore
 

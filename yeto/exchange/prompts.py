@@ -14,7 +14,7 @@ import zstandard
 from numpy.typing import NDArray
 from pydantic import Field
 
-from yeto.exchange.entries import Dataset
+from yeto.exchange.journal.entries import Dataset
 from yeto.exchange.records import FORMAT_VERSION, Malformed, Part, Record, decode
 from yeto.exchange.run import Run
 

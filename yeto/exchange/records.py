@@ -9,7 +9,7 @@ from blake3 import blake3
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from yeto.errors import YetoError
-from yeto.exchange.migrations import migrate_record
+from yeto.exchange.journal.migrations import migrate_record
 from yeto.store.base import Store
 
 FORMAT_VERSION = 1

@@ -9,7 +9,7 @@ import zstandard
 from pydantic import Field
 
 from yeto.exchange.records import Part
-from yeto.quant.tensor_file import Array
+from yeto.quant.files.tensor_file import Array
 
 FREE = -1
 """In place of an expert's number: the trainer's own router chooses."""

@@ -6,8 +6,8 @@ from yeto.config.nodes import slug
 from yeto.errors import BadInput, some
 from yeto.exchange.records import Record, read_if_whole
 from yeto.store.base import Store
-from yeto.store.opening import COMMAND_PATIENCE
-from yeto.store.retrying import Patience
+from yeto.store.factory import COMMAND_PATIENCE
+from yeto.store.retries import Patience
 
 RUNS = "runs"
 _LATEST = "latest-run.json"

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from yeto.quant.tensor_file import BF16, DTYPES, Array
+from yeto.quant.files.tensor_file import BF16, DTYPES, Array
 
 
 def to_torch(values: Array) -> torch.Tensor:

@@ -10,20 +10,20 @@ import torch
 
 from yeto.errors import BadInput
 from yeto.modeling.arrays import to_numpy, to_torch
-from yeto.modeling.binding import bind
-from yeto.modeling.building import owner_of
 from yeto.modeling.devices import Device
 from yeto.modeling.evaluation import token_windows
-from yeto.modeling.grid import dequantize
-from yeto.modeling.rounding import round_activations
-from yeto.modeling.serving import ServedModel
+from yeto.modeling.quantized.activations import round_activations
+from yeto.modeling.quantized.grid import dequantize
+from yeto.modeling.quantized.served_model import ServedModel
+from yeto.modeling.structure.meta_model import owner_of
+from yeto.modeling.structure.tensor_map import bind
 from yeto.quant.awq import FOLDED_KEY, write_factors
+from yeto.quant.awq_groups import NotFoldable, SmoothingRules
+from yeto.quant.files.weights import Weight
 from yeto.quant.grid import WEIGHT_BITS, Scheme, activation_bits
-from yeto.quant.hub import locate
-from yeto.quant.kernel import quantize_rows
-from yeto.quant.smoothing import NotFoldable, SmoothingRules
+from yeto.quant.hubs.download import locate
+from yeto.quant.native.kernel import quantize_rows
 from yeto.quant.source import Source
-from yeto.quant.weights import Weight
 
 _EXPONENTS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8)
 """A factor is a channel's activation to one of these powers. 0 is no smoothing."""

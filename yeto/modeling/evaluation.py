@@ -10,9 +10,9 @@ import transformers
 
 from yeto.errors import BadInput
 from yeto.modeling.devices import Device
-from yeto.modeling.serving import ServedModel
-from yeto.quant.checkpoint import read_config, text_config
-from yeto.quant.hub import locate
+from yeto.modeling.quantized.served_model import ServedModel
+from yeto.quant.files.checkpoint import read_config, text_config
+from yeto.quant.hubs.download import locate
 
 WINDOW = 512
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from yeto.modeling.recipes import keep_recipes
+from yeto.modeling.kept_tensors import keep_recipes
 
 ResultT = TypeVar("ResultT")
 

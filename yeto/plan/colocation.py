@@ -4,9 +4,9 @@ from typing import Any
 
 from yeto.config.job import Job
 from yeto.config.nodes import Inventory
-from yeto.exchange.entries import IslandSpec
-from yeto.plan.replicas import replica_shape
-from yeto.plan.sizes import served_bytes
+from yeto.exchange.journal.entries import IslandSpec
+from yeto.plan.samplers.replicas import replica_shape
+from yeto.plan.samplers.sizes import served_bytes
 
 
 def sleeping_engine_bytes(inventory: Inventory, islands: list[IslandSpec], config: dict[str, Any]) -> int | None:

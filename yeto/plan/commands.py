@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from yeto.config.nodes import Island, Member, Node
-from yeto.exchange.assignment import WorkerPlan
+from yeto.exchange.nodes.assignment import WorkerPlan
 from yeto.hardware.environment import VISIBLE_DEVICES, island_environment
 from yeto.hardware.tuning import not_yet_set, trainer_tuning
 

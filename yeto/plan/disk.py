@@ -3,9 +3,9 @@
 from yeto.config.job import Job
 from yeto.config.nodes import Inventory, Island
 from yeto.plan.inputs import Inputs
-from yeto.plan.memory import release_bytes
-from yeto.plan.memory_fit import fitted_model
 from yeto.plan.placement import formats_of, plan_islands
+from yeto.plan.trainer.memory import release_bytes
+from yeto.plan.trainer.memory_fit import fitted_model
 
 
 def checkpoint_writers(trainer: Island, job: Job) -> int:

@@ -6,15 +6,15 @@ from typing import Any
 from yeto.config.job import Format, Job, Lora, Trainer
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, quoted, suggestion
-from yeto.exchange.entries import Launch
-from yeto.exchange.parameter_shapes import ParameterShapes, learns, lora_names
-from yeto.exchange.proofs import without_numbers
+from yeto.exchange.journal.entries import Launch
+from yeto.exchange.models.model_checks import without_numbers
+from yeto.exchange.models.parameter_shapes import ParameterShapes, learns, lora_names
 from yeto.families import expert_count, family_of, has_experts, model_type, modes_off
 from yeto.families.attention import attention_sizes
 from yeto.families.megatron import megatron_obstacle
 from yeto.families.settings import FINDINGS_KEY
-from yeto.plan.vllm_features import has_fp8, lacks_cutlass_int8
-from yeto.quant.checkpoint import text_config
+from yeto.plan.samplers.vllm_features import has_fp8, lacks_cutlass_int8
+from yeto.quant.files.checkpoint import text_config
 from yeto.quant.source import refuse_if_quantized
 
 SMALLEST_FIRST: tuple[Format, ...] = ("w4a8", "w8a8", "fp8", "bf16")

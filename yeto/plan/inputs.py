@@ -12,24 +12,24 @@ from packaging.requirements import InvalidRequirement, Requirement
 from yeto.config.job import Job, library_of
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, quoted
-from yeto.exchange.entries import SourceRun
-from yeto.exchange.folders import FolderSource, fingerprint
-from yeto.exchange.parameter_shapes import ParameterShapes
-from yeto.exchange.proofs import Proof
+from yeto.exchange.journal.entries import SourceRun
+from yeto.exchange.models.model_checks import Proof
+from yeto.exchange.models.parameter_shapes import ParameterShapes
+from yeto.exchange.nodes.folders import FolderSource, fingerprint
 from yeto.plan.formats import require_decoder, require_trainable
-from yeto.plan.proving import prove_model, proven_config, require_trust
+from yeto.plan.model_check import prove_model, proven_config, require_trust
 from yeto.plan.teacher import Teacher, prove_teacher, served_teacher, within_teachers_modes
-from yeto.quant import hub
-from yeto.quant.checkpoint import read_config, text_config
+from yeto.quant.files.checkpoint import read_config, text_config
+from yeto.quant.hubs import download
 from yeto.quant.source import Source
+from yeto.tasks.chat.lessons import Unreadable
+from yeto.tasks.data.lengths import TokenCounter, chat_template, takes_parts
+from yeto.tasks.data.preprocess import Data, prepare_data
 from yeto.tasks.environments.libraries import require_installed
 from yeto.tasks.environments.observation import Observation
-from yeto.tasks.function_files import listed_files, split_function, with_listed_files
-from yeto.tasks.lengths import TokenCounter, chat_template, takes_parts
-from yeto.tasks.lessons import Unreadable
-from yeto.tasks.own_algorithm import try_own_algorithm
-from yeto.tasks.preprocess import Data, prepare_data
 from yeto.tasks.smoke_test import FunctionFails, LacksModule, LacksSomething, try_functions
+from yeto.tasks.workers.function_files import listed_files, split_function, with_listed_files
+from yeto.tasks.workers.own_algorithm import try_own_algorithm
 
 ResultT = TypeVar("ResultT")
 ReadRows = Callable[[Job, TokenCounter | None], Data]
@@ -289,9 +289,9 @@ def model_folder(name: str) -> Path:
     """Where this machine has the model's config, fetched if it is a hub's."""
     if Path(name).is_absolute():
         return Path(name)
-    if not hub.is_hub_name(name):
+    if not download.is_hub_name(name):
         raise BadInput(f"The model {name!r} is neither a folder beside the job file nor a hub name. Correct `model`.")
-    return hub.fetch(name, weights=False)
+    return download.fetch(name, weights=False)
 
 
 def _find_folder(inputs: Inputs, inventory: Inventory, key: str, name: str) -> Path | None:

@@ -2,11 +2,11 @@
 
 import re
 
+from yeto.config.files.schema import is_name
 from yeto.config.job import Trainer
-from yeto.config.schema import is_name
 from yeto.errors import BadInput, quoted, some
-from yeto.exchange.entries import Checkpointed, Drop, Grants, Launch, Origin, Step
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import Checkpointed, Drop, Grants, Launch, Origin, Step
+from yeto.exchange.journal.journal import Journal
 from yeto.exchange.run import find_run
 from yeto.store.base import Store
 

@@ -11,17 +11,17 @@ from yeto.config.nodes import Inventory, Island, Node
 from yeto.config.secret_options import without_secret_options
 from yeto.config.secrets import MASK, is_secret, masked_arguments
 from yeto.errors import BadInput
-from yeto.exchange.assignment import CardWatch, WorkerPlan
-from yeto.exchange.entries import IslandSpec, Launch
+from yeto.exchange.journal.entries import IslandSpec, Launch
+from yeto.exchange.nodes.assignment import CardWatch, WorkerPlan
 from yeto.plan.colocation import sleeping_engine_bytes, with_default_staleness
 from yeto.plan.commands import NodeFacts, trainer_plan
-from yeto.plan.engines import context_length, sampler_plan
 from yeto.plan.formats import SMALLEST_FIRST, island_format, require_lora_targets
 from yeto.plan.inputs import Inputs
-from yeto.plan.memory_fit import divides_ranks, fit, fitted_model, least_offload, shortfall
-from yeto.plan.replicas import replica_shape, require_room
+from yeto.plan.samplers.engines import context_length, sampler_plan
+from yeto.plan.samplers.replicas import replica_shape, require_room
+from yeto.plan.samplers.vllm_features import routing_notes
 from yeto.plan.teacher import require_teacher_fits_layout, teacher_plan
-from yeto.plan.vllm_features import routing_notes
+from yeto.plan.trainer.memory_fit import divides_ranks, fit, fitted_model, least_offload, shortfall
 
 
 def plan_islands(inventory: Inventory, config: dict[str, Any] | None, *, check_room: bool = True) -> list[IslandSpec]:

@@ -9,27 +9,27 @@ from yeto.config.job import Format, Job
 from yeto.config.job_file import job_warnings
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, YetoError, some
-from yeto.plan import rehearsing
-from yeto.plan.backends import compare_backends
 from yeto.plan.balance import balance
 from yeto.plan.colocation import sleeping_engine_bytes
 from yeto.plan.commands import NodeFacts
 from yeto.plan.disk import checkpoint_writers
-from yeto.plan.engines import context_length
 from yeto.plan.formats import require_decoder, require_lora_targets, require_trainable
 from yeto.plan.inputs import model_folder
-from yeto.plan.memory import TrainerModel, release_bytes
-from yeto.plan.memory_fit import fit, fitted_model, least_offload, nodes_needed, shortfall
+from yeto.plan.model_check import proof_notes, prove_model, proven_config
 from yeto.plan.placement import formats_of, plan_islands
-from yeto.plan.proving import proof_notes, prove_model, proven_config
-from yeto.plan.replicas import memory_share, replica_shape, require_room
-from yeto.plan.sizes import cache_bytes_per_token
-from yeto.plan.step_time import Speeds, step_time
+from yeto.plan.samplers.engines import context_length
+from yeto.plan.samplers.replicas import memory_share, replica_shape, require_room
+from yeto.plan.samplers.sizes import cache_bytes_per_token
+from yeto.plan.samplers.vllm_features import VllmFeatures, routing_notes
+from yeto.plan.samplers.weight_changes import weight_change
 from yeto.plan.teacher import prove_teacher, require_teacher_fits_layout, served_teacher
-from yeto.plan.vllm_features import VllmFeatures, routing_notes
-from yeto.plan.weight_changes import weight_change
-from yeto.quant.checkpoint import read_config
-from yeto.tasks.preprocess import prepare_data
+from yeto.plan.trainer import rehearsal
+from yeto.plan.trainer.backends import compare_backends
+from yeto.plan.trainer.memory import TrainerModel, release_bytes
+from yeto.plan.trainer.memory_fit import fit, fitted_model, least_offload, nodes_needed, shortfall
+from yeto.plan.trainer.step_time import Speeds, step_time
+from yeto.quant.files.checkpoint import read_config
+from yeto.tasks.data.preprocess import prepare_data
 
 WRITE_GB_S = 0.5
 """Assumed for each node's checkpoint."""
@@ -212,7 +212,7 @@ def make_plan(
     if rehearse:
         served = [format for format in model.formats if job.is_sft or any(spec.format == format for spec in islands)]
         grid = served[0] if served and settings.match_grid else None
-        report["rehearsal"] = rehearsing.rehearse(model, chosen.offload, grid, ranks, speeds).model_dump()
+        report["rehearsal"] = rehearsal.rehearse(model, chosen.offload, grid, ranks, speeds).model_dump()
     return report
 
 

@@ -10,15 +10,15 @@ import pydantic_core
 
 from yeto.config.job import Job
 from yeto.errors import BadInput, quoted
-from yeto.exchange.entries import Grants, Launch
-from yeto.exchange.journal import Journal, first_launch
+from yeto.exchange.journal.entries import Grants, Launch
+from yeto.exchange.journal.journal import Journal, first_launch
 from yeto.exchange.prompts import EncodedRows, read_image
 from yeto.exchange.records import Malformed
 from yeto.exchange.run import Run
-from yeto.tasks.hold_out import prompt_hash
-from yeto.tasks.lengths import TokenCounter
-from yeto.tasks.preprocess import HELD_OUT, Data, note_source, prepare_data
-from yeto.tasks.rewards import has_reward
+from yeto.tasks.data.hold_out import prompt_hash
+from yeto.tasks.data.lengths import TokenCounter
+from yeto.tasks.data.preprocess import HELD_OUT, Data, note_source, prepare_data
+from yeto.tasks.rewards.dispatch import has_reward
 
 RowFields = dict[str, Any]
 

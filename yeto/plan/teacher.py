@@ -8,17 +8,17 @@ from typing import Any, cast
 from yeto.config.job import Format, Job
 from yeto.config.nodes import Inventory, Island, Member
 from yeto.errors import BadInput
-from yeto.exchange.assignment import WorkerPlan
-from yeto.exchange.proofs import Proof
+from yeto.exchange.models.model_checks import Proof
+from yeto.exchange.nodes.assignment import WorkerPlan
 from yeto.families import has_experts, modes_off
 from yeto.plan.commands import NodeFacts
-from yeto.plan.engines import context_length, sampler_plan
 from yeto.plan.formats import require_trainable
-from yeto.plan.proving import prove_model, proven_config
-from yeto.plan.replicas import replica_shape, require_room
-from yeto.quant.checkpoint import read_config
+from yeto.plan.model_check import prove_model, proven_config
+from yeto.plan.samplers.engines import context_length, sampler_plan
+from yeto.plan.samplers.replicas import replica_shape, require_room
+from yeto.quant.files.checkpoint import read_config
 from yeto.quant.quantization_config import stored_format
-from yeto.tasks.vocabulary import require_same_vocabulary
+from yeto.tasks.chat.vocabulary import require_same_vocabulary
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from yeto.quant.tensor_file import BF16, build_header
+from yeto.quant.files.tensor_file import BF16, build_header
 
 _HIDDEN = 256
 _HEADS = 8

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from yeto.config.nodes import Node
 from yeto.config.store_address import StoreAddress
-from yeto.pool.probing import NodeInfo
+from yeto.pool.preflight.inspection import NodeInfo
 from yeto.store.credentials import (
     KEY_VARIABLES,
     PROFILE_SETTINGS,
@@ -19,7 +19,7 @@ from yeto.store.credentials import (
     environment_keys,
     load_keys,
 )
-from yeto.store.opening import IMPLEMENTATION_VARIABLE, implementation, with_environment
+from yeto.store.factory import IMPLEMENTATION_VARIABLE, implementation, with_environment
 
 _FORWARDED = (
     IMPLEMENTATION_VARIABLE,

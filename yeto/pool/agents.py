@@ -8,11 +8,11 @@ from collections.abc import Mapping
 
 from yeto.agent.supervisor import RENEWED_KEYS_FILE
 from yeto.config.nodes import slug
-from yeto.exchange.assignment import FILE, FOLDER_VARIABLE, Assignment
-from yeto.exchange.heartbeats import read_heartbeat
+from yeto.exchange.nodes.assignment import FILE, FOLDER_VARIABLE, Assignment
+from yeto.exchange.nodes.heartbeats import read_heartbeat
 from yeto.exchange.run import Run
 from yeto.pool.access import has_launchers_keys
-from yeto.pool.containers import LAUNCH_LABEL, RUN_LABEL, container_script, remove_containers_script
+from yeto.pool.deploy.containers import LAUNCH_LABEL, RUN_LABEL, container_script, remove_containers_script
 from yeto.pool.remote import Remote
 from yeto.pool.scripts import python_script
 from yeto.pool.transports.slurm import start_step

@@ -12,7 +12,7 @@ from yeto.errors import YetoError
 from yeto.hardware.catalog import Catalog, Family
 from yeto.hardware.health import card_commands, cards_from
 from yeto.hardware.smi import CardReading
-from yeto.pool.probing import NodeInfo, inspect_node
+from yeto.pool.preflight.inspection import NodeInfo, inspect_node
 from yeto.pool.remote import Remote, open_pool
 
 # ppu-smi comes before nvidia-smi, since the PPU's SDK ships one of those too.

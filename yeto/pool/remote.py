@@ -10,7 +10,7 @@ from typing import Any
 
 from yeto.config.nodes import Node
 from yeto.errors import YetoError, last_lines
-from yeto.pool.containers import container_script
+from yeto.pool.deploy.containers import container_script
 from yeto.pool.scripts import LOGOUT_QUERY, RUN_STDIN, host_commands_script, host_results, python_script
 from yeto.pool.transports.base import CommandResult, Transport
 from yeto.pool.transports.local import LocalTransport
@@ -124,7 +124,7 @@ async def open_pool(nodes: Sequence[Node], ssh_config: Path | None) -> AsyncIter
     """A Remote for each node. It connects when it is first used."""
     transport = None
     if not all(node.is_local or node.source == "slurm" for node in nodes):
-        from yeto.pool.transports.choosing import AnySsh
+        from yeto.pool.transports.per_node import AnySsh
 
         transport = AnySsh(ssh_config)
     try:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from yeto.config.nodes import Inventory
 from yeto.errors import BadInput, YetoError, last_lines, some
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.journal import Journal
 
 _LEAVING_S = 30
 """Besides the last checkpoint, for the agents to end their workers."""

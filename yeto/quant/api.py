@@ -2,6 +2,6 @@
 
 from yeto.quant.comparison import Comparison, Difference, compare
 from yeto.quant.convert import Conversion, requant
-from yeto.quant.kernel import quantize_rows
+from yeto.quant.native.kernel import quantize_rows
 
 __all__ = ["Comparison", "Conversion", "Difference", "compare", "quantize_rows", "requant"]

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import yaml
 
-from yeto.config.document import Document, Place, load_mapping
+from yeto.config.files.document import Document, Place, load_mapping
 from yeto.errors import BadInput, quoted
 from yeto.families import family_of, is_router
-from yeto.quant.smoothing import NotFoldable, Smoothing, SmoothingRules
-from yeto.quant.tensor_file import Array, read_header
-from yeto.quant.weights import Fold, Weight
+from yeto.quant.awq_groups import NotFoldable, Smoothing, SmoothingRules
+from yeto.quant.files.tensor_file import Array, read_header
+from yeto.quant.files.weights import Fold, Weight
 
 RECIPE = "recipe.yaml"
 SCALES = "awq-scales"

@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from yeto.quant.checkpoint import Checkpoint
-from yeto.quant.hub import locate
-from yeto.quant.tensor_file import StoredTensor
+from yeto.quant.files.checkpoint import Checkpoint
+from yeto.quant.files.tensor_file import StoredTensor
+from yeto.quant.hubs.download import locate
 from yeto.quant.writer import usable_cores
 
 _CHUNK_ELEMENTS = 1 << 19

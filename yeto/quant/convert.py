@@ -12,7 +12,7 @@ from yeto.errors import BadInput, YetoError, some
 from yeto.quant.coverage import Coverage, coverage_of
 from yeto.quant.destination import Destination, fingerprint
 from yeto.quant.grid import WEIGHT_BITS, Divide, Scheme
-from yeto.quant.hub import locate
+from yeto.quant.hubs.download import locate
 from yeto.quant.layout import Layout, OutputFile
 from yeto.quant.quantization_config import engine_warning
 from yeto.quant.source import Source

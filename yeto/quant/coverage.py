@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from yeto.errors import some
 from yeto.families import family_of, is_vision
+from yeto.quant.files.tensor_file import ITEM_BYTES
 from yeto.quant.layout import Layout
-from yeto.quant.tensor_file import ITEM_BYTES
 
 _NUMBER = re.compile(r"\.\d+(?=\.)")
 _LARGE = 0.02

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from yeto.errors import BadInput, some
-from yeto.quant.digest import content_digest
+from yeto.quant.files.digest import content_digest
 from yeto.quant.layout import Layout, OutputFile
 
 _FORMAT_VERSION = 1

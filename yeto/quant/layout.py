@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from yeto.quant.checkpoint import CONFIG, INDEX
+from yeto.quant.files.checkpoint import CONFIG, INDEX
+from yeto.quant.files.tensor_file import ITEM_BYTES, build_header, byte_size
+from yeto.quant.files.weights import Weight
 from yeto.quant.grid import FP8
-from yeto.quant.tensor_file import ITEM_BYTES, build_header, byte_size
-from yeto.quant.weights import Weight
 
 
 class Output(NamedTuple):

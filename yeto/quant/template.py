@@ -7,12 +7,12 @@ from typing import Literal
 from yeto.errors import BadInput, some
 from yeto.families import model_type
 from yeto.quant.awq import FOLDED_KEY
-from yeto.quant.checkpoint import Checkpoint, text_config
+from yeto.quant.files.checkpoint import Checkpoint, text_config
+from yeto.quant.files.tensor_file import FLOATS, StoredTensor
+from yeto.quant.files.weights import Weight, stored_weights
 from yeto.quant.layout import Layout, Output
 from yeto.quant.quantization_config import WeightBits
 from yeto.quant.source import Source, require_matrix
-from yeto.quant.tensor_file import FLOATS, StoredTensor
-from yeto.quant.weights import Weight, stored_weights
 
 _DTYPES_THAT_HOLD = {"codes": ("I8",), "scales": ("BF16", "F32"), "values": FLOATS}
 _SAME_IN_BOTH = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "tie_word_embeddings")

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from yeto.errors import BadInput
-from yeto.quant.bundling import BUNDLE_ELEMENTS, PART_ELEMENTS, Bundle, can_be_bundled
+from yeto.quant.files.tensor_file import DTYPES, Array, all_finite, write_at
 from yeto.quant.grid import Divide
 from yeto.quant.layout import Output, OutputFile
-from yeto.quant.tensor_file import DTYPES, Array, all_finite, write_at
+from yeto.quant.native.bundles import BUNDLE_ELEMENTS, PART_ELEMENTS, Bundle, can_be_bundled
 
 _PIECE_ELEMENTS = 1 << 19
 """Small enough that a piece is still in the cache when the next stage reads it."""
@@ -65,7 +65,9 @@ def render(piece: Piece, divide: Divide, scratch: Array | None = None) -> tuple[
             if not all_finite(values):
                 raise ValueError
             return values, None
-        from yeto.quant.kernel import quantize_rows  # a trainer renders only carried values, and its node has no numba
+        from yeto.quant.native.kernel import (
+            quantize_rows,  # a trainer renders only carried values, and its node has no numba
+        )
 
         if output.transposed:
             codes, _ = quantize_rows(weight.read(0, weight.rows), output.bits, divide)
@@ -167,7 +169,7 @@ class FileWriter:
     def _write_bundle(
         self, descriptor: int, bundle: Bundle, scratch: Array, open_source: Callable[[Path], int]
     ) -> None:
-        from yeto.quant.kernel import quantize_matrices
+        from yeto.quant.native.kernel import quantize_matrices
 
         matrices = []
         for output, start, stop in bundle.parts:

@@ -15,14 +15,14 @@ from safetensors.numpy import save_file
 from yeto.config.job import Lora
 from yeto.errors import BadInput, YetoError, some
 from yeto.exchange.checkpoints import INDEX, LORA_A, LORA_B, checkpoint_store, folder_of, read_index
-from yeto.exchange.entries import Checkpointed
-from yeto.exchange.journal import Journal
-from yeto.exchange.proofs import AdapterForm, without_numbers
+from yeto.exchange.journal.entries import Checkpointed
+from yeto.exchange.journal.journal import Journal
+from yeto.exchange.models.model_checks import AdapterForm, without_numbers
 from yeto.exchange.records import Malformed
 from yeto.exchange.releases.manifest import Stream
 from yeto.exchange.run import Run
-from yeto.quant.digest import content_digest
-from yeto.quant.tensor_file import Array
+from yeto.quant.files.digest import content_digest
+from yeto.quant.files.tensor_file import Array
 from yeto.report.export import chosen_step, export_release, kept_steps, require_empty
 from yeto.report.gains import Gain, gains
 

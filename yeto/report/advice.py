@@ -4,8 +4,8 @@ import statistics
 from collections import defaultdict
 
 from yeto.config.job import Rollout
+from yeto.exchange.journal.state import RunState
 from yeto.exchange.metrics import Metrics, loss_in
-from yeto.exchange.state import RunState
 
 _WINDOW = 3
 _IDLE = 0.25

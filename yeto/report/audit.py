@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from yeto.exchange.checkpoints import checkpoint_store, folder_of, read_index
-from yeto.exchange.entries import Drop, Entry, GroupPlace, JournalRecord, Released, Step
-from yeto.exchange.heartbeats import read_heartbeats
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import Drop, Entry, GroupPlace, JournalRecord, Released, Step
+from yeto.exchange.journal.journal import Journal
+from yeto.exchange.journal.state import RunState
+from yeto.exchange.nodes.heartbeats import read_heartbeats
 from yeto.exchange.records import Malformed, decode
-from yeto.exchange.releases.checking import build_problems
 from yeto.exchange.releases.manifest import Stream, digest_of
+from yeto.exchange.releases.verification import build_problems
 from yeto.exchange.run import Run
 from yeto.exchange.samples import Group
-from yeto.exchange.state import RunState
 from yeto.report import deep_audit
 from yeto.report.recoveries import Recovery, recoveries
 

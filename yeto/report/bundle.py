@@ -17,11 +17,11 @@ from yeto.config.nodes import Inventory, slug
 from yeto.config.secret_options import option_secrets, option_variables
 from yeto.config.secrets import MASK, SHORTEST_SECRET, remember, secrets_in, without_secrets
 from yeto.errors import YetoError
-from yeto.exchange.entries import Launch
-from yeto.exchange.inspections import read_inspection
-from yeto.exchange.journal import Journal
-from yeto.exchange.logs import chunk_keys, read_chunk
+from yeto.exchange.journal.entries import Launch
+from yeto.exchange.journal.journal import Journal
 from yeto.exchange.metrics import read_metrics
+from yeto.exchange.nodes.inspections import read_inspection
+from yeto.exchange.nodes.logs import chunk_keys, read_chunk
 from yeto.report.status import read_status
 
 _PACKAGES = ("asyncssh", "botocore", "huggingface-hub", "numpy", "pydantic", "torch", "transformers")

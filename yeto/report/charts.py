@@ -5,10 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from yeto.exchange.comparisons import is_same_basis, validations_with_bases
-from yeto.exchange.entries import End, Entry, Exclude, JournalRecord, Launch, Start
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import End, Entry, Exclude, JournalRecord, Launch, Start
+from yeto.exchange.journal.journal import Journal
 from yeto.exchange.metrics import Metrics, read_metrics
+from yeto.exchange.validation.comparisons import is_same_basis, validations_with_bases
 
 Figure = dict[str, Any]
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")

@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from yeto.exchange.entries import Entry, Released, Validated
-from yeto.exchange.heartbeats import Heartbeat
-from yeto.exchange.logs import LogChunk
+from yeto.exchange.journal.entries import Entry, Released, Validated
+from yeto.exchange.journal.state import RunState
 from yeto.exchange.metrics import is_lost, read_metrics
+from yeto.exchange.nodes.heartbeats import Heartbeat
+from yeto.exchange.nodes.logs import LogChunk
 from yeto.exchange.prompts import verify_rows
 from yeto.exchange.records import Malformed, Record, read, require
-from yeto.exchange.releases.checking import own_problems
 from yeto.exchange.releases.manifest import LATEST, Latest, Stream
+from yeto.exchange.releases.verification import own_problems
 from yeto.exchange.run import STREAMS, Run
 from yeto.exchange.samples import Group
-from yeto.exchange.state import RunState
-from yeto.exchange.teaching import TeacherScores
-from yeto.exchange.validations import Findings, HeldOutAnswers, findings_key
-from yeto.quant.digest import content_digest
+from yeto.exchange.teacher_scores import TeacherScores
+from yeto.exchange.validation.results import Findings, HeldOutAnswers, findings_key
+from yeto.quant.files.digest import content_digest
 from yeto.store.base import Store
 from yeto.store.file import FileStore
 

@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any, cast
 
 from yeto.errors import BadInput, YetoError, quoted, some, suggestion
-from yeto.exchange.best import best_step, stored_releases
-from yeto.exchange.entries import Launch
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import Launch
+from yeto.exchange.journal.journal import Journal
+from yeto.exchange.journal.state import RunState
 from yeto.exchange.records import Malformed
-from yeto.exchange.releases.checking import published_manifest
 from yeto.exchange.releases.manifest import MANIFEST, Stream
 from yeto.exchange.releases.mirror import LocalRelease, Mirror
+from yeto.exchange.releases.verification import published_manifest
 from yeto.exchange.run import STREAMS, Run
-from yeto.exchange.state import RunState
-from yeto.exchange.validations import read_validations
+from yeto.exchange.validation.best import best_step, stored_releases
+from yeto.exchange.validation.results import read_validations
 from yeto.quant.convert import requant
 from yeto.quant.grid import Scheme
-from yeto.quant.rounding import round_in_place
+from yeto.quant.grid_values import round_in_place
 from yeto.report.gains import Gain, gains
 
 

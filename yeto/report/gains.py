@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from yeto.exchange.comparisons import RowScore, is_same_basis, shared_rows, validations_with_bases
-from yeto.exchange.entries import Launch
+from yeto.exchange.journal.entries import Launch
 from yeto.exchange.run import Run
+from yeto.exchange.validation.comparisons import RowScore, is_same_basis, shared_rows, validations_with_bases
 
 _OTHER_BASIS = "The base was scored on other rows, by another reward or with other settings, so it is not compared."
 

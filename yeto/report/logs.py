@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from yeto.exchange.logs import LogChunk, chunk_keys, read_chunk
+from yeto.exchange.nodes.logs import LogChunk, chunk_keys, read_chunk
 from yeto.exchange.records import Malformed
 from yeto.exchange.run import Run
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from yeto.exchange.entries import Exclude, JournalRecord, Start, Step
+from yeto.exchange.journal.entries import Exclude, JournalRecord, Start, Step
 
 
 @dataclass(frozen=True)

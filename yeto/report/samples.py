@@ -6,13 +6,13 @@ from typing import Any
 
 from yeto.algorithms.advantages import step_advantages
 from yeto.errors import BadInput, some
-from yeto.exchange.entries import GroupPlace
-from yeto.exchange.history import find_step
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import GroupPlace
+from yeto.exchange.journal.history import find_step
+from yeto.exchange.journal.journal import Journal
 from yeto.exchange.prompts import StoredRows
 from yeto.exchange.records import Malformed, require, require_digest
 from yeto.exchange.samples import Group
-from yeto.exchange.validations import HeldOutAnswers, answers_folder
+from yeto.exchange.validation.results import HeldOutAnswers, answers_folder
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,14 @@ import statistics
 from dataclasses import dataclass, field
 
 from yeto.errors import some
-from yeto.exchange.damage import ways_on
-from yeto.exchange.entries import Fault, IslandSpec
-from yeto.exchange.heartbeats import STALE_AFTER_S, Beats, Progress, Worker, cost_so_far, recent_heartbeats
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.damage import ways_on
+from yeto.exchange.journal.entries import Fault, IslandSpec
+from yeto.exchange.journal.journal import Journal
+from yeto.exchange.journal.state import RunState, shard_name
 from yeto.exchange.metrics import Metrics, is_lost, island_kl, loss_in, read_metrics
-from yeto.exchange.rentals import is_released
-from yeto.exchange.state import RunState, shard_name
-from yeto.exchange.validations import read_validations
+from yeto.exchange.nodes.heartbeats import STALE_AFTER_S, Beats, Progress, Worker, cost_so_far, recent_heartbeats
+from yeto.exchange.nodes.rentals import is_released
+from yeto.exchange.validation.results import read_validations
 from yeto.report.advice import failure_warnings, limit_sentence, warnings_of
 
 TREND_STEPS = 24

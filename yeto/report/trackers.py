@@ -8,9 +8,9 @@ from typing import Any
 
 from yeto.config.secret_options import without_secret_options
 from yeto.errors import BadInput, YetoError
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.journal import Journal
 from yeto.exchange.metrics import read_metrics
-from yeto.exchange.validations import read_validations
+from yeto.exchange.validation.results import read_validations
 
 Sink = Callable[[int, dict[str, Any]], object]
 

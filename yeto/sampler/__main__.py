@@ -1,8 +1,8 @@
 import asyncio
 import contextlib
 
-from yeto.exchange.assignment import WorkerContext
-from yeto.exchange.journal import Superseded
+from yeto.exchange.journal.journal import Superseded
+from yeto.exchange.nodes.assignment import WorkerContext
 from yeto.processes import die_with_parent, run_worker
 from yeto.sampler.teacher import teach
 from yeto.sampler.worker import sample

@@ -7,20 +7,20 @@ import tempfile
 from pathlib import Path
 
 from yeto.errors import YetoError
-from yeto.exchange.assignment import run_folder
-from yeto.exchange.evaluations import EvaluationRequest, EvaluationRun
+from yeto.exchange.nodes.assignment import run_folder
 from yeto.exchange.prompts import StoredRows, read_image
 from yeto.exchange.releases.mirror import LocalRelease
+from yeto.exchange.validation.evaluations import EvaluationRequest, EvaluationRun
 from yeto.processes import adopt_orphans, die_with_parent, run_worker, sweep_descendants
-from yeto.sampler.prompting import Prompter
-from yeto.sampler.replica import Replica, Settings
-from yeto.sampler.replica_pool import ReplicaPool
-from yeto.sampler.rollout import RolloutContext
+from yeto.sampler.rollouts.prompts import Prompter
+from yeto.sampler.rollouts.rollout import RolloutContext
 from yeto.sampler.validation import answer_rows
 from yeto.sampler.worker import engine_session
-from yeto.store.opening import WORKER_PATIENCE, open_store
+from yeto.serving.replica import Replica, Settings
+from yeto.serving.replica_pool import ReplicaPool
+from yeto.store.factory import WORKER_PATIENCE, open_store
 from yeto.tasks.environments.sessions import Environments
-from yeto.tasks.rewards import Rewards
+from yeto.tasks.rewards.dispatch import Rewards
 from yeto.tasks.tools import ToolRunner
 
 

@@ -4,20 +4,20 @@ import asyncio
 import time
 from pathlib import Path
 
-from yeto.exchange.assignment import WorkerContext
-from yeto.exchange.entries import GroupPlace
+from yeto.exchange.journal.entries import GroupPlace
+from yeto.exchange.nodes.assignment import WorkerContext
 from yeto.exchange.records import Malformed, read_if_whole, require_digest
 from yeto.exchange.releases.mirror import LocalRelease
 from yeto.exchange.samples import Group, TokenSequence
-from yeto.exchange.teaching import STAND_IN_TOKEN, UNKNOWN_LOGPROB, TeacherScores, WantedScores, wanted_key
+from yeto.exchange.teacher_scores import STAND_IN_TOKEN, UNKNOWN_LOGPROB, TeacherScores, WantedScores, wanted_key
 from yeto.families import config_number
-from yeto.quant.checkpoint import read_config
-from yeto.sampler.client import EngineError, RequestRefused
-from yeto.sampler.generation import SENDS, Dropped
-from yeto.sampler.process import engine_link
-from yeto.sampler.replica import Replica, Settings
-from yeto.sampler.replica_pool import ReplicaPool
+from yeto.quant.files.checkpoint import read_config
+from yeto.sampler.rollouts.generation import SENDS, Dropped
 from yeto.sampler.worker import engine_session
+from yeto.serving.client import EngineError, RequestRefused
+from yeto.serving.process import engine_link
+from yeto.serving.replica import Replica, Settings
+from yeto.serving.replica_pool import ReplicaPool
 
 _GROUPS_PER_REPLICA = 8
 _LOOK_AGAIN_S = 10

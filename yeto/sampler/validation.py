@@ -4,12 +4,12 @@ import asyncio
 import logging
 from collections import defaultdict
 
-from yeto.exchange.entries import Validated, ValidationPart
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.entries import Validated, ValidationPart
+from yeto.exchange.journal.journal import Journal
 from yeto.exchange.prompts import StoredRows
 from yeto.exchange.samples import Answer, Group
-from yeto.exchange.validations import add_up, held_out_answers, write_answers, write_findings
-from yeto.sampler.rollout import Rollout, RolloutContext, Sampling, with_failure_reward
+from yeto.exchange.validation.results import add_up, held_out_answers, write_answers, write_findings
+from yeto.sampler.rollouts.rollout import Rollout, RolloutContext, Sampling, with_failure_reward
 
 log = logging.getLogger(__name__)
 _ROWS_PER_REPLICA = 64

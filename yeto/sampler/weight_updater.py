@@ -6,13 +6,13 @@ import time
 from collections import deque
 
 from yeto.config.job import Format
-from yeto.exchange.assignment import WorkerContext
-from yeto.exchange.entries import Damaged, ValidationPart
+from yeto.exchange.journal.entries import Damaged, ValidationPart
+from yeto.exchange.nodes.assignment import WorkerContext
 from yeto.exchange.records import Malformed
-from yeto.exchange.releases.patching import PatchingMirror, Staged
-from yeto.sampler.multi_node import Head
-from yeto.sampler.rollout import RolloutContext
+from yeto.exchange.releases.patched_copy import PatchingMirror, Staged
+from yeto.sampler.rollouts.rollout import RolloutContext
 from yeto.sampler.validation import validate
+from yeto.serving.multi_node import Head
 
 log = logging.getLogger(__name__)
 SLOW_SWAP_S = 5.0

@@ -8,25 +8,25 @@ from collections import deque
 
 import aiohttp
 
-from yeto.exchange.assignment import WorkerContext, island_folder, nearby_packs
-from yeto.exchange.entries import Grant
 from yeto.exchange.held_groups import HeldGroups, write_held_groups
+from yeto.exchange.journal.entries import Grant
+from yeto.exchange.journal.state import shard_name
+from yeto.exchange.nodes.assignment import WorkerContext, island_folder, nearby_packs
+from yeto.exchange.nodes.colocation import SamplerClaim
 from yeto.exchange.prompts import StoredRows, read_image, write_image
 from yeto.exchange.releases.manifest import Stream
-from yeto.exchange.releases.patching import PatchingMirror
+from yeto.exchange.releases.patched_copy import PatchingMirror
 from yeto.exchange.samples import CallCounts, Group
-from yeto.exchange.state import shard_name
-from yeto.exchange.turns import SamplerClaim
-from yeto.sampler.multi_node import Head, follow_head
-from yeto.sampler.process import CannotStart, engine_link
-from yeto.sampler.prompting import Prompter
-from yeto.sampler.replica import ProbeMissed, Replica, Settings
-from yeto.sampler.replica_pool import ReplicaPool
-from yeto.sampler.rollout import Rollout, RolloutContext, Sampling
-from yeto.sampler.turns import take_turns
+from yeto.sampler.colocation import take_turns
+from yeto.sampler.rollouts.prompts import Prompter
+from yeto.sampler.rollouts.rollout import Rollout, RolloutContext, Sampling
 from yeto.sampler.weight_updater import WeightUpdater
+from yeto.serving.multi_node import Head, follow_head
+from yeto.serving.process import CannotStart, engine_link
+from yeto.serving.replica import ProbeMissed, Replica, Settings
+from yeto.serving.replica_pool import ReplicaPool
 from yeto.tasks.environments.sessions import Environments
-from yeto.tasks.rewards import Rewards
+from yeto.tasks.rewards.dispatch import Rewards
 from yeto.tasks.tools import ToolRunner
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from yeto.config.store_address import StoreAddress
 from yeto.store import transfer
 from yeto.store.base import Listed, Store, StoreError, checked_key
 from yeto.store.client import CREATE_HEADERS, BucketClient, Refused
-from yeto.store.retrying import Waiting
+from yeto.store.retries import Waiting
 
 log = logging.getLogger(__name__)
 _LARGE_BYTES = 1 << 20

@@ -11,10 +11,10 @@ from urllib3.exceptions import HTTPError
 
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput
-from yeto.store.addressing import addressing_of, drop_bucket_from_path
 from yeto.store.base import StoreError
+from yeto.store.bucket_urls import addressing_of, drop_bucket_from_path
 from yeto.store.credentials import Credentials, KeySource
-from yeto.store.retrying import Passing, Patience, Waiting
+from yeto.store.retries import Passing, Patience, Waiting
 
 T = TypeVar("T")
 

@@ -13,9 +13,9 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from yeto.config.files.text import read_text
 from yeto.config.secrets import remember
 from yeto.config.store_address import StoreAccess
-from yeto.config.text import read_text
 from yeto.errors import BadInput, last_lines
 
 _AWS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from yeto.store.base import Listed, Store, StoreError, checked_key
-from yeto.store.retrying import Passing, Patience, Waiting
+from yeto.store.retries import Passing, Patience, Waiting
 
 T = TypeVar("T")
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from yeto.config.job import Job
 from yeto.exchange.prompts import Row
-from yeto.tasks.special_tokens import USUAL_MARKERS, defused
-from yeto.tasks.tool_parsers.forms import MALFORMED, Call, JsonForm
-from yeto.tasks.tool_parsers.values import typed_arguments
-from yeto.tasks.workers import CallFailed, WorkerPool
+from yeto.tasks.chat.special_tokens import USUAL_MARKERS, defused
+from yeto.tasks.chat.tool_parsers.forms import MALFORMED, Call, JsonForm
+from yeto.tasks.chat.tool_parsers.values import typed_arguments
+from yeto.tasks.workers.pool import CallFailed, WorkerPool
 
 NOT_A_CALL = 'Error: a call must be JSON with a "name" and an object of "arguments", or be in the form shown.'
 

@@ -10,8 +10,14 @@ from pathlib import Path
 
 import psutil
 
-from yeto.exchange.assignment import INCARNATION_VARIABLE, PROMOTION_FILE, STANDBY_PREFIX, WorkerContext, island_folder
-from yeto.exchange.journal import Superseded
+from yeto.exchange.journal.journal import Superseded
+from yeto.exchange.nodes.assignment import (
+    INCARNATION_VARIABLE,
+    PROMOTION_FILE,
+    STANDBY_PREFIX,
+    WorkerContext,
+    island_folder,
+)
 from yeto.hardware.failures import diagnose
 from yeto.processes import die_with_parent, run_worker
 

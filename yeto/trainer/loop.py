@@ -14,35 +14,36 @@ import torch
 from yeto.algorithms.advantages import step_advantages
 from yeto.algorithms.own_loss import OwnLoss
 from yeto.config.job import Format, Job
+from yeto.controller.commands import TrainerCommand
+from yeto.controller.coordinator import Coordinator
+from yeto.controller.sample_collector import SampleCollector
 from yeto.errors import YetoError
-from yeto.exchange.assignment import WorkerContext
 from yeto.exchange.checkpoints import adopt_origin, adopt_rescued
-from yeto.exchange.entries import End, Launch, Step
+from yeto.exchange.journal.entries import End, Launch, Step
 from yeto.exchange.metrics import Metrics, loss_in
+from yeto.exchange.nodes.assignment import WorkerContext
 from yeto.exchange.samples import Group
 from yeto.modeling.devices import join_island
 from yeto.modeling.images import image_token
-from yeto.modeling.own_code import load_own_code
+from yeto.modeling.structure.own_code import load_own_code
 from yeto.quant.convert import release_layouts
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
-from yeto.trainer.backends.choosing import frozen_model, trained_model
+from yeto.trainer.backends.factory import frozen_model, trained_model
 from yeto.trainer.backends.shards import ShardedWeights
-from yeto.trainer.checkpointing import Checkpointer
-from yeto.trainer.coordinator import Coordinator, TrainerCommand
+from yeto.trainer.broadcasts import broadcast, scatter
+from yeto.trainer.checkpoints import Checkpointer
+from yeto.trainer.colocation import TrainerTurns
 from yeto.trainer.images import Pixels
 from yeto.trainer.metrics import FlopCounter, WorkCounter, describe, pace, without_unused
 from yeto.trainer.probe import probe_tokens
-from yeto.trainer.profiling import saving_trace
 from yeto.trainer.progress import throttled
 from yeto.trainer.publisher import Publisher
 from yeto.trainer.ranks import Ranks
-from yeto.trainer.sample_collector import SampleCollector
-from yeto.trainer.sft.groups import GroupMaker
-from yeto.trainer.sft.validation import LossValidator
-from yeto.trainer.sharing import broadcast, scatter
+from yeto.trainer.sources.conversations import GroupMaker
 from yeto.trainer.step import StepRunner, finite_mean
-from yeto.trainer.turns import TrainerTurns
+from yeto.trainer.traces import saving_trace
+from yeto.trainer.validation import LossValidator
 from yeto.user_code import load_object
 
 log = logging.getLogger(__name__)

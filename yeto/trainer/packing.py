@@ -13,9 +13,9 @@ from yeto.algorithms.advantages import advantages_of_step
 from yeto.config.job import Job
 from yeto.exchange.routes import FREE, Routes
 from yeto.exchange.samples import Group, TokenSequence
+from yeto.modeling.attention.rows import on_device
 from yeto.modeling.images import Inputs
-from yeto.modeling.rows import on_device
-from yeto.quant.tensor_file import Array
+from yeto.quant.files.tensor_file import Array
 
 
 @dataclass(frozen=True)

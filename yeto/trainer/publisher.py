@@ -4,40 +4,29 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from yeto.config.job import Format
-from yeto.exchange.assignment import WorkerContext, nearby_packs
-from yeto.exchange.best import protected_releases
-from yeto.exchange.entries import Released, Trained
+from yeto.controller.background import Background
+from yeto.controller.commands import ReleaseRequest
+from yeto.exchange.journal.entries import Released, Trained
 from yeto.exchange.metrics import Metrics, write_metrics
+from yeto.exchange.nodes.assignment import WorkerContext, nearby_packs
 from yeto.exchange.releases.manifest import Stream, release_name
 from yeto.exchange.releases.probes import Probe
-from yeto.exchange.releases.publishing import ManifestWriter, collect, hand_in, upload_share
 from yeto.exchange.releases.retention import prune
+from yeto.exchange.releases.writer import ManifestWriter, collect, hand_in, upload_share
+from yeto.exchange.validation.best import protected_releases
 from yeto.quant.layout import Layout
 from yeto.trainer.backends.base import Snapshot, TrainBackend
-from yeto.trainer.background import Background
 from yeto.trainer.probe import affords_variants, take_probe
 
 log = logging.getLogger(__name__)
 BlockT = TypeVar("BlockT")
 _WAIT_S = 0.5
-
-
-@dataclass(frozen=True)
-class ReleaseRequest:
-    step: int
-    attempt: int
-    full: bool = False
-    archives: bool = False
-    """Whether BF16 goes out too, although no sampler needs it."""
-    streams: bool = True
-    """Whether the samplers' formats do."""
 
 
 class _StreamPublisher:

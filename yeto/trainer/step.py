@@ -12,8 +12,8 @@ from yeto.algorithms.distillation import teacher_advantages
 from yeto.config.job import Job
 from yeto.exchange.metrics import Metrics, island_kl
 from yeto.exchange.samples import Group
+from yeto.modeling.attention.rows import on_device
 from yeto.modeling.images import Inputs
-from yeto.modeling.rows import on_device
 from yeto.trainer.backends.base import ScoringModel, TokenScores, TrainBackend, score_all
 from yeto.trainer.metric_reducer import MetricReducer
 from yeto.trainer.packing import FlatBatch, MicroBatch, PackedGroup

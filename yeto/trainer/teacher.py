@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from yeto.exchange.teaching import STAND_IN_TOKEN, UNKNOWN_LOGPROB
+from yeto.exchange.teacher_scores import STAND_IN_TOKEN, UNKNOWN_LOGPROB
 from yeto.trainer.backends.base import ScoringModel, score_all
 from yeto.trainer.packing import MicroBatch
 

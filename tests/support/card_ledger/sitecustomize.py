@@ -63,12 +63,12 @@ def watch(side, owner, method, stage, *, occupies=False, vacates=False):
 
 
 def watch_parking(side):
-    from yeto.modeling import parking
+    from yeto.modeling import parked_model
 
     # Only a processor's own kernels hold integer weights. numpy fills them, so their storage cannot be emptied.
-    parking._is_on_card = lambda tensor: tensor.is_floating_point()
-    watch(side, parking.Parking, "park", "parks", vacates=True)
-    watch(side, parking.Parking, "restore", "restores", occupies=True)
+    parked_model._is_on_card = lambda tensor: tensor.is_floating_point()
+    watch(side, parked_model.Parking, "park", "parks", vacates=True)
+    watch(side, parked_model.Parking, "restore", "restores", occupies=True)
 
 
 if "yeto.trainer" in sys.orig_argv and "torch.distributed.run" not in sys.orig_argv:
@@ -80,7 +80,7 @@ if "yeto.trainer" in sys.orig_argv and "torch.distributed.run" not in sys.orig_a
     watch("trainer", publisher._StreamPublisher, "publish", "publishes")
 elif "yeto.engine" in sys.orig_argv:
     from yeto.engine.batch import Batch
-    from yeto.modeling.serving import ServedModel
+    from yeto.modeling.quantized.served_model import ServedModel
 
     watch_parking("engine")
     watch("engine", ServedModel, "__init__", "starts", occupies=True)

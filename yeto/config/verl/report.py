@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
+from yeto.config.files.text import read_text
 from yeto.config.secrets import MASK, is_secret, without_url_logins
-from yeto.config.text import read_text
 from yeto.config.verl.conversion import Conversion, UnknownMethod, job_from_verl, nested
 from yeto.config.verl.script import Override, Script, read_script
 from yeto.config.verl.shell import Guess, TooComplex

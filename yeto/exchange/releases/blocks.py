@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from yeto.exchange.releases.manifest import MAX_BLOCK_BYTES, Blocks, FileBlocks
+from yeto.quant.files.tensor_file import ITEM_BYTES, Array
 from yeto.quant.layout import Layout
-from yeto.quant.tensor_file import ITEM_BYTES, Array
 from yeto.quant.writer import Piece, pieces
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from yeto.quant.tensor_file import Array
+from yeto.quant.files.tensor_file import Array
 
 _POSITION_BYTES = 4
 

@@ -13,7 +13,7 @@ from yeto.config.job import Format
 from yeto.errors import quoted
 from yeto.exchange.records import Malformed, Part, Record, decode, read, require
 from yeto.exchange.releases.probes import Probe
-from yeto.quant.tensor_file import Array
+from yeto.quant.files.tensor_file import Array
 from yeto.store.base import Store, is_relative_path
 
 MAX_BLOCK_BYTES = 4 << 20

@@ -19,7 +19,7 @@ from yeto.exchange.records import Malformed
 from yeto.exchange.releases.codec import BadBlock, Encoding, decode
 from yeto.exchange.releases.manifest import MANIFEST, Entry, FileBlocks, Manifest, Stream, combined, digest_of
 from yeto.exchange.releases.packs import MAX_PACK_BYTES, TRANSFERS, Frame, frames
-from yeto.quant.tensor_file import Array
+from yeto.quant.files.tensor_file import Array
 
 FILES_AT_ONCE = 16
 ResultT = TypeVar("ResultT")

@@ -12,20 +12,20 @@ import numpy as np
 
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput
-from yeto.exchange.journal import Journal
+from yeto.exchange.journal.journal import Journal
 from yeto.exchange.records import Malformed
 from yeto.exchange.releases.blocks import BlockLayout, as_bytes
 from yeto.exchange.releases.manifest import Manifest, Stream, digest_of, release_name
 from yeto.exchange.releases.mirror import LocalRelease, Mirror
-from yeto.exchange.releases.publishing import ManifestWriter, upload_share
 from yeto.exchange.releases.retention import prune
+from yeto.exchange.releases.writer import ManifestWriter, upload_share
 from yeto.exchange.run import RUNS, Run
 from yeto.quant.convert import plan_layout
+from yeto.quant.files.tensor_file import Array
 from yeto.quant.grid import Divide, Scheme
 from yeto.quant.source import Source
-from yeto.quant.tensor_file import Array
 from yeto.quant.writer import Piece, render
-from yeto.store.opening import open_store
+from yeto.store.factory import open_store
 
 
 @dataclass(frozen=True)

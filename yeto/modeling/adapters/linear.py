@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.nn.functional import linear, softplus
 
-from yeto.modeling.attention import Row
+from yeto.modeling.attention.linear import convolve_own_heads, delta_rule_over_row
+from yeto.modeling.attention.packed import Row
 from yeto.modeling.kernels.delta_rule import DeltaInputs
 from yeto.modeling.kernels.stretches import Stretch, Tensors, fused
-from yeto.modeling.linear_attention import convolve_own_heads, delta_rule_over_row
 from yeto.modeling.recompute import recomputed
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-from yeto.modeling.experts import experts_forward
+from yeto.modeling.moe.experts import experts_forward
 
 
 def _route(router: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-from yeto.modeling.attention import Row
+from yeto.modeling.attention.packed import Row
+from yeto.modeling.attention.sparse import IndexerStates, Selection, attend_to_pools, select_pools
 from yeto.modeling.recompute import remembered
-from yeto.modeling.sparse_attention import IndexerStates, Selection, attend_to_pools, select_pools
 
 Rotate = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 """The rotary embedding of queries [tokens, heads, size] and keys [tokens, size]."""

@@ -12,7 +12,7 @@ from yeto.modeling.fusion.norms import fuse_norms
 from yeto.modeling.fusion.residuals import fuse_residuals
 from yeto.modeling.fusion.rotary import fuse_rotary
 from yeto.modeling.kernels.stretches import Fuser
-from yeto.modeling.parts import SplitModel, decoder_layers
+from yeto.modeling.structure.parts import SplitModel, decoder_layers
 
 
 def fuse_model(model: Any, fuser: Fuser) -> None:

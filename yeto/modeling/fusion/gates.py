@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from yeto.modeling.experts import activate, is_experts
 from yeto.modeling.fusion.own_forward import agree, drawn, kind_of, own_forward
-from yeto.modeling.grid import grid_name
+from yeto.modeling.kept_tensors import note_recipe
 from yeto.modeling.kernels.stretches import Function, Fuser, Stretch, Tensors, fused
-from yeto.modeling.recipes import note_recipe
-from yeto.modeling.rounding import input_bits, note_rounded, rounded_within_stretch
+from yeto.modeling.moe.experts import activate, is_experts
+from yeto.modeling.quantized.activations import input_bits, note_rounded, rounded_within_stretch
+from yeto.modeling.quantized.grid import grid_name
 
 _FIRST_PRODUCTS = (("gate_proj", "up_proj"), ("gate_up_proj",))
 

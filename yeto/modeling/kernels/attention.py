@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from yeto.modeling.rows import Boundaries
+from yeto.modeling.attention.rows import Boundaries
 
 _ASCEND_MASK_SIZE = 2048
 _ASCEND_LOWER_RIGHT_CAUSAL = 3

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import conv1d, silu
 
-from yeto.modeling.rows import Boundaries
+from yeto.modeling.attention.rows import Boundaries
 
 Convolution = Callable[[torch.Tensor, torch.Tensor, Boundaries], torch.Tensor]
 """From values [tokens, channels] and a weight [channels, width].

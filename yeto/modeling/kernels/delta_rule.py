@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from yeto.modeling.attention.rows import Boundaries, on_device
 from yeto.modeling.recompute import recomputed
-from yeto.modeling.rows import Boundaries, on_device
 
 CHUNK = 64
 SEGMENT_ELEMENTS = 1 << 26

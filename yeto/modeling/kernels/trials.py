@@ -8,13 +8,13 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from yeto.families.attention import AttentionSizes
-from yeto.modeling.attention import PackedRow
+from yeto.modeling.attention.linear import convolve_row, delta_rule_over_row
+from yeto.modeling.attention.packed import PackedRow
+from yeto.modeling.attention.rows import Shapes
 from yeto.modeling.devices import HOST, Device
 from yeto.modeling.kernels import Kernels
 from yeto.modeling.kernels.delta_rule import DeltaInputs
 from yeto.modeling.kernels.sparse import SelectedKeys
-from yeto.modeling.linear_attention import convolve_row, delta_rule_over_row
-from yeto.modeling.rows import Shapes
 
 _TREES = [(70, [9, 66]), (21, [])]
 """A shared prompt and a lone sequence, none of them a whole number of any kernel's tiles."""

@@ -10,11 +10,11 @@ from typing import Any, Protocol, TextIO
 
 from yeto.config.job import library_of
 from yeto.processes import CLEAN_UP_S, die_with_parent
+from yeto.tasks.chat.messages import Message
 from yeto.tasks.environments.instance import Instance
 from yeto.tasks.environments.observation import Observation
-from yeto.tasks.function_worker import failure_reply, take_pipes
-from yeto.tasks.memory_limit import limit_own_memory
-from yeto.tasks.messages import Message
+from yeto.tasks.workers.function_worker import failure_reply, take_pipes
+from yeto.tasks.workers.memory_limit import limit_own_memory
 from yeto.user_code import enter_code_folder
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from yeto.config.secrets import masked
 from yeto.processes import CLEAN_UP_S
-from yeto.tasks.workers import CallFailed
+from yeto.tasks.workers.pool import CallFailed
 
 MAX_REPLY_BYTES = 256 << 20
 _EPISODES_BEFORE_ANOTHER_HOST = 16

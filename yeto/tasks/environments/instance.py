@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic import validate_call
 
+from yeto.tasks.chat.messages import Message
 from yeto.tasks.environments.observation import Observation, after_step, messages_in, tool_schema
-from yeto.tasks.function_worker import BadResult, as_text, describe, explaining_arguments
-from yeto.tasks.messages import Message
+from yeto.tasks.workers.function_worker import BadResult, as_text, describe, explaining_arguments
 from yeto.user_code import file_of, load_object
 
 _STEP_GRACE_S = 2

@@ -2,9 +2,9 @@
 
 from typing import Any, Protocol
 
+from yeto.tasks.chat.messages import Message
 from yeto.tasks.environments.observation import Observation
-from yeto.tasks.messages import Message
-from yeto.tasks.workers import CallFailed
+from yeto.tasks.workers.pool import CallFailed
 
 
 class Session(Protocol):

@@ -14,13 +14,13 @@ from yeto.config.secret_options import option_secrets, option_variables, with_se
 from yeto.config.secrets import remember
 from yeto.exchange.prompts import Row
 from yeto.processes import CLEAN_UP_S, CLEANS_UP
+from yeto.tasks.chat.messages import Message
 from yeto.tasks.environments.hosts import MAX_REPLY_BYTES, HostProcess, Hosts
 from yeto.tasks.environments.observation import Observation
 from yeto.tasks.environments.replay import RecordingSession, Script, Session, replay
-from yeto.tasks.messages import Message
-from yeto.tasks.retrying import FailureWindow, KeepsFailing, Retrier
-from yeto.tasks.rewards import reward_pool
-from yeto.tasks.workers import LOAD_S, CallFailed, WorkerPool, memory_setting, start_python
+from yeto.tasks.rewards.dispatch import reward_pool
+from yeto.tasks.workers.blame import FailureWindow, KeepsFailing, Retrier
+from yeto.tasks.workers.pool import LOAD_S, CallFailed, WorkerPool, memory_setting, start_python
 from yeto.user_code import file_of
 
 log = logging.getLogger(__name__)

@@ -16,10 +16,10 @@ from typing import Any
 
 from aiohttp import web
 
+from yeto.tasks.chat.messages import Message
 from yeto.tasks.environments.observation import Observation, messages_in, tool_schema
 from yeto.tasks.environments.verifiers_settings import load_environment, task_of
-from yeto.tasks.function_worker import numbers_in
-from yeto.tasks.messages import Message
+from yeto.tasks.workers.function_worker import numbers_in
 
 _SILENCE: Message = {"content": "", "reasoning": None, "tool_calls": []}
 

@@ -7,9 +7,9 @@ import torch
 
 from yeto.exchange.releases.blocks import BlockLayout
 from yeto.modeling.images import Inputs
-from yeto.modeling.parking import Resident
+from yeto.modeling.parked_model import Resident
+from yeto.quant.files.tensor_file import Array
 from yeto.quant.layout import Layout
-from yeto.quant.tensor_file import Array
 from yeto.trainer.packing import MicroBatch
 from yeto.trainer.ranks import Ranks
 

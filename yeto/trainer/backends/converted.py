@@ -9,9 +9,9 @@ import torch
 
 from yeto.exchange.releases.blocks import as_bytes
 from yeto.modeling.arrays import to_numpy, torch_dtype
-from yeto.modeling.binding import stored_form
 from yeto.modeling.devices import HOST
-from yeto.modeling.grid import quantize_rows
+from yeto.modeling.quantized.grid import quantize_rows
+from yeto.modeling.structure.tensor_map import stored_form
 from yeto.quant.writer import Piece
 from yeto.trainer.backends.base import Snapshot
 from yeto.trainer.backends.shards import Rounded, Shard, ShardedWeights

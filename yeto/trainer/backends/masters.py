@@ -17,8 +17,8 @@ from yeto.errors import BadInput
 from yeto.exchange.releases.blocks import BlockLayout
 from yeto.modeling.arrays import torch_dtype
 from yeto.modeling.devices import HOST
-from yeto.modeling.experts import is_experts
-from yeto.modeling.parking import Resident
+from yeto.modeling.moe.experts import is_experts
+from yeto.modeling.parked_model import Resident
 from yeto.quant.layout import Layout
 from yeto.trainer.backends.base import ParameterRows, TokenScores, WeightExporter
 from yeto.trainer.backends.lora import LoraWeight

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from yeto.exchange.parameter_shapes import FUSED_CHUNKS, LOGIT_CHUNK
-from yeto.modeling.attention import PackedRow
+from yeto.exchange.models.parameter_shapes import FUSED_CHUNKS, LOGIT_CHUNK
+from yeto.modeling.attention.packed import PackedRow
+from yeto.modeling.attention.rows import on_device
 from yeto.modeling.kernels import Kernels
 from yeto.modeling.kernels.stretches import Fuser
 from yeto.modeling.recompute import recomputed
-from yeto.modeling.rows import on_device
 from yeto.trainer.backends.fused_scores import Distribution, FusedScores, distribution
 from yeto.trainer.backends.ulysses import SlicedRow
 from yeto.trainer.packing import MicroBatch

@@ -11,21 +11,21 @@ import transformers
 from torch.distributed.tensor import DTensor
 
 from yeto.config.job import Job
-from yeto.exchange.parameter_shapes import learns
+from yeto.exchange.models.parameter_shapes import learns
 from yeto.families import ADAPTERS_TRANSFORMERS, has_experts, is_packable, modes_off, trains_packed
 from yeto.families.attention import attention_sizes
 from yeto.hardware.versions import series
 from yeto.modeling.arrays import torch_dtype
-from yeto.modeling.binding import Binding, bind
-from yeto.modeling.building import build_empty
-from yeto.modeling.experts import stack_expert_rows
-from yeto.modeling.grid import fused_codes, fused_values
 from yeto.modeling.head import use_fp32_head
 from yeto.modeling.images import Inputs
-from yeto.modeling.kernels.choosing import kernels_for
+from yeto.modeling.kernels.selection import kernels_for
 from yeto.modeling.kernels.stretches import Fuser, Tensors
-from yeto.modeling.parking import Resident
-from yeto.modeling.parts import decoder_layers
+from yeto.modeling.moe.experts import stack_expert_rows
+from yeto.modeling.parked_model import Resident
+from yeto.modeling.quantized.grid import fused_codes, fused_values
+from yeto.modeling.structure.meta_model import build_empty
+from yeto.modeling.structure.parts import decoder_layers
+from yeto.modeling.structure.tensor_map import Binding, bind
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
 from yeto.trainer.backends.base import TokenScores

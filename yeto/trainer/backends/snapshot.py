@@ -9,11 +9,11 @@ import torch
 
 from yeto.exchange.releases.blocks import BlockLayout, as_bytes
 from yeto.modeling.arrays import to_numpy, torch_dtype
-from yeto.modeling.binding import Binding
-from yeto.quant.tensor_file import Array
+from yeto.modeling.structure.tensor_map import Binding
+from yeto.quant.files.tensor_file import Array
 from yeto.quant.writer import Piece, render
 from yeto.trainer.backends.base import Snapshot
-from yeto.trainer.backends.block_routes import Routes
+from yeto.trainer.backends.block_transfers import Routes
 from yeto.trainer.backends.converted import ConvertedBlocks
 from yeto.trainer.backends.host_copies import HostCopier
 from yeto.trainer.backends.shards import Grid, Rounded, Shard, ShardedWeights

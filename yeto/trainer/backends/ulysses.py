@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from yeto.modeling.attention import PackedRow
+from yeto.modeling.attention.packed import PackedRow
 from yeto.trainer.backends.exchange import all_to_all
 
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from yeto.exchange.rehearsals import RehearsalRequest
+from yeto.exchange.models.rehearsals import RehearsalRequest
 from yeto.processes import die_with_parent
 
 if __name__ == "__main__":

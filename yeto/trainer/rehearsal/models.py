@@ -11,11 +11,11 @@ import torch
 
 from yeto.config.job import Format, Trainer
 from yeto.families import is_vision, target_patterns
-from yeto.modeling.binding import Binding
-from yeto.modeling.building import build_empty
 from yeto.modeling.devices import HOST
-from yeto.modeling.experts import expert_modules
 from yeto.modeling.images import Inputs
+from yeto.modeling.moe.experts import expert_modules
+from yeto.modeling.structure.meta_model import build_empty
+from yeto.modeling.structure.tensor_map import Binding
 from yeto.quant.grid import WEIGHT_BITS
 from yeto.quant.source import Source
 from yeto.trainer.backends.base import TokenScores

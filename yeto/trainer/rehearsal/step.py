@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from yeto.exchange.rehearsals import Rehearsal, RehearsalRequest
+from yeto.exchange.models.rehearsals import Rehearsal, RehearsalRequest
 from yeto.exchange.samples import Answer
 from yeto.families import trains_packed
 from yeto.families.flops import ForwardFlops
 from yeto.modeling.devices import Device
 from yeto.modeling.head import WIDENING_DEVICES
 from yeto.modeling.images import Inputs
-from yeto.modeling.own_code import load_own_code
-from yeto.modeling.parts import decoder_layers
+from yeto.modeling.structure.own_code import load_own_code
+from yeto.modeling.structure.parts import decoder_layers
 from yeto.trainer.backends.fsdp2.vision import GRID
 from yeto.trainer.backends.megatron.cpu_shims import apply_shims
 from yeto.trainer.packing import Branch, FlatBatch, PackedGroup

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from yeto.modeling.attention.rows import Boundaries
 from yeto.modeling.kernels import Kernels
 from yeto.modeling.kernels.delta_rule import DeltaInputs
 from yeto.modeling.kernels.grouped import torch_grouped_product
 from yeto.modeling.kernels.sparse import SelectedKeys, plain_sparse_attention
-from yeto.modeling.rows import Boundaries
 from yeto.trainer.rehearsal.meter import Meter
 from yeto.trainer.rehearsal.stretches import RehearsedFuser
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from yeto.modeling.experts import expert_modules
-from yeto.modeling.permutation import Permutation
+from yeto.modeling.moe.experts import expert_modules
+from yeto.modeling.moe.permutation import Permutation
 from yeto.modeling.recompute import remembered
 from yeto.trainer.backends.exchange import all_to_all
 from yeto.trainer.ranks import Ranks

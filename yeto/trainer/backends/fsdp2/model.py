@@ -8,18 +8,18 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from yeto.config.job import Job, Trainer
-from yeto.modeling.building import owner_of
 from yeto.modeling.devices import HOST
-from yeto.modeling.experts import expert_modules
 from yeto.modeling.fusion import fuse_model
 from yeto.modeling.images import Inputs
+from yeto.modeling.moe.experts import expert_modules
+from yeto.modeling.moe.routers import Steering
+from yeto.modeling.quantized.activations import round_inputs_of
 from yeto.modeling.recompute import choose_what_layers_keep
-from yeto.modeling.rounding import round_inputs_of
-from yeto.modeling.routing import Steering
+from yeto.modeling.structure.meta_model import owner_of
 from yeto.quant.grid import activation_bits
 from yeto.quant.source import Source
 from yeto.trainer.backends.base import TokenScores
-from yeto.trainer.backends.fsdp2.scoring import Scorer
+from yeto.trainer.backends.fsdp2.forward_pass import Scorer
 from yeto.trainer.backends.fsdp2.sharding import allocate_shards, decoder_layers, shard_parameters
 from yeto.trainer.backends.shards import Shard, ShardedWeights
 from yeto.trainer.packing import MicroBatch

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from yeto.config.job import Job
-from yeto.modeling.parts import decoder_layers
+from yeto.modeling.structure.parts import decoder_layers
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
 from yeto.trainer.backends.base import TokenScores

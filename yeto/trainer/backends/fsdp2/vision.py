@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from yeto.modeling.attention.rows import on_device
 from yeto.modeling.devices import HOST
 from yeto.modeling.images import Inputs, image_marks, image_token
-from yeto.modeling.rows import on_device
-from yeto.quant.tensor_file import Array
+from yeto.quant.files.tensor_file import Array
 from yeto.trainer.packing import MicroBatch
 
 FEATURES = "features"

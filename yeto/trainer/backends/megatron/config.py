@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from yeto.errors import BadInput
-from yeto.modeling.experts import routed_blocks
-from yeto.modeling.parts import decoder_layers
+from yeto.modeling.moe.experts import routed_blocks
+from yeto.modeling.structure.parts import decoder_layers
 from yeto.trainer.backends.megatron.runtime import Layers
 from yeto.trainer.ranks import Ranks
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from yeto.modeling.attention import Attend
-from yeto.modeling.experts import routed_blocks
+from yeto.modeling.attention.packed import Attend
+from yeto.modeling.moe.experts import routed_blocks
 from yeto.trainer.backends.megatron.config import has_latent_attention
 from yeto.trainer.backends.megatron.runtime import Layers
 

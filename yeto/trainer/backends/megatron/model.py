@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from yeto.config.job import Job
 from yeto.errors import BadInput
-from yeto.exchange.parameter_shapes import even_stages, stage_ranges
-from yeto.modeling.building import owner_of
-from yeto.modeling.experts import is_experts
+from yeto.exchange.models.parameter_shapes import even_stages, stage_ranges
+from yeto.modeling.moe.experts import is_experts
+from yeto.modeling.moe.routers import Steering
+from yeto.modeling.quantized.activations import round_inputs_of
 from yeto.modeling.recompute import choose_what_layers_keep
-from yeto.modeling.rounding import round_inputs_of
-from yeto.modeling.routing import Steering
+from yeto.modeling.structure.meta_model import owner_of
 from yeto.quant.grid import activation_bits
 from yeto.quant.source import Source
 from yeto.trainer.backends.base import TokenScores

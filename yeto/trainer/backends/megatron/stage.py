@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from yeto.modeling.building import allocate
-from yeto.modeling.experts import routers
-from yeto.modeling.parts import decoder_layers
+from yeto.modeling.moe.experts import routers
+from yeto.modeling.structure.meta_model import allocate
+from yeto.modeling.structure.parts import decoder_layers
 from yeto.trainer.backends.megatron.config import megatron_config
 from yeto.trainer.backends.megatron.layers import Layer, RowInputs
 from yeto.trainer.backends.megatron.runtime import Layers

@@ -1,0 +1,58 @@
+"""Plans a job that is named by a command's arguments."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from yeto.api.job_files import load_inventory_and_job
+from yeto.api.source_runs import with_runs_exported
+from yeto.config.job import Job
+from yeto.errors import BadInput
+from yeto.plan.report import make_plan, verl_overrides
+from yeto.plan.trainer.backends import on_backend
+from yeto.pool.home import cache_folder
+from yeto.pool.preflight.known_versions import expected_facts
+from yeto.quant.files.checkpoint import CONFIG
+
+
+class PlannedJob(NamedTuple):
+    job: Job
+    report: dict[str, Any]
+
+
+def _with_a_config_here(job: Job, job_folder: Path, key: str) -> Job:
+    """A model that only the nodes have is counted from a copy of its config, in a folder of its name beside the job."""
+    name = getattr(job, key)
+    if not name or not Path(name).is_absolute() or Path(name).exists():
+        return job
+    copy = job_folder / Path(name).name
+    if not (copy / CONFIG).is_file():
+        raise BadInput(
+            f"{name}: is not a folder on this machine, and a plan needs its {CONFIG}. "
+            f"If only the nodes have it, copy that file to {copy / CONFIG}. Otherwise correct `{key}`."
+        )
+    return job.model_copy(update={key: str(copy)})
+
+
+def plan_job(
+    node_inventory: str | Path,
+    job_file: str | Path | None,
+    overrides: Sequence[str],
+    *,
+    verl: bool,
+    rehearse: bool = False,
+) -> PlannedJob:
+    inventory, job = load_inventory_and_job(node_inventory, job_file, overrides)
+    job, _ = with_runs_exported(job, inventory, None, lambda _: None)
+    named_job = job
+    for key in ("model", "teacher"):
+        job = _with_a_config_here(job, Path(job_file or inventory.job).absolute().parent, key)
+    report = make_plan(inventory, job, cache_folder() / "censuses", rehearse=rehearse, facts=expected_facts(inventory))
+    if job.model != named_job.model:
+        report["notes"].append(f"{named_job.model} is not on this machine, so {job.model}/{CONFIG} was counted.")
+    if verl:
+        # verl's FSDP2 has no expert parallelism, so its settings are planned without.
+        sharded = on_backend(job, "fsdp").trainer
+        whole_layers = job.model_copy(update={"trainer": sharded.model_copy(update={"expert_parallel": 1})})
+        report["verl"] = verl_overrides(make_plan(inventory, whole_layers, cache_folder() / "censuses"), inventory, job)
+    return PlannedJob(named_job, report)

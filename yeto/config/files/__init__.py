@@ -1,0 +1,1 @@
+"""Reading YAML files as people save them, and wording their faults. Begin with `schema.py`."""

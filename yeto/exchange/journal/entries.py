@@ -1,0 +1,456 @@
+"""The journal's entries. A decision exists once it is one of these."""
+
+import hashlib
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError, model_validator
+
+from yeto.config.algorithm import Algorithm
+from yeto.config.inventory_file import Role
+from yeto.config.job import Format, Job, Offload
+from yeto.config.nodes import slug
+from yeto.exchange.journal import migrations
+from yeto.exchange.models.model_checks import Findings
+from yeto.exchange.records import NewerFormat, Part, Record
+from yeto.hardware.catalog import Family
+
+FILTERED = "its answers all scored alike, and algorithm.filter_groups is on"
+
+
+class IslandSpec(Part):
+    name: str
+    role: Role
+    family: Family
+    format: Format | None
+    cards: dict[str, int]
+    """How many cards each of its nodes gives, in the order of their ranks."""
+    nodes_per_replica: int = 1
+    spares: list[str] = Field(default_factory=list)
+    """Those of its nodes that work only in place of a lost one."""
+    sizes: list[int] = Field(default_factory=list)
+    """The numbers of nodes that a trainer may run on."""
+    tflops: float | None = None
+    price_per_hour: float = 0
+    validates_bf16: bool = False
+    """Only in launches of an earlier yeto, whose samplers also scored the master weights."""
+    takes_turns: bool = False
+    """Whether it is a sampler on the trainer's cards."""
+
+    @property
+    def usual_nodes(self) -> list[str]:
+        return [node for node in self.cards if node not in self.spares]
+
+    def replica_nodes(self, node: str) -> list[str]:
+        """Those that share an engine with it. The first takes the requests."""
+        first = list(self.cards).index(node) // self.nodes_per_replica * self.nodes_per_replica
+        return list(self.cards)[first : first + self.nodes_per_replica]
+
+    def samplers(self, nodes: list[str]) -> list[str]:
+        heads = nodes[:: self.nodes_per_replica] if self.role == "sampler" else []
+        return [self.sampler_name(node) for node in heads]
+
+    def sampler_name(self, node: str) -> str:
+        """Each node that takes requests has its own grants, and writes its own shard."""
+        return slug(self.name if len(self.cards) == 1 else f"{self.name}@{node}")
+
+
+class Dataset(Part):
+    digest: str
+    rows: int
+
+
+class SourceShare(Part):
+    source: str
+    rows: int
+    weight: float
+
+
+class Checkpointed(Part):
+    kind: Literal["checkpoint"] = "checkpoint"
+    step: int
+    key: str
+    journal: int
+    """A replay from it begins at this entry."""
+    positions: dict[str, int]
+    digest: str = ""
+    """Of its index, which has those of its files."""
+    run_id: str = ""
+    """Part of its path on a `checkpoint.store` mount, which runs of one name in several stores may share."""
+
+
+class Origin(Part):
+    """The checkpoint of another run that this one starts from, and that run's place in the data."""
+
+    run: str
+    checkpoint: Checkpointed
+    checkpoint_store: str | None
+    next_prompt: int = 0
+    open: list[int] = Field(default_factory=list)
+    """Prompts before `next_prompt` that it had neither trained nor dropped."""
+
+
+class SourceRun(Part):
+    """The weights of another run that are this one's model or teacher."""
+
+    run: str
+    step: int
+    digest: str
+    """The start of its BF16 release's."""
+    masters: bool
+    """False for the values on that run's grid."""
+
+
+class EarlierSettings(Part):
+    """What a replay of the steps up to `last_step` needs, where a later launch has changed it."""
+
+    last_step: int
+    algorithm: Algorithm
+    max_new_tokens: int
+
+
+class Launch(Part):
+    """Starts a run, or supersedes its earlier launch."""
+
+    kind: Literal["launch"] = "launch"
+    yeto_version: str
+    job: Job
+    model_identity: str
+    """A hub model's commit, or the fingerprint of a folder."""
+    data: Dataset
+    islands: list[IslandSpec]
+    formats: list[Format]
+    """The release streams, smallest first."""
+    earlier_cost: float = 0
+    """Of the launches before this one."""
+    held_out: Dataset | None = None
+    context: int = 2048
+    """The most tokens in one sequence."""
+    offload: Offload = "none"
+    addresses: dict[str, tuple[str, int]] = Field(default_factory=dict)
+    """Where each trainer node takes the rendezvous, when it is the first."""
+    identities: dict[str, str] = Field(default_factory=dict)
+    """A digest of each node's settings and of the code that it runs."""
+    kept: list[str] = Field(default_factory=list)
+    """Nodes for which nothing has changed, so that their agents go on."""
+    inventory: list[dict[str, Any]] = Field(default_factory=list)
+    """The nodes as normalised, without their variables, which may be secrets."""
+    versions: dict[str, dict[str, str]] = Field(default_factory=dict)
+    """Of each node's software."""
+    planned_memory_gib: float | None = None
+    """The plan's estimate for a trainer rank: on its card, or on the host if it has none."""
+    run_id: str = ""
+    """Random, and the same in all of a run's launches."""
+    origin: Origin | None = None
+    earlier_settings: list[EarlierSettings] = Field(default_factory=list)
+    """Oldest first."""
+    is_rented: bool = False
+    """Whether the inventory's `provision` command supplied nodes."""
+    reader_version: int = 1
+    """Of the reading of data files that gave its rows. A later one may make other rows of the same files."""
+    findings: Findings | None = None
+    """Of the model's proof."""
+    mixture: list[SourceShare] = Field(default_factory=list)
+    """With prompts.weights, the rows are stored source by source, in this order."""
+    teacher_identity: str | None = None
+    teacher_findings: Findings | None = None
+    loss_digest: str | None = None
+    """Of the files of algorithm.loss. A replay needs the very loss."""
+    source_runs: dict[str, SourceRun] = Field(default_factory=dict)
+    """For `model` and `teacher`, where they named a run. The job has the folders that were fetched."""
+    rows_read: int | None = None
+    """Of the data files, before any was left out or held out."""
+    data_lacks: dict[str, int] = Field(default_factory=dict)
+    """By data source, the rows of the data files that could not be used."""
+    held_out_lacks: dict[str, int] = Field(default_factory=dict)
+    """The same for the held-out rows."""
+    scorer_digest: str = ""
+    """Of the files of the rewards, the tools and the environments."""
+    job_version: int = migrations.JOB_VERSION
+    """Says which keys the job has. A stored launch without it has version 1."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate_job(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or not isinstance(fields.get("job"), dict):
+            return fields
+        version = fields.get("job_version", 1)
+        if not isinstance(version, int) or version < 1:
+            raise ValueError("job_version must be a whole number from 1 on")
+        writer = f"was written by yeto {fields.get('yeto_version')}"
+        if version > migrations.JOB_VERSION:
+            raise NewerFormat(
+                f"{writer}. Its job has version {version}, and this yeto reads up to {migrations.JOB_VERSION}. "
+                "Upgrade yeto."
+            )
+        job = migrations.migrate_job(fields["job"], version)
+        try:
+            Job.model_validate(job)
+        except ValidationError as failure:
+            if all(error["type"] == "extra_forbidden" for error in failure.errors()):
+                key = ".".join(map(str, failure.errors()[0]["loc"]))
+                raise NewerFormat(
+                    f"{writer}. Its job has the key {key}, which this yeto lacks. Upgrade yeto."
+                ) from None
+        return (
+            {"source_runs": migrations.source_runs_in(job)}
+            | fields
+            | {"job": job, "job_version": migrations.JOB_VERSION}
+        )
+
+    @property
+    def trainer(self) -> IslandSpec:
+        return next(island for island in self.islands if island.role == "trainer")
+
+    @property
+    def trainer_job(self) -> Job:
+        return self.job.model_copy(update={"trainer": self.job.trainer.model_copy(update={"offload": self.offload})})
+
+    def job_at(self, step: int) -> Job:
+        """The trainer's job as it was when that step was first taken."""
+        job = self.trainer_job
+        earlier = next((settings for settings in self.earlier_settings if step <= settings.last_step), None)
+        if earlier is None:
+            return job
+        rollout = job.rollout.model_copy(update={"max_new_tokens": earlier.max_new_tokens})
+        return job.model_copy(update={"algorithm": earlier.algorithm, "rollout": rollout})
+
+    @property
+    def first_step(self) -> int:
+        return self.origin.checkpoint.step + 1 if self.origin else 1
+
+    @property
+    def served_formats(self) -> list[Format]:
+        """Smallest first. With sft, those that are published for whoever will serve them."""
+        served = {island.format for island in self.islands}
+        return [format for format in self.formats if format in served or self.job.is_sft]
+
+    @property
+    def judged_format(self) -> Format:
+        """The one whose validation is of the policy that is trained, or comes the closest to it."""
+        return self.grid or ("bf16" if self.job.is_sft else self.served_formats[-1])
+
+    @property
+    def validation_basis(self) -> str:
+        """Digests of all but the weights that decides a held-out score. Only scores of one basis are compared."""
+        job = self.job
+        rewards = job.reward if isinstance(job.reward, dict) else {"": job.reward or ""}
+        environments = job.environment if isinstance(job.environment, dict) else {"": job.environment or ""}
+        functions = [*sorted(rewards.items()), *sorted(environments.items()), *enumerate(job.tools.functions)]
+        settings = [
+            self.held_out and self.held_out.digest,
+            [(source, name.rpartition("/")[2]) for source, name in functions],  # their folder may move
+            job.environment_options,
+            [float(job.validation.temperature), float(job.validation.top_p), job.tools.max_turns, job.rollout.stop],
+            [job.rollout.max_new_tokens, job.rollout.max_turn_tokens, job.rollout.failure_reward],
+        ]
+        text = json.dumps(settings, sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()[:12] + self.scorer_digest[:12]
+
+    @property
+    def keeps_best_adapter(self) -> bool:
+        return self.job.lora is not None and self.job.checkpoint.best
+
+    @property
+    def needed_roles(self) -> set[Role]:
+        if self.job.is_sft:
+            return {"trainer"}
+        return {"trainer", "sampler", "teacher"} if self.has_teacher_island else {"trainer", "sampler"}
+
+    @property
+    def has_teacher_island(self) -> bool:
+        return any(island.role == "teacher" for island in self.islands)
+
+    @property
+    def takes_turns(self) -> bool:
+        return any(island.takes_turns for island in self.islands)
+
+    def sampler_beside_trainer(self, node: str) -> IslandSpec | None:
+        """The island that takes turns with the trainer on that node's cards."""
+        return next((island for island in self.islands if island.takes_turns and node in island.cards), None)
+
+    def group_makers(self, island: IslandSpec, nodes: list[str]) -> list[str]:
+        """Those of an island that take grants and write shards. For sft the trainer makes its own groups."""
+        if self.job.is_sft:
+            return [slug(island.name)] if nodes else []
+        return island.samplers(nodes)
+
+    def archives(self, step: int) -> bool:
+        """Whether that step's BF16 weights are published, even if it has no checkpoint."""
+        if step == self.first_step - 1:
+            return self.job.checkpoint.best
+        return step == self.job.steps or (self.job.checkpoint.best and self.job.validates_after(step))
+
+    @property
+    def grid(self) -> Format | None:
+        """The trainer follows the smallest format that a sampler serves, as that one strays the furthest."""
+        served: Format = next(iter(self.served_formats), "bf16")
+        return served if self.job.trainer.match_grid and served != "bf16" else None
+
+    @property
+    def nodes(self) -> list[str]:
+        return list(dict.fromkeys(node for island in self.islands for node in island.cards))
+
+    def island(self, name: str) -> IslandSpec:
+        return next(island for island in self.islands if island.name == name)
+
+
+class Fault(Part):
+    node: str
+    what: str
+    kind: str
+    """`crash`, `hang`, `store`, or a failure signature's."""
+    remedy: str = ""
+    log: str = ""
+
+    def __str__(self) -> str:
+        ending = f" Its log ends:\n{self.log}\n" if self.log else " "
+        return f"{self.what}{ending}{self.remedy}".strip()
+
+
+class Exclude(Part):
+    """No island runs on the node until it is readmitted, or launched again."""
+
+    kind: Literal["exclude"] = "exclude"
+    node: str
+    why: Literal["lost", "card", "failing"]
+    fault: Fault
+
+
+class Readmit(Part):
+    kind: Literal["readmit"] = "readmit"
+    node: str
+
+
+class Start(Part):
+    """Its number in the journal is the island's incarnation."""
+
+    kind: Literal["start"] = "start"
+    island: str
+    nodes: list[str]
+    """With none, the island rests."""
+    fault: Fault | None = None
+    """That ended the incarnation before it."""
+
+
+class Grant(Part):
+    prompt: int
+    """Counts the run's prompts from 0, through the epochs."""
+    epoch: int
+    row: int
+    sampler: str
+    oldest_release: int
+
+
+class Grants(Part):
+    """A grant of a prompt that is open already replaces the older one."""
+
+    kind: Literal["grants"] = "grants"
+    grants: list[Grant]
+
+
+class GroupPlace(Part):
+    prompt: int
+    shard: str
+    position: int
+    digest: str = ""
+    """Of the stored group."""
+
+
+class Step(Part):
+    """Appended before the step runs, so that the step can be replayed."""
+
+    kind: Literal["step"] = "step"
+    step: int
+    lr: float
+    groups: list[GroupPlace]
+    positions: dict[str, int]
+    """For each shard, the first position that is neither trained nor dropped."""
+    advantages: list[list[float]] = Field(default_factory=list)
+    """Of each group's answers. They are computed once, so the step, its replay and the reports all have the same."""
+    dropped: dict[str, int] = Field(default_factory=dict)
+    """The groups dropped since the step before, for each kind of reason that the run has met."""
+
+
+class Drop(Part):
+    kind: Literal["drop"] = "drop"
+    reasons: dict[int, str]
+    """By prompt."""
+    kinds: dict[str, int] = Field(default_factory=dict)
+    """The number of those reasons of each `DropKind`."""
+
+
+class Released(Part):
+    kind: Literal["release"] = "release"
+    format: Format
+    step: int
+    key: str
+    digest: str = ""
+    """Of the files that it builds."""
+
+
+class Damaged(Part):
+    """A sampler could not build this release. The trainer answers with a full one."""
+
+    kind: Literal["damaged"] = "damaged"
+    format: Format
+    key: str
+    cause: str
+
+
+class Trained(Part):
+    """The step's releases and metrics are in the store."""
+
+    kind: Literal["trained"] = "trained"
+    step: int
+
+
+class End(Part):
+    kind: Literal["end"] = "end"
+    state: Literal["finished", "failed", "stopped"]
+    reason: str = ""
+
+
+class Stopping(Part):
+    kind: Literal["stopping"] = "stopping"
+    end: End
+
+
+class ValidationPart(Part):
+    """Every `parts`th held-out row, from row `part` on."""
+
+    format: Format
+    step: int
+    key: str
+    part: int
+    parts: int
+
+
+class Validated(Part):
+    kind: Literal["validated"] = "validated"
+    part: ValidationPart
+
+
+Entry = (
+    Launch
+    | Start
+    | Exclude
+    | Readmit
+    | Grants
+    | Step
+    | Drop
+    | Released
+    | Damaged
+    | Trained
+    | Checkpointed
+    | Validated
+    | Stopping
+    | End
+)
+
+
+class JournalRecord(Record):
+    nonce: str
+    time: float
+    """By the writer's clock. It is shown to people, and decides nothing."""
+    entry: Annotated[Entry, Field(discriminator="kind")]

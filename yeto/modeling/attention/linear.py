@@ -1,0 +1,48 @@
+"""Linear attention over a packed row. A branch goes on from its prompt's state, so sharing the prompt is exact."""
+
+import torch
+
+from yeto.modeling.attention.packed import Row
+from yeto.modeling.kernels.convolution import plain_convolution
+from yeto.modeling.kernels.delta_rule import DeltaInputs
+from yeto.modeling.moe.permutation import reordered
+from yeto.modeling.recompute import recomputed
+
+
+def convolve_row(values: torch.Tensor, weight: torch.Tensor, row: Row) -> torch.Tensor:
+    """Values are [all tokens, channels], and the weight is [channels, width]."""
+    history = row.layout.history(weight.shape[1] - 1)
+    convolution = row.kernels.convolution
+
+    def convolve(values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        mixed = convolution(values, weight, row.layout.boundaries)
+        # Only a segment's first tokens reach back beyond it, so those few are done again with what they should see.
+        starts = convolution(values.index_select(0, history.tokens) * history.is_token, weight, history.boundaries)
+        return mixed.index_copy(0, history.tokens[history.own], starts.index_select(0, history.own))
+
+    # A vendor's kernel keeps only its input.
+    return recomputed(convolve, values, weight) if convolution is plain_convolution else convolve(values, weight)
+
+
+def convolve_own_heads(states: torch.Tensor, weight: torch.Tensor, row: Row) -> torch.Tensor:
+    """From [own tokens, heads, size] to [all tokens, own heads, size]. The weight is [heads * size, 1, width]."""
+    heads, size = states.shape[1:]
+    own_weight = weight.view(heads, size, -1)[row.own_heads(heads)].flatten(0, 1)
+    return convolve_row(row.split_by_heads(states).flatten(1), own_weight, row).view(row.layout.length, -1, size)
+
+
+def delta_rule_over_row(inputs: DeltaInputs, row: Row) -> torch.Tensor:
+    """The inputs have all tokens."""
+    rule = row.kernels.delta_rule
+    branching = row.layout.branching
+    if branching is None:
+        return rule(inputs, row.layout.boundaries, None)[0]
+    if branching.roots_first:
+        inputs = DeltaInputs(*(reordered(values, *branching.roots_first) for values in inputs))
+    lengths = [branching.roots.ends[-1], branching.branches.ends[-1]]
+    of_roots, of_branches = zip(*(values.split(lengths) for values in inputs), strict=True)
+    root_outputs, root_states = rule(DeltaInputs(*of_roots), branching.roots, None)
+    first_states = root_states.index_select(0, branching.root_of_branch)
+    branch_outputs, _ = rule(DeltaInputs(*of_branches), branching.branches, first_states)
+    outputs = torch.cat([root_outputs, branch_outputs])
+    return reordered(outputs, *reversed(branching.roots_first)) if branching.roots_first else outputs

@@ -1,0 +1,1 @@
+"""Routers and experts. Begin with `experts.py`."""

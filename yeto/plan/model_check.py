@@ -1,0 +1,50 @@
+"""The model's proof as a part of a plan."""
+
+from pathlib import Path
+from typing import Any
+
+from yeto.config.job import Job
+from yeto.config.nodes import Inventory
+from yeto.errors import BadInput
+from yeto.exchange.models.model_checks import Proof, read_proof
+from yeto.families import model_type
+from yeto.quant.files.checkpoint import read_json_object
+
+
+def require_trust(job: Job, folder: Path) -> None:
+    """For a tokenizer that is nothing but its own code. The proof finds a model that is."""
+    settings = folder / "tokenizer_config.json"
+    if job.trust_remote_code or (folder / "tokenizer.json").exists() or not settings.exists():
+        return
+    if read_json_object(settings).get("auto_map"):
+        raise BadInput(
+            f"{settings}: the tokenizer needs the code that comes with the model. Read that code, and then set "
+            "`trust_remote_code: true` in the job."
+        )
+
+
+def prove_model(job: Job, config: dict[str, Any], folder: Path, cache: Path) -> Proof | None:
+    """None without the `train` extra."""
+    require_trust(job, folder)
+    try:
+        return read_proof(config, cache, folder if job.trust_remote_code else None)
+    except BadInput as error:
+        raise BadInput(f"{job.model}: {error}") from None
+
+
+def proven_config(job: Job, config: dict[str, Any], proof: Proof) -> dict[str, Any]:
+    """The config with the proof's findings. A model that failed is refused."""
+    if proof.refusal:
+        raise BadInput(
+            f"{job.model}: yeto cannot train this {model_type(config)} model with transformers {proof.transformers}: "
+            f"{proof.refusal}. Use another model."
+        )
+    return proof.findings.added_to(config)
+
+
+def proof_notes(proof: Proof | None, inventory: Inventory) -> list[str]:
+    if proof is None:
+        return []
+    with_built_in_engine = not all(island.runs_vllm for island in inventory.samplers)
+    notes = proof.findings.notes(with_built_in_engine=with_built_in_engine)
+    return [proof.warning, *notes] if proof.warning else notes

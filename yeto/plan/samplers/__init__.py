@@ -1,0 +1,1 @@
+"""The samplers' replicas, and their engines' commands. Begin with `engines.py`."""

@@ -1,0 +1,62 @@
+"""A model's size from its config, without torch. Good to a few percent, which is enough to choose a replica's width."""
+
+import functools
+from typing import Any
+
+from yeto.config.job import Format
+from yeto.families import config_number, expert_count
+from yeto.families.attention import layer_kinds
+from yeto.quant.files.checkpoint import text_config
+
+
+def rough_parameters(config: dict[str, Any]) -> tuple[int, int]:
+    """Those of the routed experts, and all the others. A model's proof has counted them."""
+    text = text_config(config)
+    if "parameter_counts" in text:
+        in_experts, others = text["parameter_counts"]
+        return in_experts, others
+
+    number = functools.partial(config_number, config)
+    hidden = number("hidden_size")
+    layers = number("num_hidden_layers")
+    heads = number("num_attention_heads") or 1
+    experts = expert_count(config)
+    width = number("intermediate_size")
+    expert_width = number("moe_intermediate_size") or width
+    dense_layers = number("first_k_dense_replace") if experts else layers
+    if number("kv_lora_rank"):
+        attention = hidden * heads * number("v_head_dim") * 3 // 2
+    else:
+        attention = (
+            2 * hidden * (number("head_dim") or hidden // heads) * (heads + (number("num_key_value_heads") or heads))
+        )
+    shared = number("shared_expert_intermediate_size") or number("n_shared_experts") * expert_width
+    tables = number("vocab_size") * hidden * (1 if text.get("tie_word_embeddings") else 2)
+    others = layers * attention + 3 * hidden * (dense_layers * width + (layers - dense_layers) * shared) + tables
+    return 3 * hidden * expert_width * experts * (layers - dense_layers), others
+
+
+def served_bytes(config: dict[str, Any], format: Format) -> tuple[int, int]:
+    """The same two parts, on the cards. Ascend packs int4 two to a byte once it is loaded."""
+    experts, others = rough_parameters(config)
+    if format == "bf16":
+        return 2 * experts, 2 * others
+    return experts // (2 if format == "w4a8" else 1), others * (2 if experts else 1)
+
+
+def packing_scratch_bytes(config: dict[str, Any]) -> int:
+    """To pack one layer's int4 experts, Ascend holds their codes, and two FP32 copies of the first two projections."""
+    width = config_number(config, "moe_intermediate_size", "intermediate_size")
+    projection = expert_count(config) * config_number(config, "hidden_size") * width
+    return 3 * projection + 2 * 4 * 2 * projection
+
+
+def cache_bytes_per_token(config: dict[str, Any], tensor_parallel: int) -> int:
+    """On each card. Latent attention keeps one short vector, whole on every card, and linear attention none."""
+    number = functools.partial(config_number, config)
+    heads = number("num_attention_heads") or 1
+    layers = max(1, sum(kind != "linear" for kind in layer_kinds(config)))
+    if number("kv_lora_rank"):
+        return 2 * layers * (number("kv_lora_rank") + number("qk_rope_head_dim"))
+    own_heads = max(1, (number("num_key_value_heads") or heads) // tensor_parallel)
+    return 4 * layers * own_heads * (number("head_dim") or number("hidden_size") // heads or 1)

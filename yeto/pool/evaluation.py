@@ -1,0 +1,100 @@
+"""Has the samplers answer a dataset's rows, with no trainer and no agent."""
+
+import asyncio
+import contextlib
+import re
+from dataclasses import dataclass
+
+from yeto.config.job import Format
+from yeto.config.nodes import Inventory, Island, Member
+from yeto.config.store_address import StoreAddress
+from yeto.errors import YetoError, last_lines
+from yeto.exchange.nodes.assignment import FOLDER_VARIABLE
+from yeto.exchange.prompts import EncodedRows
+from yeto.exchange.validation.evaluations import EvaluationRequest, EvaluationRun
+from yeto.plan.inputs import Inputs
+from yeto.plan.samplers.engines import sampler_plan
+from yeto.pool.agents import launch_folder, sweep
+from yeto.pool.preflight.stages import Preflight, Say
+from yeto.pool.remote import open_pool
+from yeto.processes import FINAL_WORD, RETRY_WORD
+
+_LONGEST_S = 7 * 86_400
+
+
+@dataclass
+class Evaluator:
+    inventory: Inventory
+    """With the samplers alone."""
+    inputs: Inputs
+    rows: EncodedRows
+    format: Format
+    address: StoreAddress
+    run: EvaluationRun
+    say: Say
+
+    async def answer_all_rows(self) -> None:
+        """Returns once each row's group is in the store, and no process is left on a node."""
+        async with open_pool(self.inventory.nodes, self.inventory.ssh_config) as remotes:
+            preflight = Preflight(self.inventory, remotes, self.address, self.say)
+            await preflight.check_all(self.inputs)
+            preflight.require_passed()
+            await asyncio.to_thread(self.inputs.data.images.upload, self.run)
+            await asyncio.to_thread(self.rows.upload, self.run)
+
+            samplers = [(island, member) for island in self.inventory.samplers for member in island.members]
+            parts = [
+                asyncio.create_task(self._answer_part(preflight, island, member, part, len(samplers)))
+                for part, (island, member) in enumerate(samplers)
+            ]
+            try:
+                await asyncio.gather(*parts)
+            finally:
+                with contextlib.suppress(YetoError):
+                    self.run.store.put(self.run.over_key, b"")
+                for task in parts:
+                    task.cancel()
+                await preflight.on_each(lambda _, remote: sweep(remote, self.run))
+
+    async def _answer_part(self, preflight: Preflight, island: Island, member: Member, part: int, parts: int) -> None:
+        node = member.node.name
+        report = preflight.reports[node]
+        access = preflight.access(node)
+        inputs = self.inputs
+        plan = sampler_plan(
+            island,
+            member,
+            preflight.facts,
+            self.format,
+            inputs.job,
+            inputs.config or {},
+            images=inputs.may_have_images,
+            trains=False,
+        )
+        request = EvaluationRequest(
+            name=self.run.name,
+            store=access.address,
+            job=inputs.job,
+            dataset=self.rows.dataset,
+            part=part,
+            parts=parts,
+            plan=plan,
+            format=self.format,
+            model_folder=report.folders["model"],
+            functions=report.functions,
+        )
+        arguments = {
+            "commands": [["{python}", "-m", "yeto.sampler.evaluation"]],
+            "seconds": _LONGEST_S,
+            "env": plan.env | {FOLDER_VARIABLE: launch_folder(report.seen.work_dir, self.run, node, 0)},
+            "stdin": request.model_dump_json(),
+        }
+        try:
+            [result] = await preflight.remotes[node].call(
+                "run", arguments, variables=access.variables, seconds=None, repeatable=False
+            )
+        except YetoError as error:
+            raise YetoError(f"The evaluation failed on {node}. {error}") from None
+        if result["status"] != 0:
+            last_words = re.split(rf"(?m)^\S+ (?:{FINAL_WORD}|{RETRY_WORD}): ", result["output"])[-1]
+            raise YetoError(f"The evaluation failed on {node}. {last_lines(last_words)}")

@@ -1,0 +1,1 @@
+"""All that is checked before a card is used. Begin with `stages.py`."""

@@ -1,0 +1,1 @@
+"""Reading checkpoints, whatever their encoding. Begin with `checkpoint.py`."""

@@ -1,0 +1,1 @@
+"""Checkpoints by their names on a hub. Begin with `download.py`."""

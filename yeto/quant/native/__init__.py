@@ -1,0 +1,1 @@
+"""The grid in machine code. Begin with `kernel.py`."""

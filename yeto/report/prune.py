@@ -1,0 +1,88 @@
+"""What can be removed of a run: from its own folder in the store, and from its `checkpoint.store` mount."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from yeto.errors import BadInput
+from yeto.exchange.checkpoints import checkpoint_folder, checkpoint_store, folder_id, folder_of
+from yeto.exchange.dependents import dependents
+from yeto.exchange.journal.journal import DamagedJournal, Journal
+from yeto.exchange.nodes.heartbeats import live_nodes
+from yeto.exchange.releases.manifest import Stream
+from yeto.exchange.releases.retention import obsolete, without_releases
+from yeto.exchange.run import Run
+from yeto.exchange.validation.best import protected_releases
+from yeto.store.base import Listed
+
+
+def _is_over(journal: Journal) -> bool:
+    """A damaged journal may have lost the entry that says so."""
+    try:
+        state = journal.look_for_gaps()
+    except DamagedJournal:
+        return True
+    return state.end is not None or (bool(journal.damage) and not live_nodes(journal.run, state))
+
+
+def _require_no_dependents(run: Run) -> None:
+    reasons = []
+    for other, needs, step in dependents(run):
+        if needs == "checkpoint":
+            reasons.append(f"The run {other} has yet to copy its checkpoint of step {step}. Wait until it has.")
+        else:
+            reasons.append(f"The run {other} has its step {step} as the {needs}, and needs that to be resumed.")
+    if reasons:
+        fix = "If you no longer need such a run, prune it first."
+        raise BadInput("\n".join([f"The run {run.name} is still needed, and nothing was removed.", *reasons, fix]))
+
+
+def removable(journal: Journal, *, everything: bool) -> list[Listed]:
+    """Without `everything`, the run can still be resumed, and its newest releases built."""
+    run = journal.run
+    if everything:
+        if not _is_over(journal):
+            raise BadInput(f"The run {run.name} has not ended. Stop it first: yeto rl stop {run.name}")
+        _require_no_dependents(run)
+        return run.store.objects(run.folder)
+    state = journal.refresh()
+    objects = []
+    for format, newest in state.releases.items():
+        stream = Stream(run.store, run.stream(format))
+        outdated = obsolete(stream, newest.key, kept=1 if state.end else 2)
+        objects += without_releases(stream, outdated, protected_releases(run, state, format))
+    return objects
+
+
+def mount_of(journal: Journal) -> str | None:
+    return journal.state.spec.job.checkpoint.store if journal.state.launch else None
+
+
+def mounted_checkpoints(journal: Journal) -> list[Listed]:
+    """The run's objects on its `checkpoint.store`, as far as this machine sees that."""
+    if not mount_of(journal):
+        return []
+    run = journal.run
+    state = journal.state
+    folders = {folder_of(run, checkpoint) for checkpoint in state.checkpoints if not checkpoint.run_id}
+    if folder_id(state.spec):
+        folders.add(checkpoint_folder(run, "", folder_id(state.spec)))
+    mount = checkpoint_store(run, state.spec.job)
+    return [listed for folder in sorted(folders) for listed in mount.objects(folder)]
+
+
+def remove_mounted(journal: Journal, objects: list[Listed]) -> None:
+    for listed in objects:
+        checkpoint_store(journal.run, journal.state.spec.job).delete(listed.key)
+
+
+def remove(journal: Journal, objects: list[Listed]) -> int:
+    """Returns the number of abandoned uploads that it also discarded."""
+    run = journal.run
+    # These go last, and the journal's first entry at the very end, so that a removal that breaks off can be repeated.
+    keys = {listed.key for listed in objects}
+    last_keys = [key for key in (f"{run.folder}/snapshot.json", run.journal_key(0)) if key in keys]
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(run.store.delete, keys.difference(last_keys)))
+    aborted = run.store.abort_uploads(run.folder) if journal.state.end else 0
+    for key in last_keys:
+        run.store.delete(key)
+    return aborted

@@ -1,0 +1,33 @@
+"""The sampler's side of `role: both`: its engines wake when they have work, and sleep when the trainer asks."""
+
+import asyncio
+
+from yeto.exchange.nodes.colocation import SamplerClaim
+from yeto.serving.multi_node import Head
+from yeto.serving.replica_pool import ReplicaPool
+
+_POLL_S = 0.02
+
+
+async def _peers_have_cards(head: Head, claim: SamplerClaim) -> bool:
+    await head.set_turn(holds_cards=True)
+    while not claim.is_contested:
+        if await head.peers_are_in_turn():
+            return True
+    return False
+
+
+async def take_turns(pool: ReplicaPool, claim: SamplerClaim, head: Head | None = None) -> None:
+    while True:
+        while not (pool.needs_cards and claim.try_to_take()):
+            await asyncio.sleep(_POLL_S)
+        if not head or await _peers_have_cards(head, claim):
+            await pool.wake()
+            while not claim.is_contested:
+                await asyncio.sleep(_POLL_S)
+            await pool.sleep()
+        if head:
+            if not all(replica.process for replica in pool.replicas):
+                await head.stop_peers()
+            await head.set_turn(holds_cards=False)
+        claim.give_back()

@@ -1,0 +1,265 @@
+"""The one client for vLLM, vLLM-Ascend and the built-in engine."""
+
+import asyncio
+import base64
+import io
+import json
+import math
+import re
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+from yeto.errors import YetoError
+from yeto.quant.files.tensor_file import Array
+
+MODEL_NAME = "policy"
+UNAVAILABLE_S = 30.0
+_RENDER = "/v1/chat/completions/render"
+_GENERATE = "/inference/v1/generate"
+_NEEDS_SCALE_OUT = "Tools on rows with images need vLLM 0.32 or later. Upgrade it, or remove the tools."
+_TOKEN_COUNTS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\S* (\S+)$", re.MULTILINE)
+
+
+class EngineError(YetoError):
+    """The engine failed. A restart may fix it."""
+
+
+class RequestRefused(EngineError):
+    """The engine will never take this request."""
+
+
+class WrongReply(YetoError):
+    """The reply is not what was asked for, and this engine will never give a better one."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]
+    logprobs: list[float]
+    text: str
+    finish_reason: str
+    routes: Array | None = field(default=None, compare=False)
+    """[inputs, layers, experts a token], from the first input that the request asked for."""
+
+
+def distance(scores: list[float], others: list[float]) -> float:
+    return statistics.fmean(abs(one - other) for one, other in zip(scores, others, strict=True))
+
+
+def _routes(encoded: str | None) -> Array | None:
+    return np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False) if encoded else None
+
+
+def _completion(choice: Any) -> Completion:
+    if choice["finish_reason"] == "abort" and not choice["token_ids"]:
+        return Completion([], [], "", "abort")
+    # The chat route and the completions route shape their replies differently.
+    text = (choice["message"]["content"] or "") if "message" in choice else choice["text"]
+    scored = choice["logprobs"]
+    logprobs = [entry["logprob"] for entry in scored["content"]] if "content" in scored else scored["token_logprobs"]
+    return Completion(
+        list(choice["token_ids"]),
+        list(map(float, logprobs)),
+        str(text),
+        choice["finish_reason"],
+        _routes(choice.get("routed_experts")),
+    )
+
+
+def read_completions(reply: Any, prompt: list[int] | None, n: int) -> list[Completion]:
+    """vLLM ignores fields that it does not know, so what was asked for may simply be absent."""
+    try:
+        choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+        completions = list(map(_completion, choices))
+        same_prompt = prompt is not None and all(
+            choice.get("prompt_token_ids", reply.get("prompt_token_ids")) == prompt
+            for choice in choices
+            if choice["token_ids"]
+        )
+    except (KeyError, TypeError, ValueError):
+        raise WrongReply(
+            "The engine's reply lacks token ids or log-probs. It must support `return_token_ids`."
+        ) from None
+    if (
+        len(completions) != n
+        or not same_prompt
+        or any(len(completion.tokens) != len(completion.logprobs) for completion in completions)
+    ):
+        raise WrongReply(f"The engine's reply is not {n} answers to the prompt sent, with a log-prob for each token.")
+    # vLLM writes minus infinity as -9999, and no token that was drawn can have that.
+    if not all(-9999 < value <= 1e-3 for completion in completions for value in completion.logprobs):
+        raise EngineError("The engine gave a sampled token an impossible log-prob.")
+    return completions
+
+
+def read_scores(reply: Any, tokens: list[int]) -> list[float]:
+    """The log-prob of each token after the first."""
+    try:
+        scored = reply["choices"][0]["prompt_logprobs"][1:]
+        scores = [float(entry[str(token)]["logprob"]) for token, entry in zip(tokens[1:], scored, strict=True)]
+    except (LookupError, TypeError, ValueError):
+        raise WrongReply(
+            "The engine's reply lacks the prompt's log-probs. It must support `prompt_logprobs`."
+        ) from None
+    if not all(map(math.isfinite, scores)):
+        raise EngineError("The engine's log-probs are not finite.")
+    return scores
+
+
+def _parameters(
+    *,
+    n: int,
+    max_tokens: int,
+    temperature: float,
+    seed: int | None,
+    stop_tokens: list[int],
+    top_p: float = 1.0,
+    first_route: int = 0,
+    stop: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Answer i uses `seed + i`."""
+    drawing = {"temperature": temperature, "top_p": top_p, "seed": seed}
+    routing = {"routed_experts_prompt_start": first_route} if first_route else {}
+    # vLLM looks for the strings in the text that it returns, and one of them may be a special token.
+    strings = {"stop": list(stop), "skip_special_tokens": False} if stop else {}
+    return {"n": n, "max_tokens": max_tokens, "stop_token_ids": stop_tokens, **drawing, **routing, **strings}
+
+
+def _sampling(**sampling: Any) -> dict[str, Any]:
+    return {
+        "model": MODEL_NAME,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+        **_parameters(**sampling),
+    }
+
+
+class EngineClient:
+    def __init__(self, session: aiohttp.ClientSession, port: int) -> None:
+        self._session = session
+        self._url = f"http://127.0.0.1:{port}"
+        self.is_asleep = False
+
+    async def _post_until_taken(self, path: str, body: dict[str, Any] | None) -> tuple[int, str]:
+        """From 0.35 on, vLLM answers 503 to a request that meets a pause. That is no fault."""
+        deadline = time.monotonic() + UNAVAILABLE_S
+        while True:
+            async with self._session.post(self._url + path, json=body) as response:
+                text = await response.text()
+            if response.status != 503 or time.monotonic() > deadline:
+                return response.status, text
+            await asyncio.sleep(0.05)
+
+    async def _post(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        try:
+            status, text = await self._post_until_taken(path, body)
+            if status != 200:
+                # Weights that give NaN get a 400 as well, and that is no fault of the request.
+                refused = status == 400 and "Out of range float" not in text
+                error_class = RequestRefused if refused else EngineError
+                raise error_class(f"{path} answered {status}: {text[:500]}")
+            return json.loads(text or "null")  # older versions answer /sleep with no body
+        except (aiohttp.ClientError, ValueError) as error:
+            raise EngineError(f"The engine did not answer {path}: {error}") from None
+
+    async def _get(self, path: str) -> str | None:
+        try:
+            async with self._session.get(self._url + path, timeout=aiohttp.ClientTimeout(5)) as response:
+                return await response.text() if response.status == 200 else None
+        except (aiohttp.ClientError, asyncio.TimeoutError):
+            return None
+
+    async def is_healthy(self) -> bool:
+        """It says so while paused or corrupted too."""
+        return await self._get("/health") is not None
+
+    async def tokens_processed(self) -> float | None:
+        text = await self._get("/metrics")
+        return None if text is None else sum(map(float, _TOKEN_COUNTS.findall(text)))
+
+    async def tokenize(
+        self, messages: list[dict[str, Any]], options: dict[str, Any] | None = None, **more: Any
+    ) -> list[int]:
+        body = {"model": MODEL_NAME, "messages": messages, "add_generation_prompt": True, **more}
+        return list((await self._post("/tokenize", body | {"chat_template_kwargs": options or None}))["tokens"])
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        return str((await self._post("/detokenize", {"model": MODEL_NAME, "tokens": tokens}))["prompt"])
+
+    async def complete(self, prompt: list[int], **how: Any) -> list[Completion]:
+        reply = await self._post("/v1/completions", _sampling(**how) | {"prompt": prompt, "logprobs": 0})
+        return read_completions(reply, prompt, how["n"])
+
+    async def chat(self, chat: dict[str, Any], **how: Any) -> tuple[list[int], list[Completion]]:
+        """The prompt's tokens, as the engine made them, and the answers."""
+        reply = await self._post("/v1/chat/completions", _sampling(**how) | chat | {"logprobs": True})
+        return reply.get("prompt_token_ids"), read_completions(reply, reply.get("prompt_token_ids"), how["n"])
+
+    async def image_spans(self, chat: dict[str, Any]) -> list[tuple[int, int]]:
+        """The offset and the length of each image in the prompt's tokens."""
+        reply = await self._post(_RENDER, {"model": MODEL_NAME, "max_tokens": 1, "mm_payload": "none", **chat})
+        try:
+            return [(span["offset"], span["length"]) for span in reply["features"]["mm_placeholders"]["image"]]
+        except (KeyError, TypeError):
+            raise WrongReply(f"The engine does not say where a prompt's images are. {_NEEDS_SCALE_OUT}") from None
+
+    async def complete_with_images(
+        self, collapsed: list[int], urls: list[str], expanded: list[int], **how: Any
+    ) -> list[Completion]:
+        """`collapsed` has one token for each image. The engine must make `expanded` of it."""
+        body = {"model": MODEL_NAME, "token_ids": collapsed, "return_token_ids": True, "output_mode": "text"}
+        body["content_parts"] = [{"type": "image_url", "url": url} for url in urls]
+        reply = await self._post(_GENERATE, body | {"sampling_params": _parameters(**how) | {"logprobs": 0}})
+        try:
+            return read_completions(reply, expanded, how["n"])
+        except WrongReply as error:
+            raise WrongReply(f"{error} {_NEEDS_SCALE_OUT}") from None
+
+    async def score(self, tokens: list[int]) -> list[float]:
+        body = {"model": MODEL_NAME, "prompt": tokens, "max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}
+        return read_scores(await self._post("/v1/completions", body), tokens)
+
+    async def interrupt(self) -> None:
+        """Every running request returns with the tokens that it has."""
+        await self._post("/pause?mode=abort")
+        await self._post("/resume")
+
+    async def sleep(self) -> None:
+        """Level 1 keeps the weights on the host. Level 2 would also lose tensors that no release brings back."""
+        await self._post("/pause?mode=abort")
+        await self._post("/sleep?level=1")
+        self.is_asleep = True
+
+    async def wake_weights(self) -> None:
+        """The cache comes last, so that a reload has its room to work in."""
+        await self._post("/wake_up?tags=weights")
+
+    async def wake_cache(self) -> None:
+        await self._post("/wake_up?tags=kv_cache")
+        await self._post("/resume")
+        self.is_asleep = False
+
+    async def reload(self, folder: Path, method: str = "reload_weights") -> None:
+        await self.change_weights(method, weights_path=str(folder))
+
+    async def change_weights(self, method: str, **arguments: str) -> None:
+        """Call a method of every worker of the engine, during a pause."""
+        call = {"method": method, "kwargs": arguments}
+        if self.is_asleep:  # it is paused, and has no cache
+            await self._post("/collective_rpc", call)
+            return
+        await self._post("/pause?mode=wait")
+        await self._post("/collective_rpc", call)
+        await self._post("/resume")
+        await self.clear_prefix_cache()
+
+    async def clear_prefix_cache(self) -> None:
+        if not (await self._post("/reset_prefix_cache") or {}).get("success", True):
+            raise EngineError("The engine kept its prefix cache, which holds the old weights' states.")

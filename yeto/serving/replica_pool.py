@@ -1,0 +1,269 @@
+"""A node's replicas: which one gets a request, changing their weights all at once, and restarting one that fails."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+
+from yeto.exchange.releases.mirror import LocalRelease
+from yeto.serving.client import EngineClient, EngineError, RequestRefused
+from yeto.serving.multi_node import Head
+from yeto.serving.replica import Replica
+
+log = logging.getLogger(__name__)
+MAX_FAULTS_IN_A_ROW = 5
+_REQUESTS_PER_REPLICA = 256
+
+
+@dataclass(eq=False)
+class ReplicaSlot:
+    replica: Replica
+    serving: LocalRelease | None = None
+    """None while it takes no new request."""
+    requests: int = 0
+    faults: int = 0
+    busy: asyncio.Event = field(default_factory=asyncio.Event)
+    nudged: asyncio.Event = field(default_factory=asyncio.Event)
+    fault: EngineError | None = None
+    is_loading: bool = False
+    """Whether its engine may be reading the model's files."""
+    pause_s: float | None = None
+    """How long it took no request at its last change of weights."""
+    is_asleep: bool = False
+
+
+class ReplicaPool:
+    """With `interrupts`, a swap does not wait for running answers, and their owners continue them elsewhere."""
+
+    def __init__(
+        self,
+        replicas: list[Replica],
+        *,
+        interrupts: bool,
+        head: Head | None = None,
+        maps_files: bool = False,
+        starts_asleep: bool = False,
+    ) -> None:
+        self.replicas = replicas
+        self.interrupts = interrupts
+        self._head = head
+        self._slots = [ReplicaSlot(replica) for replica in replicas]
+        self._changed = asyncio.Condition()
+        self._maps_files = maps_files
+        self._files_are_changing = False
+        self._must_sleep = starts_asleep
+        self._is_swapping = False
+        self._target: LocalRelease | None = None
+        self._waiting: Counter[int] = Counter()
+        self._first_served: float | None = None
+        self._swapping_s = self.last_swap_s = 0.0
+
+    @property
+    def needed_step(self) -> int:
+        """The newest release that some waiting request insists on."""
+        return max(+self._waiting, default=0)
+
+    @property
+    def swap_share(self) -> float:
+        """Of the replicas' time since they first served."""
+        elapsed = time.monotonic() - self._first_served if self._first_served else 0
+        return min(1.0, self._swapping_s / (len(self._slots) * elapsed)) if elapsed else 0.0
+
+    @property
+    def needs_cards(self) -> bool:
+        can_answer = self._target and any(step <= self._target.manifest.step for step in +self._waiting)
+        return bool(can_answer) or self._is_swapping
+
+    @property
+    def waiting_for(self) -> str | None:
+        if self._must_sleep and self._target:
+            return "its cards"
+        if self._target and not any(slot.serving for slot in self._slots):
+            return f"its engine to load release {self._target.manifest.step}"
+        return f"release {self.needed_step}" if self._target and self.needed_step > self._target.manifest.step else None
+
+    @property
+    def pauses_s(self) -> list[float]:
+        return [slot.pause_s for slot in self._slots if slot.pause_s is not None]
+
+    async def _notify(self) -> None:
+        async with self._changed:
+            self._changed.notify_all()
+
+    def _open_to(self, oldest_step: int) -> list[ReplicaSlot]:
+        free = (slot for slot in self._slots if slot.requests < _REQUESTS_PER_REPLICA and not slot.fault)
+        return [slot for slot in free if slot.serving and slot.serving.manifest.step >= oldest_step]
+
+    @contextlib.asynccontextmanager
+    async def serving(self, oldest_step: int) -> AsyncIterator[tuple[EngineClient, LocalRelease]]:
+        """The least busy replica whose release is new enough. It keeps that release until the block ends."""
+        self._waiting[oldest_step] += 1
+        async with self._changed:
+            slot = min(await self._changed.wait_for(lambda: self._open_to(oldest_step)), key=lambda slot: slot.requests)
+        self._waiting -= Counter([oldest_step])
+        assert slot.serving
+        slot.requests += 1
+        slot.busy.set()
+        try:
+            yield slot.replica.client, slot.serving
+            slot.faults = 0
+        except EngineError as error:
+            if not isinstance(error, RequestRefused):
+                slot.fault = slot.fault or error
+                slot.nudged.set()
+            raise
+        finally:
+            slot.requests -= 1
+            if not slot.requests:
+                slot.busy.clear()
+            await self._notify()
+
+    async def swap_to(self, copy: LocalRelease, write_files: Callable[[], Awaitable[object]] | None = None) -> None:
+        """Returns once every replica serves it. `write_files` first patches the folder that they were started on."""
+        if write_files:
+            await self._change_files(copy, write_files)
+        self._aim_at(copy)
+        self._is_swapping = True
+        async with self._changed:
+            await self._changed.wait_for(lambda: all(slot.serving is copy for slot in self._slots))
+        self._is_swapping = False
+        self._first_served = self._first_served or time.monotonic()
+
+    def _aim_at(self, copy: LocalRelease) -> None:
+        self._target = copy
+        for slot in self._slots:
+            slot.nudged.set()
+
+    async def _change_files(self, copy: LocalRelease, write_files: Callable[[], Awaitable[object]]) -> None:
+        """No engine starts on a half-written folder. Those that don't map its files go on sampling meanwhile."""
+
+        def has_let_go(slot: ReplicaSlot) -> bool:
+            return not slot.is_loading and not (self._maps_files and (slot.serving or slot.requests))
+
+        self._files_are_changing = True
+        if self._maps_files:
+            self._aim_at(copy)
+        async with self._changed:
+            await self._changed.wait_for(lambda: all(map(has_let_go, self._slots)))
+        await write_files()
+        self._aim_at(copy)
+        self._files_are_changing = False
+        await self._notify()
+
+    async def sleep(self) -> None:
+        """Returns once no engine uses its cards. Requests wait for `wake`."""
+        async with self._changed:
+            self._must_sleep = True
+            for slot in self._slots:
+                slot.nudged.set()
+            await self._changed.wait_for(lambda: all(slot.is_asleep for slot in self._slots))
+
+    async def wake(self) -> None:
+        self._must_sleep = False
+        await self._notify()
+
+    async def _sleep(self, slot: ReplicaSlot) -> None:
+        slot.serving = None
+        await self._unless_it_fails(slot, asyncio.create_task(self._drain(slot)))
+        if slot.fault:  # it is started again on the next turn
+            await slot.replica.stop(grace=0)
+        else:
+            await slot.replica.free_cards()
+        slot.is_asleep = True
+        async with self._changed:
+            self._changed.notify_all()
+            await self._changed.wait_for(lambda: not self._must_sleep)
+        slot.is_asleep = False
+
+    async def run(self) -> None:
+        supervisors = [asyncio.create_task(self._supervise(slot)) for slot in self._slots]
+        try:
+            await asyncio.gather(*supervisors)
+        finally:
+            for supervisor in supervisors:  # or one would start its engine again after another has failed
+                supervisor.cancel()
+
+    async def _supervise(self, slot: ReplicaSlot) -> None:
+        while True:
+            await self._next_event(slot)
+            if self._must_sleep:
+                await self._sleep(slot)
+            elif slot.fault:
+                await self._restart_replica(slot)
+            elif not slot.replica.process:
+                await self._load(slot)
+            elif slot.serving is not self._target:
+                await self._swap(slot)
+
+    async def _next_event(self, slot: ReplicaSlot) -> None:
+        if not slot.fault and slot.serving is self._target and not self._must_sleep:
+            slot.nudged.clear()
+            await self._unless_it_fails(slot, asyncio.create_task(slot.nudged.wait()))
+
+    async def _unless_it_fails(self, slot: ReplicaSlot, task: "asyncio.Task[object]") -> None:
+        watches: list[asyncio.Task[object]] = []
+        process = slot.replica.process
+        if process:
+            watches.append(asyncio.create_task(process.watch(slot.replica.settings.hang_s, slot.busy)))
+            if self._head:
+                watches.append(asyncio.create_task(self._head.peer_failure()))
+        try:
+            done, _ = await asyncio.wait([task, *watches], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for unfinished in (task, *watches):
+                unfinished.cancel()
+        for finished in done:
+            result = finished.result()
+            if result and finished is not task:
+                slot.fault = EngineError(str(result))
+
+    async def _drain(self, slot: ReplicaSlot) -> None:
+        while slot.requests and not slot.fault:
+            if self.interrupts:  # again and again, since a request may have been on its way
+                with contextlib.suppress(EngineError):
+                    await slot.replica.client.interrupt()
+            async with self._changed:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._changed.wait_for(lambda: not slot.requests), 0.5)
+
+    async def _swap(self, slot: ReplicaSlot) -> None:
+        started = time.monotonic()
+        slot.serving = None
+        await self._unless_it_fails(slot, asyncio.create_task(self._drain(slot)))
+        if not slot.fault:
+            self.last_swap_s = await self._load(slot)
+            slot.pause_s = time.monotonic() - started
+            self._swapping_s += slot.pause_s if self.interrupts else self.last_swap_s
+
+    async def _load(self, slot: ReplicaSlot) -> float:
+        started = time.monotonic()
+        async with self._changed:
+            self._changed.notify_all()
+            await self._changed.wait_for(lambda: not self._files_are_changing)
+            slot.is_loading = True
+        target = self._target
+        assert target
+        await slot.replica.load_release(target)
+        slot.is_loading = False
+        slot.serving = target
+        await self._notify()
+        return time.monotonic() - started
+
+    async def _restart_replica(self, slot: ReplicaSlot) -> None:
+        slot.serving = None
+        slot.faults = slot.faults + 1
+        if slot.faults >= MAX_FAULTS_IN_A_ROW and slot.replica.process:
+            failure = await slot.replica.process.failure(
+                f"failed {slot.faults} times in a row. {slot.fault}".rstrip(".")
+            )
+            raise failure
+        log.warning("restarting the engine: %s", slot.fault)
+        slot.replica.restarts += 1
+        await slot.replica.stop(grace=0)
+        async with self._changed:
+            await self._changed.wait_for(lambda: not slot.requests)
+        slot.fault = None
+        await self._load(slot)

@@ -1,0 +1,62 @@
+"""Updates a running vLLM through yeto's extension, which loads only what changed and keeps every address."""
+
+import asyncio
+import json
+import re
+
+from yeto.exchange.releases.mirror import LocalRelease
+from yeto.serving.client import EngineClient, EngineError, distance
+from yeto.serving.extension.yeto_vllm_worker.units import unit_of
+from yeto.serving.process import START_TIMEOUT_S
+from yeto.serving.weight_updates.base import Engine
+
+_FINDING = re.compile(r"yeto: ([^'\"]+)")
+"""What the extension raised, inside vLLM's reply."""
+_PROOF_TOKENS = 8
+_AGREEMENT = 0.01
+"""One engine on the same weights agrees with itself far better than with the trainer."""
+
+
+async def _call(client: EngineClient, method: str, **arguments: str) -> None:
+    try:
+        await asyncio.wait_for(client.change_weights(method, **arguments), START_TIMEOUT_S)
+    except asyncio.TimeoutError:
+        raise EngineError(f"The reload took more than {START_TIMEOUT_S} s.") from None
+    except EngineError as error:
+        finding = _FINDING.search(str(error))
+        raise (EngineError(finding[1]) if finding else error) from None
+
+
+class InPlace:
+    async def apply(self, engine: Engine, release: LocalRelease) -> None:
+        """The engine must be on the release that `release.changed` is counted from."""
+        units = None if release.changed is None else sorted(set(map(unit_of, release.changed)))
+        if units != []:
+            await _call(engine.client, "yeto_update", units=json.dumps(units))
+
+
+async def prove(client: EngineClient, prompt: list[int]) -> None:
+    """Raises unless a cold engine can be reloaded to other weights and back. It may then be left on wrong ones."""
+
+    async def generation() -> list[float]:
+        # Scoring a prompt would never use the decode graphs.
+        try:
+            [completion] = await client.complete(
+                prompt, n=1, max_tokens=_PROOF_TOKENS, temperature=0, seed=0, stop_tokens=[]
+            )
+        except EngineError as error:
+            raise EngineError(f"It could not generate around a reload: {error}") from None
+        return completion.logprobs
+
+    def agree(scores: list[float], others: list[float]) -> bool:
+        return len(scores) == len(others) and distance(scores, others) <= _AGREEMENT
+
+    # A reload clears the cache. With blocks that the probe left there, this would be another computation.
+    await client.clear_prefix_cache()
+    cold = await generation()
+    await _call(client, "yeto_load_altered")
+    if await generation() == cold:
+        raise EngineError("It generated the same with every weight altered.")
+    await _call(client, "yeto_load_true")
+    if not agree(await generation(), cold):
+        raise EngineError("Reloaded with the weights that it started on, it generated something else.")

@@ -1,1 +1,0 @@
-"""Supervised fine-tuning. The trainer makes groups of the rows itself, and trains on them as on a sampler's."""

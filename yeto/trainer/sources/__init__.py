@@ -1,0 +1,1 @@
+"""Groups that the trainer makes itself, for a method without samplers. Begin with `factory.py`."""

@@ -1,0 +1,80 @@
+"""Rows as groups of one answer each. They are stored as a sampler's are, so the replay and the audit are the same."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Set
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from yeto.exchange.journal.entries import Dataset
+from yeto.exchange.journal.journal import FencedJournal
+from yeto.exchange.journal.state import shard_name
+from yeto.exchange.prompts import Row, StoredRows, read_image
+from yeto.exchange.samples import Answer, Group, OwnPrompt, TokenSequence
+from yeto.trainer.sources.conversation_encoder import ConversationEncoder, MarkedSequence, Unreadable
+
+
+def _divided(sequence: MarkedSequence, step: int) -> tuple[OwnPrompt, dict[str, Any]]:
+    """Its prompt, and the fields of the rest."""
+    first = sequence.mask.index(1)
+    tokens = sequence.tokens[first:]
+    rest = {"tokens": tokens, "mask": sequence.mask[first:], "logprobs": [0.0] * len(tokens)}
+    return OwnPrompt(tokens=sequence.tokens[:first], images=sequence.images), rest | {"releases": [(step, len(tokens))]}
+
+
+class GroupMaker:
+    def __init__(self, journal: FencedJournal, model: Path) -> None:
+        self._journal = journal
+        self._spec = journal.state.spec
+        self._new_encoder = functools.partial(
+            ConversationEncoder, model, self._spec.job, functools.partial(read_image, journal.run)
+        )
+        self._encoder = self._new_encoder()
+        self._rows = StoredRows(journal.run, self._spec.data)
+        self._writers = ThreadPoolExecutor(16)
+        self.shard = shard_name(journal.state.samplers()[0], journal.incarnation)
+
+    def write_missing(self, delivered: Set[int], position: int) -> int:
+        """From `position` in its shard on, a group for each open prompt that has none. Returns how many."""
+        run = self._journal.run
+        grants = [grant for prompt, grant in sorted(self._journal.state.open.items()) if prompt not in delivered]
+        writes = []
+        for offset, grant in enumerate(grants):
+            group = self._group(self._encoder, self._rows[grant.row], grant.prompt, grant.row)
+            key = run.sample_key(self.shard, position + offset)
+            writes.append(self._writers.submit(run.store.put, key, group.encode()))
+        for write in writes:
+            write.result()
+        return len(writes)
+
+    def held_out(self, dataset: Dataset) -> dict[str, list[Group]]:
+        """By data source. It has an encoder of its own, as a tokenizer serves only one thread."""
+        encoder = self._new_encoder()
+        rows = StoredRows(self._journal.run, dataset)
+        groups = defaultdict(list)
+        for number in range(dataset.rows):
+            groups[rows[number].data_source].append(self._group(encoder, rows[number], number, number))
+        return groups
+
+    def _group(self, encoder: ConversationEncoder, row: Row, prompt: int, row_number: int) -> Group:
+        try:
+            sequences = encoder.encode(row)
+            if max(len(sequence.tokens) for sequence in sequences) > self._spec.context:
+                raise Unreadable(
+                    f"it has over {self._spec.context:,} tokens. Raise rollout.max_new_tokens, if the model allows"
+                )
+        except Unreadable as cause:
+            return Group(prompt=prompt, row=row_number, dropped=f"row {row_number + 1}: {cause}")
+        step = self._journal.state.entered_steps
+        (opening, first), *later = (_divided(sequence, step) for sequence in sequences)
+        answer = Answer(
+            **first,
+            reward=0,
+            text=row.messages[-1]["content"],
+            truncated=False,
+            later_sequences=[TokenSequence(**fields, prompt=own_prompt) for own_prompt, fields in later],
+        )
+        return Group(
+            prompt=prompt, row=row_number, prompt_tokens=opening.tokens, images=opening.images, answers=[answer]
+        )
