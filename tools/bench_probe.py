@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 
 from tools.runs import report
-from yeto.config.job import Release
+from yeto.config.job import ReleaseConfig
 from yeto.exchange.releases.probes import Probe, Variant, judge_scores, measure_gaps
 from yeto.modeling.devices import HOST, Device
 from yeto.modeling.quantized import served_model
@@ -88,7 +88,7 @@ def main() -> None:
     if options.scores:
         options.scores.write_text(json.dumps({"probe": probe.model_dump(), "healthy": healthy, "faults": faults}))
 
-    tolerance = Release().tolerance(options.format)
+    tolerance = ReleaseConfig().tolerance(options.format)
     missed = [name for name, scores in faults.items() if not judge_scores(probe, scores, options.format, tolerance)]
     report(
         f"the probe in {options.format}",

@@ -6,10 +6,10 @@ import re
 from pydantic import BaseModel
 
 from tools.runs import ROOT
-from yeto.config.engine import Engine
+from yeto.config.engine import EngineConfig
 from yeto.config.files.reference import descriptions
 from yeto.config.inventory_file import CardEntry, CardShare, InventoryFile, NodeEntry
-from yeto.config.job import VERL_NAMES, Job, Lora
+from yeto.config.job import VERL_NAMES, Job, LoraConfig
 from yeto.config.store_address import StoreAddress
 from yeto.hardware.catalog import Catalog
 from yeto.hardware.versions import ASCEND_STACKS
@@ -18,7 +18,7 @@ from yeto.hardware.versions import ASCEND_STACKS
 def _rows(model: type[BaseModel], prefix: str = "") -> list[str]:
     rows = []
     for name, field in model.model_fields.items():
-        section = Lora if name == "lora" else type(field.default)  # that one is absent by default
+        section = LoraConfig if name == "lora" else type(field.default)  # that one is absent by default
         if issubclass(section, BaseModel):
             rows += _rows(section, f"{name}.")
             continue
@@ -46,7 +46,7 @@ def _table(name: str) -> str:
         ]
         return "\n".join(["| vllm-ascend | vLLM | torch and torch_npu | CANN |", "|---|---|---|---|", *rows])
     models = {
-        "engine": Engine,
+        "engine": EngineConfig,
         "job": Job,
         "inventory": InventoryFile,
         "node": NodeEntry,

@@ -105,10 +105,10 @@ def test_a_config_that_cannot_be_made_small_falls_back_on_its_architecture(odd, 
 
 def test_a_proof_is_run_once(odd, tmp_path, monkeypatch):
     config = read_config(odd("mixtral"))
-    first = model_checks.read_proof(config, tmp_path)
+    first = model_checks.read_model_check(config, tmp_path)
     assert first.findings.settings["num_experts"] == 4 and not first.findings.off
     monkeypatch.setattr(model_checks.sys, "executable", "false")
-    assert model_checks.read_proof(first.findings.added_to(config), tmp_path) == first
+    assert model_checks.read_model_check(first.findings.added_to(config), tmp_path) == first
 
 
 def test_a_stored_head_is_kept_and_the_config_says_so(odd, tmp_path):

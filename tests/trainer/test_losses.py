@@ -11,8 +11,8 @@ from tests.support.runs import an_answer
 from yeto.algorithms.advantages import group_advantages, overlong_penalty
 from yeto.algorithms.correction import kept, raw_weights, truncated
 from yeto.algorithms.losses import clipped_policy_loss, kl_estimate, low_variance_kl, token_ratio, token_share
-from yeto.config.algorithm import Algorithm
-from yeto.config.job import Optimizer
+from yeto.config.algorithm import AlgorithmConfig
+from yeto.config.job import OptimizerConfig
 from yeto.controller.schedule import learning_rate
 from yeto.trainer.packing import Branch, PackedGroup, assign_micro_batches
 
@@ -56,7 +56,7 @@ def test_the_clipped_loss(advantage, ratio, loss, moves):
     ],
 )
 def test_importance_weights(settings, expected):
-    gap, settings = torch.tensor([0.01, 1.5, 9.0]).log(), Algorithm(**settings)
+    gap, settings = torch.tensor([0.01, 1.5, 9.0]).log(), AlgorithmConfig(**settings)
     assert truncated(raw_weights(gap, torch.tensor([0, 0, 1]), settings), settings).tolist() == pytest.approx(expected)
 
 
@@ -103,7 +103,9 @@ def test_aggregation_of_one_token_with_loss_1_beside_nine_with_loss_0(mode, loss
 
 
 def test_schedules():
-    assert [learning_rate(Optimizer(lr=1, schedule="linear", warmup_steps=2), step, 6) for step in range(1, 7)] == [
+    assert [
+        learning_rate(OptimizerConfig(lr=1, schedule="linear", warmup_steps=2), step, 6) for step in range(1, 7)
+    ] == [
         0.5,
         1,
         1,
@@ -111,7 +113,7 @@ def test_schedules():
         0.5,
         0.25,
     ]
-    assert learning_rate(Optimizer(lr=1, schedule="cosine"), 3, 4) == pytest.approx(0.5)
+    assert learning_rate(OptimizerConfig(lr=1, schedule="cosine"), 3, 4) == pytest.approx(0.5)
 
 
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=20), st.integers(1, 5), st.integers(0, 100))

@@ -20,10 +20,10 @@ from tools.sweep.configs import config_of, model_types
 from tools.sweep.proving import be_quiet
 from tools.sweep.training import SEQUENCES, formats_of, write_release
 from tools.sweep.verifying import as_transformers_has_it, require
-from yeto.config.job import Job, Lora
+from yeto.config.job import Job, LoraConfig
 from yeto.errors import BadInput
 from yeto.exchange.checkpoints import LORA_A, LORA_B
-from yeto.exchange.models.model_checks import Findings
+from yeto.exchange.models.model_checks import ModelFindings
 from yeto.families.table import architectures
 from yeto.model_check.adapter_form import adapter_form
 from yeto.model_check.checks import TOLERANCE, failure_of, reference_logprobs
@@ -46,10 +46,10 @@ _PLAIN = {"dtype": torch.float32, "attn_implementation": "eager", "experts_imple
 
 
 def _job(targets: list[str]) -> Job:
-    return Job(model="tiny", data="none", reward="none", lora=Lora(rank=2, alpha=4, targets=tuple(targets)))
+    return Job(model="tiny", data="none", reward="none", lora=LoraConfig(rank=2, alpha=4, targets=tuple(targets)))
 
 
-def _launched_job(base: Path, findings: Findings) -> tuple[Job | None, str | None]:
+def _launched_job(base: Path, findings: ModelFindings) -> tuple[Job | None, str | None]:
     """The default job, or else the one that its refusal advises. Also the refusal."""
     served = ServedModel(base, _DEVICE, packed=False).model
     config = findings.model_copy(update={"settings": true_settings(served)}).added_to(Source.open(base).config)
@@ -102,7 +102,7 @@ def verdict_on(model_type: str, folder: Path) -> tuple[str, str]:
     base = folder / "base"
     write_tiny_copy(config_of(model_type), base)
     form = adapter_form(load_reference(base))
-    job, refusal = _launched_job(base, Findings(settings={}, off={}, adapter=form))
+    job, refusal = _launched_job(base, ModelFindings(settings={}, off={}, adapter=form))
 
     def check() -> None:
         source = Source.open(base)

@@ -11,7 +11,7 @@ from tools.sweep.configs import config_of
 from tools.sweep.learning import learn
 from yeto.families.table import Architecture, architectures
 from yeto.model_check.tiny import NoTinyCopy, cause_of, write_tiny_copy
-from yeto.model_check.verdict import Refused, try_modes
+from yeto.model_check.verdict import ModelRefused, try_modes
 from yeto.quant.files.checkpoint import read_config
 
 
@@ -46,6 +46,6 @@ def prove_architecture(model_type: str, folder: Path) -> Outcome:
         return Outcome(model_type, text_type, Architecture(refusal=f"yeto cannot build it ({cause_of(error)})"))
     try:
         reasons = try_modes(folder)
-    except Refused as refusal:
+    except ModelRefused as refusal:
         return Outcome(model_type, text_type, dataclasses.replace(architecture, refusal=str(refusal)))
     return Outcome(model_type, text_type, dataclasses.replace(architecture, off=sorted(reasons)))

@@ -16,7 +16,7 @@ from yeto.config.checks import Check
 from yeto.config.job import Format, Job
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput, YetoError
-from yeto.exchange.models.model_checks import Proof, read_proof
+from yeto.exchange.models.model_checks import ModelCheck, read_model_check
 from yeto.exchange.models.parameter_shapes import ParameterShapes
 from yeto.exchange.nodes.assignment import with_packages
 from yeto.exchange.nodes.folders import FolderSource
@@ -64,7 +64,7 @@ class ReadinessReport(Part):
     config: dict[str, Any] | None = None
     """The model's."""
     parameter_shapes: ParameterShapes | None = None
-    proof: Proof | None = None
+    proof: ModelCheck | None = None
 
 
 def answer(request: ReadinessRequest) -> ReadinessReport:
@@ -139,7 +139,7 @@ def _with_model_checked(request: ReadinessRequest, report: ReadinessReport) -> R
             sys.path.insert(0, request.trainer_packages)
             os.environ |= with_packages(request.trainer_packages, os.environ)
         code = folders["model"] if request.trusts_code else None
-        proof = read_proof(source.config, Path(request.work_dir, "censuses"), code)
+        proof = read_model_check(source.config, Path(request.work_dir, "censuses"), code)
         return report.model_copy(update={"proof": proof, "parameter_shapes": proof and proof.parameter_shapes})
     return report
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import torch
 
 from yeto.algorithms.losses import LOG_RATIO_LIMIT, over_answer
-from yeto.config.algorithm import Algorithm, Statistic
+from yeto.config.algorithm import AlgorithmConfig, Statistic
 
 _REDUCTIONS = {"seq_sum": "sum", "seq_mean": "mean", "seq_max": "amax"}
 
 
-def raw_weights(log_ratio: torch.Tensor, answer_ids: torch.Tensor, settings: Algorithm) -> torch.Tensor:
+def raw_weights(log_ratio: torch.Tensor, answer_ids: torch.Tensor, settings: AlgorithmConfig) -> torch.Tensor:
     """Importance weights. They are per token by default, as a product over a long answer would be nearly zero."""
     if settings.importance == "none":
         return torch.ones_like(log_ratio)
@@ -20,7 +20,7 @@ def raw_weights(log_ratio: torch.Tensor, answer_ids: torch.Tensor, settings: Alg
     return log_ratio.detach().clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT).exp()
 
 
-def truncated(weights: torch.Tensor, settings: Algorithm) -> torch.Tensor:
+def truncated(weights: torch.Tensor, settings: AlgorithmConfig) -> torch.Tensor:
     if settings.importance == "none":
         return weights
     if settings.importance_floor is None:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from yeto.config.algorithm import Aggregation, Algorithm, KlEstimator
+from yeto.config.algorithm import Aggregation, AlgorithmConfig, KlEstimator
 
 LOG_RATIO_LIMIT = 20.0
 _MAX_DIVERGENCE = {"tv": 0.15, "kl": 0.05}
@@ -93,7 +93,7 @@ def _with_clip_metrics(result: ClippedLoss) -> LossOutput:
 class TokenRatioLoss:
     """The loss of GRPO, Dr. GRPO and DAPO."""
 
-    settings: Algorithm
+    settings: AlgorithmConfig
 
     def __call__(self, inputs: LossInputs) -> LossOutput:
         settings = self.settings
@@ -108,7 +108,7 @@ class TokenRatioLoss:
 class SequenceRatioLoss:
     """The loss of GSPO."""
 
-    settings: Algorithm
+    settings: AlgorithmConfig
 
     def __call__(self, inputs: LossInputs) -> LossOutput:
         settings = self.settings
@@ -117,7 +117,7 @@ class SequenceRatioLoss:
         return _with_clip_metrics(result)
 
 
-def _anchor_log_probs(inputs: LossInputs, settings: Algorithm) -> torch.Tensor:
+def _anchor_log_probs(inputs: LossInputs, settings: AlgorithmConfig) -> torch.Tensor:
     return inputs.sampler_log_probs if settings.anchor == "sampler" else inputs.old_log_probs
 
 
@@ -125,7 +125,7 @@ def _anchor_log_probs(inputs: LossInputs, settings: Algorithm) -> torch.Tensor:
 class ClippedWeightLoss:
     """The loss of CISPO and ScaleRL. The clip bounds a token's weight, and never takes its gradient away."""
 
-    settings: Algorithm
+    settings: AlgorithmConfig
 
     def __call__(self, inputs: LossInputs) -> LossOutput:
         ratio = token_ratio(inputs.log_probs.detach(), _anchor_log_probs(inputs, self.settings))
@@ -144,7 +144,7 @@ def _binary_kl(anchor: torch.Tensor, now: torch.Tensor) -> torch.Tensor:
 class DivergenceMaskLoss:
     """The loss of DPPO. It bounds the change in a token's probability, and not its ratio, so rare tokens may grow."""
 
-    settings: Algorithm
+    settings: AlgorithmConfig
 
     def __call__(self, inputs: LossInputs) -> LossOutput:
         settings = self.settings
@@ -163,7 +163,7 @@ def likelihood_loss(inputs: LossInputs) -> LossOutput:
     return LossOutput(-inputs.log_probs, {})
 
 
-def loss_function(settings: Algorithm) -> LossFn:
+def loss_function(settings: AlgorithmConfig) -> LossFn:
     """The built-in one of a preset."""
     match settings.name:
         case "sft":

@@ -20,7 +20,7 @@ from yeto.exchange.journal.journal import Journal
 from yeto.exchange.run import Run
 from yeto.plan.commands import NodeFacts
 from yeto.plan.inputs import Inputs, read_inputs
-from yeto.plan.model_check import proof_notes
+from yeto.plan.model_check import model_check_notes
 from yeto.plan.origins import parse_origin
 from yeto.plan.placement import plan_launch, plan_workers, quantization_notes, shown_worker
 from yeto.pool.deploy.containers import container_arguments
@@ -105,7 +105,7 @@ def describe_launch(prepared: PreparedLaunch) -> dict[str, Any]:
         "grid": spec.grid,
         "price_per_hour": sum(node.price_per_hour or 0 for node in inventory.nodes),
         "deferred": inputs.deferred,
-        "notes": proof_notes(inputs.proof, inventory),
+        "notes": model_check_notes(inputs.proof, inventory),
         "quantization": next(iter(quantization_notes(spec)), None),
         "nodes": nodes,
         "store": store,

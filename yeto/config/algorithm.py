@@ -31,7 +31,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class Algorithm(Section):
+class AlgorithmConfig(Section):
     name: Annotated[Name, AnyCase] = "grpo"
     """`grpo`, or another [preset](algorithms.md#presets), which sets the defaults of the other keys."""
     normalize_advantages: bool = True
@@ -119,7 +119,7 @@ class Algorithm(Section):
         elif self.anchor == "sampler" and self.importance != "none":
             conflicts["importance"] = "would correct twice, as the ratio is to the sampler already. Remove it."
         for key in ("divergence", "max_divergence"):
-            if self.name != "dppo" and getattr(self, key) != getattr(Algorithm(), key):
+            if self.name != "dppo" and getattr(self, key) != getattr(AlgorithmConfig(), key):
                 conflicts[key] = "is for dppo alone. Remove it."
         if self.reference and not self.loss:
             conflicts["reference"] = "is only for a loss of your own. Remove it, or set kl_weight."

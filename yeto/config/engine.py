@@ -49,7 +49,7 @@ def _not_ours(variables: dict[str, str]) -> dict[str, str]:
     return variables
 
 
-class Engine(Section):
+class EngineConfig(Section):
     executable: Text | None = None
     """A `vllm` program on the node. The default is the vLLM of the node's Python, or on `cpu` the built-in engine."""
     tensor_parallel: int | None = Field(default=None, ge=1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from yeto.config.engine import Engine
+from yeto.config.engine import EngineConfig
 from yeto.config.files.document import Document, Place, load_mapping
 from yeto.config.files.schema import beside, plain_keys, validate
 from yeto.config.inventory_file import InventoryFile, NodeEntry, Role, WrittenRole
@@ -337,7 +337,7 @@ def _check_spares(island: Island, drafts: list[_NodeDraft]) -> None:
             )
 
 
-def _check_engine(draft: _NodeDraft, island: Island, engine: Engine) -> None:
+def _check_engine(draft: _NodeDraft, island: Island, engine: EngineConfig) -> None:
     if "engine" in draft.faulty:
         return
     vllm_keys = sorted(engine.model_fields_set - {"reload", "env", "builtin"})

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from yeto.config.checks import Check
-from yeto.config.engine import Engine
+from yeto.config.engine import EngineConfig
 from yeto.config.files.schema import AnyCase, OneOrMany, Section, Text, Variables, matching
 from yeto.config.job import Format
 from yeto.config.ssh_target import parse_target
@@ -44,7 +44,7 @@ class CardShare(Section):
     """As on a node."""
     format: Format | None = None
     """As on a node."""
-    engine: Engine | None = None
+    engine: EngineConfig | None = None
     """As on a node. The default is the node's."""
 
 
@@ -75,7 +75,7 @@ class NodeEntry(Section):
     """Groups sampler nodes under one name. All trainer nodes are always one island."""
     format: Format | None = None
     """A sampler's release format. The default is the smallest that its engine loads."""
-    engine: Engine | None = None
+    engine: EngineConfig | None = None
     """A sampler's [engine settings](samplers.md#settings)."""
     spare: bool = False
     """A spare works only in place of a lost node of its role. A spare trainer needs at least that node's cards."""

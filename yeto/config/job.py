@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from yeto.config.algorithm import Algorithm
+from yeto.config.algorithm import AlgorithmConfig
 from yeto.config.files.schema import AnyCase, OneOrMany, Section, Text, typed, written_as
 
 Format = Annotated[Literal["bf16", "fp8", "w8a8", "w4a8"], AnyCase]
@@ -73,7 +73,7 @@ def _requirement(text: str) -> str:
     return text
 
 
-class Optimizer(Section):
+class OptimizerConfig(Section):
     lr: float = Field(default=1e-6, ge=0, le=1)
     """AdamW's peak learning rate."""
     schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] = "constant"
@@ -88,7 +88,7 @@ class Optimizer(Section):
     """The largest norm of a step's gradient."""
 
 
-class Rollout(Section):
+class RolloutConfig(Section):
     prompts_per_step: int = Field(default=8, ge=1, le=65_536)
     """Prompts in one step."""
     answers_per_prompt: int = Field(default=8, ge=1, le=1024)
@@ -127,7 +127,7 @@ class Rollout(Section):
     """The memory of each process of a reward or a tool. The default is a quarter of the node's, and 0 is no limit."""
 
 
-class Prompts(Section):
+class PromptsConfig(Section):
     columns: dict[Literal["prompt", "answer", "data_source", "images"], Text] = Field(default_factory=dict)
     """Your own names for columns, such as `{prompt: problem, answer: solution}`."""
     system: str | None = None
@@ -144,7 +144,7 @@ class Prompts(Section):
     """Each `data_source`'s share of the prompts, such as `{maths: 3, code: 1}`. The default is its share of rows."""
 
 
-class Tools(Section):
+class ToolsConfig(Section):
     functions: Annotated[tuple[Text, ...], OneOrMany] = ()
     """`file.py:function` for each tool that the model may call."""
     max_turns: int = Field(default=4, ge=1, le=1000)
@@ -157,7 +157,7 @@ class Tools(Section):
     """The time limit of one call of a tool, or of an environment's method."""
 
 
-class Validation(Section):
+class ValidationConfig(Section):
     data: Files | None = None
     """Held-out rows, given as `data` is."""
     hold_out: int = Field(default=0, ge=0)
@@ -174,7 +174,7 @@ class Validation(Section):
     """No longer needed, since `export` writes the weights that validation scores. `true` only gets a warning."""
 
 
-class Trainer(Section):
+class TrainerConfig(Section):
     match_grid: bool = True
     """Quantization-aware training: the forward pass uses the quantized weights that the samplers serve."""
     mini_batches: int = Field(default=1, ge=1)
@@ -239,7 +239,7 @@ class Trainer(Section):
         return self.offload == "optimizer" and self.recomputed_layers is not None and self.recomputed_layers < layers
 
 
-class Lora(Section):
+class LoraConfig(Section):
     rank: int = Field(default=16, ge=1, le=1024)
     """The inner size of each matrix's two factors."""
     alpha: float = Field(default=32, gt=0)
@@ -248,7 +248,7 @@ class Lora(Section):
     """Names such as `q_proj` or `experts`. The default is every linear in the layers, and the routed experts."""
 
 
-class Release(Section):
+class ReleaseConfig(Section):
     template: Text | None = None
     """A quantized checkpoint whose layout the quantized releases take, as in `yeto quant requant`."""
     awq: Text | None = None
@@ -266,7 +266,7 @@ class Release(Section):
         return self.probe_tolerance or PROBE_TOLERANCE[format]
 
 
-class Checkpoint(Section):
+class CheckpointConfig(Section):
     every: int = Field(default=50, ge=1)
     """Steps between checkpoints. A restarted trainer replays the steps since the last."""
     keep: int = Field(default=2, ge=1, le=1000)
@@ -279,7 +279,7 @@ class Checkpoint(Section):
     """The time that a run which is being stopped has for a last checkpoint."""
 
 
-class Faults(Section):
+class FaultsConfig(Section):
     max_restarts: int = Field(default=3, ge=0, le=1000)
     """Restarts of one island without progress. The next fault quarantines the node, or fails a run that needs it."""
     hang_s: float = Field(default=600, ge=1)
@@ -329,17 +329,17 @@ class Job(Section):
     """Passes over the data, in place of `steps`."""
     trust_remote_code: bool = False
     """Run the [code that comes with the model](models.md#a-models-own-code), on this machine and on every node."""
-    prompts: Prompts = Prompts()
-    tools: Tools = Tools()
-    validation: Validation = Validation()
-    optimizer: Optimizer = Optimizer()
-    rollout: Rollout = Rollout()
-    algorithm: Algorithm = Algorithm()
-    trainer: Trainer = Trainer()
-    lora: Lora | None = None
-    release: Release = Release()
-    checkpoint: Checkpoint = Checkpoint()
-    faults: Faults = Faults()
+    prompts: PromptsConfig = PromptsConfig()
+    tools: ToolsConfig = ToolsConfig()
+    validation: ValidationConfig = ValidationConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    lora: LoraConfig | None = None
+    release: ReleaseConfig = ReleaseConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    faults: FaultsConfig = FaultsConfig()
 
     @property
     def validates(self) -> bool:

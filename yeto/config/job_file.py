@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from yeto.config.algorithm import Algorithm
+from yeto.config.algorithm import AlgorithmConfig
 from yeto.config.files.document import USERS_OWN_KEYS, Document, load_mapping, parse_yaml, plain_key
 from yeto.config.files.schema import beside, matching_paths, plain_keys, validate
-from yeto.config.job import DATASET_PREFIX, Job, Trainer, library_of
+from yeto.config.job import DATASET_PREFIX, Job, TrainerConfig, library_of
 from yeto.config.megatron_options import refused_option
 from yeto.config.unused_keys import unused_keys
 from yeto.errors import BadInput, quoted, some
@@ -37,7 +37,7 @@ def _rl_conflicts(job: Job) -> dict[str, str]:
     return conflicts
 
 
-def _backend_conflicts(settings: Trainer) -> dict[str, str]:
+def _backend_conflicts(settings: TrainerConfig) -> dict[str, str]:
     conflicts = {}
     if settings.backend == "fsdp":
         if settings.stages > 1:
@@ -122,8 +122,11 @@ def job_warnings(job: Job) -> list[str]:
     """Settings that are valid, and will not do what their user expects."""
     algorithm = job.algorithm
     warnings = []
-    has_own_clip = (algorithm.clip_low, algorithm.clip_high) != (Algorithm().clip_low, Algorithm().clip_high)
-    has_own_clip = has_own_clip or algorithm.dual_clip != Algorithm().dual_clip or algorithm.name == "dppo"
+    has_own_clip = (algorithm.clip_low, algorithm.clip_high) != (
+        AlgorithmConfig().clip_low,
+        AlgorithmConfig().clip_high,
+    )
+    has_own_clip = has_own_clip or algorithm.dual_clip != AlgorithmConfig().dual_clip or algorithm.name == "dppo"
     if has_own_clip and job.trainer.mini_batches == 1 and algorithm.anchor == "proximal" and not algorithm.loss:
         warnings.append(
             f"The clip of {algorithm.name} never acts, because with trainer.mini_batches 1 the ratio is always 1. "

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from yeto.config.checks import Check
-from yeto.config.engine import Engine
+from yeto.config.engine import EngineConfig
 from yeto.config.inventory_file import CardShare, NodeEntry, Role
 from yeto.config.job import Format
 from yeto.config.secrets import MASK, masked_arguments
@@ -69,8 +69,8 @@ class Node(NodeEntry):
         """A container counts the cards that it was given from 0."""
         return self.used_cards.index(card) if self.passes_some_cards else card
 
-    def engine_of(self, share: CardShare) -> Engine:
-        return Engine() if share.role == "trainer" else (share.engine or self.engine or Engine())
+    def engine_of(self, share: CardShare) -> EngineConfig:
+        return EngineConfig() if share.role == "trainer" else (share.engine or self.engine or EngineConfig())
 
     @property
     def shares(self) -> tuple[CardShare, ...]:
@@ -119,7 +119,7 @@ class Island:
     role: Role
     format: Format | None
     members: list[Member]
-    engine: Engine
+    engine: EngineConfig
 
     @property
     def working(self) -> list[Member]:

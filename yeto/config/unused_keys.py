@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from yeto.config.algorithm import Algorithm
+from yeto.config.algorithm import AlgorithmConfig
 from yeto.config.job import Job, library_of
 
 _Unused = Iterator[tuple[str, str]]
@@ -46,7 +46,7 @@ def _of_advantages(job: Job) -> _Unused:
         yield "algorithm.count_alike_groups", "the aggregation token-sum has no denominator"
 
 
-def _of_the_loss(settings: Algorithm) -> _Unused:
+def _of_the_loss(settings: AlgorithmConfig) -> _Unused:
     if settings.loss:
         yield f"{_CLIP} algorithm.dual_clip", "algorithm.loss takes the place of the clipped loss"
         yield "algorithm.divergence algorithm.max_divergence", "algorithm.loss takes the place of dppo's loss"
@@ -104,7 +104,7 @@ def _value(job: Job, key: str) -> Any:
 
 def unused_keys(job: Job) -> dict[str, str]:
     """By key: why a value that differs from the preset's would have no effect."""
-    preset = Job(model=job.model, algorithm=Algorithm(name=job.algorithm.name))
+    preset = Job(model=job.model, algorithm=AlgorithmConfig(name=job.algorithm.name))
     # These say what is so anyway.
     truisms = {"rollout.answers_per_prompt": 1, "trainer.replay_routing": False}
     unused: dict[str, str] = {}

@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Mapping, Set
 
-from yeto.controller.curricula.data_mix import place_in_mixture
+from yeto.controller.curricula.data_mix import place_in_data_mix
 from yeto.exchange.journal.entries import Grant, Grants, Launch
 from yeto.exchange.journal.state import RunState
 from yeto.exchange.prompts import place_of
@@ -19,7 +19,7 @@ def _oldest_release(state: RunState, prompt: int, released: int) -> int:
 
 def _place(spec: Launch, prompt: int) -> tuple[int, int]:
     seed = spec.job.seed if spec.job.prompts.shuffle else None
-    return place_in_mixture(prompt, spec.mixture, seed) if spec.mixture else place_of(prompt, spec.data.rows, seed)
+    return place_in_data_mix(prompt, spec.mixture, seed) if spec.mixture else place_of(prompt, spec.data.rows, seed)
 
 
 def next_grants(

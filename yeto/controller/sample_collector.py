@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from yeto.algorithms.advantages import advantages_of_step, shaped_rewards
-from yeto.config.algorithm import Algorithm
+from yeto.config.algorithm import AlgorithmConfig
 from yeto.controller.background import Background
 from yeto.controller.grants import next_grants
 from yeto.controller.merge import Merge
@@ -39,7 +39,7 @@ _IDLE_POLL_EVERY = 20
 """A shard whose sampler owes nothing is looked at in one poll of so many."""
 
 
-def filter_reason(group: Group, settings: Algorithm) -> str | None:
+def filter_reason(group: Group, settings: AlgorithmConfig) -> str | None:
     """Why algorithm.filter_groups drops it. The overlong penalty would keep wrong answers alive, and is left out."""
     scored = [answer for answer in group.answers if not answer.failure]
     metric = settings.filter_metric

@@ -2,10 +2,10 @@
 
 import math
 
-from yeto.config.job import Optimizer
+from yeto.config.job import OptimizerConfig
 
 
-def learning_rate(settings: Optimizer, step: int, steps: int) -> float:
+def learning_rate(settings: OptimizerConfig, step: int, steps: int) -> float:
     """Steps count from 1, and none has a rate of 0."""
     if step <= settings.warmup_steps:
         return settings.lr * step / settings.warmup_steps

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from yeto.errors import YetoError
-from yeto.exchange.models.model_checks import AdapterForm, Findings, Proof
+from yeto.exchange.models.model_checks import AdapterForm, ModelCheck, ModelFindings
 from yeto.families import modes_off
 from yeto.families.settings import architecture_of
 from yeto.model_check.adapter_form import adapter_form
@@ -19,7 +19,7 @@ from yeto.modeling.structure.meta_model import build_empty
 from yeto.modeling.structure.parameter_count import shapes_of
 
 
-class Refused(Exception):
+class ModelRefused(Exception):
     """With the reason."""
 
 
@@ -31,11 +31,13 @@ def try_modes(folder: Path) -> dict[str, str]:
         checks.plain()
     except Exception as error:  # a model's code may raise anything
         cause = cause_of(error).replace(str(folder), "its checkpoint").rstrip(".")
-        raise Refused(cause if isinstance(error, YetoError) else f"a training pass fails on it ({cause})") from error
+        raise ModelRefused(
+            cause if isinstance(error, YetoError) else f"a training pass fails on it ({cause})"
+        ) from error
     return {str(mode): reason for mode, reason in failed_modes(checks).items()}
 
 
-def prove(config: dict[str, Any]) -> Proof:
+def prove(config: dict[str, Any]) -> ModelCheck:
     with torch.device("meta"):
         model = build_empty(config, torch.bfloat16, packed=False)
     settings = true_settings(model)
@@ -48,7 +50,7 @@ def prove(config: dict[str, Any]) -> Proof:
             write_tiny_copy(config, Path(folder))
             off = try_modes(Path(folder))
             adapter = adapter_form(load_reference(Path(folder)))
-        except Refused as reason:
+        except ModelRefused as reason:
             refusal = str(reason)
         except NoTinyCopy as reason:
             architecture = architecture_of(config)
@@ -56,10 +58,10 @@ def prove(config: dict[str, Any]) -> Proof:
                 refusal = str(reason)
             warning = f"This config could not be proven: {reason}. What holds for its architecture is assumed."
             off = dict.fromkeys(sorted(modes_off(config)), "it is off for its architecture")
-    return Proof(
+    return ModelCheck(
         transformers=transformers.__version__,
         parameter_shapes=shapes_of(model),
-        findings=Findings(settings=settings, off=off, adapter=adapter),
+        findings=ModelFindings(settings=settings, off=off, adapter=adapter),
         refusal=refusal,
         warning=warning,
     )

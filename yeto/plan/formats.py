@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from yeto.config.job import Format, Job, Lora, Trainer
+from yeto.config.job import Format, Job, LoraConfig, TrainerConfig
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, quoted, suggestion
 from yeto.exchange.journal.entries import Launch
@@ -84,7 +84,7 @@ def island_format(island: Island, config: dict[str, Any] | None) -> Format:
     return island.format or choices[0]
 
 
-def group_sizes(settings: Trainer) -> dict[str, int]:
+def group_sizes(settings: TrainerConfig) -> dict[str, int]:
     """Each must divide the ranks. They are named as a message names them."""
     sizes = {
         "trainer.shard_ranks": settings.shard_ranks or 1,
@@ -99,7 +99,7 @@ def group_sizes(settings: Trainer) -> dict[str, int]:
     }
 
 
-def _megatron_problem(settings: Trainer, config: dict[str, Any]) -> str | None:
+def _megatron_problem(settings: TrainerConfig, config: dict[str, Any]) -> str | None:
     if settings.backend != "megatron" or not config:
         return None
     obstacle = megatron_obstacle(config)
@@ -170,7 +170,9 @@ def require_lora_targets(job: Job, config: dict[str, Any], parameters: Parameter
         return
     layers = text_config(config)["num_hidden_layers"]
     matrices = [
-        name for name, (_, columns) in parameters.shapes.items() if learns(name, columns, layers, job.trainer, Lora())
+        name
+        for name, (_, columns) in parameters.shapes.items()
+        if learns(name, columns, layers, job.trainer, LoraConfig())
     ]
     known = sorted({target for name in matrices for target in lora_names(name)})
     for target in job.lora.targets:

@@ -13,12 +13,12 @@ from yeto.config.job import Job, library_of
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, quoted
 from yeto.exchange.journal.entries import SourceRun
-from yeto.exchange.models.model_checks import Proof
+from yeto.exchange.models.model_checks import ModelCheck
 from yeto.exchange.models.parameter_shapes import ParameterShapes
 from yeto.exchange.nodes.folders import FolderSource, fingerprint
 from yeto.plan.formats import require_decoder, require_trainable
-from yeto.plan.model_check import prove_model, proven_config, require_trust
-from yeto.plan.teacher import Teacher, prove_teacher, served_teacher, within_teachers_modes
+from yeto.plan.model_check import check_model, checked_config, require_trust
+from yeto.plan.teacher import CheckedTeacher, check_teacher, served_teacher, within_teachers_modes
 from yeto.quant.files.checkpoint import read_config, text_config
 from yeto.quant.hubs import download
 from yeto.quant.source import Source
@@ -49,7 +49,7 @@ class Inputs:
     """Checks that this machine can't make, and leaves to the nodes."""
     trains: bool = True
     """False for an evaluation, which serves the model as it is."""
-    proof: Proof | None = None
+    proof: ModelCheck | None = None
     first_prompt: str | None = None
     """As the model's chat template writes it."""
     first_lessons: list[str] = field(default_factory=list)
@@ -58,7 +58,7 @@ class Inputs:
     """Where each of `functions` is among its files, as `path:name`."""
     packages: list[str] = field(default_factory=list)
     """The requirements of the user's code, and of the environments' libraries."""
-    teacher: Teacher | None = None
+    teacher: CheckedTeacher | None = None
     """If it runs on the trainer's cards."""
     served_teacher: dict[str, Any] = field(default_factory=dict)
     """The config of one that has islands of its own."""
@@ -84,10 +84,10 @@ class Inputs:
             own_steps = max(1, job.epochs * self.data.rows.dataset.rows // job.rollout.prompts_per_step)
             self.job = job.model_copy(update={"steps": steps_before + own_steps})
 
-    def take_proof(self, proof: Proof | None) -> None:
+    def take_model_check(self, proof: ModelCheck | None) -> None:
         """From here on, the config holds its findings."""
         if proof and self.config:
-            self.config = proven_config(self.job, self.config, proof)
+            self.config = checked_config(self.job, self.config, proof)
             self.proof = proof
             self.parameter_shapes = proof.parameter_shapes
 
@@ -120,7 +120,7 @@ def read_inputs(
 
     if trains and inputs.config:
         assert model
-        inputs.take_proof(prove_model(job, inputs.config, model, cache))
+        inputs.take_model_check(check_model(job, inputs.config, model, cache))
         require_trainable(job, inputs.config, inventory)
     elif model:
         require_trust(job, model)
@@ -148,9 +148,9 @@ def _find_teacher(inputs: Inputs, inventory: Inventory, model: Path | None, cach
     if inventory.teachers:
         inputs.served_teacher = served_teacher(job, model, folder, inventory)
     else:
-        inputs.teacher = prove_teacher(job, model, inputs.config, folder, cache)
+        inputs.teacher = check_teacher(job, model, inputs.config, folder, cache)
         if inputs.proof:
-            inputs.take_proof(within_teachers_modes(inputs.proof, inputs.teacher))
+            inputs.take_model_check(within_teachers_modes(inputs.proof, inputs.teacher))
 
 
 def _collect_functions(inputs: Inputs) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from yeto.config.job import Job
 from yeto.config.nodes import Inventory
 from yeto.errors import BadInput
-from yeto.exchange.models.model_checks import Proof, read_proof
+from yeto.exchange.models.model_checks import ModelCheck, read_model_check
 from yeto.families import model_type
 from yeto.quant.files.checkpoint import read_json_object
 
@@ -23,16 +23,16 @@ def require_trust(job: Job, folder: Path) -> None:
         )
 
 
-def prove_model(job: Job, config: dict[str, Any], folder: Path, cache: Path) -> Proof | None:
+def check_model(job: Job, config: dict[str, Any], folder: Path, cache: Path) -> ModelCheck | None:
     """None without the `train` extra."""
     require_trust(job, folder)
     try:
-        return read_proof(config, cache, folder if job.trust_remote_code else None)
+        return read_model_check(config, cache, folder if job.trust_remote_code else None)
     except BadInput as error:
         raise BadInput(f"{job.model}: {error}") from None
 
 
-def proven_config(job: Job, config: dict[str, Any], proof: Proof) -> dict[str, Any]:
+def checked_config(job: Job, config: dict[str, Any], proof: ModelCheck) -> dict[str, Any]:
     """The config with the proof's findings. A model that failed is refused."""
     if proof.refusal:
         raise BadInput(
@@ -42,7 +42,7 @@ def proven_config(job: Job, config: dict[str, Any], proof: Proof) -> dict[str, A
     return proof.findings.added_to(config)
 
 
-def proof_notes(proof: Proof | None, inventory: Inventory) -> list[str]:
+def model_check_notes(proof: ModelCheck | None, inventory: Inventory) -> list[str]:
     if proof is None:
         return []
     with_built_in_engine = not all(island.runs_vllm for island in inventory.samplers)

@@ -3,7 +3,7 @@
 import re
 
 from yeto.config.files.schema import is_name
-from yeto.config.job import Trainer
+from yeto.config.job import TrainerConfig
 from yeto.errors import BadInput, quoted, some
 from yeto.exchange.journal.entries import Checkpointed, Drop, Grants, Launch, Origin, Step
 from yeto.exchange.journal.journal import Journal
@@ -62,7 +62,7 @@ def _conflict(source: Launch, spec: Launch, step: int) -> str | None:
     return None
 
 
-def _trains_less(before: Trainer, now: Trainer) -> bool:
+def _trains_less(before: TrainerConfig, now: TrainerConfig) -> bool:
     fewer_layers = (now.train_layers or float("inf")) < (before.train_layers or float("inf"))
     return fewer_layers or (now.freeze_vision and not before.freeze_vision)
 

@@ -15,19 +15,19 @@ from yeto.plan.commands import NodeFacts
 from yeto.plan.disk import checkpoint_writers
 from yeto.plan.formats import require_decoder, require_lora_targets, require_trainable
 from yeto.plan.inputs import model_folder
-from yeto.plan.model_check import proof_notes, prove_model, proven_config
+from yeto.plan.model_check import check_model, checked_config, model_check_notes
 from yeto.plan.placement import formats_of, plan_islands
 from yeto.plan.samplers.engines import context_length
 from yeto.plan.samplers.replicas import memory_share, replica_shape, require_room
 from yeto.plan.samplers.sizes import cache_bytes_per_token
 from yeto.plan.samplers.vllm_features import VllmFeatures, routing_notes
 from yeto.plan.samplers.weight_changes import weight_change
-from yeto.plan.teacher import prove_teacher, require_teacher_fits_layout, served_teacher
+from yeto.plan.teacher import check_teacher, require_teacher_fits_layout, served_teacher
 from yeto.plan.trainer import rehearsal
 from yeto.plan.trainer.backends import compare_backends
 from yeto.plan.trainer.memory import TrainerModel, release_bytes
 from yeto.plan.trainer.memory_fit import fit, fitted_model, least_offload, nodes_needed, shortfall
-from yeto.plan.trainer.step_time import Speeds, step_time
+from yeto.plan.trainer.step_time import HardwareRates, step_time
 from yeto.quant.files.checkpoint import read_config
 from yeto.tasks.data.preprocess import prepare_data
 
@@ -117,10 +117,10 @@ def make_plan(
     folder = model_folder(job.model)
     config = read_config(folder)
     require_decoder(job, config)
-    proof = prove_model(job, config, folder, cache)
+    proof = check_model(job, config, folder, cache)
     if not proof:
         raise YetoError("Counting the model needs torch and transformers. Install yeto's `train` extra.")
-    config = proven_config(job, config, proof)
+    config = checked_config(job, config, proof)
     require_trainable(job, config, inventory)
     islands = plan_islands(inventory, config, check_room=False)
     trainer = inventory.trainer
@@ -130,7 +130,7 @@ def make_plan(
     if job.teacher and inventory.teachers:
         served_teacher(job, folder, model_folder(job.teacher), inventory)
     elif job.teacher:
-        teacher = prove_teacher(job, folder, config, model_folder(job.teacher), cache)
+        teacher = check_teacher(job, folder, config, model_folder(job.teacher), cache)
     teacher_shapes = teacher.proof.parameter_shapes if teacher else None
     sleeping = sleeping_engine_bytes(inventory, islands, config)
     model = fitted_model(trainer, parameter_shapes, config, job, formats_of(islands, job), teacher_shapes, sleeping)
@@ -148,7 +148,7 @@ def make_plan(
     problems = [] if chosen.fits else [shortfall(model, trainer, chosen)]
     problems += filter(None, (sampler["problem"] for sampler in samplers))
     writers = checkpoint_writers(trainer, job)
-    speeds = Speeds.of(trainer)
+    speeds = HardwareRates.of(trainer)
     step = step_time(model, ranks, chosen.offload, speeds)
     settings = model.job.trainer
     routing = routing_notes(list(inventory.samplers), job, config, facts)
@@ -160,7 +160,7 @@ def make_plan(
         "warnings": _warnings(model.job, ranks) + _sampler_warnings(samplers, routing),
         "replay_routing": None in routing.values(),
         "turned_off": proof.findings.off,
-        "notes": proof_notes(proof, inventory),
+        "notes": model_check_notes(proof, inventory),
         "ranks": ranks,
         "offload": chosen.offload,
         "micro_batch_tokens": settings.micro_batch_tokens,

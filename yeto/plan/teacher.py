@@ -8,12 +8,12 @@ from typing import Any, cast
 from yeto.config.job import Format, Job
 from yeto.config.nodes import Inventory, Island, Member
 from yeto.errors import BadInput
-from yeto.exchange.models.model_checks import Proof
+from yeto.exchange.models.model_checks import ModelCheck
 from yeto.exchange.nodes.assignment import WorkerPlan
 from yeto.families import has_experts, modes_off
 from yeto.plan.commands import NodeFacts
 from yeto.plan.formats import require_trainable
-from yeto.plan.model_check import prove_model, proven_config
+from yeto.plan.model_check import check_model, checked_config
 from yeto.plan.samplers.engines import context_length, sampler_plan
 from yeto.plan.samplers.replicas import replica_shape, require_room
 from yeto.quant.files.checkpoint import read_config
@@ -22,9 +22,9 @@ from yeto.tasks.chat.vocabulary import require_same_vocabulary
 
 
 @dataclass(frozen=True)
-class Teacher:
+class CheckedTeacher:
     config: dict[str, Any]
-    proof: Proof
+    proof: ModelCheck
 
 
 def _require_same_meaning(job: Job, student: Path, student_config: dict[str, Any], folder: Path) -> None:
@@ -40,25 +40,25 @@ def _require_same_meaning(job: Job, student: Path, student_config: dict[str, Any
         )
 
 
-def prove_teacher(job: Job, student: Path, student_config: dict[str, Any], folder: Path, cache: Path) -> Teacher:
+def check_teacher(job: Job, student: Path, student_config: dict[str, Any], folder: Path, cache: Path) -> CheckedTeacher:
     assert job.teacher
     _require_same_meaning(job, student, student_config, folder)
     as_model = job.model_copy(update={"model": job.teacher})
     stored_config = read_config(folder)
-    proof = prove_model(as_model, stored_config, folder, cache)
+    proof = check_model(as_model, stored_config, folder, cache)
     if proof is None:
         raise BadInput(f"{job.teacher}: counting a teacher needs torch and transformers. Install yeto's `train` extra.")
-    return Teacher(proven_config(as_model, stored_config, proof), proof)
+    return CheckedTeacher(checked_config(as_model, stored_config, proof), proof)
 
 
-def within_teachers_modes(student: Proof, teacher: Teacher) -> Proof:
+def within_teachers_modes(student: ModelCheck, teacher: CheckedTeacher) -> ModelCheck:
     """The two score the same micro-batches, so the student goes without a way of packing that the teacher lacks."""
     lacking = modes_off(teacher.config) & {"packing", "shared_prompts"}
     off = dict.fromkeys(lacking, "the teacher cannot score such rows") | student.findings.off
     return student.model_copy(update={"findings": student.findings.model_copy(update={"off": off})})
 
 
-def require_teacher_fits_layout(job: Job, teacher: Teacher, inventory: Inventory) -> None:
+def require_teacher_fits_layout(job: Job, teacher: CheckedTeacher, inventory: Inventory) -> None:
     """`job` has the plan's choices."""
     assert job.teacher
     layout: dict[str, Any] = {"train_layers": None, "freeze_vision": True, "replay_routing": None, "stage_layers": ()}

@@ -23,7 +23,7 @@ from yeto.exchange.releases.verification import build_problems
 from yeto.exchange.run import Run
 from yeto.plan.formats import require_trainable, with_formats_of
 from yeto.plan.inputs import Inputs, require_images_supported
-from yeto.plan.model_check import proof_notes
+from yeto.plan.model_check import model_check_notes
 from yeto.plan.origins import find_checkpoint, origin_at, parse_origin
 from yeto.plan.placement import card_watch, node_identity, plan_launch, plan_workers, quantization_notes, shown_worker
 from yeto.plan.resume import earlier_settings, require_resumable, undisturbed_nodes
@@ -209,7 +209,7 @@ class Launcher:
         require_trainable(self.inputs.job, self.inputs.config or {}, self.inventory)
         require_images_supported(self.inputs)
         spec = plan_launch(self.inventory, self.inputs)
-        for note in [*proof_notes(self.inputs.proof, self.inventory), *quantization_notes(spec)]:
+        for note in [*model_check_notes(self.inputs.proof, self.inventory), *quantization_notes(spec)]:
             self.say(note)
 
     def _upload_data(self, run: Run, before: RunState) -> None:

@@ -15,7 +15,7 @@ from yeto.errors import BadInput
 from yeto.quant.files.tensor_file import DTYPES, Array, all_finite, write_at
 from yeto.quant.grid import Divide
 from yeto.quant.layout import Output, OutputFile
-from yeto.quant.native.bundles import BUNDLE_ELEMENTS, PART_ELEMENTS, Bundle, can_be_bundled
+from yeto.quant.native.bundles import BUNDLE_ELEMENTS, PART_ELEMENTS, MatrixBundle, can_be_bundled
 
 _PIECE_ELEMENTS = 1 << 19
 """Small enough that a piece is still in the cache when the next stage reads it."""
@@ -112,7 +112,7 @@ class FileWriter:
         self.unflushed = 0
         self.queue = self._pieces()
 
-    def _pieces(self) -> Iterator[Piece | Bundle]:
+    def _pieces(self) -> Iterator[Piece | MatrixBundle]:
         bundle = None
         for output, offset in self.file.outputs:
             scales = self.placed.get(f"{output.name}_scale") if output.holds == "codes" else None
@@ -123,7 +123,7 @@ class FileWriter:
                     if not (bundle and bundle.takes(offset + start * columns, output.bits)):
                         if bundle:
                             yield bundle
-                        bundle = Bundle(offset + start * columns, output.bits)
+                        bundle = MatrixBundle(offset + start * columns, output.bits)
                     bundle.add(output, start, min(start + step, rows), scales[1] + 2 * start)
             elif output.transposed:  # any part of it needs every row's scale
                 yield Piece(output, 0, output.shape[0])
@@ -158,7 +158,7 @@ class FileWriter:
                         work = next(self.queue, None)
                     if work is None:
                         return
-                    if isinstance(work, Bundle):
+                    if isinstance(work, MatrixBundle):
                         self._write_bundle(descriptor, work, scratch, open_source)
                     else:
                         self._write_piece(descriptor, work, scratch)
@@ -167,7 +167,7 @@ class FileWriter:
             raise
 
     def _write_bundle(
-        self, descriptor: int, bundle: Bundle, scratch: Array, open_source: Callable[[Path], int]
+        self, descriptor: int, bundle: MatrixBundle, scratch: Array, open_source: Callable[[Path], int]
     ) -> None:
         from yeto.quant.native.kernel import quantize_matrices
 

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 from safetensors.numpy import save_file
 
-from yeto.config.job import Lora
+from yeto.config.job import LoraConfig
 from yeto.errors import BadInput, YetoError, some
 from yeto.exchange.checkpoints import INDEX, LORA_A, LORA_B, checkpoint_store, folder_of, read_index
 from yeto.exchange.journal.entries import Checkpointed
@@ -84,7 +84,9 @@ def _pefts_factors(a: Array, b: Array, rank: int, *, transposed: bool) -> tuple[
     return np.ascontiguousarray(pefts_a), np.ascontiguousarray(pefts_b)
 
 
-def write_adapter(folder: Path, factors: dict[str, Array], lora: Lora, form: AdapterForm, base_model: str) -> None:
+def write_adapter(
+    folder: Path, factors: dict[str, Array], lora: LoraConfig, form: AdapterForm, base_model: str
+) -> None:
     """`factors` are named and shaped as a checkpoint has them."""
     names = [name.removesuffix(LORA_A) for name in factors if name.endswith(LORA_A)]
     tensors = {}

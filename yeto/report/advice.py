@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 
-from yeto.config.job import Rollout
+from yeto.config.job import RolloutConfig
 from yeto.exchange.journal.state import RunState
 from yeto.exchange.metrics import Metrics, loss_in
 
@@ -53,7 +53,7 @@ def warnings_of(recent: list[Metrics]) -> list[str]:
     return warnings
 
 
-def failure_warnings(recent: list[Metrics], rollout: Rollout) -> list[str]:
+def failure_warnings(recent: list[Metrics], rollout: RolloutConfig) -> list[str]:
     """Say so if over a tenth of the last steps' groups were dropped, or of their answers failed."""
     now = recent[-_WINDOW:]
     drops: dict[str, float] = defaultdict(float)

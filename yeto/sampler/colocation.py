@@ -3,13 +3,13 @@
 import asyncio
 
 from yeto.exchange.nodes.colocation import SamplerClaim
-from yeto.serving.multi_node import Head
+from yeto.serving.multi_node import HeadNode
 from yeto.serving.replica_pool import ReplicaPool
 
 _POLL_S = 0.02
 
 
-async def _peers_have_cards(head: Head, claim: SamplerClaim) -> bool:
+async def _peers_have_cards(head: HeadNode, claim: SamplerClaim) -> bool:
     await head.set_turn(holds_cards=True)
     while not claim.is_contested:
         if await head.peers_are_in_turn():
@@ -17,7 +17,7 @@ async def _peers_have_cards(head: Head, claim: SamplerClaim) -> bool:
     return False
 
 
-async def take_turns(pool: ReplicaPool, claim: SamplerClaim, head: Head | None = None) -> None:
+async def take_turns(pool: ReplicaPool, claim: SamplerClaim, head: HeadNode | None = None) -> None:
     while True:
         while not (pool.needs_cards and claim.try_to_take()):
             await asyncio.sleep(_POLL_S)

@@ -12,7 +12,7 @@ from yeto.exchange.records import Malformed
 from yeto.exchange.releases.patched_copy import PatchingMirror, Staged
 from yeto.sampler.rollouts.rollout import RolloutContext
 from yeto.sampler.validation import validate
-from yeto.serving.multi_node import Head
+from yeto.serving.multi_node import HeadNode
 
 log = logging.getLogger(__name__)
 SLOW_SWAP_S = 5.0
@@ -32,7 +32,7 @@ class WeightUpdater:
         format: Format,
         mirror: PatchingMirror,
         rollout_context: RolloutContext,
-        head: Head | None,
+        head: HeadNode | None,
     ) -> None:
         self.context = context
         self.format = format

@@ -21,7 +21,7 @@ from yeto.sampler.colocation import take_turns
 from yeto.sampler.rollouts.prompts import Prompter
 from yeto.sampler.rollouts.rollout import Rollout, RolloutContext, Sampling
 from yeto.sampler.weight_updater import WeightUpdater
-from yeto.serving.multi_node import Head, follow_head
+from yeto.serving.multi_node import HeadNode, follow_head
 from yeto.serving.process import CannotStart, engine_link
 from yeto.serving.replica import ProbeMissed, Replica, Settings
 from yeto.serving.replica_pool import ReplicaPool
@@ -46,7 +46,7 @@ class Sampler:
         self.name = self.island.sampler_name(node)
         self.rows = StoredRows(self.journal.run, spec.data)
         peers = self.island.replica_nodes(node)[1:]
-        head = Head(context, peers) if peers else None
+        head = HeadNode(context, peers) if peers else None
         abilities = context.plan.abilities
         tolerance = self.job.release.tolerance(self.island.format)
         settings = Settings(

@@ -49,7 +49,7 @@ def _key(context: WorkerContext, node: str) -> str:
     return f"{context.journal.run.folder}/replicas/{context.journal.incarnation:010d}/{slug(node)}"
 
 
-class Head:
+class HeadNode:
     def __init__(self, context: WorkerContext, peers: list[str]) -> None:
         self._context = context
         self._peers = peers

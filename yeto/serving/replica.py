@@ -13,7 +13,7 @@ from yeto.exchange.nodes.assignment import EnginePlan, Reload
 from yeto.exchange.releases.mirror import LocalRelease
 from yeto.exchange.releases.probes import judge_scores, measure_gaps
 from yeto.serving.client import EngineClient, EngineError
-from yeto.serving.multi_node import Head
+from yeto.serving.multi_node import HeadNode
 from yeto.serving.process import PORT_ATTEMPTS, CannotStart, EngineProcess, point, port_block
 from yeto.serving.temperature import require_tempered_logprobs
 from yeto.serving.weight_updates import in_place, reload, restart
@@ -40,7 +40,12 @@ class Settings:
 
 class Replica:
     def __init__(
-        self, plan: EnginePlan, settings: Settings, session: aiohttp.ClientSession, link: Path, head: Head | None = None
+        self,
+        plan: EnginePlan,
+        settings: Settings,
+        session: aiohttp.ClientSession,
+        link: Path,
+        head: HeadNode | None = None,
     ) -> None:
         self.plan = plan
         self.settings = settings

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from yeto.exchange.releases.mirror import LocalRelease
 from yeto.serving.client import EngineClient, EngineError, RequestRefused
-from yeto.serving.multi_node import Head
+from yeto.serving.multi_node import HeadNode
 from yeto.serving.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class ReplicaPool:
         replicas: list[Replica],
         *,
         interrupts: bool,
-        head: Head | None = None,
+        head: HeadNode | None = None,
         maps_files: bool = False,
         starts_asleep: bool = False,
     ) -> None:

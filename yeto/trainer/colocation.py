@@ -22,7 +22,7 @@ def _on_all_ranks(holds: bool) -> bool:
     return not exceptions.item()
 
 
-class TrainerTurns:
+class TrainerColocation:
     """In a run without `role: both`, it does nothing."""
 
     def __init__(self, context: WorkerContext, device: Device, report_progress: Callable[[], object]) -> None:

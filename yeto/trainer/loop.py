@@ -33,7 +33,7 @@ from yeto.trainer.backends.factory import frozen_model, trained_model
 from yeto.trainer.backends.shards import ShardedWeights
 from yeto.trainer.broadcasts import broadcast, scatter
 from yeto.trainer.checkpoints import Checkpointer
-from yeto.trainer.colocation import TrainerTurns
+from yeto.trainer.colocation import TrainerColocation
 from yeto.trainer.images import Pixels
 from yeto.trainer.metrics import FlopCounter, WorkCounter, describe, pace, without_unused
 from yeto.trainer.probe import probe_tokens
@@ -59,7 +59,7 @@ class Trainer:
         self.job = spec.trainer_job
         self._is_loading = True
         device = join_island(island.family)
-        self.turns = TrainerTurns(context, device, self._report_progress)
+        self.turns = TrainerColocation(context, device, self._report_progress)
         self.turns.take()
         self.ranks = Ranks(device, self.job.trainer)
         self.peak_flops = (island.tflops or 0) * 1e12 or self.ranks.device.measure_flops()

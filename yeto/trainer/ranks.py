@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from yeto.config.job import Trainer
+from yeto.config.job import TrainerConfig
 from yeto.modeling.devices import Device
 
 
@@ -17,7 +17,7 @@ def _chunk(rows: int, chunks: int, number: int) -> range:
 class Ranks:
     """Neighbouring ranks share a copy or a stage of the model, and nearer ones a layer's experts and a micro-batch."""
 
-    def __init__(self, device: Device, settings: Trainer) -> None:
+    def __init__(self, device: Device, settings: TrainerConfig) -> None:
         self.device = device
         self.world = dist.get_world_size()
         self.rank = dist.get_rank()

@@ -30,7 +30,7 @@ class UnknownMethod(Exception):
 
 
 @dataclass
-class Conversion:
+class ConvertedScript:
     settings: dict[str, Any] = field(default_factory=dict)
     """The job's, by their dotted keys."""
     differences: list[tuple[Override | None, str]] = field(default_factory=list)
@@ -77,12 +77,12 @@ class _Converter:
         self._is_sft = "sft" in script.program or (not script.program and "model.path" in script.overrides)
         self._all = {_as_in_rl(key) if self._is_sft else key: each for key, each in script.overrides.items()}
         self._waiting = dict(self._all)
-        self._result = Conversion(dict(keys.SFT_DEFAULTS if self._is_sft else keys.RL_DEFAULTS))
+        self._result = ConvertedScript(dict(keys.SFT_DEFAULTS if self._is_sft else keys.RL_DEFAULTS))
         self._settings = self._result.settings
         self._sources: dict[str, Override] = {}
         """By the job's key, the override that gave its value."""
 
-    def convert(self) -> Conversion:
+    def convert(self) -> ConvertedScript:
         if "generation" in self._script.program or self._script.program.endswith("main_eval"):
             raise UnknownMethod(None, f"{self._script.program} trains nothing. To score a model, use `yeto rl eval`")
         if self._matching("async_training.*"):  # it is 0 there, and a step is a number of mini-batches
@@ -457,6 +457,6 @@ def _number(text: str) -> float | str:
     return float(text) if re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,18}([eE]-?[0-9]{1,2})?", text) else text
 
 
-def job_from_verl(script: Script) -> Conversion:
+def job_from_verl(script: Script) -> ConvertedScript:
     """Raises UnknownMethod."""
     return _Converter(script).convert()

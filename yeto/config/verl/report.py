@@ -8,7 +8,7 @@ import yaml
 
 from yeto.config.files.text import read_text
 from yeto.config.secrets import MASK, is_secret, without_url_logins
-from yeto.config.verl.conversion import Conversion, UnknownMethod, job_from_verl, nested
+from yeto.config.verl.conversion import ConvertedScript, UnknownMethod, job_from_verl, nested
 from yeto.config.verl.script import Override, Script, read_script
 from yeto.config.verl.shell import Guess, TooComplex
 from yeto.errors import BadInput
@@ -24,7 +24,7 @@ def _place(path: Path, override: Override | None) -> str:
     return f"{path}:{override.line}: {override.key}={value}:"
 
 
-def _other_way(conversion: Conversion, script: Script) -> str | None:
+def _other_way(conversion: ConvertedScript, script: Script) -> str | None:
     """How the job would differ if it were made from that launch."""
     if not script.overrides:
         return None
@@ -36,7 +36,7 @@ def _other_way(conversion: Conversion, script: Script) -> str | None:
     return ", ".join(f"{key} is {settings.get(key, 'left out')}" for key in changed)
 
 
-def _doubts(path: Path, script: Script, conversion: Conversion, others: list[tuple[Guess, Script]]) -> list[str]:
+def _doubts(path: Path, script: Script, conversion: ConvertedScript, others: list[tuple[Guess, Script]]) -> list[str]:
     lines = [f"{path}:{line}: {doubt}." for line, doubt in script.doubts]
     if script.config_name and not _VERLS_CONFIGS.fullmatch(script.config_name):
         lines.append(f"{path}: The config {script.config_name} was not read. The job has verl's usual defaults.")

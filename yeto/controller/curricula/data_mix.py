@@ -19,7 +19,7 @@ def _schedule(weights: tuple[float, ...]) -> tuple[list[tuple[int, int]], list[i
     return sorted(turns, key=lambda turn: (turn[1] + 0.5) / draws[turn[0]]), draws
 
 
-def place_in_mixture(prompt: int, sources: Sequence[SourceShare], seed: int | None) -> tuple[int, int]:
+def place_in_data_mix(prompt: int, sources: Sequence[SourceShare], seed: int | None) -> tuple[int, int]:
     """As `place_of`. Each source goes through its own rows, in epochs of its own."""
     turns, draws = _schedule(tuple(share.weight for share in sources))
     period, position = divmod(prompt, len(turns))

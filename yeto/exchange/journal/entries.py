@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, model_validator
 
-from yeto.config.algorithm import Algorithm
+from yeto.config.algorithm import AlgorithmConfig
 from yeto.config.inventory_file import Role
 from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import slug
 from yeto.exchange.journal import migrations
-from yeto.exchange.models.model_checks import Findings
+from yeto.exchange.models.model_checks import ModelFindings
 from yeto.exchange.records import NewerFormat, Part, Record
 from yeto.hardware.catalog import Family
 
@@ -105,7 +105,7 @@ class EarlierSettings(Part):
     """What a replay of the steps up to `last_step` needs, where a later launch has changed it."""
 
     last_step: int
-    algorithm: Algorithm
+    algorithm: AlgorithmConfig
     max_new_tokens: int
 
 
@@ -148,12 +148,12 @@ class Launch(Part):
     """Whether the inventory's `provision` command supplied nodes."""
     reader_version: int = 1
     """Of the reading of data files that gave its rows. A later one may make other rows of the same files."""
-    findings: Findings | None = None
+    findings: ModelFindings | None = None
     """Of the model's proof."""
     mixture: list[SourceShare] = Field(default_factory=list)
     """With prompts.weights, the rows are stored source by source, in this order."""
     teacher_identity: str | None = None
-    teacher_findings: Findings | None = None
+    teacher_findings: ModelFindings | None = None
     loss_digest: str | None = None
     """Of the files of algorithm.loss. A replay needs the very loss."""
     source_runs: dict[str, SourceRun] = Field(default_factory=dict)

@@ -20,7 +20,7 @@ from yeto.families.modes import WITHOUT
 from yeto.families.settings import FINDINGS_KEY
 
 _PACKAGE = Path(__file__).parents[2]
-_PROVEN_CODE = ("engine", "families", "model_check", "modeling", "quant", "trainer")
+_CHECKED_CODE = ("engine", "families", "model_check", "modeling", "quant", "trainer")
 
 
 def without_numbers(name: str) -> str:
@@ -39,7 +39,7 @@ class AdapterForm(Part):
     """The parameters whose factors peft could not apply, each with the cause."""
 
 
-class Findings(Part):
+class ModelFindings(Part):
     settings: dict[str, Any]
     """What the model's own classes show, under the usual names of a config's keys."""
     off: dict[str, str]
@@ -60,10 +60,10 @@ class Findings(Part):
         return [f"{WITHOUT[mode]}: {self.off[mode]}." for mode in WITHOUT if mode in self.off.keys() - implied]
 
 
-class Proof(Record):
+class ModelCheck(Record):
     transformers: str
     parameter_shapes: ParameterShapes
-    findings: Findings
+    findings: ModelFindings
     refusal: str | None = None
     """Why the model cannot be trained."""
     warning: str | None = None
@@ -71,14 +71,14 @@ class Proof(Record):
 
 def _cache_key(config_text: str, versions: list[str], code: Path | None) -> str:
     digest = hashlib.sha256(f"proof {versions} {config_text}".encode())
-    files = [file for package in _PROVEN_CODE for file in (_PACKAGE / package).rglob("*.py")]
+    files = [file for package in _CHECKED_CODE for file in (_PACKAGE / package).rglob("*.py")]
     files += [*_PACKAGE.glob("families/*.json"), *(code.glob("*.py") if code else ())]
     for file in sorted(files):
         digest.update(file.read_bytes())
     return digest.hexdigest()
 
 
-def read_proof(config: dict[str, Any], cache: Path, code: Path | None = None) -> Proof | None:
+def read_model_check(config: dict[str, Any], cache: Path, code: Path | None = None) -> ModelCheck | None:
     """None without the `train` extra. `code` is the model's folder, if its own code is trusted."""
     try:
         versions = [importlib.metadata.version(package) for package in ("torch", "transformers")]
@@ -87,14 +87,14 @@ def read_proof(config: dict[str, Any], cache: Path, code: Path | None = None) ->
     text = json.dumps({key: value for key, value in config.items() if key != FINDINGS_KEY}, sort_keys=True)
     path = cache / _cache_key(text, versions, code)
     with contextlib.suppress(OSError, Malformed):
-        return decode(Proof, path.read_bytes(), str(path))
+        return decode(ModelCheck, path.read_bytes(), str(path))
 
     command = [sys.executable, "-m", "yeto.model_check", *([str(code)] if code else [])]
     env = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     result = subprocess.run(command, input=text, capture_output=True, text=True, env=env, cwd=_PACKAGE.parent)
     if result.returncode:
         raise BadInput(last_lines(result.stderr, 1))
-    proof = decode(Proof, result.stdout.splitlines()[-1].encode(), "the model's proof")
+    proof = decode(ModelCheck, result.stdout.splitlines()[-1].encode(), "the model's proof")
     with contextlib.suppress(OSError):  # it only saves time
         cache.mkdir(parents=True, exist_ok=True)
         path.write_bytes(proof.encode())

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from yeto.config.job import Lora, Trainer
+from yeto.config.job import LoraConfig, TrainerConfig
 from yeto.exchange.records import Record
 from yeto.families import is_vision
 
@@ -43,7 +43,7 @@ def stage_ranges(sizes: Sequence[int]) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
-def is_trained(name: str, layers: int, settings: Trainer) -> bool:
+def is_trained(name: str, layers: int, settings: TrainerConfig) -> bool:
     if is_vision(name):
         return not settings.freeze_vision
     if ".indexer." in name:  # sparse attention's indexer only picks tokens, and gets no gradient
@@ -68,7 +68,7 @@ def lora_names(name: str) -> set[str]:
     return names | {"gate_proj", "up_proj"} if own_name == "gate_up_proj" else names
 
 
-def learns(name: str, columns: int, layers: int, settings: Trainer, lora: Lora | None) -> bool:
+def learns(name: str, columns: int, layers: int, settings: TrainerConfig, lora: LoraConfig | None) -> bool:
     """Whether a parameter changes. With `lora`, only the targeted matrices in the layers do."""
     if not lora or not is_trained(name, layers, settings):
         return is_trained(name, layers, settings)

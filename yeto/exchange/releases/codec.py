@@ -11,7 +11,7 @@ from yeto.quant.files.tensor_file import Array
 _POSITION_BYTES = 4
 
 
-class Encoding(IntEnum):
+class BlockEncoding(IntEnum):
     WHOLE = 0
     """Byte planes: a float's exponents compress, where whole floats don't."""
     NIBBLES = 1
@@ -62,22 +62,22 @@ def _from_planes(planes: Array, width: int) -> Array:
     return joined.reshape(-1)
 
 
-def encode_whole(block: Array, width: int) -> tuple[Encoding, bytes]:
+def encode_whole(block: Array, width: int) -> tuple[BlockEncoding, bytes]:
     """`block` is bytes, and `width` the size of its values."""
     signed = block.view(np.int8)
     if width == 1 and block.size % 2 == 0 and block.size and signed.min() >= -8 and signed.max() <= 7:
         pairs = block.view("<u2")
-        return Encoding.NIBBLES, _compress([((pairs & 0x0F) | ((pairs >> 4) & 0xF0)).astype(np.uint8)])
-    return Encoding.WHOLE, _compress(_planes(block.view(f"<u{width}")))
+        return BlockEncoding.NIBBLES, _compress([((pairs & 0x0F) | ((pairs >> 4) & 0xF0)).astype(np.uint8)])
+    return BlockEncoding.WHOLE, _compress(_planes(block.view(f"<u{width}")))
 
 
-def encode_delta(old: Array, new: Array, width: int) -> tuple[int, Encoding, bytes]:
+def encode_delta(old: Array, new: Array, width: int) -> tuple[int, BlockEncoding, bytes]:
     """The number of values that changed, and their encoding, which is empty if none did."""
     before = old.view(f"<u{width}")
     after = new.view(f"<u{width}")
     changed = np.flatnonzero(before != after)
     if not changed.size:
-        return 0, Encoding.DELTA, b""
+        return 0, BlockEncoding.DELTA, b""
     if changed.size > after.size // 2:
         return changed.size, *encode_whole(new, width)
     # A small update moves a float's bits by a few units, up or down.
@@ -86,21 +86,21 @@ def encode_delta(old: Array, new: Array, width: int) -> tuple[int, Encoding, byt
     gaps = np.diff(changed, prepend=0).astype("<u4")
     return (
         changed.size,
-        Encoding.DELTA,
+        BlockEncoding.DELTA,
         changed.size.to_bytes(4, "little") + _compress([*_planes(gaps), *_planes(zigzag)]),
     )
 
 
 def decode(encoding: int, payload: bytes, size: int, width: int, base: Array | None) -> Array:
     """The block's bytes. A delta changes `base` in place."""
-    if encoding == Encoding.WHOLE:
+    if encoding == BlockEncoding.WHOLE:
         return _from_planes(_expand(payload, size), width)
-    if encoding == Encoding.NIBBLES and size % 2 == 0:
+    if encoding == BlockEncoding.NIBBLES and size % 2 == 0:
         packed = _expand(payload, size // 2).astype("<u2")
         pairs = (packed & 0x0F) | ((packed & 0xF0) << 4)
         signed: Array = pairs | ((pairs & 0x0808) * 0x1E)  # copies each nibble's sign into its byte's high half
         return signed.view(np.uint8)
-    if encoding != Encoding.DELTA or base is None:
+    if encoding != BlockEncoding.DELTA or base is None:
         raise BadBlock("has an unknown encoding, or is a delta with nothing to apply it to")
     count = int.from_bytes(payload[:4], "little")
     values = base.view(f"<u{width}")

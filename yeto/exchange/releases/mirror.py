@@ -16,7 +16,7 @@ import numpy as np
 from yeto.config.job import Format
 from yeto.errors import YetoError
 from yeto.exchange.records import Malformed
-from yeto.exchange.releases.codec import BadBlock, Encoding, decode
+from yeto.exchange.releases.codec import BadBlock, BlockEncoding, decode
 from yeto.exchange.releases.manifest import MANIFEST, Entry, FileBlocks, Manifest, Stream, combined, digest_of
 from yeto.exchange.releases.packs import MAX_PACK_BYTES, TRANSFERS, Frame, frames
 from yeto.quant.files.tensor_file import Array
@@ -201,7 +201,7 @@ class Mirror:
         with ThreadPoolExecutor(TRANSFERS) as pool:
             for fetched in pool.map(lambda pack: self._fetch(*pack), route.packs):
                 for piece in fetched:
-                    earlier = pieces[piece.frame.block] if piece.frame.encoding == Encoding.DELTA else []
+                    earlier = pieces[piece.frame.block] if piece.frame.encoding == BlockEncoding.DELTA else []
                     pieces[piece.frame.block] = [*earlier, piece]
         files = self.stream.blocks(manifest.blocks).files
         sizes_from_blocks = [(file.name, sum(size for size, _ in file.blocks)) for file in files]

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import linear, softplus
 
 from yeto.modeling.attention.linear import convolve_own_heads, delta_rule_over_row
-from yeto.modeling.attention.packed import Row
+from yeto.modeling.attention.packed import AttentionRow
 from yeto.modeling.kernels.delta_rule import DeltaInputs
 from yeto.modeling.kernels.stretches import Stretch, Tensors, fused
 from yeto.modeling.recompute import recomputed
@@ -26,7 +26,7 @@ def _log_decay(lower_bound: float | None) -> Stretch:
     return Stretch("forget gate", log_decay, weights=2)
 
 
-def _glm_log_decay(gate: Any, narrow: torch.Tensor, row: Row) -> torch.Tensor:
+def _glm_log_decay(gate: Any, narrow: torch.Tensor, row: AttentionRow) -> torch.Tensor:
     own_heads = row.own_heads(gate.num_heads)
     widening = gate.f_b_proj.weight.unflatten(0, (gate.num_heads, -1))[own_heads]
     logits = linear(narrow, widening.flatten(0, 1)).unflatten(1, widening.shape[:2])
@@ -35,12 +35,12 @@ def _glm_log_decay(gate: Any, narrow: torch.Tensor, row: Row) -> torch.Tensor:
     return fused(row.kernels.fuser, _log_decay(gate.safe_gate_lower_bound), logits, bias, rate)[0]
 
 
-def _keeping_little(row: Row, function: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
+def _keeping_little(row: AttentionRow, function: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
     """Plain operators would keep FP32 copies, so they are recomputed. A fused stretch keeps only its inputs anyway."""
     return function(*arguments) if row.kernels.fuser else recomputed(function, *arguments)
 
 
-def glm_delta_attention(layer: Any, hidden_states: torch.Tensor, *, attend: Row, **_: Any) -> torch.Tensor:
+def glm_delta_attention(layer: Any, hidden_states: torch.Tensor, *, attend: AttentionRow, **_: Any) -> torch.Tensor:
     hidden = hidden_states.squeeze(0)
     by_head = (len(hidden), layer.num_heads, -1)
     projections = zip((layer.q_proj, layer.k_proj, layer.v_proj), layer.conv1d.weight.chunk(3), strict=True)
@@ -59,13 +59,15 @@ def glm_delta_attention(layer: Any, hidden_states: torch.Tensor, *, attend: Row,
     return projected[None]
 
 
-def qwen_gated_delta_net(layer: Any, hidden_states: torch.Tensor, *, attend: Row, **_: Any) -> torch.Tensor:
+def qwen_gated_delta_net(layer: Any, hidden_states: torch.Tensor, *, attend: AttentionRow, **_: Any) -> torch.Tensor:
     hidden = hidden_states.squeeze(0)
     projections = (layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_b, layer.in_proj_a)
     return _gated_delta_net(layer, attend, *(project(hidden) for project in projections))
 
 
-def qwen_next_gated_delta_net(layer: Any, hidden_states: torch.Tensor, *, attend: Row, **_: Any) -> torch.Tensor:
+def qwen_next_gated_delta_net(
+    layer: Any, hidden_states: torch.Tensor, *, attend: AttentionRow, **_: Any
+) -> torch.Tensor:
     """Its projections are fused, and ordered by head."""
     parts = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(hidden_states), layer.in_proj_ba(hidden_states))
     query, key, value, *gates = (part.squeeze(0).flatten(1) for part in parts)
@@ -74,7 +76,7 @@ def qwen_next_gated_delta_net(layer: Any, hidden_states: torch.Tensor, *, attend
 
 def _gated_delta_net(
     layer: Any,
-    attend: Row,
+    attend: AttentionRow,
     states: torch.Tensor,
     output_gate: torch.Tensor,
     beta_logits: torch.Tensor,

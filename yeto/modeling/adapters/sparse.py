@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-from yeto.modeling.attention.packed import Row
+from yeto.modeling.attention.packed import AttentionRow
 from yeto.modeling.attention.sparse import IndexerStates, Selection, attend_to_pools, select_pools
 from yeto.modeling.recompute import remembered
 
@@ -57,7 +57,7 @@ def _token_indexer(rotate: Rotate, indexer: Any, hidden: torch.Tensor, low_rank_
 def _latent_attention(
     layer: Any,
     hidden: torch.Tensor,
-    row: Row,
+    row: AttentionRow,
     selection: Selection,
     indexer: Indexer,
     rotate: Rotate | None,
@@ -93,7 +93,12 @@ def _latent_attention(
 
 
 def glm_pooled_attention(
-    layer: Any, hidden_states: torch.Tensor, *, attend: Row, prev_topk_indices: torch.Tensor | None = None, **_: Any
+    layer: Any,
+    hidden_states: torch.Tensor,
+    *,
+    attend: AttentionRow,
+    prev_topk_indices: torch.Tensor | None = None,
+    **_: Any,
 ) -> tuple[torch.Tensor, None, torch.Tensor]:
     config = layer.config
     selection = Selection(config.index_topk, config.index_kpool, config.index_kpool_always_select_tail)
@@ -106,7 +111,7 @@ def glm_token_attention(
     layer: Any,
     hidden_states: torch.Tensor,
     *,
-    attend: Row,
+    attend: AttentionRow,
     position_embeddings: tuple[torch.Tensor, torch.Tensor],
     prev_topk_indices: torch.Tensor | None = None,
     **_: Any,
@@ -121,7 +126,7 @@ def deepseek_attention(
     layer: Any,
     hidden_states: torch.Tensor,
     *,
-    attend: Row,
+    attend: AttentionRow,
     position_embeddings: tuple[torch.Tensor, torch.Tensor],
     **_: Any,
 ) -> tuple[torch.Tensor, None]:

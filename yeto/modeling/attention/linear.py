@@ -2,14 +2,14 @@
 
 import torch
 
-from yeto.modeling.attention.packed import Row
+from yeto.modeling.attention.packed import AttentionRow
 from yeto.modeling.kernels.convolution import plain_convolution
 from yeto.modeling.kernels.delta_rule import DeltaInputs
 from yeto.modeling.moe.permutation import reordered
 from yeto.modeling.recompute import recomputed
 
 
-def convolve_row(values: torch.Tensor, weight: torch.Tensor, row: Row) -> torch.Tensor:
+def convolve_row(values: torch.Tensor, weight: torch.Tensor, row: AttentionRow) -> torch.Tensor:
     """Values are [all tokens, channels], and the weight is [channels, width]."""
     history = row.layout.history(weight.shape[1] - 1)
     convolution = row.kernels.convolution
@@ -24,14 +24,14 @@ def convolve_row(values: torch.Tensor, weight: torch.Tensor, row: Row) -> torch.
     return recomputed(convolve, values, weight) if convolution is plain_convolution else convolve(values, weight)
 
 
-def convolve_own_heads(states: torch.Tensor, weight: torch.Tensor, row: Row) -> torch.Tensor:
+def convolve_own_heads(states: torch.Tensor, weight: torch.Tensor, row: AttentionRow) -> torch.Tensor:
     """From [own tokens, heads, size] to [all tokens, own heads, size]. The weight is [heads * size, 1, width]."""
     heads, size = states.shape[1:]
     own_weight = weight.view(heads, size, -1)[row.own_heads(heads)].flatten(0, 1)
     return convolve_row(row.split_by_heads(states).flatten(1), own_weight, row).view(row.layout.length, -1, size)
 
 
-def delta_rule_over_row(inputs: DeltaInputs, row: Row) -> torch.Tensor:
+def delta_rule_over_row(inputs: DeltaInputs, row: AttentionRow) -> torch.Tensor:
     """The inputs have all tokens."""
     rule = row.kernels.delta_rule
     branching = row.layout.branching

@@ -131,7 +131,7 @@ class _Tree:
         return outputs
 
 
-class Row(Protocol):
+class AttentionRow(Protocol):
     """What a layer gets as `attend`: a packed row, or this rank's slice of one. Values are [tokens, ...]."""
 
     layout: RowLayout

@@ -70,7 +70,7 @@ class Branching(NamedTuple):
     """Of the row's tokens. None if they lie so already."""
 
 
-class History(NamedTuple):
+class ConvolutionHistory(NamedTuple):
     """For a convolution: the first few tokens of each segment, each time behind the tokens that come before them."""
 
     tokens: torch.Tensor
@@ -108,7 +108,7 @@ class RowLayout:
         self.segments = _segments(trees)
         self.length = self.segments[-1].tokens.stop
         self.longest = max(len(segment.prefix) + len(segment.tokens) for segment in self.segments)
-        self._histories: dict[int, History] = {}
+        self._histories: dict[int, ConvolutionHistory] = {}
 
     def _for_each_token(self, values: list[int]) -> Array:
         return np.repeat(np.array(values, np.int64), [len(segment.tokens) for segment in self.segments])
@@ -178,7 +178,7 @@ class RowLayout:
             roots_first=roots_first,
         )
 
-    def history(self, tokens_back: int) -> History:
+    def history(self, tokens_back: int) -> ConvolutionHistory:
         if tokens_back not in self._histories:
             parts = []
             for segment in self.segments:
@@ -187,7 +187,7 @@ class RowLayout:
                 parts.append(np.concatenate([zeros, earlier, _indexes(segment.tokens[:tokens_back])]))
             tokens = np.concatenate(parts)
             is_own = np.concatenate([np.arange(len(part)) >= tokens_back for part in parts])
-            self._histories[tokens_back] = History(
+            self._histories[tokens_back] = ConvolutionHistory(
                 tokens=on_device(tokens.clip(min=0), self.device),
                 is_token=on_device(tokens[:, None] >= 0, self.device),
                 boundaries=Boundaries([len(part) for part in parts], self.device),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from yeto.modeling.attention.packed import Row
+from yeto.modeling.attention.packed import AttentionRow
 from yeto.modeling.attention.rows import on_device
 from yeto.modeling.head import fp32_product
 from yeto.modeling.kernels.sparse import SelectedKeys
@@ -29,7 +29,7 @@ class Selection(NamedTuple):
     sees_tail: bool = True
     """Whether a query also sees the tokens after its last whole pool."""
 
-    def pools_per_query(self, row: Row) -> int:
+    def pools_per_query(self, row: AttentionRow) -> int:
         return min(self.budget, row.layout.longest) // self.pool
 
 
@@ -54,7 +54,7 @@ def _weigh_heads(by_head: torch.Tensor, head_weights: torch.Tensor) -> Tensors:
 _INDEXER_SCORES = Stretch("indexer's scores", _weigh_heads, width_varies=True)
 
 
-def select_pools(states: IndexerStates, selection: Selection, row: Row) -> torch.Tensor:
+def select_pools(states: IndexerStates, selection: Selection, row: AttentionRow) -> torch.Tensor:
     """For each own token, the numbers of its pools within its own sequence."""
     count = selection.pools_per_query(row)
     device = states.queries.device
@@ -90,7 +90,7 @@ def select_pools(states: IndexerStates, selection: Selection, row: Row) -> torch
     return pools
 
 
-def _selected_tokens(pools: torch.Tensor, selection: Selection, row: Row) -> SelectedKeys:
+def _selected_tokens(pools: torch.Tensor, selection: Selection, row: AttentionRow) -> SelectedKeys:
     positions, prefix_lengths, prefix_starts, shifts = row.layout.token_table[:, row.own]
     pooled_tokens = (positions + 1) // selection.pool * selection.pool
     offsets = torch.arange(selection.pool, dtype=torch.int32, device=pools.device)
@@ -111,7 +111,7 @@ def attend_to_pools(
     selection: Selection,
     scale: float,
     value_size: int,
-    row: Row,
+    row: AttentionRow,
 ) -> torch.Tensor:
     """Queries are [own tokens, heads, size]. Latents are [own tokens, size], and serve as both keys and values."""
     selected = _selected_tokens(pools, selection, row)

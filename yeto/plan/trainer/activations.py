@@ -15,7 +15,7 @@ _LINEAR_SEGMENT_BYTES = 6 * 4 << 26
 """The plain path's segment has about six FP32 tensors of its limit at once."""
 
 
-class Held(NamedTuple):
+class KeptBytes(NamedTuple):
     """Bytes of one micro-batch."""
 
     at_head: int
@@ -59,7 +59,7 @@ class Activations:
     def _number(self, *names: str) -> int:
         return config_number(self._config, *names)
 
-    def held(self, layers: Sequence[int], with_experts: Container[int | None], recomputed: int) -> Held:
+    def held(self, layers: Sequence[int], with_experts: Container[int | None], recomputed: int) -> KeptBytes:
         """Of the `layers` that have a backward pass, of which the first are `recomputed`."""
         waiting = 0
         in_layer = 0
@@ -73,7 +73,7 @@ class Activations:
             in_layer = max(in_layer, waiting + running)
             one_layer = max(one_layer, running)
             waiting += kept
-        return Held(waiting, in_layer, one_layer)
+        return KeptBytes(waiting, in_layer, one_layer)
 
     def _layer(self, kind: str, has_experts: bool) -> tuple[int, int]:
         """What it keeps until its backward pass, and what it has during that pass."""

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from yeto.config.job import Backend, Job, Trainer
+from yeto.config.job import Backend, Job, TrainerConfig
 from yeto.config.nodes import Island
 from yeto.families.megatron import megatron_obstacle
 from yeto.plan.trainer.layouts import ranks_on
 from yeto.plan.trainer.memory import TrainerModel
 from yeto.plan.trainer.memory_fit import fitted_model, least_offload
-from yeto.plan.trainer.step_time import Speeds, step_time
+from yeto.plan.trainer.step_time import HardwareRates, step_time
 
 _LAYOUT_KEYS = {
     *("pipeline_parallel", "stage_layers", "expert_parallel", "sequence_parallel"),
@@ -21,7 +21,7 @@ def on_backend(job: Job, backend: Backend) -> Job:
     if job.trainer.backend == backend:
         return job
     kept = job.trainer.model_dump(exclude_unset=True, exclude=_LAYOUT_KEYS)
-    return job.model_copy(update={"trainer": Trainer.model_validate(kept | {"backend": backend})})
+    return job.model_copy(update={"trainer": TrainerConfig.model_validate(kept | {"backend": backend})})
 
 
 def _summary(model: TrainerModel, island: Island) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def _summary(model: TrainerModel, island: Island) -> dict[str, Any]:
     settings = model.job.trainer
     return {
         "fits": chosen.fits,
-        "step_s": round(step_time(model, ranks_on(island, nodes), chosen.offload, Speeds.of(island)).seconds, 3),
+        "step_s": round(step_time(model, ranks_on(island, nodes), chosen.offload, HardwareRates.of(island)).seconds, 3),
         "pipeline_parallel": settings.stages,
         "expert_parallel": settings.expert_parallel,
         "sequence_parallel": settings.sequence_parallel,

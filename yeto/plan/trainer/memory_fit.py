@@ -16,7 +16,7 @@ from yeto.plan.trainer.layouts import fixed_multiple, layouts, ranks_on, steady_
 from yeto.plan.trainer.memory import OFFLOADS, Estimate, TrainerModel
 from yeto.plan.trainer.passes import answers_of_a_replica, longest_sequence
 from yeto.plan.trainer.pipeline import PipelineModel
-from yeto.plan.trainer.step_time import Speeds, step_time
+from yeto.plan.trainer.step_time import HardwareRates, step_time
 
 _MOST_NODES = 4096
 _MOST_HALVINGS = 3
@@ -111,7 +111,7 @@ def _micro_batch_sizes(smallest: TrainerModel, largest: TrainerModel) -> list[in
 def _seconds(model: TrainerModel, island: Island) -> float:
     nodes = len(island.working)
     offload = least_offload(model, island, nodes).offload
-    return step_time(model, ranks_on(island, nodes), offload, Speeds.of(island)).seconds
+    return step_time(model, ranks_on(island, nodes), offload, HardwareRates.of(island)).seconds
 
 
 def _best_uses_of_memory(fitting: list[TrainerModel], island: Island, nodes: int) -> list[TrainerModel]:
@@ -262,7 +262,7 @@ def shortfall(model: TrainerModel, island: Island, found: Fit) -> str:
 def _best(candidates: list[TrainerModel], island: Island) -> TrainerModel:
     """The quickest. Of those that the estimate cannot tell apart, the one that relies least on hosts and links."""
     nodes = len(island.working)
-    speeds = Speeds.of(island)
+    speeds = HardwareRates.of(island)
     timed = []
     for candidate in candidates:
         offload = least_offload(candidate, island, nodes).offload

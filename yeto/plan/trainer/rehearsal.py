@@ -14,10 +14,12 @@ from yeto.plan.inputs import model_folder
 from yeto.plan.trainer.memory import TrainerModel
 from yeto.plan.trainer.passes import fullest_pass, passes_in_an_update
 from yeto.plan.trainer.pipeline import PipelineModel
-from yeto.plan.trainer.step_time import Speeds
+from yeto.plan.trainer.step_time import HardwareRates
 
 
-def rehearse(model: TrainerModel, offload: Offload, grid: Format | None, ranks: int, speeds: Speeds) -> Rehearsal:
+def rehearse(
+    model: TrainerModel, offload: Offload, grid: Format | None, ranks: int, speeds: HardwareRates
+) -> Rehearsal:
     if isinstance(model, PipelineModel) and not importlib.util.find_spec("megatron"):
         raise YetoError("Rehearsing the Megatron back end needs it on this machine. Install yeto's `megatron` extra.")
     # The rehearsal is always on a card, so it is told what a processor's defaults come to.

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from yeto.config.job import Lora, Trainer
+from yeto.config.job import LoraConfig, TrainerConfig
 from yeto.exchange.models.parameter_shapes import ParameterShapes, layer_of, learns
 from yeto.families import is_vision
 
@@ -42,7 +42,12 @@ class ShardSizes:
 
 
 def shard_sizes(
-    parameters: ParameterShapes, layers: int, settings: Trainer, shards: int, lora: Lora | None = None, experts: int = 0
+    parameters: ParameterShapes,
+    layers: int,
+    settings: TrainerConfig,
+    shards: int,
+    lora: LoraConfig | None = None,
+    experts: int = 0,
 ) -> ShardSizes:
     sizes = ShardSizes()
     for name, (rows, columns) in parameters.shapes.items():

@@ -30,7 +30,7 @@ def _usual_link_gb_s(card: Card | None, on_cpu: bool) -> float:
 
 
 @dataclass(frozen=True)
-class Speeds:
+class HardwareRates:
     """Of the island's slowest parts, in operations and bytes a second."""
 
     flops: float
@@ -43,7 +43,7 @@ class Speeds:
     """Between a card and its own memory, where the catalog has it."""
 
     @classmethod
-    def of(cls, island: Island) -> "Speeds":
+    def of(cls, island: Island) -> "HardwareRates":
         on_cpu = island.family == "cpu"
         nodes = [member.node for member in island.working]
         gigabits = [node.fabric_gbit_s or (25 if node.fabric == "tcp" else 100 * node.cards) for node in nodes]
@@ -107,7 +107,7 @@ class StepTime:
         return self.parts.get("idle stages", 0) / self.seconds
 
 
-def _gathering(model: TrainerModel, ranks: int, speeds: Speeds) -> tuple[float, float]:
+def _gathering(model: TrainerModel, ranks: int, speeds: HardwareRates) -> tuple[float, float]:
     """The seconds and the bytes of one pass, with its reduction of gradients."""
     settings = model.job.trainer
     sizes = model.sizes(ranks)
@@ -133,7 +133,7 @@ def _ulysses_values(model: TrainerModel) -> int:
 
 
 def _in_stages(
-    whole: StepTime, state_bytes: float, model: PipelineModel, ranks: int, offload: Offload, speeds: Speeds
+    whole: StepTime, state_bytes: float, model: PipelineModel, ranks: int, offload: Offload, speeds: HardwareRates
 ) -> StepTime:
     """`whole` is of one rank's tokens through all layers, and `state_bytes` are what they take to the next stage."""
     settings = model.job.trainer
@@ -162,7 +162,7 @@ def _in_stages(
     return StepTime(parts, whole.collective_bytes / stages + element_bytes * sizes.gathered_learning.total())
 
 
-def step_time(model: TrainerModel, ranks: int, offload: Offload, speeds: Speeds) -> StepTime:
+def step_time(model: TrainerModel, ranks: int, offload: Offload, speeds: HardwareRates) -> StepTime:
     """Of the busiest rank, for which all the others wait."""
     job = model.job
     settings = job.trainer

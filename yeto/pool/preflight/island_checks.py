@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Awaitable, Callable
 
-from yeto.config.job import Trainer
+from yeto.config.job import TrainerConfig
 from yeto.config.nodes import Island
 from yeto.errors import YetoError, last_lines, some
 from yeto.hardware.health import check_link, link_commands, link_is_unconfirmed
@@ -181,7 +181,7 @@ async def _all_reduce(pool: PoolState, island: Island) -> None:
         pool.bandwidths[island.name] = json.loads(rate_line[0])["all_reduce_gb_per_s"]
 
 
-async def compare_megatron(pool: PoolState, settings: Trainer) -> None:
+async def compare_megatron(pool: PoolState, settings: TrainerConfig) -> None:
     """With transformers, on all of the trainer's cards, and with the job's own options."""
     options = settings.model_dump_json(include={"megatron_options", "fused"})
     trainer = pool.inventory.trainer

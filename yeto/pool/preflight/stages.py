@@ -66,7 +66,7 @@ def _extras(inputs: Inputs, samples: bool) -> tuple[str, ...]:
     return tuple(extras)
 
 
-def _lacks_proof(inputs: Inputs, report: NodeReport) -> bool:
+def _lacks_model_check(inputs: Inputs, report: NodeReport) -> bool:
     """Only a proof with the trainer's own transformers counts."""
     version = shipped_version() if report.trainer_packages else report.seen.packages.get("transformers")
     return bool(inputs.config) and (inputs.proof is None or inputs.proof.transformers != version)
@@ -294,7 +294,7 @@ class Preflight(PoolState):
             fields["own_algorithm"] = (inputs.job, report.functions) if inputs.trainer_functions else None
             fields["checkpoints"] = inputs.job.checkpoint.store
             is_first = report.node.name == model_nodes[0]
-            fields["count_model"] = is_first and self.passed and _lacks_proof(inputs, report)
+            fields["count_model"] = is_first and self.passed and _lacks_model_check(inputs, report)
             fields["trusts_code"] = inputs.job.trust_remote_code
             fields["trainer_packages"] = report.trainer_packages
             fields["formats"] = plan_launch(self.inventory, inputs).formats if inputs.config else []
@@ -332,7 +332,7 @@ class Preflight(PoolState):
         report.folders = readiness.folders
         if inputs:
             inputs.config = inputs.config or readiness.config
-            inputs.take_proof(readiness.proof)
+            inputs.take_model_check(readiness.proof)
 
     async def _send_through_store(self, inputs: Inputs, key: str, nodes: list[str]) -> None:
         source = inputs.folders[key]

@@ -10,7 +10,7 @@ PART_ELEMENTS = 1 << 18
 
 
 @dataclass
-class Bundle:
+class MatrixBundle:
     """Its codes are one run of the file that is written."""
 
     offset: int

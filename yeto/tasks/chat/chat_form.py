@@ -22,7 +22,7 @@ _CALL_OPENING = "<tool_call>"
 _HOW_TO_CALL = 'To call one, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
 
 
-class Probe(NamedTuple):
+class SampleChat(NamedTuple):
     messages: list[Message]
     tools: Schemas | None = None
     asks: bool = False
@@ -37,17 +37,17 @@ def _with_reasoning(message: Message, reasoning: str) -> Message:
 _ANSWER: Message = {"role": "assistant", "content": _SAID}
 _CALLING = assistant_calling([(_TOOL, {"Akey": "Bvalue"})])
 PROBES = {
-    "asked": Probe([QUESTION], asks=True),
-    "offered": Probe([QUESTION], PROBE_TOOLS, asks=True),
-    "system": Probe([{"role": "system", "content": _RULE}, QUESTION], asks=True),
-    "plain": Probe([QUESTION, _ANSWER]),
-    "asked again": Probe([QUESTION, _ANSWER, {"role": "user", "content": "Again"}], asks=True),
-    "thought": Probe([QUESTION, _with_reasoning(_ANSWER, _THOUGHT)]),
-    "call": Probe([QUESTION, _CALLING], PROBE_TOOLS),
-    "thought and call": Probe([QUESTION, _with_reasoning(_CALLING, _THOUGHT)], PROBE_TOOLS),
-    "content and call": Probe([QUESTION, _with_reasoning(_CALLING | _ANSWER, _THOUGHT)], PROBE_TOOLS),
+    "asked": SampleChat([QUESTION], asks=True),
+    "offered": SampleChat([QUESTION], PROBE_TOOLS, asks=True),
+    "system": SampleChat([{"role": "system", "content": _RULE}, QUESTION], asks=True),
+    "plain": SampleChat([QUESTION, _ANSWER]),
+    "asked again": SampleChat([QUESTION, _ANSWER, {"role": "user", "content": "Again"}], asks=True),
+    "thought": SampleChat([QUESTION, _with_reasoning(_ANSWER, _THOUGHT)]),
+    "call": SampleChat([QUESTION, _CALLING], PROBE_TOOLS),
+    "thought and call": SampleChat([QUESTION, _with_reasoning(_CALLING, _THOUGHT)], PROBE_TOOLS),
+    "content and call": SampleChat([QUESTION, _with_reasoning(_CALLING | _ANSWER, _THOUGHT)], PROBE_TOOLS),
     **{
-        form.opening: Probe([QUESTION, _ANSWER | {"content": form.opening + _THOUGHT + form.closing + _SAID}])
+        form.opening: SampleChat([QUESTION, _ANSWER | {"content": form.opening + _THOUGHT + form.closing + _SAID}])
         for form in KNOWN_FORMS
     },
 }

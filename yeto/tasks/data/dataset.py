@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from yeto.config.files.schema import matching_paths
-from yeto.config.job import DATASET_PREFIX, Prompts
+from yeto.config.job import DATASET_PREFIX, PromptsConfig
 from yeto.errors import BadInput, quoted, some
 from yeto.exchange.prompts import IMAGE_MARK, ImageSpool
 from yeto.tasks.chat.messages import Message, listed_messages, parse_cell, parsed
@@ -66,7 +66,7 @@ class RowReader:
 
     def __init__(
         self,
-        settings: Prompts,
+        settings: PromptsConfig,
         spool: ImageSpool,
         needs_truth: Callable[[str], bool] = lambda _: True,
         plays: Callable[[str], object] | None = None,
@@ -104,7 +104,7 @@ class RowReader:
 
     def read_made(self, records: list[dict[str, Any]], source: str, maker: str) -> Iterator[tuple[str, RowFields]]:
         """Those that an environment's library has made. The job's names for columns are not theirs."""
-        reader = RowReader(Prompts(system=self._system), self._spool, self._needs_truth, self._plays)
+        reader = RowReader(PromptsConfig(system=self._system), self._spool, self._needs_truth, self._plays)
         for number, record in enumerate(records, 1):
             yield f"{maker}: task {number}", reader._placed_row(record, source, Path(), f"{maker}: task {number}")
 

@@ -15,7 +15,7 @@ from yeto.trainer.backends.shards import Shard
 from yeto.trainer.ranks import Ranks
 
 
-class Routes:
+class Transfers:
     """For one form of one parameter: its values, its codes or its scales. Spans count that form's elements."""
 
     def __init__(self, ranks: Ranks, shard: Shard, *, of_scales: bool) -> None:

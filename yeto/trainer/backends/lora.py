@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from yeto.config.job import Lora
+from yeto.config.job import LoraConfig
 from yeto.exchange.checkpoints import LORA_A, LORA_B
 from yeto.trainer.ranks import Ranks
 
@@ -45,7 +45,14 @@ class LoraWeight:
     """A rank's rows of one adapted parameter. B has the same rows, and A is sharded by its own."""
 
     def __init__(
-        self, name: str, shape: torch.Size, rows: range, base: torch.Tensor, settings: Lora, ranks: Ranks, seed: int
+        self,
+        name: str,
+        shape: torch.Size,
+        rows: range,
+        base: torch.Tensor,
+        settings: LoraConfig,
+        ranks: Ranks,
+        seed: int,
     ) -> None:
         *experts, height, self._columns = shape
         self._name = name

@@ -13,7 +13,7 @@ from yeto.modeling.structure.tensor_map import Binding
 from yeto.quant.files.tensor_file import Array
 from yeto.quant.writer import Piece, render
 from yeto.trainer.backends.base import Snapshot
-from yeto.trainer.backends.block_transfers import Routes
+from yeto.trainer.backends.block_transfers import Transfers
 from yeto.trainer.backends.converted import ConvertedBlocks
 from yeto.trainer.backends.host_copies import HostCopier
 from yeto.trainer.backends.shards import Grid, Rounded, Shard, ShardedWeights
@@ -76,7 +76,7 @@ class Snapshotter:
             places |= {name: (shard, offset) for name, offset in _offsets(shard.binding).items()}
         elsewhere = {name for binding in policy.trained_elsewhere for name in _offsets(binding)}
 
-        self._routes: dict[str, dict[_Form, Routes]] = defaultdict(dict)
+        self._routes: dict[str, dict[_Form, Transfers]] = defaultdict(dict)
         self._own_blocks: dict[tuple[str, _Form], list[_BlockSource]] = defaultdict(list)
         self._constant: list[int] = []
         """Headers, small files, and tensors that training does not touch, such as a prediction layer."""
@@ -94,7 +94,7 @@ class Snapshotter:
             form = (content.output.holds, content.output.bits)
             routes = self._routes[shard.name]
             if form not in routes:
-                routes[form] = Routes(ranks, shard, of_scales=content.output.holds == "scales")
+                routes[form] = Transfers(ranks, shard, of_scales=content.output.holds == "scales")
             source = _block_source(number, content, shard, offset)
             owner = routes[form].assign(source.span, loads)
             loads[owner] += size

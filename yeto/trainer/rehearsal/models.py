@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from yeto.config.job import Format, Trainer
+from yeto.config.job import Format, TrainerConfig
 from yeto.families import is_vision, target_patterns
 from yeto.modeling.devices import HOST
 from yeto.modeling.images import Inputs
@@ -63,7 +63,7 @@ class RehearsedWeights(ShardedWeights):
 
 
 class RehearsedModel(RehearsedWeights, ShardedModel):
-    def _allocate(self, settings: Trainer) -> None:
+    def _allocate(self, settings: TrainerConfig) -> None:
         type(self).enter_fake_mode()
         super()._allocate(settings)
         for experts in expert_modules(self.model):

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from yeto.config.job import Job, Trainer
+from yeto.config.job import Job, TrainerConfig
 from yeto.modeling.devices import HOST
 from yeto.modeling.fusion import fuse_model
 from yeto.modeling.images import Inputs
@@ -72,7 +72,7 @@ class ShardedModel(ShardedWeights):
         self.trained = [shard for shard in self.shards if shard.parameter.requires_grad]
         self._read_buffers()
 
-    def _allocate(self, settings: Trainer) -> None:
+    def _allocate(self, settings: TrainerConfig) -> None:
         allocate_shards(self._scorer, self.model, self.ranks, settings)
 
     def _prepare_layers(self, recomputed_layers: int) -> None:

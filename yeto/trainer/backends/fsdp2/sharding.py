@@ -8,7 +8,7 @@ import torch
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from yeto.config.job import Trainer
+from yeto.config.job import TrainerConfig
 from yeto.families import is_vision
 from yeto.modeling.devices import HOST
 from yeto.modeling.moe.experts import expert_modules, routers
@@ -29,7 +29,7 @@ def _own_units(model: Any) -> list[Any]:
     return list(filter(shares_nothing, decoder_layers(model)))
 
 
-def _replicated_names(model: Any, ranks: Ranks, settings: Trainer) -> list[str]:
+def _replicated_names(model: Any, ranks: Ranks, settings: TrainerConfig) -> list[str]:
     """The parameters that every rank holds whole.
 
     A unit of FSDP has one dtype, which leaves out the routers and the few that a model keeps in FP32. A frozen vision
@@ -56,7 +56,7 @@ def _prefetch(units_by_layer: list[list[Any]]) -> None:
         next_units[0].set_modules_to_backward_prefetch(units)
 
 
-def shard_parameters(root: torch.nn.Module, model: Any, ranks: Ranks, settings: Trainer) -> None:
+def shard_parameters(root: torch.nn.Module, model: Any, ranks: Ranks, settings: TrainerConfig) -> None:
     """Along the first dimension, since a row's scale needs the whole row. The parameters stay on the meta device."""
     if ranks.world == 1 and settings.offload != "full":  # FSDP would only copy each layer and its gradient
         return
@@ -98,7 +98,7 @@ def shard_parameters(root: torch.nn.Module, model: Any, ranks: Ranks, settings: 
         _set_tensor(model, name, parameter)
 
 
-def allocate_shards(root: torch.nn.Module, model: Any, ranks: Ranks, settings: Trainer) -> None:
+def allocate_shards(root: torch.nn.Module, model: Any, ranks: Ranks, settings: TrainerConfig) -> None:
     """Give the parameters memory, and no values yet."""
     place = ranks.device.place
     buffers = dict(model.named_buffers())

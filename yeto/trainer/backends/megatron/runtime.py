@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from yeto.config.job import Trainer
+from yeto.config.job import TrainerConfig
 from yeto.config.megatron_options import with_plain_names
 from yeto.modeling.devices import COLLECTIVE_TIMEOUT, HOST
 from yeto.trainer.backends.megatron.cpu_shims import apply_shims
@@ -27,7 +27,7 @@ class Layers(NamedTuple):
     """The job's settings for Megatron's config. MindSpeed has taken its own, and adds them itself."""
 
 
-def import_megatron(device_type: str, settings: Trainer = Trainer()) -> Layers:  # noqa: B008
+def import_megatron(device_type: str, settings: TrainerConfig = TrainerConfig()) -> Layers:  # noqa: B008
     options = with_plain_names(settings.megatron_options)
     if device_type == "npu" and settings.fused is not False:
         options = {"bias_activation_fusion": True} | options  # MindSpeed then gates with torch_npu's operator
