@@ -18,8 +18,8 @@ from tests.support.fleets import a_bench, a_copy
 from tests.support.runs import a_job
 from tools.runs import MODEL, report
 from yeto.config.inventory import load_inventory
+from yeto.exchange.nodes.facts import NodeFacts
 from yeto.modeling.devices import Device
-from yeto.plan.commands import NodeFacts
 from yeto.plan.samplers.engines import sampler_plan
 from yeto.quant.files.checkpoint import read_config
 from yeto.quant.hubs.download import fetch

@@ -8,15 +8,15 @@ from tests.support.full_size import GLM, QWEN
 from tests.support.runs import a_job
 from yeto.config.inventory import load_inventory
 from yeto.errors import BadInput
+from yeto.exchange.nodes.facts import NodeFacts
 from yeto.families import target_patterns
 from yeto.hardware.failures import diagnose, signatures
 from yeto.hardware.versions import ascend_mismatches
-from yeto.plan.commands import NodeFacts, trainer_plan
+from yeto.plan.commands import trainer_plan
 from yeto.plan.placement import plan_islands
-from yeto.plan.samplers.engines import sampler_plan
-from yeto.plan.samplers.sizes import rough_parameters
-from yeto.plan.samplers.vllm_features import routing_notes
+from yeto.plan.samplers.engines import routing_notes, sampler_plan
 from yeto.serving.process import engine_link
+from yeto.serving.sizes import rough_parameters
 
 DENSE = {"hidden_size": 5120, "num_hidden_layers": 64, "num_attention_heads": 40, "num_key_value_heads": 8}
 DENSE |= {"intermediate_size": 27648, "vocab_size": 152064}

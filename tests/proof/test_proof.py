@@ -23,10 +23,10 @@ from yeto.modeling.attention import rows
 from yeto.modeling.devices import HOST, Device
 from yeto.modeling.quantized.served_model import ServedModel
 from yeto.modeling.structure import parts
-from yeto.plan.samplers.sizes import rough_parameters
 from yeto.quant.api import requant
 from yeto.quant.files.checkpoint import read_config
 from yeto.quant.source import Source
+from yeto.serving.sizes import rough_parameters
 from yeto.trainer.backends.fsdp2.forward_pass import Scorer
 from yeto.trainer.packing import MicroBatch
 

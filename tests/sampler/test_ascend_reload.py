@@ -12,7 +12,7 @@ from tests.support.models import has_adapters, rewrite, save_tiny
 from tests.support.runs import a_job
 from tools.runs import ROOT
 from yeto.config.inventory import load_inventory
-from yeto.plan.commands import NodeFacts
+from yeto.exchange.nodes.facts import NodeFacts
 from yeto.plan.samplers.engines import sampler_plan
 from yeto.quant.api import requant
 from yeto.quant.files.checkpoint import read_config

@@ -17,7 +17,7 @@ from tests.support.runs import a_job
 from tests.support.vision import OPTIONS, SMOL_VLM, logprob_gaps, save_tiny_vlm
 from tools.runs import ROOT
 from yeto.config.inventory import load_inventory
-from yeto.plan.commands import NodeFacts
+from yeto.exchange.nodes.facts import NodeFacts
 from yeto.plan.samplers.engines import sampler_plan
 from yeto.quant.files.checkpoint import read_config
 from yeto.quant.hubs.download import fetch

@@ -37,7 +37,7 @@ class FakeVllm:
     def __init__(self, folder):
         self.folder, self.orders = folder, folder / "orders.json"
         argv = [sys.executable, str(FAKE_VLLM), "serve", "{release}", "--port", "{port}"]
-        self.plan = EnginePlan(argv=argv, env={"FAKE_VLLM": str(self.orders)}, first_port=21000)
+        self.plan = EnginePlan(kind="vllm", argv=argv, env={"FAKE_VLLM": str(self.orders)}, first_port=21000)
 
     def order(self, **orders):
         self.orders.with_suffix(".new").write_text(json.dumps(orders))

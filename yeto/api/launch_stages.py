@@ -17,8 +17,8 @@ from yeto.config.secrets import MASK
 from yeto.config.store_address import StoreAddress
 from yeto.errors import BadInput, YetoError, quoted, some
 from yeto.exchange.journal.journal import Journal
+from yeto.exchange.nodes.facts import NodeFacts
 from yeto.exchange.run import Run
-from yeto.plan.commands import NodeFacts
 from yeto.plan.inputs import Inputs, read_inputs
 from yeto.plan.model_check import model_check_notes
 from yeto.plan.origins import parse_origin
@@ -30,6 +30,7 @@ from yeto.pool.preflight import known_versions
 from yeto.pool.preflight.stages import Preflight, Say
 from yeto.pool.shutdown import clear_nodes
 from yeto.report.status import Status, read_status
+from yeto.serving.engines import kind_of
 from yeto.store.factory import with_environment
 
 
@@ -115,7 +116,7 @@ def describe_launch(prepared: PreparedLaunch) -> dict[str, Any]:
 
 def _assumptions(prepared: PreparedLaunch, checked_nodes: set[str]) -> list[str]:
     """Where the launch may yet differ from the dry run."""
-    vllm_islands = [island for island in prepared.inventory.samplers if island.runs_vllm]
+    vllm_islands = [island for island in prepared.inventory.samplers if not kind_of(island).comes_with_yeto]
     vllm_nodes = dict.fromkeys(member.node.name for island in vllm_islands for member in island.members)
     unchecked = [name for name in vllm_nodes if name not in checked_nodes]
     assumptions = []

@@ -8,6 +8,11 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from yeto.config.files.schema import AnyCase, Section, Text, Variables, as_words
 from yeto.hardware.catalog import Family
 
+EngineKind = Literal["vllm", "builtin"]
+_UNUSED_KEYS: dict[EngineKind, set[str]] = {
+    "vllm": set(),
+    "builtin": {"executable", "tensor_parallel", "data_parallel", "expert_parallel", "memory_share", "args"},
+}
 _LOGPROBS = "would change the log-probs that the trainer relies on. Remove it"
 _OWN = "is yeto's to set. Remove it"
 _REFUSED = {
@@ -53,7 +58,7 @@ class EngineConfig(Section):
     executable: Text | None = None
     """A `vllm` program on the node. The default is the vLLM of the node's Python, or on `cpu` the built-in engine."""
     tensor_parallel: int | None = Field(default=None, ge=1)
-    """Cards of one node that share each layer. The default is the fewest that the weights fill to a half at most."""
+    """A node's cards that share each layer. By default, the fewest on which weights take at most half the memory."""
     data_parallel: int | None = Field(default=None, ge=1)
     """Tensor-parallel groups in one replica. The default is 1, or more if the experts need several nodes."""
     expert_parallel: bool = True
@@ -61,7 +66,7 @@ class EngineConfig(Section):
     memory_share: float | None = Field(default=None, gt=0, le=1)
     """The share of each card's memory for vLLM. The default leaves 15% on Ascend, 10% elsewhere, and 3 GiB at least."""
     reload: Annotated[Literal["restart", "auto"], AnyCase] | None = None
-    """`auto` changes weights in place once that is proved. It is the default, except for W4A8 on Ascend: `restart`."""
+    """`auto` changes weights in place after a reload check. It is the default, except for W4A8 on Ascend: `restart`."""
     args: Annotated[tuple[Text, ...], BeforeValidator(as_words), AfterValidator(_harmless)] = ()
     """More arguments for `vllm serve`. One that would break the log-probs is refused."""
     env: Annotated[Variables, AfterValidator(_not_ours)] = Field(default_factory=dict)
@@ -69,5 +74,11 @@ class EngineConfig(Section):
     builtin: bool = False
     """Run the built-in engine on each card, in place of vLLM. It is slow, and needs only torch and transformers."""
 
-    def is_vllm(self, family: Family) -> bool:
-        return not self.builtin and (family != "cpu" or self.executable is not None)
+    def kind(self, family: Family) -> EngineKind:
+        if self.builtin or (family == "cpu" and self.executable is None):
+            return "builtin"
+        return "vllm"
+
+    def unused_keys(self, family: Family) -> list[str]:
+        """The keys that are set, and that this kind of engine does not read."""
+        return sorted(self.model_fields_set & _UNUSED_KEYS[self.kind(family)])

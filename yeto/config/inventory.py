@@ -340,10 +340,10 @@ def _check_spares(island: Island, drafts: list[_NodeDraft]) -> None:
 def _check_engine(draft: _NodeDraft, island: Island, engine: EngineConfig) -> None:
     if "engine" in draft.faulty:
         return
-    vllm_keys = sorted(engine.model_fields_set - {"reload", "env", "builtin"})
+    vllm_keys = engine.unused_keys(island.family)
     if engine.model_dump() != island.engine.model_dump():
         draft.fault("engine", f"the nodes of the island {island.name!r} differ in `engine`. Give them the same.")
-    elif vllm_keys and not island.runs_vllm:
+    elif vllm_keys:
         cause = "cpu runs the built-in engine. Remove it, or name an `executable`"
         if engine.builtin:
             cause = "`builtin` is set. Remove one of the two"

@@ -126,10 +126,6 @@ class Island:
         return [member for member in self.members if not member.node.spare]
 
     @property
-    def runs_vllm(self) -> bool:
-        return self.role != "trainer" and self.engine.is_vllm(self.family)
-
-    @property
     def takes_turns(self) -> bool:
         """Whether a trainer and a sampler share any of its cards."""
         return any(member.takes_turns for member in self.members)

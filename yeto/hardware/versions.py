@@ -10,6 +10,7 @@ ASCEND_STACKS: dict[str, dict[str, str]] = {
     "0.23": {"torch-npu": "2.10", "CANN": "9.1"},
     "0.18": {"torch-npu": "2.9", "CANN": "8.5"},
 }
+LOWEST_TRANSFORMERS = (5, 14)
 FIRST_NPU_RELOAD = (0, 24)
 """Before this, vllm-ascend's worker has no `reload_weights`."""
 FIRST_RL_MODE = (0, 27)

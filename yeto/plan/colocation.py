@@ -5,18 +5,15 @@ from typing import Any
 from yeto.config.job import Job
 from yeto.config.nodes import Inventory
 from yeto.exchange.journal.entries import IslandSpec
-from yeto.plan.samplers.replicas import replica_shape
-from yeto.plan.samplers.sizes import served_bytes
+from yeto.serving.engines import engine_of
 
 
 def sleeping_engine_bytes(inventory: Inventory, islands: list[IslandSpec], config: dict[str, Any]) -> int | None:
     """The weights that the fullest shared card's engine leaves on its host. None if no card is shared."""
     sizes = []
     for island, spec in zip(inventory.islands, islands, strict=True):
-        if spec.takes_turns and spec.format and island.runs_vllm:
-            sizes.append(int(replica_shape(island, spec.format, config).weights_gib * 2**30))
-        elif spec.takes_turns:
-            sizes.append(sum(served_bytes(config, "bf16")))
+        if spec.takes_turns and spec.format:
+            sizes.append(int(engine_of(island, config).replica_shape(spec.format).weights_gib * 2**30))
     return max(sizes, default=None)
 
 

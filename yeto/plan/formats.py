@@ -13,9 +13,9 @@ from yeto.families import expert_count, family_of, has_experts, model_type, mode
 from yeto.families.attention import attention_sizes
 from yeto.families.megatron import megatron_obstacle
 from yeto.families.settings import FINDINGS_KEY
-from yeto.plan.samplers.vllm_features import has_fp8, lacks_cutlass_int8
 from yeto.quant.files.checkpoint import text_config
 from yeto.quant.source import refuse_if_quantized
+from yeto.serving.engines import engine_of
 
 SMALLEST_FIRST: tuple[Format, ...] = ("w4a8", "w8a8", "fp8", "bf16")
 _ANY_MIXTURE = {"num_experts": 1}
@@ -27,20 +27,7 @@ def _can_be_written(format: Format, config: dict[str, Any]) -> bool:
 
 def loadable(island: Island, config: dict[str, Any]) -> tuple[Format, ...]:
     """The default first."""
-    return tuple(format for format in _engine_formats(island, config) if _can_be_written(format, config))
-
-
-def _engine_formats(island: Island, config: dict[str, Any]) -> tuple[Format, ...]:
-    """Ascend takes W4A8 for routed experts only, and vLLM elsewhere has no kernel for it."""
-    if not island.runs_vllm:  # four bits cost a dense model much of its skill, so an inventory must ask for them
-        return SMALLEST_FIRST if has_experts(config) else ("w8a8", "bf16", "fp8", "w4a8")
-    if family_of(config).has_expert_biases:  # of the quantized kernels, only vLLM's own int8 one adds them
-        return ("bf16",) if island.family == "npu" else ("w8a8", "bf16")
-    if island.family == "npu" and has_experts(config):
-        return ("w4a8", "w8a8", "bf16")
-    if lacks_cutlass_int8(island):
-        return ("fp8", "w8a8", "bf16")
-    return ("w8a8", "fp8", "bf16") if has_fp8(island) else ("w8a8", "bf16")
+    return tuple(format for format in engine_of(island, config).formats() if _can_be_written(format, config))
 
 
 def with_formats_of(earlier: Launch, inventory: Inventory, config: dict[str, Any] | None) -> Inventory:

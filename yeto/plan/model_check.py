@@ -9,6 +9,7 @@ from yeto.errors import BadInput
 from yeto.exchange.models.model_checks import ModelCheck, read_model_check
 from yeto.families import model_type
 from yeto.quant.files.checkpoint import read_json_object
+from yeto.serving.engines import kind_of
 
 
 def require_trust(job: Job, folder: Path) -> None:
@@ -45,6 +46,6 @@ def checked_config(job: Job, config: dict[str, Any], proof: ModelCheck) -> dict[
 def model_check_notes(proof: ModelCheck | None, inventory: Inventory) -> list[str]:
     if proof is None:
         return []
-    with_built_in_engine = not all(island.runs_vllm for island in inventory.samplers)
+    with_built_in_engine = any(kind_of(island).comes_with_yeto for island in inventory.samplers)
     notes = proof.findings.notes(with_built_in_engine=with_built_in_engine)
     return [proof.warning, *notes] if proof.warning else notes

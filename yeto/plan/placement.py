@@ -13,15 +13,15 @@ from yeto.config.secrets import MASK, is_secret, masked_arguments
 from yeto.errors import BadInput
 from yeto.exchange.journal.entries import IslandSpec, Launch
 from yeto.exchange.nodes.assignment import CardWatch, WorkerPlan
+from yeto.exchange.nodes.facts import NodeFacts
 from yeto.plan.colocation import sleeping_engine_bytes, with_default_staleness
-from yeto.plan.commands import NodeFacts, trainer_plan
+from yeto.plan.commands import trainer_plan
 from yeto.plan.formats import SMALLEST_FIRST, island_format, require_lora_targets
 from yeto.plan.inputs import Inputs
-from yeto.plan.samplers.engines import context_length, sampler_plan
-from yeto.plan.samplers.replicas import replica_shape, require_room
-from yeto.plan.samplers.vllm_features import routing_notes
+from yeto.plan.samplers.engines import context_length, routing_notes, sampler_plan
 from yeto.plan.teacher import require_teacher_fits_layout, teacher_plan
 from yeto.plan.trainer.memory_fit import divides_ranks, fit, fitted_model, least_offload, shortfall
+from yeto.serving.engines import engine_of
 
 
 def plan_islands(inventory: Inventory, config: dict[str, Any] | None, *, check_room: bool = True) -> list[IslandSpec]:
@@ -34,11 +34,11 @@ def plan_islands(inventory: Inventory, config: dict[str, Any] | None, *, check_r
 def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | None, check_room: bool) -> IslandSpec:
     format = island_format(island, config) if island.role == "sampler" else None
     span = 1
-    if format and island.runs_vllm:
-        shape = replica_shape(island, format, config or {})
-        span = shape.nodes
+    if format:
+        engine = engine_of(island, config or {})
+        span = engine.replica_shape(format).nodes
         if check_room:
-            require_room(island, shape, format)
+            engine.require_room(format)
 
     takes_turns = island.role == "sampler" and island.takes_turns
     paid_for = [] if takes_turns else island.members  # the trainer's price has the shared cards

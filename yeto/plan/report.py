@@ -1,6 +1,5 @@
 """`yeto rl plan`: what a job needs of an inventory, from the model's config.json alone."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,18 +8,15 @@ from yeto.config.job import Format, Job
 from yeto.config.job_file import job_warnings
 from yeto.config.nodes import Inventory, Island
 from yeto.errors import BadInput, YetoError, some
+from yeto.exchange.nodes.facts import NodeFacts
 from yeto.plan.balance import balance
 from yeto.plan.colocation import sleeping_engine_bytes
-from yeto.plan.commands import NodeFacts
 from yeto.plan.disk import checkpoint_writers
 from yeto.plan.formats import require_decoder, require_lora_targets, require_trainable
 from yeto.plan.inputs import model_folder
 from yeto.plan.model_check import check_model, checked_config, model_check_notes
 from yeto.plan.placement import formats_of, plan_islands
-from yeto.plan.samplers.engines import context_length
-from yeto.plan.samplers.replicas import memory_share, replica_shape, require_room
-from yeto.plan.samplers.sizes import cache_bytes_per_token
-from yeto.plan.samplers.vllm_features import VllmFeatures, routing_notes
+from yeto.plan.samplers.engines import context_length, routing_notes
 from yeto.plan.samplers.weight_changes import weight_change
 from yeto.plan.teacher import check_teacher, require_teacher_fits_layout, served_teacher
 from yeto.plan.trainer import rehearsal
@@ -29,6 +25,8 @@ from yeto.plan.trainer.memory import TrainerModel, release_bytes
 from yeto.plan.trainer.memory_fit import fit, fitted_model, least_offload, nodes_needed, shortfall
 from yeto.plan.trainer.step_time import HardwareRates, step_time
 from yeto.quant.files.checkpoint import read_config
+from yeto.serving.engines import engine_of
+from yeto.serving.engines.base import Workload
 from yeto.tasks.data.preprocess import prepare_data
 
 WRITE_GB_S = 0.5
@@ -41,39 +39,27 @@ def _gib(size: float) -> float:
 
 def _sampler(island: Island, format: Format, model: TrainerModel, facts: Mapping[str, NodeFacts]) -> dict[str, Any]:
     size = release_bytes(model.parameter_shapes, model.config, format)
-    card = island.members[0].node.hbm_gib
-    sampler = {"name": island.name, "format": format, "disk_gib": _gib(size), "problem": None}
-    sampler["takes_turns"] = island.takes_turns
-    if not island.runs_vllm:
-        return sampler | {
-            "replicas": sum(len(member.cards) for member in island.members),
-            "cards_per_replica": 1,
-            "weights_gib": _gib(size),
-            **weight_change(size, 1, restarts=False)._asdict(),
-        }
-    shape = replica_shape(island, format, model.config)
-    features = VllmFeatures.of(island, facts, model.config)
+    engine = engine_of(island, model.config, facts)
+    workload = Workload(model.job, format, context_length(model.job, model.config))
+    cards = engine.replica_shape(format).cards
+    problem = None
     try:
-        require_room(island, shape, format)
-        features.require_support(model.job, format, trains=True)
+        engine.require_room(format)
+        engine.require_support(workload)
     except BadInput as error:
-        sampler["problem"] = str(error)
-    cache = max(0.0, card * memory_share(island, shape) - shape.weights_gib) if card else None
-    restarts = features.why_restarts(format)
-    change = weight_change(size, shape.cards, restarts=restarts is not None)
-    sequence = cache_bytes_per_token(model.config, shape.tensor) * context_length(model.job, model.config)
-    return sampler | {
-        "replicas": sum(len(member.cards) for member in island.members) // shape.cards,
-        "cards_per_replica": shape.cards,
-        "tensor_parallel": shape.tensor,
-        "data_parallel": shape.data,
-        "weights_gib": round(shape.weights_gib, 2),
-        **change._asdict(),
-        "version": features.version,
-        "restarts": restarts,
-        "unverified": features.why_unverified(format),
-        "cache_gib": cache and round(cache, 2),
-        "longest_sequences": cache and math.floor(cache * 2**30 / sequence) * shape.data,
+        problem = str(error)
+    details = engine.details(workload)
+    return {
+        "name": island.name,
+        "format": format,
+        "disk_gib": _gib(size),
+        "problem": problem,
+        "takes_turns": island.takes_turns,
+        "replicas": sum(len(member.cards) for member in island.members) // cards,
+        "cards_per_replica": cards,
+        "weights_gib": _gib(size),
+        **weight_change(size, cards, restarts=bool(details.get("restarts")))._asdict(),
+        **details,
     }
 
 

@@ -10,14 +10,14 @@ from yeto.config.nodes import Inventory, Island, Member
 from yeto.errors import BadInput
 from yeto.exchange.models.model_checks import ModelCheck
 from yeto.exchange.nodes.assignment import WorkerPlan
+from yeto.exchange.nodes.facts import NodeFacts
 from yeto.families import has_experts, modes_off
-from yeto.plan.commands import NodeFacts
 from yeto.plan.formats import require_trainable
 from yeto.plan.model_check import check_model, checked_config
 from yeto.plan.samplers.engines import context_length, sampler_plan
-from yeto.plan.samplers.replicas import replica_shape, require_room
 from yeto.quant.files.checkpoint import read_config
 from yeto.quant.quantization_config import stored_format
+from yeto.serving.engines import engine_of
 from yeto.tasks.chat.vocabulary import require_same_vocabulary
 
 
@@ -84,10 +84,10 @@ def served_teacher(job: Job, student: Path, folder: Path, inventory: Inventory) 
         )
     config = read_config(folder)
     try:
-        for island in filter(lambda island: island.runs_vllm, inventory.teachers):
-            shape = replica_shape(island, _format_of(config), config)
-            require_room(island, shape, _format_of(config))
-            if shape.nodes > 1:
+        for island in inventory.teachers:
+            engine = engine_of(island, config)
+            engine.require_room(_format_of(config))
+            if engine.replica_shape(_format_of(config)).nodes > 1:
                 raise BadInput(f"the teacher does not fit one node of {island.name!r}. Use a quantized copy of it.")
     except BadInput as error:
         raise BadInput(f"{inventory.path}: {error}") from None

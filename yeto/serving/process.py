@@ -18,14 +18,13 @@ import psutil
 
 from yeto.config.nodes import slug
 from yeto.errors import YetoError, last_lines
-from yeto.exchange.nodes.assignment import EnginePlan, run_folder
+from yeto.exchange.nodes.assignment import PORTS_PER_REPLICA, EnginePlan, run_folder
 from yeto.hardware.failures import Signature, diagnose_exit
 from yeto.processes import kill_all, living_descendants, marked
 from yeto.serving.client import EngineClient, EngineError
+from yeto.serving.engines import KINDS
 
 log = logging.getLogger(__name__)
-EXTENSION = "yeto_vllm_worker.Reloader"
-PORTS_PER_REPLICA = 100
 PORT_ATTEMPTS = 4
 START_TIMEOUT_S = 3600
 """For a hang that spins. A model of hundreds of gigabytes takes most of that to load."""
@@ -69,14 +68,7 @@ def engine_link(island: str) -> Path:
 
 def _environment(plan: EnginePlan, attempt: int) -> dict[str, str]:
     variables = dict(os.environ) | plan.env
-    if plan.is_vllm:  # yeto's private packages must not shadow the vendor's
-        path = [
-            plan.env.get("PYTHONPATH") or variables.get("YETO_NODE_PYTHONPATH"),
-            Path(__file__).with_name("extension"),
-        ]
-        variables["PYTHONPATH"] = ":".join(map(str, filter(None, path)))
-        variables["VLLM_PORT"] = str(port_block(plan, attempt) + 1)
-    return variables
+    return variables | KINDS[plan.kind].start_variables(variables, plan, port_block(plan, attempt))
 
 
 class EngineProcess:

@@ -87,7 +87,7 @@ class Replica:
 
     @property
     def _uses_extension(self) -> bool:
-        return self.settings.reload == "auto" and self.plan.is_vllm
+        return self.settings.reload == "auto"
 
     async def _try_out(self, copy: LocalRelease, tokens: list[int]) -> None:
         """What the probe cannot see."""

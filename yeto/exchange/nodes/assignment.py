@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from yeto.config.engine import EngineKind
 from yeto.config.store_address import StoreAddress
 from yeto.exchange.journal.journal import FencedJournal
 from yeto.exchange.nodes.heartbeats import Progress
@@ -32,6 +33,7 @@ TROUBLE_FILE = "store-trouble"
 """A worker rewrites it with the cause, for as long as it waits for the store."""
 _AGENTS_LEAD_S = 60
 """A worker waits that much longer than faults.hold_s, so that its agent is the one to end an outage's wait."""
+PORTS_PER_REPLICA = 100
 Reload = Literal["in-place", "restart", "auto"]
 
 
@@ -47,12 +49,9 @@ class Command(Part):
 
 
 class EnginePlan(Command):
+    kind: EngineKind = "builtin"
     first_port: int | None = None
     """Of the range that is this replica's own. The built-in engine needs none."""
-
-    @property
-    def is_vllm(self) -> bool:
-        return self.first_port is not None
 
 
 class EngineAbilities(Part):

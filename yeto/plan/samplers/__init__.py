@@ -1,1 +1,1 @@
-"""The samplers' replicas, and their engines' commands. Begin with `engines.py`."""
+"""The plans of the workers that run engines, and the time that a release costs them. Begin with `engines.py`."""

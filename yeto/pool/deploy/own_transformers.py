@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from yeto.families import ADAPTERS_TRANSFORMERS, is_packable, trains_packed
-from yeto.hardware.versions import series
+from yeto.hardware.versions import LOWEST_TRANSFORMERS, series
 from yeto.pool.deploy.bundles import Bundle
 from yeto.pool.deploy.wheels import Platform, bundle_of, wheels_for
 from yeto.pool.preflight.inspection import NodeInfo
 
-LOWEST = (5, 14)
 TESTED = "5.27.1"
 
 
@@ -29,7 +28,7 @@ def _shortcoming(info: NodeInfo, config: dict[str, Any] | None) -> str | None:
     if version is None:
         return "no transformers"
     needs_adapters = config is not None and trains_packed(config) and not is_packable(config)
-    if series(version) < (ADAPTERS_TRANSFORMERS if needs_adapters else LOWEST):
+    if series(version) < (ADAPTERS_TRANSFORMERS if needs_adapters else LOWEST_TRANSFORMERS):
         return f"transformers {version}, which is too old for this job"
     if (
         config

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from yeto.exchange.nodes.facts import FIRST_RENDEZVOUS_PORT, NodeFacts
 from yeto.hardware.environment import FIRST_HCCL_PORT
-from yeto.plan.commands import FIRST_RENDEZVOUS_PORT, NodeFacts
 from yeto.pool.remote import Remote
 
 VERSIONED = ("torch", "torch-npu", "transformers", "vllm", "vllm-ascend")

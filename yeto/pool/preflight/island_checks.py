@@ -8,8 +8,9 @@ from collections.abc import Awaitable, Callable
 from yeto.config.job import TrainerConfig
 from yeto.config.nodes import Island
 from yeto.errors import YetoError, last_lines, some
+from yeto.exchange.nodes.facts import environment
 from yeto.hardware.health import check_link, link_commands, link_is_unconfirmed
-from yeto.plan.commands import environment, torchrun
+from yeto.plan.commands import torchrun
 from yeto.pool.preflight.node_checks import NodeReport
 from yeto.pool.preflight.pool_state import PoolState
 from yeto.pool.remote import Remote

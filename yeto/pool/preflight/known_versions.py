@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 
 from yeto.config.nodes import Inventory, Node
+from yeto.exchange.nodes.facts import NodeFacts
 from yeto.exchange.records import Malformed, Record, decode
-from yeto.plan.commands import NodeFacts
 from yeto.pool.home import state_folder
 from yeto.pool.preflight.inspection import NodeInfo
 

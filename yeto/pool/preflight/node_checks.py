@@ -12,8 +12,8 @@ from yeto.hardware.environment import VISIBLE_DEVICES
 from yeto.hardware.health import cards_from, is_faulty, unread_fields
 from yeto.hardware.smi import CardReading, CardToolError
 from yeto.hardware.versions import ascend_mismatches, series
-from yeto.pool.deploy.own_transformers import LOWEST
 from yeto.pool.preflight.inspection import NodeInfo
+from yeto.serving.engines import KINDS
 from yeto.store.guarantees import MAX_CLOCK_SKEW_S
 
 MEMORY_TOLERANCE = 0.9
@@ -267,12 +267,8 @@ def _needed_packages(node: Node) -> dict[str, tuple[int, ...]]:
             continue
         torch = (2, 8) if node.family == "cpu" else (2, 6)  # FSDP2 came to the CPU later
         floors |= {"torch": torch} | ({"torch-npu": (0,)} if node.family == "npu" else {})
-        if share.role == "trainer":  # it gets transformers from the launcher if need be
-            continue
-        if not node.engine_of(share).is_vllm(node.family):
-            floors["transformers"] = LOWEST
-        else:
-            floors |= {"vllm": (0, 18)} | ({"vllm-ascend": (0, 18)} if node.family == "npu" else {})
+        if share.role != "trainer":  # a trainer gets transformers from the launcher if need be
+            floors |= KINDS[node.engine_of(share).kind(node.family)].packages(node.family)
     return floors
 
 

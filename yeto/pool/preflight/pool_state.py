@@ -7,7 +7,7 @@ from typing import Any
 
 from yeto.config.nodes import Inventory
 from yeto.errors import YetoError, some
-from yeto.plan.commands import NodeFacts
+from yeto.exchange.nodes.facts import NodeFacts
 from yeto.pool.preflight.node_checks import NodeReport
 from yeto.pool.remote import Remote
 

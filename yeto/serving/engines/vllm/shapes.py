@@ -1,14 +1,15 @@
 """How a sampler island's cards are divided into replicas of vLLM."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from yeto.config.job import Format
 from yeto.config.nodes import Island
 from yeto.errors import BadInput
 from yeto.families import has_experts
-from yeto.plan.samplers.sizes import packing_scratch_bytes, served_bytes
 from yeto.quant.files.checkpoint import text_config
+from yeto.serving.engines.base import ReplicaShape
+from yeto.serving.sizes import packing_scratch_bytes, served_bytes
 
 _ROOMY = 0.5
 _TIGHT = 0.75
@@ -18,24 +19,6 @@ _RESTING_TRAINER_GIB = 3
 """Its context and its collectives' buffers stay on a shared card."""
 HCCL_BUFFER_MB = 1024
 """For sending tokens to experts. HCCL allocates it twice."""
-
-
-@dataclass(frozen=True)
-class ReplicaShape:
-    tensor: int
-    data: int
-    nodes: int
-    """That one replica spans."""
-    weights_gib: float
-    """On each card."""
-    loading_gib: float = 0
-    """On each card while it starts, if that is more."""
-    outside_gib: float = 0
-    """What each card needs beside vLLM's share, to change weights, to exchange tokens, and for a resting trainer."""
-
-    @property
-    def cards(self) -> int:
-        return self.tensor * self.data
 
 
 def memory_share(island: Island, shape: ReplicaShape | None = None) -> float:

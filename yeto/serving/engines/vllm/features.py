@@ -1,17 +1,16 @@
 """What a node's vLLM can do, by its version, its cards and the inventory's settings for it."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from yeto.config.job import Format, Job
 from yeto.config.nodes import Island, Member
-from yeto.errors import BadInput
-from yeto.families import config_number, has_experts, model_type, modes_off
+from yeto.exchange.nodes.facts import NodeFacts
+from yeto.families import config_number, has_experts, model_type
 from yeto.families.base import ModelConfig
 from yeto.hardware import versions
 from yeto.hardware.catalog import Catalog
-from yeto.plan.commands import NodeFacts
+from yeto.serving.engines.base import refusal
 
 _FIRST_FP8 = 8.9
 _FIRST_WITHOUT_CUTLASS_INT8 = 10.0
@@ -39,10 +38,6 @@ def lacks_cutlass_int8(island: Island) -> bool:
     return (_capability(island) or 0) >= _FIRST_WITHOUT_CUTLASS_INT8
 
 
-def _has_routes_to_replay(config: ModelConfig) -> bool:
-    return has_experts(config) and "routing_replay" not in modes_off(config)
-
-
 @dataclass(frozen=True)
 class VllmFeatures:
     """A version that is not known counts as the newest."""
@@ -51,12 +46,6 @@ class VllmFeatures:
     member: Member
     facts: NodeFacts
     config: ModelConfig
-
-    @classmethod
-    def of(cls, island: Island, facts: Mapping[str, NodeFacts], config: ModelConfig) -> "VllmFeatures":
-        """By the island's first node, whose versions its other nodes must have."""
-        member = island.members[0]
-        return cls(island, member, facts.get(member.node.name, NodeFacts()), config)
 
     @property
     def version(self) -> str | None:
@@ -91,8 +80,6 @@ class VllmFeatures:
 
     def why_no_routes(self) -> str | None:
         """What would keep the engine from starting, if it were asked for its routed experts."""
-        if not self.island.runs_vllm:
-            return None
         if self.island.family == "cpu":
             return "vLLM reports none on a CPU"
         if self.is_before(versions.FIRST_ROUTES):
@@ -103,16 +90,6 @@ class VllmFeatures:
             return f"{self._name} reports them only with {_V2_RUNNER}=1"
         obstacle = _BLOCKS_ROUTES.search(self.arguments)
         return f"`engine.args` has {obstacle[0]}" if obstacle else None
-
-    def reports_routes(self, job: Job) -> bool:
-        if job.trainer.replay_routing is False or not _has_routes_to_replay(self.config):
-            return False
-        obstacle = self.why_no_routes()
-        if obstacle and job.trainer.replay_routing:
-            raise self._refusal(
-                f"cannot report the experts that trainer.replay_routing needs: {obstacle}", "Remove that key"
-            )
-        return not obstacle
 
     def why_restarts(self, format: Format) -> str | None:
         """Why each release must restart the engine. None if it may change its weights in place."""
@@ -125,7 +102,7 @@ class VllmFeatures:
         if first and self.is_before(first):
             return f"{self._name} cannot reload this model in {format}, and {first[0]}.{first[1]} can"
         if self.island.family == "npu" and format == "w4a8" and self.island.engine.reload is None:
-            # A wrong copy there could overwrite memory that the proof does not look at.
+            # A wrong copy there could overwrite memory that the reload check does not look at.
             return (
                 "no card has yet reloaded W4A8 experts in Ascend's NZ layout. `format: w8a8` changes in place, "
                 "and `engine.reload: auto` tries it with W4A8"
@@ -148,39 +125,27 @@ class VllmFeatures:
 
     def require_support(self, job: Job, format: Format, *, trains: bool) -> None:
         if format != "bf16" and self.is_before(versions.FIRST_PARTLY_QUANTIZED):
-            raise self._refusal(
-                f"has {self._name}, which does not load {format}", "Use 0.24 or later, or `format: bf16`"
+            raise refusal(
+                self.member, f"has {self._name}, which does not load {format}", "Use 0.24 or later, or `format: bf16`"
             )
         if self._is_glm_on_ascend and self.is_before(versions.FIRST_GLM):
-            raise self._refusal(f"has {self._name}, which does not know GLM-5.3", "Use 0.35, or at least 0.28")
+            raise refusal(self.member, f"has {self._name}, which does not know GLM-5.3", "Use 0.35, or at least 0.28")
         if self._is_glm_on_ascend and self._asks_for_v2_runner and self.is_before(versions.FIRST_ONLY_V2_RUNNER):
-            raise self._refusal(
-                f"has {self._name}, which runs GLM-5.3 on its first runner only", f"Remove {_V2_RUNNER}, or use 0.35"
+            raise refusal(
+                self.member,
+                f"has {self._name}, which runs GLM-5.3 on its first runner only",
+                f"Remove {_V2_RUNNER}, or use 0.35",
             )
         if job.has_fp32_head and self.is_before(versions.FIRST_FP32_HEAD):
-            raise self._refusal(
-                f"has {self._name}, which has no FP32 head", "Use 0.32, or set trainer.fp32_head to false"
+            raise refusal(
+                self.member, f"has {self._name}, which has no FP32 head", "Use 0.32, or set trainer.fp32_head to false"
             )
         if job.has_fp32_head and _SETS_ANOTHER_HEAD.search(self.arguments):
-            raise self._refusal("sets a head_dtype in `engine.args`, and the job's head is FP32", "Remove it there")
+            raise refusal(
+                self.member, "sets a head_dtype in `engine.args`, and the job's head is FP32", "Remove it there"
+            )
         if trains and job.rollout.temperature != 1 and self.has_ascends_first_runner:
             fix = f"Set that to 1, use 0.35, or set {_V2_RUNNER} to 1 under `engine.env`"
             if self._is_glm_on_ascend:
                 fix = "Set that to 1, or use 0.35"
-            raise self._refusal(f"has {self._name}, whose log-probs ignore rollout.temperature", fix)
-
-    def _refusal(self, cause: str, fix: str) -> BadInput:
-        return BadInput(f"the sampler {self.member.node.name!r} {cause}. {fix}.")
-
-
-def routing_notes(
-    islands: list[Island], job: Job, config: ModelConfig, facts: Mapping[str, NodeFacts] | None = None
-) -> dict[str, str | None]:
-    """By sampler island, why its routing is not replayed. It is empty if there is none to replay."""
-    if job.trainer.replay_routing is False or not _has_routes_to_replay(config):
-        return {}
-    notes = {}
-    for island in islands:
-        features = VllmFeatures.of(island, facts or {}, config)
-        notes[island.name] = None if features.reports_routes(job) else features.why_no_routes()
-    return notes
+            raise refusal(self.member, f"has {self._name}, whose log-probs ignore rollout.temperature", fix)

@@ -1,0 +1,1 @@
+"""vLLM and vLLM-Ascend. Begin with `engine.py`, which joins their `features`, replicas' `shapes` and `command`."""
