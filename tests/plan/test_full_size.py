@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.cli import yeto, yeto_json
 from tests.support.full_size import ASCEND, GLM, PPU, QWEN, QWEN_235B, QWEN_HALF_B, write_site
+from tests.support.model_checks import check_in_this_process
 from tests.support.models import has_adapters
-from tests.support.proofs import proof_in_this_process
 from tools.runs import ROOT
 from yeto import api
 from yeto.families.flops import ForwardFlops
@@ -24,7 +24,7 @@ counted = functools.cache(lambda text: count(json.loads(text)))
 
 @pytest.fixture(autouse=True)
 def count_in_this_process(monkeypatch):
-    monkeypatch.setattr(model_check, "read_proof", proof_in_this_process)
+    monkeypatch.setattr(model_check, "read_model_check", check_in_this_process)
 
 
 def rehearsed(inventory, **overrides):

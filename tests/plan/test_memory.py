@@ -1,8 +1,8 @@
 import pytest
 
 from tests.support.cli import write_job, write_local_inventory, yeto, yeto_json
+from tests.support.model_checks import check_in_this_process
 from tests.support.models import need_family
-from tests.support.proofs import proof_in_this_process
 from tests.support.runs import a_job
 from tools.runs import ROOT
 from yeto.config.inventory import load_inventory
@@ -23,7 +23,7 @@ EXAMPLES = {
 
 @pytest.fixture(autouse=True)
 def count_in_this_process(monkeypatch):
-    monkeypatch.setattr(model_check, "read_proof", proof_in_this_process)
+    monkeypatch.setattr(model_check, "read_model_check", check_in_this_process)
 
 
 @pytest.fixture

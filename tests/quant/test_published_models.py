@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from tests.support.models import need_family
+from yeto.families import text_config
 from yeto.modeling.structure.meta_model import build_empty, disk_names
 from yeto.quant.awq_groups import SmoothingRules
-from yeto.quant.files.checkpoint import Checkpoint, read_config, text_config
+from yeto.quant.files.checkpoint import Checkpoint, read_config
 from yeto.quant.files.tensor_file import StoredTensor
 from yeto.quant.files.weights import Weight
 from yeto.quant.source import Source

@@ -180,13 +180,6 @@ def test_tool_calls_in_a_prompt_reach_the_chat_template(tmp_path):
         assert (user, tool) == (history[0], history[2])
         assert assistant == {"role": "assistant", "content": "", "tool_calls": [{"id": "call_0", **call}]}
 
-    # A run that began before tool calls were kept has these rows, and must be able to find them again.
-    plain = [{"role": message["role"], "content": message["content"] or ""} for message in history]
-    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": plain, "answer": "2"}))
-    assert (
-        data.rows.without_tool_calls().dataset == prepare_data(a_job(data=f"{tmp_path}/rows.jsonl"), None).rows.dataset
-    )
-
     history[1]["tool_calls"] = [{"function": {"name": "add", "arguments": "{a"}}]
     (tmp_path / "rows.jsonl").write_text(json.dumps(rows[0]))
     with pytest.raises(BadInput, match=r"rows\.jsonl:1: a tool call must have a `name` and an object"):

@@ -18,10 +18,10 @@ from typing import Any
 import transformers
 
 from tools.runs import ROOT
+from tools.sweep.comparison import fault_of
 from tools.sweep.configs import model_types
+from tools.sweep.outcomes import Outcome, be_quiet, check_architecture
 from tools.sweep.page import PAGE, page_with
-from tools.sweep.proving import Outcome, be_quiet, prove_architecture
-from tools.sweep.verifying import fault_of
 from yeto.families.table import TABLE_FILE, Architecture, architectures, read_table
 
 _PORTION = 24
@@ -33,8 +33,8 @@ def _in_parallel(function: Callable[[str], Any], names: Sequence[str]) -> list[A
         return pool.map(function, names, chunksize=1)
 
 
-def _prove(scratch: Path, model_type: str) -> Outcome:
-    return prove_architecture(model_type, scratch / model_type / "base")
+def _check(scratch: Path, model_type: str) -> Outcome:
+    return check_architecture(model_type, scratch / model_type / "base")
 
 
 def _verify(scratch: Path, model_type: str) -> str | None:
@@ -51,7 +51,7 @@ def _entries(outcomes: list[Outcome]) -> dict[str, Architecture]:
 
 
 def _structure(architecture: Architecture | None) -> Architecture | None:
-    """Without the proof's results, some of which hang on a tie that another processor breaks differently."""
+    """Without the model check's results, some of which hang on a tie that another processor breaks differently."""
     return architecture and dataclasses.replace(architecture, off=[], refusal=architecture.refusal and "refused")
 
 
@@ -67,16 +67,16 @@ def _table_text(entries: dict[str, Architecture]) -> str:
 
 
 def _sweep(names: Sequence[str], scratch: Path) -> tuple[list[Outcome], dict[str, str]]:
-    """The outcomes, and the faults of those that passed their proof and are wrong."""
-    outcomes = _in_parallel(functools.partial(_prove, scratch), names)
-    proven = [outcome.model_type for outcome in outcomes if not outcome.architecture.refusal]
+    """The outcomes, and the faults of those that passed their model check and are wrong."""
+    outcomes = _in_parallel(functools.partial(_check, scratch), names)
+    passed = [outcome.model_type for outcome in outcomes if not outcome.architecture.refusal]
     (scratch / "architectures.json").write_text(_table_text(_entries(outcomes)))
-    (scratch / "proven.json").write_text(json.dumps(proven))
+    (scratch / "passed.json").write_text(json.dumps(passed))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     subprocess.run([*torchrun, "-m", "tools.sweep.training", scratch], cwd=ROOT, check=True, timeout=600)
-    faults = _in_parallel(functools.partial(_verify, scratch), proven)
-    return outcomes, {name: fault for name, fault in zip(proven, faults, strict=True) if fault}
+    faults = _in_parallel(functools.partial(_verify, scratch), passed)
+    return outcomes, {name: fault for name, fault in zip(passed, faults, strict=True) if fault}
 
 
 def main() -> None:

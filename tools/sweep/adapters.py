@@ -16,10 +16,10 @@ import peft
 import torch
 import torch.distributed as dist
 
+from tools.sweep.comparison import as_transformers_has_it, require
 from tools.sweep.configs import config_of, model_types
-from tools.sweep.proving import be_quiet
+from tools.sweep.outcomes import be_quiet
 from tools.sweep.training import SEQUENCES, formats_of, write_release
-from tools.sweep.verifying import as_transformers_has_it, require
 from yeto.config.job import Job, LoraConfig
 from yeto.errors import BadInput
 from yeto.exchange.checkpoints import LORA_A, LORA_B

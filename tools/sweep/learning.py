@@ -142,7 +142,7 @@ class _Learner:
 
 
 def learn(folder: Path) -> Architecture:
-    """From a tiny checkpoint. The proof's results are still to be added."""
+    """From a tiny checkpoint. The model check's results are still to be added."""
     learner = _Learner(folder)
     text_config = learner.model.config.get_text_config()
     experts = learner.experts()

@@ -1,4 +1,4 @@
-"""Under torchrun, on two ranks: a step of each architecture that passed its proof, for `verifying` to check."""
+"""Under torchrun, on two ranks: a step of each architecture that passed its model check, for `comparison` to check."""
 
 import json
 import random
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tools.sweep.proving import be_quiet
+from tools.sweep.outcomes import be_quiet
 from yeto.config.job import Job
 from yeto.families import has_experts, modes_off
 from yeto.families.table import architectures, read_table
@@ -111,7 +111,7 @@ def main() -> None:
     dist.init_process_group("gloo", timeout=timedelta(seconds=90))  # a rank that fails alone must end the sweep
     architectures().clear()
     architectures().update(read_table(scratch / "architectures.json"))
-    for model_type in json.loads((scratch / "proven.json").read_text()):
+    for model_type in json.loads((scratch / "passed.json").read_text()):
         try:
             results = _train(scratch / model_type)
         except Exception as error:  # both ranks meet it

@@ -106,7 +106,7 @@ def describe_launch(prepared: PreparedLaunch) -> dict[str, Any]:
         "grid": spec.grid,
         "price_per_hour": sum(node.price_per_hour or 0 for node in inventory.nodes),
         "deferred": inputs.deferred,
-        "notes": model_check_notes(inputs.proof, inventory),
+        "notes": model_check_notes(inputs.model_check, inventory),
         "quantization": next(iter(quantization_notes(spec)), None),
         "nodes": nodes,
         "store": store,

@@ -96,14 +96,6 @@ class EncodedRows:
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(send, range(len(self.chunks))))
 
-    def without_tool_calls(self) -> "EncodedRows":
-        """The rows as the first release of yeto stored them, with only `role` and `content` in a message."""
-        stripped = EncodedRows()
-        for row in self.decoded():
-            messages = [{"role": message["role"], "content": message["content"]} for message in row["messages"]]
-            stripped.add(row | {"messages": messages})
-        return stripped
-
     def decoded(self) -> Iterator[dict[str, Any]]:
         """No row may be added after this."""
         self._flush()

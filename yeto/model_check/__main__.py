@@ -1,4 +1,4 @@
-"""`python -m yeto.model_check [FOLDER]`: a config.json on stdin, and its proof on stdout. FOLDER has trusted code."""
+"""`python -m yeto.model_check [FOLDER]` checks the config.json on stdin. FOLDER has the model's own trusted code."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from yeto.errors import YetoError
-from yeto.model_check.verdict import prove
+from yeto.model_check.verdict import check_config
 from yeto.modeling.structure.own_code import load_own_code
 
 if __name__ == "__main__":
@@ -19,7 +19,7 @@ if __name__ == "__main__":
         config = json.load(sys.stdin)
         if sys.argv[1:]:
             load_own_code(Path(sys.argv[1]))
-        print("\n" + prove(config).model_dump_json())
+        print("\n" + check_config(config).model_dump_json())
     except YetoError as error:
         sys.exit(str(error))
     except Exception as error:  # a config class may raise anything

@@ -14,7 +14,7 @@ EXPERTS = 6
 EXPERTS_PER_TOKEN = 2
 EXPERT_WIDTH = 48
 WINDOW = 8
-"""The proof's sequences are longer, so that they pass each window, chunk and budget of attention."""
+"""The model check's sequences are longer, so that they pass each window, chunk and budget of attention."""
 _HEADS = 4
 _WIDE_HEAD = 160
 _WIDTH = 64

@@ -1,4 +1,4 @@
-"""From a model's config to its proof."""
+"""From a model's config to its model check."""
 
 import tempfile
 from pathlib import Path
@@ -37,7 +37,7 @@ def try_modes(folder: Path) -> dict[str, str]:
     return {str(mode): reason for mode, reason in failed_modes(checks).items()}
 
 
-def prove(config: dict[str, Any]) -> ModelCheck:
+def check_config(config: dict[str, Any]) -> ModelCheck:
     with torch.device("meta"):
         model = build_empty(config, torch.bfloat16, packed=False)
     settings = true_settings(model)
@@ -45,7 +45,7 @@ def prove(config: dict[str, Any]) -> ModelCheck:
     adapter = AdapterForm()
     refusal = None
     warning = None
-    with tempfile.TemporaryDirectory(prefix="yeto-proof-") as folder:
+    with tempfile.TemporaryDirectory(prefix="yeto-model-check-") as folder:
         try:
             write_tiny_copy(config, Path(folder))
             off = try_modes(Path(folder))
@@ -56,7 +56,7 @@ def prove(config: dict[str, Any]) -> ModelCheck:
             architecture = architecture_of(config)
             if architecture is None or architecture.refusal:
                 refusal = str(reason)
-            warning = f"This config could not be proven: {reason}. What holds for its architecture is assumed."
+            warning = f"This config could not be checked: {reason}. What holds for its architecture is assumed."
             off = dict.fromkeys(sorted(modes_off(config)), "it is off for its architecture")
     return ModelCheck(
         transformers=transformers.__version__,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from yeto.errors import BadInput
+from yeto.families import Scheme
 from yeto.modeling.arrays import to_numpy, to_torch
 from yeto.modeling.devices import Device
 from yeto.modeling.evaluation import token_windows
@@ -20,7 +21,7 @@ from yeto.modeling.structure.tensor_map import bind
 from yeto.quant.awq import FOLDED_KEY, write_factors
 from yeto.quant.awq_groups import NotFoldable, SmoothingRules
 from yeto.quant.files.weights import Weight
-from yeto.quant.grid import WEIGHT_BITS, Scheme, activation_bits
+from yeto.quant.grid import WEIGHT_BITS, activation_bits
 from yeto.quant.hubs.download import locate
 from yeto.quant.native.kernel import quantize_rows
 from yeto.quant.source import Source

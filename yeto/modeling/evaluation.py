@@ -9,9 +9,10 @@ import torch
 import transformers
 
 from yeto.errors import BadInput
+from yeto.families import text_config
 from yeto.modeling.devices import Device
 from yeto.modeling.quantized.served_model import ServedModel
-from yeto.quant.files.checkpoint import read_config, text_config
+from yeto.quant.files.checkpoint import read_config
 from yeto.quant.hubs.download import locate
 
 WINDOW = 512

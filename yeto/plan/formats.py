@@ -9,16 +9,15 @@ from yeto.errors import BadInput, quoted, suggestion
 from yeto.exchange.journal.entries import Launch
 from yeto.exchange.models.model_checks import without_numbers
 from yeto.exchange.models.parameter_shapes import ParameterShapes, learns, lora_names
-from yeto.families import expert_count, family_of, has_experts, model_type, modes_off
+from yeto.families import expert_count, family_of, has_experts, model_type, modes_off, text_config
 from yeto.families.attention import attention_sizes
 from yeto.families.megatron import megatron_obstacle
 from yeto.families.settings import FINDINGS_KEY
-from yeto.quant.files.checkpoint import text_config
 from yeto.quant.source import refuse_if_quantized
 from yeto.serving.engines import engine_of
 
 SMALLEST_FIRST: tuple[Format, ...] = ("w4a8", "w8a8", "fp8", "bf16")
-_ANY_MIXTURE = {"num_experts": 1}
+_ANY_MOE = {"num_experts": 1}
 
 
 def _can_be_written(format: Format, config: dict[str, Any]) -> bool:
@@ -37,7 +36,7 @@ def with_formats_of(earlier: Launch, inventory: Inventory, config: dict[str, Any
     islands = []
     for island in inventory.islands:
         format = formats.get(island.name) or smallest
-        if island.role == "sampler" and not island.format and format in loadable(island, config or _ANY_MIXTURE):
+        if island.role == "sampler" and not island.format and format in loadable(island, config or _ANY_MOE):
             island = replace(island, format=format)
         islands.append(island)
     return replace(inventory, islands=islands)
@@ -51,7 +50,7 @@ def smallest_served(inventory: Inventory, job: Job, config: dict[str, Any]) -> F
 
 def island_format(island: Island, config: dict[str, Any] | None) -> Format:
     """Without the model's config, the answer is provisional."""
-    choices = loadable(island, _ANY_MIXTURE if config is None else config)
+    choices = loadable(island, _ANY_MOE if config is None else config)
     if island.format and island.format not in choices:
         if config and (not _can_be_written(island.format, config) or family_of(config).has_expert_biases):
             raise BadInput(
@@ -190,7 +189,7 @@ def _missing_ability(job: Job, config: dict[str, Any]) -> str | None:
 
 
 def require_decoder(job: Job, config: dict[str, Any]) -> None:
-    """What the config alone shows, before the slower proof."""
+    """What the config alone shows, before the slower model check."""
     refuse_if_quantized(config, job.model)
     text = text_config(config)
     if text.get("is_encoder_decoder"):

@@ -16,10 +16,11 @@ from yeto.exchange.journal.entries import SourceRun
 from yeto.exchange.models.model_checks import ModelCheck
 from yeto.exchange.models.parameter_shapes import ParameterShapes
 from yeto.exchange.nodes.folders import FolderSource, fingerprint
+from yeto.families import text_config
 from yeto.plan.formats import require_decoder, require_trainable
 from yeto.plan.model_check import check_model, checked_config, require_trust
 from yeto.plan.teacher import CheckedTeacher, check_teacher, served_teacher, within_teachers_modes
-from yeto.quant.files.checkpoint import read_config, text_config
+from yeto.quant.files.checkpoint import read_config
 from yeto.quant.hubs import download
 from yeto.quant.source import Source
 from yeto.tasks.chat.lessons import Unreadable
@@ -49,7 +50,7 @@ class Inputs:
     """Checks that this machine can't make, and leaves to the nodes."""
     trains: bool = True
     """False for an evaluation, which serves the model as it is."""
-    proof: ModelCheck | None = None
+    model_check: ModelCheck | None = None
     first_prompt: str | None = None
     """As the model's chat template writes it."""
     first_lessons: list[str] = field(default_factory=list)
@@ -84,12 +85,12 @@ class Inputs:
             own_steps = max(1, job.epochs * self.data.rows.dataset.rows // job.rollout.prompts_per_step)
             self.job = job.model_copy(update={"steps": steps_before + own_steps})
 
-    def take_model_check(self, proof: ModelCheck | None) -> None:
+    def take_model_check(self, model_check: ModelCheck | None) -> None:
         """From here on, the config holds its findings."""
-        if proof and self.config:
-            self.config = checked_config(self.job, self.config, proof)
-            self.proof = proof
-            self.parameter_shapes = proof.parameter_shapes
+        if model_check and self.config:
+            self.config = checked_config(self.job, self.config, model_check)
+            self.model_check = model_check
+            self.parameter_shapes = model_check.parameter_shapes
 
 
 def read_inputs(
@@ -126,9 +127,9 @@ def read_inputs(
         require_trust(job, model)
     if trains and job.teacher:
         _find_teacher(inputs, inventory, model, cache)
-    if trains and not inputs.proof:
+    if trains and not inputs.model_check:
         inputs.deferred.append(
-            "the model's proof and the trainer's memory, which need the model's config.json and the `train` extra"
+            "the model check and the trainer's memory, which need the model's config.json and the `train` extra"
         )
     return inputs
 
@@ -149,8 +150,8 @@ def _find_teacher(inputs: Inputs, inventory: Inventory, model: Path | None, cach
         inputs.served_teacher = served_teacher(job, model, folder, inventory)
     else:
         inputs.teacher = check_teacher(job, model, inputs.config, folder, cache)
-        if inputs.proof:
-            inputs.take_model_check(within_teachers_modes(inputs.proof, inputs.teacher))
+        if inputs.model_check:
+            inputs.take_model_check(within_teachers_modes(inputs.model_check, inputs.teacher))
 
 
 def _collect_functions(inputs: Inputs) -> None:

@@ -1,4 +1,4 @@
-"""The model's proof as a part of a plan."""
+"""The model check as a part of a plan."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from yeto.serving.engines import kind_of
 
 
 def require_trust(job: Job, folder: Path) -> None:
-    """For a tokenizer that is nothing but its own code. The proof finds a model that is."""
+    """For a tokenizer that is nothing but its own code. The model check finds a model that is."""
     settings = folder / "tokenizer_config.json"
     if job.trust_remote_code or (folder / "tokenizer.json").exists() or not settings.exists():
         return
@@ -33,19 +33,19 @@ def check_model(job: Job, config: dict[str, Any], folder: Path, cache: Path) -> 
         raise BadInput(f"{job.model}: {error}") from None
 
 
-def checked_config(job: Job, config: dict[str, Any], proof: ModelCheck) -> dict[str, Any]:
-    """The config with the proof's findings. A model that failed is refused."""
-    if proof.refusal:
+def checked_config(job: Job, config: dict[str, Any], model_check: ModelCheck) -> dict[str, Any]:
+    """The config with the model check's findings. A model that failed is refused."""
+    if model_check.refusal:
         raise BadInput(
-            f"{job.model}: yeto cannot train this {model_type(config)} model with transformers {proof.transformers}: "
-            f"{proof.refusal}. Use another model."
+            f"{job.model}: yeto cannot train this {model_type(config)} model with transformers "
+            f"{model_check.transformers}: {model_check.refusal}. Use another model."
         )
-    return proof.findings.added_to(config)
+    return model_check.findings.added_to(config)
 
 
-def model_check_notes(proof: ModelCheck | None, inventory: Inventory) -> list[str]:
-    if proof is None:
+def model_check_notes(model_check: ModelCheck | None, inventory: Inventory) -> list[str]:
+    if model_check is None:
         return []
     with_built_in_engine = any(kind_of(island).comes_with_yeto for island in inventory.samplers)
-    notes = proof.findings.notes(with_built_in_engine=with_built_in_engine)
-    return [proof.warning, *notes] if proof.warning else notes
+    notes = model_check.findings.notes(with_built_in_engine=with_built_in_engine)
+    return [model_check.warning, *notes] if model_check.warning else notes

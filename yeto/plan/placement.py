@@ -92,7 +92,7 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
         )
     offload = "none" if job.trainer.offload == "auto" else job.trainer.offload
     planned_memory_gib = None
-    teacher_shapes = inputs.teacher.proof.parameter_shapes if inputs.teacher else None
+    teacher_shapes = inputs.teacher.model_check.parameter_shapes if inputs.teacher else None
     if inputs.parameter_shapes and inputs.config:
         require_lora_targets(job, inputs.config, inputs.parameter_shapes)
         sleeping = sleeping_engine_bytes(inventory, islands, inputs.config)
@@ -126,10 +126,10 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
         planned_memory_gib=planned_memory_gib,
         inventory=[node.without_secrets() for node in inventory.nodes],
         reader_version=inputs.data.reader_version,
-        findings=inputs.proof.findings if inputs.proof else None,
-        mixture=inputs.data.mixture,
+        findings=inputs.model_check.findings if inputs.model_check else None,
+        mixture=inputs.data.shares,
         teacher_identity=inputs.folders["teacher"].identity if job.teacher else None,
-        teacher_findings=inputs.teacher.proof.findings if inputs.teacher else None,
+        teacher_findings=inputs.teacher.model_check.findings if inputs.teacher else None,
         loss_digest=_loss_digest(inputs),
         source_runs=inputs.source_runs,
         rows_read=inputs.data.rows_read,

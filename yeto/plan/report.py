@@ -103,21 +103,21 @@ def make_plan(
     folder = model_folder(job.model)
     config = read_config(folder)
     require_decoder(job, config)
-    proof = check_model(job, config, folder, cache)
-    if not proof:
+    model_check = check_model(job, config, folder, cache)
+    if not model_check:
         raise YetoError("Counting the model needs torch and transformers. Install yeto's `train` extra.")
-    config = checked_config(job, config, proof)
+    config = checked_config(job, config, model_check)
     require_trainable(job, config, inventory)
     islands = plan_islands(inventory, config, check_room=False)
     trainer = inventory.trainer
-    parameter_shapes = proof.parameter_shapes
+    parameter_shapes = model_check.parameter_shapes
     require_lora_targets(job, config, parameter_shapes)
     teacher = None
     if job.teacher and inventory.teachers:
         served_teacher(job, folder, model_folder(job.teacher), inventory)
     elif job.teacher:
         teacher = check_teacher(job, folder, config, model_folder(job.teacher), cache)
-    teacher_shapes = teacher.proof.parameter_shapes if teacher else None
+    teacher_shapes = teacher.model_check.parameter_shapes if teacher else None
     sleeping = sleeping_engine_bytes(inventory, islands, config)
     model = fitted_model(trainer, parameter_shapes, config, job, formats_of(islands, job), teacher_shapes, sleeping)
     if teacher:
@@ -145,8 +145,8 @@ def make_plan(
         "problems": problems,
         "warnings": _warnings(model.job, ranks) + _sampler_warnings(samplers, routing),
         "replay_routing": None in routing.values(),
-        "turned_off": proof.findings.off,
-        "notes": model_check_notes(proof, inventory),
+        "turned_off": model_check.findings.off,
+        "notes": model_check_notes(model_check, inventory),
         "ranks": ranks,
         "offload": chosen.offload,
         "micro_batch_tokens": settings.micro_batch_tokens,

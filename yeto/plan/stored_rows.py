@@ -132,7 +132,7 @@ def rows_for_resume(job: Job, data: Data, run: Run, before: Launch) -> Data:
             )
         return data
     _require_rewards(job, run, _rows_of(rows, drawn))
-    kept = replace(data, rows=rows, reader_version=before.reader_version, mixture=before.mixture)
+    kept = replace(data, rows=rows, reader_version=before.reader_version, shares=before.mixture)
     # The counts of training rows that were left out are of today's reading, which is not used.
     kept.left_out = Counter({why: count for why, count in data.left_out.items() if why.startswith(HELD_OUT)})
     if hold_out:

@@ -24,7 +24,7 @@ from yeto.tasks.chat.vocabulary import require_same_vocabulary
 @dataclass(frozen=True)
 class CheckedTeacher:
     config: dict[str, Any]
-    proof: ModelCheck
+    model_check: ModelCheck
 
 
 def _require_same_meaning(job: Job, student: Path, student_config: dict[str, Any], folder: Path) -> None:
@@ -45,10 +45,10 @@ def check_teacher(job: Job, student: Path, student_config: dict[str, Any], folde
     _require_same_meaning(job, student, student_config, folder)
     as_model = job.model_copy(update={"model": job.teacher})
     stored_config = read_config(folder)
-    proof = check_model(as_model, stored_config, folder, cache)
-    if proof is None:
+    model_check = check_model(as_model, stored_config, folder, cache)
+    if model_check is None:
         raise BadInput(f"{job.teacher}: counting a teacher needs torch and transformers. Install yeto's `train` extra.")
-    return CheckedTeacher(checked_config(as_model, stored_config, proof), proof)
+    return CheckedTeacher(checked_config(as_model, stored_config, model_check), model_check)
 
 
 def within_teachers_modes(student: ModelCheck, teacher: CheckedTeacher) -> ModelCheck:
@@ -74,7 +74,7 @@ def _format_of(config: dict[str, Any]) -> Format:
 
 
 def served_teacher(job: Job, student: Path, folder: Path, inventory: Inventory) -> dict[str, Any]:
-    """The config of a teacher with islands of its own. Their engines serve it as it is, so it needs no proof."""
+    """The config of a teacher with islands of its own. Their engines serve it as it is, so it needs no model check."""
     assert job.teacher
     _require_same_meaning(job, student, read_config(student), folder)
     if job.rollout.temperature != 1:

@@ -209,7 +209,7 @@ class Launcher:
         require_trainable(self.inputs.job, self.inputs.config or {}, self.inventory)
         require_images_supported(self.inputs)
         spec = plan_launch(self.inventory, self.inputs)
-        for note in [*model_check_notes(self.inputs.proof, self.inventory), *quantization_notes(spec)]:
+        for note in [*model_check_notes(self.inputs.model_check, self.inventory), *quantization_notes(spec)]:
             self.say(note)
 
     def _upload_data(self, run: Run, before: RunState) -> None:

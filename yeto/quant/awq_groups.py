@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from yeto.families import family_of, is_vision, model_type
-from yeto.quant.files.checkpoint import text_config
+from yeto.families import family_of, is_vision, model_type, text_config
 from yeto.quant.files.weights import Weight
 
 _ATTENTION = ("self_attn.", "linear_attn.")

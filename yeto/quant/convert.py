@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from yeto.errors import BadInput, YetoError, some
+from yeto.families import Scheme
 from yeto.quant.coverage import Coverage, coverage_of
 from yeto.quant.destination import Destination, fingerprint
-from yeto.quant.grid import WEIGHT_BITS, Divide, Scheme
+from yeto.quant.grid import WEIGHT_BITS, Divide
 from yeto.quant.hubs.download import locate
 from yeto.quant.layout import Layout, OutputFile
 from yeto.quant.quantization_config import engine_warning

@@ -11,8 +11,6 @@ Values are rounded to BF16 first. Rows are independent, so any slice of rows giv
 
 from typing import Literal
 
-from yeto.families import Scheme as Scheme
-
 Divide = Literal["fp32", "bf16"]
 """The precision of the quotient. The reference GLM checkpoint uses FP32, and compressed-tensors BF16."""
 

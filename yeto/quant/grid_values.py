@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from yeto.families import Scheme
 from yeto.quant.convert import plan_layout
 from yeto.quant.files.tensor_file import DTYPES, Array
 from yeto.quant.files.weights import Weight
-from yeto.quant.grid import FP8, Scheme
+from yeto.quant.grid import FP8
 from yeto.quant.layout import Output
 from yeto.quant.native.kernel import quantize_rows
 from yeto.quant.source import Source

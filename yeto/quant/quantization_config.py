@@ -3,10 +3,10 @@
 from typing import Any
 
 from yeto.errors import BadInput
-from yeto.families import AUDIO, VISION, has_experts, target_patterns
+from yeto.families import AUDIO, VISION, Scheme, has_experts, target_patterns
 from yeto.quant.awq import is_target, matches
 from yeto.quant.files.checkpoint import CONFIG, Checkpoint
-from yeto.quant.grid import ACTIVATION_BITS, FP8, WEIGHT_BITS, Scheme
+from yeto.quant.grid import ACTIVATION_BITS, FP8, WEIGHT_BITS
 
 # Spelt out at both levels: left to infer it, compressed-tensors picks `pack-quantized`, which Ascend refuses.
 _FORMAT = "int-quantized"

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from yeto.errors import BadInput
-from yeto.families import family_with_tensors, is_router, is_vision
+from yeto.families import Scheme, family_with_tensors, is_router, is_vision
 from yeto.quant.awq import FOLDED_KEY, fold_factors
 from yeto.quant.files.checkpoint import CONFIG, Checkpoint
 from yeto.quant.files.encodings import unread_form
 from yeto.quant.files.heads import with_true_ties
 from yeto.quant.files.tensor_file import FLOATS
 from yeto.quant.files.weights import Weight, model_weights, stored_weights
-from yeto.quant.grid import FP8, WEIGHT_BITS, Scheme
+from yeto.quant.grid import FP8, WEIGHT_BITS
 from yeto.quant.layout import Layout, Output
 from yeto.quant.quantization_config import quantization_config
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from yeto.errors import BadInput, some
-from yeto.families import model_type
+from yeto.families import model_type, text_config
 from yeto.quant.awq import FOLDED_KEY
-from yeto.quant.files.checkpoint import Checkpoint, text_config
+from yeto.quant.files.checkpoint import Checkpoint
 from yeto.quant.files.tensor_file import FLOATS, StoredTensor
 from yeto.quant.files.weights import Weight, stored_weights
 from yeto.quant.layout import Layout, Output

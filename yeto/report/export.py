@@ -20,8 +20,8 @@ from yeto.exchange.releases.verification import published_manifest
 from yeto.exchange.run import STREAMS, Run
 from yeto.exchange.validation.best import best_step, stored_releases
 from yeto.exchange.validation.results import read_validations
+from yeto.families import Scheme
 from yeto.quant.convert import requant
-from yeto.quant.grid import Scheme
 from yeto.quant.grid_values import round_in_place
 from yeto.report.gains import Gain, gains
 

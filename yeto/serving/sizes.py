@@ -4,13 +4,12 @@ import functools
 from typing import Any
 
 from yeto.config.job import Format
-from yeto.families import config_number, expert_count
+from yeto.families import config_number, expert_count, text_config
 from yeto.families.attention import layer_kinds
-from yeto.quant.files.checkpoint import text_config
 
 
 def rough_parameters(config: dict[str, Any]) -> tuple[int, int]:
-    """Those of the routed experts, and all the others. A model's proof has counted them."""
+    """Those of the routed experts, and all the others. A model check has counted them."""
     text = text_config(config)
     if "parameter_counts" in text:
         in_experts, others = text["parameter_counts"]

@@ -9,9 +9,8 @@ from typing import Any
 from yeto.config.job import Job
 from yeto.exchange.metrics import Metrics
 from yeto.exchange.samples import Group
-from yeto.families import config_number, expert_count, is_vision
+from yeto.families import config_number, expert_count, is_vision, text_config
 from yeto.families.flops import ForwardFlops
-from yeto.quant.files.checkpoint import text_config
 from yeto.trainer.step_plan import StepPlan
 
 _OF_SAMPLERS = (

@@ -149,7 +149,7 @@ class Launch(Part):
     reader_version: int = 1
     """Of the reading of data files that gave its rows. A later one may make other rows of the same files."""
     findings: ModelFindings | None = None
-    """Of the model's proof."""
+    """Of the model check."""
     mixture: list[SourceShare] = Field(default_factory=list)
     """With prompts.weights, the rows are stored source by source, in this order."""
     teacher_identity: str | None = None

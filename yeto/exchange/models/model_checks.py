@@ -1,4 +1,4 @@
-"""What a model's proof found, for those who have no torch. Another process runs it, and the result is cached."""
+"""What a model check found, for those who have no torch. Another process runs it, and the result is cached."""
 
 import contextlib
 import hashlib
@@ -70,7 +70,7 @@ class ModelCheck(Record):
 
 
 def _cache_key(config_text: str, versions: list[str], code: Path | None) -> str:
-    digest = hashlib.sha256(f"proof {versions} {config_text}".encode())
+    digest = hashlib.sha256(f"{versions} {config_text}".encode())
     files = [file for package in _CHECKED_CODE for file in (_PACKAGE / package).rglob("*.py")]
     files += [*_PACKAGE.glob("families/*.json"), *(code.glob("*.py") if code else ())]
     for file in sorted(files):
@@ -94,8 +94,8 @@ def read_model_check(config: dict[str, Any], cache: Path, code: Path | None = No
     result = subprocess.run(command, input=text, capture_output=True, text=True, env=env, cwd=_PACKAGE.parent)
     if result.returncode:
         raise BadInput(last_lines(result.stderr, 1))
-    proof = decode(ModelCheck, result.stdout.splitlines()[-1].encode(), "the model's proof")
+    model_check = decode(ModelCheck, result.stdout.splitlines()[-1].encode(), "the model check")
     with contextlib.suppress(OSError):  # it only saves time
         cache.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(proof.encode())
-    return proof
+        path.write_bytes(model_check.encode())
+    return model_check

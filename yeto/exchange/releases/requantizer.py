@@ -20,9 +20,10 @@ from yeto.exchange.releases.mirror import LocalRelease, Mirror
 from yeto.exchange.releases.retention import prune
 from yeto.exchange.releases.writer import ManifestWriter, upload_share
 from yeto.exchange.run import RUNS, Run
+from yeto.families import Scheme
 from yeto.quant.convert import plan_layout
 from yeto.quant.files.tensor_file import Array
-from yeto.quant.grid import Divide, Scheme
+from yeto.quant.grid import Divide
 from yeto.quant.source import Source
 from yeto.quant.writer import Piece, render
 from yeto.store.factory import open_store

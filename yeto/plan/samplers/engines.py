@@ -7,7 +7,7 @@ from yeto.config.job import Format, Job
 from yeto.config.nodes import Island, Member
 from yeto.exchange.nodes.assignment import WorkerPlan
 from yeto.exchange.nodes.facts import NodeFacts, environment
-from yeto.quant.files.checkpoint import text_config
+from yeto.families import text_config
 from yeto.serving.engines import engine_of
 from yeto.serving.engines.base import Workload, wants_routes
 

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 from yeto.config.job import Job
 from yeto.exchange.models.parameter_shapes import FUSED_CHUNKS, LOGIT_CHUNK
-from yeto.families import config_number, expert_count, family_of, trains_packed
+from yeto.families import config_number, expert_count, family_of, text_config, trains_packed
 from yeto.families.attention import EAGER_BLOCK, IN_BLOCKS, attention_sizes, layer_kinds
 from yeto.plan.trainer.passes import longest_sequence, row_tokens
-from yeto.quant.files.checkpoint import text_config
 
 _SPARSE_BLOCK_ELEMENTS = 1 << 28
 _LINEAR_SEGMENT_BYTES = 6 * 4 << 26

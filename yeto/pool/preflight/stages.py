@@ -67,9 +67,9 @@ def _extras(inputs: Inputs, samples: bool) -> tuple[str, ...]:
 
 
 def _lacks_model_check(inputs: Inputs, report: NodeReport) -> bool:
-    """Only a proof with the trainer's own transformers counts."""
+    """Only a model check with the trainer's own transformers counts."""
     version = shipped_version() if report.trainer_packages else report.seen.packages.get("transformers")
-    return bool(inputs.config) and (inputs.proof is None or inputs.proof.transformers != version)
+    return bool(inputs.config) and (inputs.model_check is None or inputs.model_check.transformers != version)
 
 
 async def _choose_card_devices(report: NodeReport, remote: Remote) -> None:

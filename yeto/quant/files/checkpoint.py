@@ -7,7 +7,7 @@ from typing import Any
 
 from yeto.config.files.text import read_text
 from yeto.errors import BadInput, quoted, some
-from yeto.families import text_config as text_config
+from yeto.families import text_config
 from yeto.quant.files.tensor_file import StoredTensor, read_header
 
 CONFIG = "config.json"

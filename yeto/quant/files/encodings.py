@@ -10,7 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from yeto.errors import BadInput
-from yeto.quant.files.checkpoint import CONFIG, Checkpoint, text_config
+from yeto.families import text_config
+from yeto.quant.files.checkpoint import CONFIG, Checkpoint
 from yeto.quant.files.tensor_file import DTYPES, FLOATS, Array, StoredTensor
 
 Packing = Literal["int4", "int8", "e2m1"]

@@ -9,8 +9,7 @@ from typing import Any
 
 from yeto.errors import quoted
 from yeto.exchange.prompts import IMAGE_MARK
-from yeto.tasks.data.cells import is_empty
-from yeto.tasks.data.images import BadRow
+from yeto.tasks.data.cells import BadRow, is_empty
 
 Message = dict[str, Any]
 """`role` and `content`. An assistant's may have `reasoning_content` and `tool_calls`, and a tool's `tool_call_id` and

@@ -6,12 +6,15 @@ import re
 from typing import Any
 
 from yeto.errors import quoted
-from yeto.tasks.data.images import BadRow
 
 _MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _EXPORTED_DATE = re.compile(rf"\d\d?-{_MONTH}(-\d\d)?|{_MONTH}-\d\d|\d{{4}}-\d\d-\d\d[ T]00:00:00")
 """What Excel and pandas write to a CSV file for a typed 1/2 or 3-4."""
 _ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)")
+
+
+class BadRow(Exception):
+    """A row that cannot be read. The reader puts the row's place before the message."""
 
 
 class FormattedNumber(float):

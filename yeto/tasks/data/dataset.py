@@ -12,10 +12,10 @@ from yeto.config.job import DATASET_PREFIX, PromptsConfig
 from yeto.errors import BadInput, quoted, some
 from yeto.exchange.prompts import IMAGE_MARK, ImageSpool
 from yeto.tasks.chat.messages import Message, listed_messages, parse_cell, parsed
-from yeto.tasks.data.cells import is_empty
+from yeto.tasks.data.cells import BadRow, is_empty
 from yeto.tasks.data.files import MAX_ROW_CHARACTERS, kind_of, read_records
 from yeto.tasks.data.hub_datasets import dataset_files, repository_of
-from yeto.tasks.data.images import BadRow, read_images
+from yeto.tasks.data.images import read_images
 from yeto.tasks.data.row_forms import (
     ANSWER_COLUMNS,
     CHAT_COLUMNS,

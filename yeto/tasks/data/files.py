@@ -14,8 +14,7 @@ import pydantic_core
 from yeto.config.files.text import encoding_of
 from yeto.errors import BadInput
 from yeto.tasks.data.parquet import read_parquet
-from yeto.tasks.data.tables import Header, read_csv, read_workbook
-from yeto.tasks.data.tables import Records as Records
+from yeto.tasks.data.tables import Header, Records, read_csv, read_workbook
 
 MAX_ROW_CHARACTERS = 1 << 20
 MAX_JSON_MIB = 512

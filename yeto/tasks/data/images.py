@@ -8,14 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from yeto.errors import quoted
+from yeto.tasks.data.cells import BadRow
 
 MAX_IMAGES = 16
 MAX_IMAGE_MIB = 20
 MAX_MEGAPIXELS = 32
-
-
-class BadRow(Exception):
-    """Its message follows the row's place."""
 
 
 def _bytes_of(image: Any, folder: Path) -> bytes:

@@ -49,7 +49,7 @@ class Data:
     first_of_sources: dict[str, Row] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     reader_version: int = READER_VERSION
-    mixture: list[SourceShare] = field(default_factory=list)
+    shares: list[SourceShare] = field(default_factory=list)
 
     def leave_out(self, row: RowFields, reason: str, *, is_held_out: bool = False) -> None:
         self.left_out[reason] += 1
@@ -139,7 +139,7 @@ def _sort_by_source(job: Job, data: Data) -> None:
     for source, rows in by_source.items():
         for row in rows.decoded():
             data.rows.add(row)
-        data.mixture.append(SourceShare(source=source, rows=rows.count, weight=weights[source]))
+        data.shares.append(SourceShare(source=source, rows=rows.count, weight=weights[source]))
 
 
 def _built_in_for(job: Job, source: str) -> str | None:

@@ -21,8 +21,7 @@ from yeto.tasks.chat.messages import (
     read_messages,
     reasoning_of,
 )
-from yeto.tasks.data.cells import is_empty, require_as_typed
-from yeto.tasks.data.images import BadRow
+from yeto.tasks.data.cells import BadRow, is_empty, require_as_typed
 
 OWN_PROMPT_COLUMNS = ("prompt", "question")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")

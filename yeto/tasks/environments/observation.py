@@ -11,7 +11,8 @@ from pydantic import Field
 from yeto.exchange.prompts import IMAGE_MARK
 from yeto.exchange.records import Part
 from yeto.tasks.chat.messages import Message, read_messages
-from yeto.tasks.data.images import BadRow, read_images
+from yeto.tasks.data.cells import BadRow
+from yeto.tasks.data.images import read_images
 from yeto.tasks.workers.function_worker import BadResult, excerpt, finite_number, numbers_in
 
 _KEYS = ("messages", "history", "tools", "reward", "done")

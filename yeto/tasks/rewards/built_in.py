@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from yeto.tasks.rewards.maths import same_answer
-from yeto.tasks.rewards.numbers import ambiguity, as_written
-from yeto.tasks.rewards.numbers import last_number as last_number
+from yeto.tasks.rewards.numbers import ambiguity, as_written, last_number
 
 _TAIL = 300
 """The characters at an answer's end in which verl looks for its result."""

@@ -6,8 +6,7 @@ from typing import Any
 from yeto.config.job import Format
 from yeto.config.nodes import Island
 from yeto.errors import BadInput
-from yeto.families import has_experts
-from yeto.quant.files.checkpoint import text_config
+from yeto.families import has_experts, text_config
 from yeto.serving.engines.base import ReplicaShape
 from yeto.serving.sizes import packing_scratch_bytes, served_bytes
 

@@ -1,4 +1,4 @@
-"""Models whose configs mislead are computed as transformers computes them, and the proof finds what is not."""
+"""Models whose configs mislead are computed as transformers computes them, and the model check finds what is not."""
 
 import functools
 import json
@@ -51,11 +51,11 @@ def test_a_misleading_model_is_trained_and_sampled_as_transformers_computes_it(o
     folder = odd(case)
     reference = load_reference(folder)
     config = Source.open(folder).config
-    proof = verdict.prove(config)
-    assert (proof.refusal, proof.warning) == (None, None)
-    proven = proof.findings.added_to(config)
+    model_check = verdict.check_config(config)
+    assert (model_check.refusal, model_check.warning) == (None, None)
+    checked = model_check.findings.added_to(config)
 
-    packed = families.trains_packed(proven)
+    packed = families.trains_packed(checked)
     assert packed == families.trains_packed(config)
     assert packed == (case in ("scaled head", "own head", "ernie", "fused linears", "default heads", "mixtral"))
     scorer = Scorer(
@@ -65,7 +65,7 @@ def test_a_misleading_model_is_trained_and_sampled_as_transformers_computes_it(o
     ours = scorer(MicroBatch([*before, tree_of(TOKENS[:1], TOKENS[1:])], HOST), 1.0, {})[0][-15:]
     torch.testing.assert_close(ours, plain_logprobs(reference, TOKENS[:1], TOKENS[1:]), atol=1e-4, rtol=0)
 
-    way = families.decoding(proven)
+    way = families.decoding(checked)
     batch = DECODERS[way](ServedModel(folder, FP32, packed=way == "batched").model, HOST, 8)
     request = Request(TOKENS[:5], 3, 9, 1.0, 0, {3, 4, 5, 6})
     batch.waiting.append(request)
@@ -77,17 +77,17 @@ def test_a_misleading_model_is_trained_and_sampled_as_transformers_computes_it(o
 
 
 def test_a_model_that_sees_later_tokens_is_refused(odd):
-    assert "not causal" in verdict.prove(read_config(odd("encoder"))).refusal
+    assert "not causal" in verdict.check_config(read_config(odd("encoder"))).refusal
 
 
 def test_a_plain_pass_that_disagrees_is_refused(odd, monkeypatch):
     monkeypatch.setattr(parts.SplitModel, "logits", lambda self, hidden: self._model.lm_head(hidden))
-    assert "differ from transformers'" in verdict.prove(read_config(odd("scaled head"))).refusal
+    assert "differ from transformers'" in verdict.check_config(read_config(odd("scaled head"))).refusal
 
 
 def test_a_mode_that_disagrees_is_turned_off_alone(odd, monkeypatch):
     monkeypatch.setattr(rows.RowLayout, "positions", property(lambda layout: torch.arange(layout.length).numpy()))
-    findings = verdict.prove(read_config(odd("fused linears"))).findings
+    findings = verdict.check_config(read_config(odd("fused linears"))).findings
     assert "packing" not in findings.off  # rotary positions are relative
     assert findings.notes(with_built_in_engine=False)[0].startswith("The trainer computes a prompt again for each")
 
@@ -97,13 +97,17 @@ def test_a_config_that_cannot_be_made_small_falls_back_on_its_architecture(odd, 
         raise NoTinyCopy("it is stubborn")
 
     monkeypatch.setattr(verdict, "write_tiny_copy", fail)
-    proof = verdict.prove(read_config(odd("convolution")))
-    assert not proof.refusal and "could not be proven" in proof.warning and "packing" in proof.findings.off
+    model_check = verdict.check_config(read_config(odd("convolution")))
+    assert (
+        not model_check.refusal
+        and "could not be checked" in model_check.warning
+        and "packing" in model_check.findings.off
+    )
     monkeypatch.setattr(verdict, "architecture_of", lambda config: None)
-    assert verdict.prove(read_config(odd("convolution"))).refusal == "it is stubborn"
+    assert verdict.check_config(read_config(odd("convolution"))).refusal == "it is stubborn"
 
 
-def test_a_proof_is_run_once(odd, tmp_path, monkeypatch):
+def test_a_model_check_is_run_once(odd, tmp_path, monkeypatch):
     config = read_config(odd("mixtral"))
     first = model_checks.read_model_check(config, tmp_path)
     assert first.findings.settings["num_experts"] == 4 and not first.findings.off
@@ -122,7 +126,7 @@ def test_experts_are_counted_under_any_key(odd):
     assert (families.expert_count(config), families.config_number(config, "num_experts_per_tok")) == (4, 2)
     stored = sum(tensor.numel() for name, tensor in tensors_of(odd("ernie")).items() if ".experts." in name)
     assert rough_parameters(config)[0] > 0
-    assert rough_parameters(verdict.prove(config).findings.added_to(config))[0] == stored
+    assert rough_parameters(verdict.check_config(config).findings.added_to(config))[0] == stored
 
 
 @pytest.mark.parametrize(
@@ -144,7 +148,7 @@ def test_experts_are_counted_under_any_key(odd):
         "kimi_k25",
     ],
 )
-def test_a_mixtures_default_config_is_read_without_torch(model_type):
+def test_an_moes_default_config_is_read_without_torch(model_type):
     parsed = transformers.AutoConfig.for_model(model_type)
     text = parsed.get_text_config()
     experts = next(

@@ -1,4 +1,4 @@
-"""The sweep's first half: a tiny copy of one architecture, its entry in the table, and its proof."""
+"""The sweep's first half: a tiny copy of one architecture, its entry in the table, and its model check."""
 
 import dataclasses
 import warnings
@@ -29,7 +29,7 @@ def be_quiet() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def prove_architecture(model_type: str, folder: Path) -> Outcome:
+def check_architecture(model_type: str, folder: Path) -> Outcome:
     """The tiny checkpoint stays in `folder`."""
     try:
         write_tiny_copy(config_of(model_type), folder)
