@@ -12,6 +12,7 @@ from tests.support.runs import a_launch, an_answer
 from tools import servers
 from tools.runs import YETO, report, timed
 from yeto.config.store_address import StoreAddress
+from yeto.controller.group_checks import ModelLimits
 from yeto.controller.sample_collector import SampleCollector
 from yeto.exchange.journal.entries import GroupPlace, Released, Start, Step, Trained
 from yeto.exchange.journal.journal import FencedJournal, Journal
@@ -62,7 +63,7 @@ def measure(endpoint: str, samplers: int, history: int) -> None:
     for name in ("get_with_age", "put", "_create"):
         call = getattr(run.store, name)
         setattr(run.store, name, lambda *arguments, call=call: requests.append(1) or call(*arguments))
-    collector = SampleCollector(journal, 48)
+    collector = SampleCollector(journal, ModelLimits(48, None, {}), {}, None)
     seconds = 0.0
     for _ in range(STEPS):
         started = time.monotonic()

@@ -30,7 +30,7 @@ def dependence(finished: FinishedRun) -> None:
     policy.refresh(policy.grid)
     pixels = Pixels(finished.run, fetch(MODEL), policy, job.prompts.image_options)
     found = []
-    tree = max(pack_groups([own], job, 0), key=lambda each: each.tokens)
+    tree = max(pack_groups([own], job, 0, [[1.0] * len(own.answers)]), key=lambda each: each.tokens)
     for images in (own.images, own.images, other.images):
         logprobs = policy.scores(
             MicroBatch([tree], policy.device.place), 1.0, pixels.of(PackedGroup(tree.prompt, images=images))

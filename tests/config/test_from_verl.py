@@ -218,7 +218,7 @@ def test_a_job_keeps_verls_arithmetic_on_any_card(convert, tmp_path):
             f"{SFT} data.messages_key=dialogue optim.lr=2e-5 data.max_length=4097 model.lora_rank=4 "
             "optim.lr_warmup_steps_ratio=0.1 trainer.total_training_steps=50",
             {
-                "": {"is_sft": True, "longest_row": 4097},
+                "": {"longest_row": 4097},
                 "prompts": {"columns": {"prompt": "dialogue"}},
                 "optimizer": {"lr": 2e-5, "warmup_steps": 5},
                 "lora": {"rank": 4, "alpha": 16},

@@ -9,13 +9,13 @@ import torch
 from tests.support.runs import an_answer
 from yeto.algorithms.advantages import advantages_of_step, shaped_rewards
 from yeto.algorithms.losses import LossOutput
+from yeto.algorithms.objectives.base import TokenScores
 from yeto.config.algorithm import Name
 from yeto.config.files.schema import dotted_keys
 from yeto.config.job import Job
 from yeto.config.job_file import job_conflicts
-from yeto.controller.sample_collector import filter_reason
+from yeto.controller.group_checks import filter_reason
 from yeto.exchange.samples import Group
-from yeto.trainer.backends.base import TokenScores
 from yeto.trainer.step import StepRunner
 
 LIMIT = 8
@@ -67,7 +67,7 @@ ALGORITHM = {
 
 
 def samples(job):
-    return not job.is_sft
+    return job.method.has_samplers
 
 
 def calls_code(job):
@@ -201,9 +201,8 @@ def gradients(job):
     if settings.advantage:
         advantages = [[reward - 0.7 for reward in shaped_rewards(group, job)] for group in groups]
     policy = Unigram(0)
-    reference = Unigram(2) if settings.needs_reference else None
-    teacher = Unigram(1) if job.teacher else None
-    runner = StepRunner(policy, reference, job, teacher=teacher, own_loss=own_loss if settings.loss else None)
+    frozen_models = {"reference": Unigram(2), "teacher": Unigram(1)}
+    runner = StepRunner(policy, frozen_models, job, own_loss=own_loss if settings.loss else None)
     runner.run_plan(runner.plans(groups, advantages)[0], lr=0)
     return [len(groups), *policy.gradients]
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.runs import a_group, a_launch, open_run
 from yeto.controller.grants import next_grants
+from yeto.controller.group_checks import ModelLimits
 from yeto.controller.sample_collector import SampleCollector
 from yeto.controller.speeds import Speeds
 from yeto.errors import YetoError
@@ -120,7 +121,7 @@ def test_a_run_whose_every_prompt_is_dropped_fails_with_the_cause(run):
     for entry in (Start(island="trainer", nodes=["t"]), Start(island="a", nodes=["a"]), Start(island="b", nodes=[])):
         journal.append(lambda _, entry=entry: entry)
     journal.append(lambda _: Released(format="w4a8", step=0, key="k"))
-    collector = SampleCollector(FencedJournal(run, "trainer", 1), 48)
+    collector = SampleCollector(FencedJournal(run, "trainer", 1), ModelLimits(48, None, {}), {}, None)
     with pytest.raises(YetoError, match="64 prompts were all dropped, most often because it is too long"):
         for _ in range(9):
             collector.poll()

@@ -24,7 +24,8 @@ def test_a_ppu_gets_both_prefixes_and_a_declared_fabric_stays_on(fabric, disable
 
 def test_cuda_keeps_its_compile_caches():
     found = island_environment("cuda", [0], cache_root="/c")
-    assert found["TRITON_CACHE_DIR"] == "/c/triton" and not [name for name in found if "PCCL" in name or "HCCL" in name]
+    assert found["TRITON_CACHE_DIR"] == "/c/triton"
+    assert not [name for name in found if "PCCL" in name or "HCCL" in name]
 
 
 @pytest.mark.parametrize("name", ["HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE"])

@@ -95,9 +95,8 @@ def test_logic_ids_come_from_the_map_when_it_is_this_tables():
     swapped = read_cards("npu-smi", header + "4 0 1 4 Ascend910\n4 1 - - Mcu\n5 0 0 5 Ascend910")
     assert [(card.index, card.physical_id) for card in with_logic_ids(table, swapped)] == [(0, 5), (1, 4)]
     assert with_logic_ids(table, swapped[:1]) == table
-    assert (
-        swapped[0].model == "910C" and Catalog().find(read_cards("npu-smi", npu_table(1, "Ascend910"))[0].model) is None
-    )
+    assert swapped[0].model == "910C"
+    assert Catalog().find(read_cards("npu-smi", npu_table(1, "Ascend910"))[0].model) is None
 
 
 @pytest.mark.parametrize(

@@ -31,8 +31,11 @@ def test_each_vendors_calls_are_taken_when_they_agree(monkeypatch, vendor, calls
     vendor_calls.install(monkeypatch, vendor)
     kernels = chosen(vendor)
     assert calls | {"causal_conv1d", "chunk_kda"} == vendor_calls.CALLS
-    assert len(kernels.report) == 5 and not [call for call in kernels.report.values() if call.startswith("plain")]
-    assert kernels.fused_adam and kernels.attention and kernels.delta_rule is not Kernels().delta_rule
+    assert len(kernels.report) == 5
+    assert not [call for call in kernels.report.values() if call.startswith("plain")]
+    assert kernels.fused_adam
+    assert kernels.attention
+    assert kernels.delta_rule is not Kernels().delta_rule
 
 
 def test_torch_2_11s_attention_is_taken_too(monkeypatch):

@@ -30,7 +30,8 @@ def count_in_this_process(monkeypatch):
 def rehearsed(inventory, **overrides):
     plan = api.plan(inventory, overrides=overrides, rehearse=True)
     rehearsal = plan["rehearsal"]
-    assert plan["fits"] and plan["device_gib"] == pytest.approx(rehearsal["peak_gib"] + 3, rel=0.15)
+    assert plan["fits"]
+    assert plan["device_gib"] == pytest.approx(rehearsal["peak_gib"] + 3, rel=0.15)
     assert 0 < rehearsal["inter_node_bytes"] < rehearsal["collective_bytes"]
     return plan, rehearsal, rehearsal["collective_bytes"] / rehearsal["tokens"]
 
@@ -39,9 +40,11 @@ def rehearsed(inventory, **overrides):
 def test_glm_trains_on_256_ppus_at_35000_tokens(tmp_path):
     """The default step gives a rank the fewest tokens, and so the most traffic for each."""
     plan, rehearsal, bytes_a_token = rehearsed(write_site(tmp_path, GLM, PPU, 16, rollout=GLM_ROLLOUT))
-    assert plan["parameters"] > 310e9 and rehearsal["peak_gib"] + 3 < 96
+    assert plan["parameters"] > 310e9
+    assert rehearsal["peak_gib"] + 3 < 96
     assert rehearsal["tokens"] * plan["sequence_parallel"] >= 34_816
-    assert rehearsal["operators"] <= 200_000 and bytes_a_token <= 50e6
+    assert rehearsal["operators"] <= 200_000
+    assert bytes_a_token <= 50e6
 
 
 @pytest.mark.parametrize("trainer", [pytest.param({}, marks=pytest.mark.long), {"sequence_parallel": 4}])
@@ -49,8 +52,10 @@ def test_qwen_trains_on_64_ascend_cards_at_41000_tokens(tmp_path, trainer):
     plan, rehearsal, bytes_a_token = rehearsed(
         write_site(tmp_path, QWEN, ASCEND, 4, rollout=QWEN_ROLLOUT, trainer=trainer)
     )
-    assert rehearsal["peak_gib"] + 3 < 64 and rehearsal["tokens"] * plan["sequence_parallel"] >= 40_960
-    assert rehearsal["operators"] <= 40_000 and bytes_a_token <= 30e6
+    assert rehearsal["peak_gib"] + 3 < 64
+    assert rehearsal["tokens"] * plan["sequence_parallel"] >= 40_960
+    assert rehearsal["operators"] <= 40_000
+    assert bytes_a_token <= 30e6
 
 
 def test_short_answers_share_a_pass_and_the_counted_flops_are_the_rehearsed_ones(tmp_path):
@@ -89,8 +94,11 @@ def test_the_plan_keeps_what_the_job_sets_and_its_own_choice_is_quicker(tmp_path
     chosen = api.plan(inventory)
     fixed = {"expert_parallel": 32, "sequence_parallel": 64, "micro_batch_tokens": 600, "offload": "optimizer"}
     plan = api.plan(inventory, overrides={f"trainer.{key}": value for key, value in fixed.items()})
-    assert plan.items() >= fixed.items() and plan["step_s"] > 2 * chosen["step_s"]
-    assert chosen["expert_parallel"] > 1 and chosen["sequence_parallel"] > 1 and chosen["step"]["bound"] == "arithmetic"
+    assert plan.items() >= fixed.items()
+    assert plan["step_s"] > 2 * chosen["step_s"]
+    assert chosen["expert_parallel"] > 1
+    assert chosen["sequence_parallel"] > 1
+    assert chosen["step"]["bound"] == "arithmetic"
     assert not api.plan(inventory, overrides={"trainer.expert_parallel": 1, "trainer.sequence_parallel": 1})["fits"]
 
 
@@ -107,7 +115,8 @@ def test_the_estimate_follows_the_inventorys_speeds(tmp_path):
 
 def test_a_trainer_that_may_shrink_gets_a_layout_that_also_works_without_a_node(tmp_path):
     plan = api.plan(write_site(tmp_path, GLM, PPU | {"cards": 8}, 32, rollout=GLM_ROLLOUT, faults={"shrink": True}))
-    assert plan["fits"] and 248 % plan["expert_parallel"] == 248 % plan["sequence_parallel"] == 0
+    assert plan["fits"]
+    assert 248 % plan["expert_parallel"] == 248 % plan["sequence_parallel"] == 0
 
 
 @pytest.mark.parametrize(
@@ -129,7 +138,9 @@ def test_the_command_prints_the_bound_and_the_rehearsal(tmp_path):
     config = QWEN | {"text_config": QWEN["text_config"] | {"num_hidden_layers": 2}}
     command = ["rl", "plan", "--node-inventory", write_site(tmp_path, config, ASCEND, 1)]
     text = yeto(*command, "--rehearse").stdout
-    assert "bound by" in text and "Rehearsal:" in text and "operators" in text
+    assert "bound by" in text
+    assert "Rehearsal:" in text
+    assert "operators" in text
     assert "rehearsal" not in yeto_json(*command)
 
 
@@ -139,7 +150,9 @@ def test_siirls_quick_start_rehearses_on_one_node(tmp_path):
     plan = api.plan(
         ROOT / "examples/siirl-gsm8k/nodes.yaml", overrides={"model": str(tmp_path / "model")}, rehearse=True
     )
-    assert plan["fits"] and plan["parameters"] == 494_032_768 and plan["samplers"][0]["takes_turns"]
+    assert plan["fits"]
+    assert plan["parameters"] == 494_032_768
+    assert plan["samplers"][0]["takes_turns"]
     runtimes = 6  # the trainer's, and the sleeping engine's
     assert plan["device_gib"] == pytest.approx(plan["rehearsal"]["peak_gib"] + runtimes, rel=0.15)
 
@@ -188,13 +201,16 @@ def test_the_plan_sizes_stages_and_prefers_them_on_a_slow_fabric(tmp_path):
     assert plan(100)["faster_backend"] == "megatron"
     staged = plan(100, backend="megatron")
     layers = staged["stage_layers"]
-    assert sum(layers) == 94 and len(layers) == staged["pipeline_parallel"] >= 8 and layers[-1] < layers[0]
+    assert sum(layers) == 94
+    assert len(layers) == staged["pipeline_parallel"] >= 8
+    assert layers[-1] < layers[0]
     assert staged["backends"]["fsdp"]["step_s"] > 1.5 * staged["step_s"]
     assert list(staged["modes"]) == ["none", "optimizer"]
 
     fixed = {"pipeline_parallel": 8, "sequence_parallel": 16, "micro_batch_tokens": 2176, "mini_batches": 64}
     starved = plan(1600, backend="megatron", **fixed)  # 8 passes in 8 stages
-    assert starved["idle_share"] == pytest.approx(7 / 15, abs=0.03) and starved["faster_backend"] == "fsdp"
+    assert starved["idle_share"] == pytest.approx(7 / 15, abs=0.03)
+    assert starved["faster_backend"] == "fsdp"
 
 
 @pytest.mark.parametrize(

@@ -51,9 +51,11 @@ def test_each_example_fits_its_inventory(plan, example):
 
 def test_a_plan_that_does_not_fit_says_what_would(plan):
     found = plan("nvidia-split", "trainer.offload=none", "algorithm.kl_weight=0.1")
-    assert not found["fits"] and f"It would fit on {found['nodes_needed']} such nodes" in found["problems"][0]
+    assert not found["fits"]
+    assert f"It would fit on {found['nodes_needed']} such nodes" in found["problems"][0]
     endless = plan("glm-5.3-flash", "rollout.max_new_tokens=200000", "trainer.sequence_parallel=1")
-    assert endless["nodes_needed"] is None and "More nodes would not help" in endless["problems"][0]
+    assert endless["nodes_needed"] is None
+    assert "More nodes would not help" in endless["problems"][0]
 
 
 def test_288_experts_on_256_ranks_are_not_padded_to_512(shared):
@@ -103,7 +105,5 @@ def test_plan_and_launch_through_the_command_line(tmp_path, tiny):
     assert "fewer than the 30 prompts" in yeto("rl", "plan", *where, "--set", "rollout.prompts_per_step=30").stderr
     write_local_inventory(tmp_path, trainer={"host_memory_gib": 0.1})
     assert yeto_json("rl", "plan", *where, status=1).items() >= {"fits": False, "parameters": 15_520}.items()
-    assert (
-        "the trainer does not fit" in yeto("rl", "launch", *where, status=2).stderr
-        and not (tmp_path / "store").exists()
-    )
+    assert "the trainer does not fit" in yeto("rl", "launch", *where, status=2).stderr
+    assert not (tmp_path / "store").exists()

@@ -9,7 +9,8 @@ import torch
 
 from tests.support.models import need_family
 from yeto.families import text_config
-from yeto.modeling.structure.meta_model import build_empty, disk_names
+from yeto.modeling.structure.meta_model import build_empty
+from yeto.modeling.structure.tensor_map import saved_names
 from yeto.quant.awq_groups import SmoothingRules
 from yeto.quant.files.checkpoint import Checkpoint, read_config
 from yeto.quant.files.tensor_file import StoredTensor
@@ -44,7 +45,9 @@ def test_every_routed_expert_is_quantized_and_every_norm_can_be_folded(shared, m
     need_family(config["model_type"])
     empty = build_empty(config, torch.bfloat16, packed=False)
     tensors = empty.state_dict()
-    shapes = {each: (*tensors[name].shape[-2:],) for name, [on_disk] in disk_names(empty).items() for each in on_disk}
+    shapes = {
+        each: (*tensor.shape[-2:],) for name, tensor in tensors.items() for each in saved_names(empty, name, tensor)
+    }
     source = source_of(config, shapes)
 
     assert len(quantized(source)) == layers * experts * 3

@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.runs import a_group, a_job, a_launch, an_answer, open_run
 from tests.support.scripted import scripted
-from yeto.controller.sample_collector import SampleCollector, filter_reason
+from yeto.controller.group_checks import ModelLimits, filter_reason
+from yeto.controller.sample_collector import SampleCollector
 from yeto.errors import YetoError
 from yeto.exchange.held_groups import HeldGroups, write_held_groups
 from yeto.exchange.journal.entries import FILTERED, Released, Start
@@ -189,7 +190,7 @@ class Feed:
         journal.append(lambda _: Start(island="trainer", nodes=["t"]))
         journal.append(lambda _: Start(island="a", nodes=["a"]))
         self.journal = FencedJournal(self.run, "trainer", 1)
-        self.collector = SampleCollector(self.journal, vocabulary=9, config={}, places={})
+        self.collector = SampleCollector(self.journal, ModelLimits(9, None, {}), {}, None)
         self.shard = shard_name("a", 2)
         self.position = 0
         self.release(0)

@@ -1,6 +1,7 @@
 """The store of a short run, written by the real exchange code with no process behind it."""
 
 from tests.support.runs import a_launch, an_answer, open_run
+from yeto.controller.group_checks import ModelLimits
 from yeto.controller.sample_collector import SampleCollector
 from yeto.exchange.journal.entries import Fault, Released, Start, Trained
 from yeto.exchange.journal.journal import FencedJournal, Journal
@@ -43,7 +44,8 @@ def write_history(folder, model, name="r", text="an answer", sampler="a", **sett
     for entry in (launch.model_copy(update={"data": rows.dataset}), *starts):
         Journal(run).append(lambda _, entry=entry: entry)
     journal, cut = FencedJournal(run, "trainer", 1), BlockLayout(Source.open(model).quantized_layout("w4a8"))
-    collector, shard = SampleCollector(journal, 48), shard_name(launch.islands[1].sampler_name(sampler), 2)
+    collector = SampleCollector(journal, ModelLimits(48, None, {}), {}, None)
+    shard = shard_name(launch.islands[1].sampler_name(sampler), 2)
     for step in range(6):
         digest = _publish(journal, cut, step)
         collector.poll()

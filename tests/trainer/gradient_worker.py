@@ -15,6 +15,7 @@ import typing_extensions
 from safetensors.torch import save_file
 
 from tests.support import fusing, megatron_vendors, vendor_calls
+from yeto.algorithms.advantages import advantages_of_step
 from yeto.algorithms.own_loss import OwnLoss
 from yeto.config.job import Job
 from yeto.exchange.releases import blocks
@@ -135,12 +136,11 @@ def take(case, patch):
         return {name: torch.tensor(value) for name, value in case["images"][tree.images[0]].items()}
 
     policy.before_update = lambda: found.update((whole_factors if job.lora else whole_gradients)(policy))
-    step_runner = step.StepRunner(policy, reference, job, images)
-    if job.teacher:
-        step_runner = dataclasses.replace(step_runner, reference=None, teacher=reference)
+    step_runner = step.StepRunner(policy, dict.fromkeys(job.frozen_models, reference), job, images)
     if job.algorithm.loss:
         step_runner.own_loss = OwnLoss(load_object(job.algorithm.loss, {}))
-    metrics, norms = step_runner.run([Group.model_validate(group) for group in case["groups"]], job.optimizer.lr)
+    groups = [Group.model_validate(group) for group in case["groups"]] if ranks.is_first else []
+    metrics, norms, _ = step_runner.train(groups, advantages_of_step(groups, job), job.optimizer.lr)
     policy.before_update = lambda: None
     assert len(read_images) <= len(case["images"])
     assert job.trainer.fused is not True or not fusing.not_taken(policy.kernels.report), policy.kernels.report

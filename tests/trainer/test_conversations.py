@@ -103,7 +103,8 @@ def test_rows_in_every_form_read_as_conversations(smol, tmp_path):
         {"prompt": "Long?", "answer": "word " * 800},
     )
     assert [row.messages for row in rows] == [plain] * 4
-    assert data.left_out == {"longer than rollout.max_prompt_tokens plus max_new_tokens, 768": 1} and not data.warnings
+    assert data.left_out == {"longer than rollout.max_prompt_tokens plus max_new_tokens, 768": 1}
+    assert not data.warnings
 
 
 @pytest.mark.parametrize(

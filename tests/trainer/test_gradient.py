@@ -538,4 +538,5 @@ def test_metrics_do_not_depend_on_the_split(results):
 
 def test_masters_keep_updates_that_bf16_would_lose_and_skip_a_gradient_that_is_not_finite(results):
     found = results("plain")
-    assert found["drift"].item() == pytest.approx(2e-4, rel=0.15) and found["drift after NaN"] == 0
+    assert found["drift"].item() == pytest.approx(2e-4, rel=0.15)
+    assert found["drift after NaN"] == 0

@@ -43,7 +43,8 @@ def test_the_clipped_loss(advantage, ratio, loss, moves):
     logprob = torch.tensor(math.log(ratio), requires_grad=True)
     found, _, _ = clipped_policy_loss(token_ratio(logprob, torch.tensor(0.0)), torch.tensor(float(advantage)))
     found.backward()
-    assert found.item() == pytest.approx(loss) and bool(logprob.grad) == moves
+    assert found.item() == pytest.approx(loss)
+    assert bool(logprob.grad) == moves
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,9 @@ def test_every_rank_gets_as_many_passes_and_every_tree_one_place(lengths, ranks,
     trees = [PackedGroup([7] * length, [Branch(an_answer(), 1)]) for length in lengths]
     dealt = assign_micro_batches(trees, ranks, budget)
     batches = [batch for own in dealt for batch in own]
-    assert len(dealt) == ranks and len({len(own) for own in dealt}) == 1 and all(batches)
+    assert len(dealt) == ranks
+    assert len({len(own) for own in dealt}) == 1
+    assert all(batches)
     assert sorted(id(tree) for batch in batches for tree in batch if tree.branches[0].advantage) == sorted(
         map(id, trees)
     )

@@ -5,8 +5,8 @@ import torch
 
 from tests.support.runs import an_answer
 from yeto.algorithms.advantages import advantages_of_step
-from yeto.algorithms.distillation import teacher_advantages
-from yeto.algorithms.losses import LossInputs, loss_function
+from yeto.algorithms.losses import LossInputs, policy_loss
+from yeto.algorithms.objectives.policy_gradient import teacher_advantages
 from yeto.algorithms.own_loss import try_loss
 from yeto.config.algorithm import AlgorithmConfig
 from yeto.config.job import Job
@@ -30,7 +30,7 @@ def test_a_loss_and_its_gradient(settings, mean, gradient):
     ones = torch.ones(5)
     advantages = torch.tensor([1.0, 1, -1, -1, -1])
     inputs = LossInputs(now, now.detach(), sampled, None, ones, advantages, ones, torch.arange(5))
-    loss = loss_function(AlgorithmConfig.model_validate(settings))(inputs).loss
+    loss = policy_loss(AlgorithmConfig.model_validate(settings))(inputs).loss
     loss.sum().backward()
     assert loss.mean().item() == pytest.approx(mean, abs=1e-5)
     assert now.grad.tolist() == pytest.approx(gradient, abs=1e-5)
@@ -51,7 +51,7 @@ def test_distillation_has_the_gradient_of_the_reverse_kl(teacher, gradient):
     ones = torch.ones(3)
     advantages = teacher_advantages(now, torch.tensor(teacher).log())
     inputs = LossInputs(now, now.detach(), now.detach(), None, ones, advantages, ones, torch.arange(3))
-    (now.detach().exp() * loss_function(AlgorithmConfig(name="distill"))(inputs).loss).sum().backward()
+    (now.detach().exp() * policy_loss(AlgorithmConfig(name="distill"))(inputs).loss).sum().backward()
     assert logits.grad.tolist() == pytest.approx(gradient, abs=1e-4)
 
 

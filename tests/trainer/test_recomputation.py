@@ -41,7 +41,8 @@ def test_the_second_pass_takes_the_first_ones_experts(tiny, one_rank, family):
     policy.logprobs(MicroBatch([lone_sequence(list(range(30)))], HOST), 1.0)
 
     first, again, afresh = choices
-    assert first.equal(again) and not first.equal(afresh)
+    assert first.equal(again)
+    assert not first.equal(afresh)
 
 
 def test_every_layer_and_tensor_is_a_sign_of_life(tiny, one_rank):

@@ -8,14 +8,14 @@ import torch
 
 from tests.support.models import load_reference, rewrite
 from tests.support.runs import a_job
+from yeto.algorithms.objectives.base import TokenScores
 from yeto.errors import BadInput
 from yeto.exchange.teacher_scores import UNKNOWN_LOGPROB
 from yeto.model_check.checks import reference_logprobs, tree_of
 from yeto.modeling.devices import HOST
 from yeto.plan.teacher import served_teacher
-from yeto.trainer.backends.base import TokenScores
+from yeto.trainer.frozen_models import frozen_logprobs
 from yeto.trainer.packing import MicroBatch
-from yeto.trainer.teacher import teachers_logprobs
 
 TOKENS = 44
 """Of the tiny models' tokenizer. They have 48 rows."""
@@ -74,7 +74,7 @@ def test_a_row_of_padding_that_the_teacher_lacks_gets_the_lowest_score(tiny):
         return TokenScores(scores[range(len(scores)), batch.targets], None)
 
     teacher = SimpleNamespace(model=model, logprobs=logprobs)
-    [scores] = teachers_logprobs(teacher, [MicroBatch([tree_of([4, 5], [6, 50, 7])], HOST)], 1.0)
+    [scores] = frozen_logprobs(teacher, [MicroBatch([tree_of([4, 5], [6, 50, 7])], HOST)], 1.0)
     expected = reference_logprobs(model, [4, 5], [6, 0, 7])
     expected[1] = UNKNOWN_LOGPROB
     torch.testing.assert_close(scores, expected)

@@ -69,12 +69,12 @@ def prepare(
     grid = None if format == "bf16" else source.quantized_layout(format)
     policy = trained_model(source, grid, job, Ranks(device, job.trainer))
     policy.sync_weights()
-    runner = StepRunner(policy, None, job)
+    runner = StepRunner(policy, {}, job)
     groups = _random_groups(work, parsed(config).get_text_config().vocab_size)
     [step_plan] = runner.plans(groups, advantages_of_step(groups, job))
     sizes = {name: shape.numel() for name, shape in policy.shapes.items()}
     figures = {
-        "flops": WorkCounter(source.config, sizes, job)([step_plan]),
+        "flops": WorkCounter(source.config, sizes, job, 0)([step_plan]),
         "passes": len(step_plan.mini_batches[0].learning),
         "kernels": policy.kernels.report,
     }

@@ -2,17 +2,10 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
 
 from yeto.config.job import Job
 from yeto.exchange.journal.entries import Step
 from yeto.exchange.samples import Group
-
-
-class AdvantageFn(Protocol):
-    def __call__(self, group: Group) -> list[float]:
-        """One advantage for each answer."""
 
 
 def group_advantages(rewards: list[float], normalize: bool = True) -> list[float]:
@@ -36,7 +29,7 @@ def overlong_penalty(length: int, limit: int, buffer: int, factor: float) -> flo
 
 
 def shaped_rewards(group: Group, job: Job) -> list[float]:
-    """With the overlong penalty."""
+    """Each answer's reward, with the overlong penalty."""
     settings = job.algorithm
     rewards = []
     for answer in group.answers:
@@ -48,27 +41,14 @@ def shaped_rewards(group: Group, job: Job) -> list[float]:
     return rewards
 
 
-@dataclass(frozen=True)
-class GroupRelativeAdvantage:
-    """GRPO's advantage, or RLOO's, after the overlong penalty."""
-
-    job: Job
-
-    def __call__(self, group: Group) -> list[float]:
-        settings = self.job.algorithm
-        rewards = shaped_rewards(group, self.job)
-        advantages = group_advantages(rewards, settings.normalize_advantages and settings.advantage_scale == "group")
-        if settings.name == "rloo" and len(rewards) > 1:  # a reward less the mean of the others
-            return [advantage * len(rewards) / (len(rewards) - 1) for advantage in advantages]
-        return advantages
-
-
-def advantage_function(job: Job) -> AdvantageFn:
-    return GroupRelativeAdvantage(job)
-
-
 def advantages_of(group: Group, job: Job) -> list[float]:
-    return advantage_function(job)(group)
+    """GRPO's advantage of each answer, or RLOO's, after the overlong penalty."""
+    settings = job.algorithm
+    rewards = shaped_rewards(group, job)
+    advantages = group_advantages(rewards, settings.normalize_advantages and settings.advantage_scale == "group")
+    if settings.name == "rloo" and len(rewards) > 1:  # a reward less the mean of the others
+        return [advantage * len(rewards) / (len(rewards) - 1) for advantage in advantages]
+    return advantages
 
 
 def advantages_of_step(groups: Sequence[Group], job: Job) -> list[list[float]]:

@@ -51,6 +51,11 @@ def over_answer(values: torch.Tensor, answer_ids: torch.Tensor, reduce: str = "s
     return by_answer[answer_ids]
 
 
+def equal_shares(mask: torch.Tensor, answer_ids: torch.Tensor) -> torch.Tensor:
+    """Weights for the sampled tokens that add up to 1 over each answer."""
+    return torch.div(mask, over_answer(mask, answer_ids).clamp(min=1))
+
+
 def token_ratio(logprobs: torch.Tensor, old_logprobs: torch.Tensor) -> torch.Tensor:
     return (logprobs - old_logprobs).clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT).exp()
 
@@ -158,16 +163,9 @@ class DivergenceMaskLoss:
         return LossOutput(-weight * inputs.advantages * inputs.log_probs, {"actor/pg_clipfrac": is_dropped})
 
 
-def likelihood_loss(inputs: LossInputs) -> LossOutput:
-    """The loss of SFT."""
-    return LossOutput(-inputs.log_probs, {})
-
-
-def loss_function(settings: AlgorithmConfig) -> LossFn:
-    """The built-in one of a preset."""
+def policy_loss(settings: AlgorithmConfig) -> LossFn:
+    """The built-in loss of a preset."""
     match settings.name:
-        case "sft":
-            return likelihood_loss
         case "gspo":
             return SequenceRatioLoss(settings)
         case "cispo" | "scalerl":

@@ -89,7 +89,7 @@ def evaluate_step(
         job = _scored_job(Path(job_file or own_job_file), model, overrides)
         same_rows = job.model_dump(include=_CHOOSE_THE_ROWS) == spec.job.model_dump(include=_CHOOSE_THE_ROWS)
         # With `validation.data`, a job file may name a file that has been edited since.
-        keeps_rows = same_rows and not spec.job.is_sft and (not job_file or bool(job.validation.hold_out))
+        keeps_rows = same_rows and spec.job.method.has_samplers and (not job_file or bool(job.validation.hold_out))
 
         def read_rows(job: Job, token_counter: TokenCounter | None) -> Data:
             if keeps_rows:

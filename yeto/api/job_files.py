@@ -20,10 +20,10 @@ def _has_a_sampler(inventory: Inventory) -> bool:
 
 
 def load_inventory_for_its_job(path: Path) -> Inventory:
-    """It needs no sampler if the job that it names is sft."""
+    """It needs no sampler if the method of its job has none."""
     with contextlib.suppress(BadInput):  # the plain reading below lists all of its faults
         inventory = _with_a_trainer(path)
-        if _has_a_sampler(inventory) or (not inventory.samplers and load_job(inventory.job).is_sft):
+        if _has_a_sampler(inventory) or (not inventory.samplers and not load_job(inventory.job).method.has_samplers):
             return inventory
     return load_inventory(path)
 
@@ -34,7 +34,7 @@ def load_inventory_and_job(
     """Nodes whose role the job has no use for are left alone."""
     inventory = _with_a_trainer(Path(node_inventory))
     job = load_job(Path(job_file or inventory.job), overrides)
-    if job.is_sft:
+    if not job.method.has_samplers:
         return inventory.without_samplers(), job
     if not _has_a_sampler(inventory):
         load_inventory(inventory.path)  # it refuses, and names the place

@@ -149,7 +149,8 @@ def _data_text(inputs: Inputs) -> str:
     data = inputs.data
     notes = [f"{data.held_out.dataset.rows:,} held out"] if data.held_out else []
     notes += [f"{count:,} left out as {reason}" for reason, count in data.left_out.items()]
-    prompts = f"{data.rows.dataset.rows:,} {'conversations' if inputs.job.is_sft else 'prompts'}"
+    method = inputs.job.method
+    prompts = f"{data.rows.dataset.rows:,} {'prompts' if method.has_samplers else method.source}"
     return f"{prompts} ({'; '.join(notes)})" if notes else prompts
 
 

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from yeto.config.algorithm import AlgorithmConfig
 from yeto.config.files.schema import AnyCase, OneOrMany, Section, Text, typed, written_as
+from yeto.config.methods import FrozenModel, Method, method_of
 
 Format = Annotated[Literal["bf16", "fp8", "w8a8", "w4a8"], AnyCase]
 Backend = Literal["fsdp", "megatron"]
@@ -373,20 +374,23 @@ class Job(Section):
 
         With one update the learning pass gives them too, unless a correction depends on the whole step.
         """
-        if self.is_sft and not self.algorithm.loss:
+        if self.method.objective != "policy_gradient" and not self.algorithm.loss:
             return False
         settings = self.algorithm
         needs_whole_step = bool(settings.rejection) or settings.normalize_importance
         return self.trainer.mini_batches > 1 or needs_whole_step
 
     @property
-    def extra_forward_passes(self) -> int:
-        """For each micro-batch that learns: the old log-probs' pass, the reference model's and the teacher's."""
-        return self.scores_before_update + self.algorithm.needs_reference + bool(self.teacher)
+    def method(self) -> Method:
+        return method_of(self.algorithm.name)
 
     @property
-    def is_sft(self) -> bool:
-        return self.algorithm.name == "sft"
+    def frozen_models(self) -> list[FrozenModel]:
+        is_needed: dict[FrozenModel, bool] = {
+            "reference": self.algorithm.needs_reference,
+            "teacher": bool(self.teacher),
+        }
+        return [model for model in is_needed if is_needed[model]]
 
     @property
     def is_scored(self) -> bool:
@@ -394,8 +398,10 @@ class Job(Section):
 
     @property
     def longest_row(self) -> int:
-        """In tokens. A row for sft holds its answers too."""
-        return self.rollout.max_prompt_tokens + (self.rollout.max_new_tokens if self.is_sft else 0)
+        """In tokens, with the answers that a row may hold."""
+        if self.method.rows_hold_answers:
+            return self.rollout.max_prompt_tokens + self.rollout.max_new_tokens
+        return self.rollout.max_prompt_tokens
 
     @property
     def has_fp32_head(self) -> bool:
@@ -406,7 +412,8 @@ class Job(Section):
         """Whether a group has a gradient even if its advantages are all 0."""
         settings = self.algorithm
         has_own_code = settings.loss or settings.advantage
-        return bool(settings.entropy_bonus or settings.kl_weight or has_own_code or self.teacher or self.is_sft)
+        has_other_terms = settings.entropy_bonus or settings.kl_weight or self.teacher
+        return self.method.objective != "policy_gradient" or bool(has_own_code or has_other_terms)
 
     def releases_after(self, step: int) -> bool:
         return step % self.release.every == 0 or step == self.steps

@@ -10,6 +10,7 @@ from yeto.config.files.document import USERS_OWN_KEYS, Document, load_mapping, p
 from yeto.config.files.schema import beside, matching_paths, plain_keys, validate
 from yeto.config.job import DATASET_PREFIX, Job, TrainerConfig, library_of
 from yeto.config.megatron_options import refused_option
+from yeto.config.methods import method_of
 from yeto.config.unused_keys import unused_keys
 from yeto.errors import BadInput, quoted, some
 from yeto.user_code import is_module_name
@@ -18,11 +19,15 @@ _HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[\w.-]*){0,2}", re.
 """ORG/NAME, with no file's ending."""
 
 
-def _rl_conflicts(job: Job) -> dict[str, str]:
+def _sampling_conflicts(job: Job) -> dict[str, str]:
     settings = job.algorithm
     conflicts = {}
-    if settings.name == "distill" and not job.teacher:
-        conflicts["teacher"] = "is required for distill. Name a model with the same tokenizer."
+    if job.method.needs == "teacher" and not job.teacher:
+        conflicts["teacher"] = f"is required for {settings.name}. Name a model with the same tokenizer."
+    if job.release.every - 1 > job.rollout.max_age:
+        conflicts["release.every"] = (
+            f"would make samples older than rollout.max_age. Raise that to {job.release.every - 1}."
+        )
     if settings.rejection and not settings.count_alike_groups and job.every_group_learns:
         conflicts["algorithm.rejection"] = (
             "needs algorithm.count_alike_groups: true, as this job trains on groups that score alike too."
@@ -64,10 +69,6 @@ def job_conflicts(job: Job) -> dict[str, str]:
     if rollout.prompts_per_step % job.trainer.mini_batches:
         conflicts["trainer.mini_batches"] = f"must divide rollout.prompts_per_step, {rollout.prompts_per_step}."
     conflicts |= {f"trainer.{key}": message for key, message in _backend_conflicts(job.trainer).items()}
-    if job.release.every - 1 > rollout.max_age and not job.is_sft:
-        conflicts["release.every"] = (
-            f"would make samples older than rollout.max_age. Raise that to {job.release.every - 1}."
-        )
     if job.algorithm.overlong_buffer > rollout.max_new_tokens:
         conflicts["algorithm.overlong_buffer"] = f"must be at most rollout.max_new_tokens, {rollout.max_new_tokens}."
     if validation.model_fields_set and not validation.data and not validation.hold_out:
@@ -78,8 +79,8 @@ def job_conflicts(job: Job) -> dict[str, str]:
         conflicts["validation.answers_per_prompt"] = (
             "would all be alike at temperature 0. Raise validation.temperature."
         )
-    if not job.is_sft:
-        conflicts |= _rl_conflicts(job)
+    if job.method.has_samplers:
+        conflicts |= _sampling_conflicts(job)
     if job.lora and not job.trainer.freeze_vision:
         conflicts["trainer.freeze_vision"] = (
             "cannot be false with `lora`, which leaves a vision tower as it is. Remove it."
@@ -113,7 +114,7 @@ def _missing_keys(written: dict[str, Any]) -> list[str]:
     name = plain_keys(algorithm).get("name") if isinstance(algorithm, dict) else None
     is_needed = {
         "data": not has_rows,
-        "reward": not environment and str(name).strip().lower() not in ("sft", "distill"),
+        "reward": not environment and method_of(str(name).strip().lower()).needs == "reward",
     }
     return [key for key in is_needed if is_needed[key] and key not in written]
 
@@ -132,7 +133,7 @@ def job_warnings(job: Job) -> list[str]:
             f"The clip of {algorithm.name} never acts, because with trainer.mini_batches 1 the ratio is always 1. "
             "Raise trainer.mini_batches."
         )
-    if algorithm.name == "sft" and job.release.also and job.release.every == 1 and job.steps > 100:
+    if not job.method.has_samplers and job.release.also and job.release.every == 1 and job.steps > 100:
         warnings.append("Every step publishes a release, and no sampler needs one. Raise release.every.")
     if not job.epochs and max(job.trainer.profile_steps, default=0) > job.steps:
         warnings.append(f"trainer.profile_steps names a step after the last, {job.steps}, which gives no trace.")
@@ -154,7 +155,7 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
             document.fault(tuple(key.split(".")), message)
     document.refuse_if_faulty()
     assert job is not None
-    if job.is_sft:
+    if job.method.rows_hold_answers:
         job = job.model_copy(update={"rollout": job.rollout.model_copy(update={"answers_per_prompt": 1})})
     return _with_absolute_paths(job, _Paths(path, document))
 

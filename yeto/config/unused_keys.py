@@ -12,15 +12,18 @@ _ADVANTAGES = "algorithm.normalize_advantages algorithm.advantage_scale"
 _CLIP = "algorithm.clip_low algorithm.clip_high"
 
 
-def _without_sampling() -> _Unused:
-    why = "sft samples nothing"
+def _without_sampling(name: str) -> _Unused:
+    why = f"{name} samples nothing"
     yield "reward environment teacher tools.functions trainer.replay_routing release.probe_tolerance", why
     yield "rollout.stop rollout.temperature rollout.answers_per_prompt rollout.partial rollout.keep_special_tokens", why
     yield "rollout.format rollout.staleness rollout.max_age", why
     yield "validation.answers_per_prompt validation.temperature validation.top_p", why
     yield "algorithm.importance algorithm.rejection algorithm.filter_groups algorithm.overlong_buffer", why
-    yield f"{_ADVANTAGES} algorithm.advantage algorithm.count_alike_groups", "sft has no advantages"
-    yield f"{_CLIP} algorithm.dual_clip", "sft's loss has no clip"
+
+
+def _without_policy_gradient(name: str) -> _Unused:
+    yield f"{_ADVANTAGES} algorithm.advantage algorithm.count_alike_groups", f"{name} has no advantages"
+    yield f"{_CLIP} algorithm.dual_clip", f"{name}'s loss has no clip"
 
 
 def _of_advantages(job: Job) -> _Unused:
@@ -82,8 +85,10 @@ def _of_users_code(job: Job) -> _Unused:
 
 
 def _unused(job: Job) -> _Unused:
-    if job.is_sft:
-        yield from _without_sampling()
+    if not job.method.has_samplers:
+        yield from _without_sampling(job.algorithm.name)
+    if job.method.objective != "policy_gradient":
+        yield from _without_policy_gradient(job.algorithm.name)
     yield from _of_advantages(job)
     yield from _of_the_loss(job.algorithm)
     yield from _of_users_code(job)

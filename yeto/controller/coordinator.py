@@ -2,12 +2,11 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from yeto.controller.background import Background
 from yeto.controller.commands import ReleaseRequest, TrainerCommand
 from yeto.controller.sample_collector import SampleCollector
-from yeto.controller.scorers.teacher import TeacherScoreReader
 from yeto.errors import YetoError
 from yeto.exchange.checkpoints import CheckpointPosition
 from yeto.exchange.journal.damage import ways_on
@@ -19,7 +18,7 @@ from yeto.exchange.samples import Group
 log = logging.getLogger(__name__)
 MAX_REPAIRS = 5
 SLOW_CHECKPOINT_S = 10
-"""One that has been on its way for so long may take far longer, so the next is left out and training goes on."""
+"""A checkpoint that has been on its way this long may take far longer, so the next is left out and training goes on."""
 _IDLE_COMMAND_S = 5
 
 
@@ -35,10 +34,10 @@ class Coordinator:
         self.job = self.journal.state.spec.job
 
     def commands(self, restored: Checkpointed | None) -> Iterator[TrainerCommand]:
-        """Until the last step is taken, or the run is being stopped."""
+        """Yield commands until the last step is taken, or the run is being stopped."""
         self.collector.start(self.collector.collect_forever)  # the samplers go on during the replay
         yield from self._replay(restored)
-        if self.job.is_sft:  # otherwise the first release says so
+        if not self.job.method.has_samplers:  # otherwise the first release says so
             self.progress.update(ready=True)
         state = self.journal.state
         if not state.stopping and state.saved_step < state.entered_steps == self.job.steps:
@@ -69,41 +68,42 @@ class Coordinator:
             step = record.entry
             if isinstance(step, Step):
                 self.progress.update(waiting_for=f"its replay, now at step {step.step} of {last_step}")
-                groups = self._stored_groups(step, restored.step if restored else 0)
-                if self.collector.teacher:
-                    yield from self._await_teacher(self.collector.teacher, step)
-                    if self.journal.state.stopping:
-                        return
-                    groups = tuple(self.collector.teacher.added_to(groups, step))
+                groups = yield from self._scored(self._stored_groups(step, restored.step if restored else 0), step)
+                if groups is None:
+                    return
                 is_new = step.step > state.trained_steps
-                yield TrainerCommand(step, groups, completes_step=is_new, validates=self._due_validation(step.step))
+                yield TrainerCommand(step, tuple(groups), is_new, validates=self._due_validation(step.step))
         yield TrainerCommand(
             release=ReleaseRequest(last_step, self.journal.incarnation, archives=state.spec.archives(last_step)),
             validates=self._due_validation(last_step),
         )
 
-    def _await_teacher(self, teacher: TeacherScoreReader, step: Step) -> Iterator[TrainerCommand]:
-        teacher.replaying = step.groups
-        while not teacher.has_scored(step) and not self.journal.state.stopping:
-            self.collector.check()
+    def _scored(self, groups: list[Group], step: Step) -> Generator[TrainerCommand, None, list[Group] | None]:
+        """Keep the ranks in touch until a replayed step's groups have their scores. None if the run stops first."""
+        while not self.journal.state.stopping:
+            scored = self.collector.scored_for_replay(groups, step)
+            if scored is not None:
+                return scored
             time.sleep(self.journal.run.store.poll_seconds)
             yield TrainerCommand()
+        return None
 
     def _due_validation(self, step: int) -> int | None:
         state = self.journal.state
         job = self.job
-        if not job.is_sft or not job.validates or step <= max(state.last_validations.values(), default=-1):
+        is_for_trainer = job.validates and job.method.validates_on == "trainer"
+        if not is_for_trainer or step <= max(state.last_validations.values(), default=-1):
             return None
         is_due = step == state.spec.first_step - 1 or (job.releases_after(step) and job.validates_after(step))
         return step if is_due else None
 
-    def _stored_groups(self, step: Step, restored_step: int) -> tuple[Group, ...]:
+    def _stored_groups(self, step: Step, restored_step: int) -> list[Group]:
         run = self.journal.run
         try:
-            return tuple(
+            return [
                 require_digest(Group, run.store, run.sample_key(place.shard, place.position), place.digest)
                 for place in step.groups
-            )
+            ]
         except Malformed as damage:
             advice = ways_on(run, self.journal.state, whole_checkpoint=restored_step)
             raise YetoError(f"{damage} Step {step.step} cannot be replayed without it. {advice}") from None
@@ -133,7 +133,7 @@ class Coordinator:
                 yield TrainerCommand()
                 next_idle_command = time.monotonic() + idle_command_s
             else:
-                self.progress.update(waiting_for="the teacher" if self.collector.awaits_teacher else "samples")
+                self.progress.update(waiting_for=self.collector.waiting_for)
                 time.sleep(0.02)
 
     def _command_for(self, step: Step, groups: list[Group]) -> TrainerCommand:

@@ -6,16 +6,16 @@ import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 
 from yeto.algorithms.advantages import advantages_of_step, shaped_rewards
-from yeto.config.algorithm import AlgorithmConfig
 from yeto.controller.background import Background
 from yeto.controller.grants import next_grants
+from yeto.controller.group_checks import ModelLimits, filter_reason
 from yeto.controller.merge import Merge
 from yeto.controller.schedule import learning_rate
-from yeto.controller.scorers.teacher import TeacherScoreReader
+from yeto.controller.scorers import scorers_of
 from yeto.controller.sources import GroupSource
 from yeto.controller.speeds import Speeds
 from yeto.errors import YetoError
@@ -25,10 +25,7 @@ from yeto.exchange.journal.journal import FencedJournal
 from yeto.exchange.journal.state import incarnation_of
 from yeto.exchange.records import Malformed, decode
 from yeto.exchange.releases.manifest import digest_of
-from yeto.exchange.routes import Routes
-from yeto.exchange.samples import Group, OwnPrompt, TokenSequence
-from yeto.families import config_number, expert_count
-from yeto.families.base import ModelConfig
+from yeto.exchange.samples import Group
 from yeto.tasks.workers.own_algorithm import OwnAdvantage
 
 log = logging.getLogger(__name__)
@@ -36,38 +33,22 @@ _MIN_DROPS_IN_A_ROW = 64
 _FILTERED_WEIGHT = 0.1
 """A filtered group is no fault, so it takes ten times as many to fail the run."""
 _IDLE_POLL_EVERY = 20
-"""A shard whose sampler owes nothing is looked at in one poll of so many."""
-
-
-def filter_reason(group: Group, settings: AlgorithmConfig) -> str | None:
-    """Why algorithm.filter_groups drops it. The overlong penalty would keep wrong answers alive, and is left out."""
-    scored = [answer for answer in group.answers if not answer.failure]
-    metric = settings.filter_metric
-    scores = {answer.extras.get(metric) if metric else answer.reward for answer in scored}
-    if None in scores:
-        raise YetoError(f"The reward returns no {metric!r}. Correct algorithm.filter_metric.")
-    failure_stands_out = len(scored) < len(group.answers) and len({each.reward for each in group.answers}) > 1
-    return FILTERED if settings.filter_groups and len(scores) <= 1 and not failure_stands_out else None
+"""A shard whose sampler owes nothing is looked at in one poll of this many."""
 
 
 class SampleCollector(Background):
     def __init__(
-        self,
-        journal: FencedJournal,
-        vocabulary: int,
-        image_token: int | None = None,
-        config: ModelConfig | None = None,
-        places: Mapping[str, str] | None = None,
-        group_maker: GroupSource | None = None,
+        self, journal: FencedJournal, limits: ModelLimits, functions: Mapping[str, str], source: GroupSource | None
     ) -> None:
+        """`functions` says where the user's functions lie on this node."""
         super().__init__()
-        job = journal.state.spec.job
-        self._own_advantage = OwnAdvantage(job, places or {}) if job.algorithm.advantage else None
-        self._group_maker = group_maker
+        spec = journal.state.spec
         self.journal = journal
-        self.vocabulary = vocabulary
-        self.image_token = image_token
-        self._config = config or {}
+        self._limits = limits
+        self._own_advantage = OwnAdvantage(spec.job, functions) if spec.job.algorithm.advantage else None
+        self._source = source
+        self._scorers = scorers_of(spec, journal.run)
+        self._replayed: Step | None = None
         self._merge = Merge()
         self._speeds = Speeds()
         self._lock = threading.Lock()
@@ -76,8 +57,7 @@ class SampleCollector(Background):
         self._readers = ThreadPoolExecutor(16)
         self._polls = 0
         self._next_look_at_held = 0.0
-        self.teacher = TeacherScoreReader(journal.run) if journal.state.spec.has_teacher_island else None
-        self.awaits_teacher = False
+        self.waiting_for = "samples"
 
     def collect_forever(self) -> None:
         while True:
@@ -85,7 +65,7 @@ class SampleCollector(Background):
                 time.sleep(self.journal.run.store.poll_seconds)
 
     def poll(self) -> int:
-        """Returns the number of groups that arrived, or that it has made for the next poll."""
+        """Read the shards, and append drops and grants. Returns the number of groups that arrived or were made."""
         state = self.journal.refresh()
         with self._lock:
             delivered = self._merge.delivered
@@ -98,7 +78,7 @@ class SampleCollector(Background):
             if shard not in self._drained and (everyone or shard.rpartition("/")[0] in owing)
         ]
         arrived = sum(self._readers.map(self._read_shard, shards))
-        refusals = self._poll_teacher()
+        refusals = self._poll_scorers()
         with self._lock:
             for prompt, reason in refusals.items():
                 self._merge.reject(prompt, reason)
@@ -107,30 +87,58 @@ class SampleCollector(Background):
             speeds = self._speeds.groups_per_second
             stalled = self._speeds.stalled(self.journal.state, delivered, time.monotonic())
             self.journal.append(lambda state: next_grants(state, delivered, speeds, stalled))
-        maker = self._group_maker
-        if maker:
-            arrived += maker.write_missing(delivered, self._merge.next_position(self.journal.state, maker.shard))
-        return arrived
+        return arrived + self._write_missing(delivered)
 
-    def _poll_teacher(self) -> dict[int, str]:
+    def _write_missing(self, delivered: Set[int]) -> int:
+        if self._source is None:
+            return 0
+        state = self.journal.state
+        grants = [grant for prompt, grant in sorted(state.open.items()) if prompt not in delivered]
+        return self._source.write_missing(grants, self._merge.next_position(state, self._source.shard))
+
+    def _poll_scorers(self) -> dict[int, str]:
+        """Returns the reason for each waiting prompt that a scorer refuses."""
+        step = self._replayed
+        replayed = step.groups if step else []
         with self._lock:
             waiting = [arrival.place for arrival in self._merge.waiting.values()]
-        return self.teacher.poll(waiting) if self.teacher else {}
+        refusals: dict[int, str] = {}
+        for scorer in self._scorers:
+            refusals |= scorer.poll([*replayed, *waiting])
+        for place in replayed:
+            if step and place.prompt in refusals:
+                raise YetoError(f"Step {step.step} cannot be replayed: {refusals[place.prompt]}")
+        return refusals
+
+    def _with_scores(self, groups: list[Group], step: Step) -> list[Group] | None:
+        for scorer in self._scorers:
+            scored = scorer.added_to(groups, step)
+            if scored is None:
+                self.waiting_for = scorer.name
+                return None
+            groups = scored
+        return groups
+
+    def scored_for_replay(self, groups: list[Group], step: Step) -> list[Group] | None:
+        """A stored step's groups with their scores. While that is None, the polls ask for those too."""
+        self.check()
+        scored = self._with_scores(groups, step)
+        self._replayed = step if scored is None else None
+        return scored
 
     def next_step(self) -> tuple[Step, list[Group]] | None:
-        """Append the next step, if its groups have arrived."""
+        """Append the next step, if its groups have arrived and have their scores."""
         self.check()
         with self._lock:
             state = self.journal.state
             job = state.spec.job
+            self.waiting_for = "samples"
             step = self._merge.step(state, learning_rate(job.optimizer, state.entered_steps + 1, job.steps))
-            teacher = self.teacher
-            self.awaits_teacher = bool(step and teacher and (not teacher.has_scored(step) or teacher.refuses(step)))
-            if step is None or self.awaits_teacher or self._awaits_held_group():
+            if step is None:
                 return None
-            groups = [self._merge.waiting[place.prompt].group for place in step.groups]
-            if teacher:
-                groups = teacher.added_to(groups, step)
+            groups = self._with_scores([self._merge.waiting[place.prompt].group for place in step.groups], step)
+            if groups is None or self._awaits_held_group():
+                return None
             if self._own_advantage:
                 advantages = self._own_advantage([shaped_rewards(group, job) for group in groups])
             else:
@@ -177,8 +185,9 @@ class SampleCollector(Background):
                     self._drained.add(shard)
                 return count
             count += 1
-            settings = self.journal.state.spec.job.algorithm
-            fault = group.dropped or self._fault(group, key) or filter_reason(group, settings)
+            job = self.journal.state.spec.job
+            fault = group.dropped or self._limits.fault(group, key, job.rollout.answers_per_prompt)
+            fault = fault or filter_reason(group, job.algorithm)
             with self._lock:
                 self._merge.receive(self.journal.state, shard, group, fault, digest_of(data))
                 self._speeds.heard(shard.rpartition("/")[0], group.seconds if group.answers else None, time.monotonic())
@@ -194,28 +203,8 @@ class SampleCollector(Background):
             self.journal.run.store.delete(key)
             return None
 
-    def _fault(self, group: Group, key: str) -> str | None:
-        if len(group.answers) != self.journal.state.spec.job.rollout.answers_per_prompt or not group.prompt_tokens:
-            return f"{key} is not a whole group"
-        sequences = group.sequences
-        prompts = [sequence.prompt for sequence in sequences if sequence.prompt]
-        for sequence in sequences:
-            images = sequence.prompt.images if sequence.prompt else group.images
-            if images and self.image_token in sequence.tokens:
-                return f"row {group.row + 1}: an answer holds the token that stands for an image"
-        parts: list[TokenSequence | OwnPrompt] = [*sequences, *prompts]
-        all_routes = [group.prompt_routes, *(part.routes for part in parts)]
-        if not all(map(self._fits_the_model, filter(None, all_routes))):
-            return f"{key} holds routes that do not fit the model's layers and experts"
-        highest = max(max(tokens) for tokens in (group.prompt_tokens, *(part.tokens for part in parts)))
-        return f"{key} holds the token {highest}, which the model lacks" if highest >= self.vocabulary else None
-
-    def _fits_the_model(self, routes: Routes) -> bool:
-        shape = [config_number(self._config, name) for name in ("num_hidden_layers", "num_experts_per_tok")]
-        return [routes.layers, routes.per_token] == shape and routes.highest < expert_count(self._config)
-
     def _append_drops(self) -> None:
-        """A run whose every prompt is dropped would otherwise turn for ever."""
+        """Append the new drops. Too many in a row fail the run, which would otherwise go on for ever."""
         drop = self._merge.drops(self.journal.state)
         if not drop:
             return

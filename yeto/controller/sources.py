@@ -1,10 +1,19 @@
 """Where groups come from when no sampler writes them."""
 
-from collections.abc import Set
+from collections.abc import Sequence
 from typing import Protocol
+
+from yeto.exchange.journal.entries import Dataset, Grant
+from yeto.exchange.samples import Group
 
 
 class GroupSource(Protocol):
+    """Its groups are stored as a sampler's are, so the replay and the audit are the same."""
+
     shard: str
 
-    def write_missing(self, delivered: Set[int], position: int) -> int: ...
+    def write_missing(self, grants: Sequence[Grant], position: int) -> int:
+        """Write a group for each grant, from `position` in its shard on. Returns their number."""
+
+    def held_out(self, dataset: Dataset) -> dict[str, list[Group]]:
+        """A group for each held-out row, by data source."""

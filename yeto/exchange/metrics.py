@@ -3,6 +3,7 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
+from yeto.config.methods import METHODS
 from yeto.exchange.records import Malformed, Record, require
 from yeto.exchange.run import Run
 
@@ -45,5 +46,6 @@ def is_lost(record: Metrics) -> bool:
 
 
 def loss_in(record: Metrics) -> float | None:
-    """What sft or distillation lowers."""
-    return record.get("sft/loss", record.get("distill/kl"))
+    """What the run's method lowers, if it has such a metric."""
+    names = [method.loss_metric for method in METHODS.values() if method.loss_metric]
+    return next((record[name] for name in names if name in record), None)

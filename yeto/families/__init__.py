@@ -9,16 +9,16 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from yeto.families import deepseek, glm, gpt_oss, granite, llama, qwen
-from yeto.families.base import EXPERT_TENSOR, ModelConfig
+from yeto.families.base import EXPERT_TENSOR
 from yeto.families.base import FamilyLayout as FamilyLayout
 from yeto.families.base import Scheme as Scheme
-from yeto.families.base import config_number as config_number
-from yeto.families.base import expert_count as expert_count
-from yeto.families.base import has_experts as has_experts
-from yeto.families.base import model_type as model_type
-from yeto.families.base import text_config as text_config
 from yeto.families.modes import UNPROVEN
-from yeto.families.settings import FINDINGS_KEY, architecture_of
+from yeto.families.settings import FINDINGS_KEY, ModelConfig, architecture_of
+from yeto.families.settings import config_number as config_number
+from yeto.families.settings import expert_count as expert_count
+from yeto.families.settings import has_experts as has_experts
+from yeto.families.settings import model_type as model_type
+from yeto.families.settings import text_config as text_config
 
 VISION = r"(visual|vision_\w+|connector|\w*projector)\."
 AUDIO = r"(audio_\w+|\w+_audio|embed_vision|image_embed|vqmodel)\."

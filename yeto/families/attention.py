@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from yeto.families.base import ModelConfig, config_number, text_config
+from yeto.families.settings import ModelConfig, config_number, text_config
 
 AttentionKind = Literal["full", "sliding", "sparse", "linear"]
 IN_BLOCKS = "yeto_in_blocks"

@@ -2,39 +2,15 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal
 
-from yeto.families.settings import ModelConfig as ModelConfig
-from yeto.families.settings import config_number as config_number
-from yeto.families.settings import expert_count as expert_count
-from yeto.families.settings import has_experts as has_experts
-from yeto.families.settings import model_type as model_type
-from yeto.families.settings import text_config as text_config
+from yeto.families.settings import ModelConfig, has_experts, text_config
 
 Scheme = Literal["w4a8", "w8a8", "fp8"]
 
 _PROJECTION = r"(gate|up|down)_proj"
 USUAL_PROJECTIONS = ("gate_proj.weight", "up_proj.weight", "down_proj.weight")
 EXPERT_TENSOR = re.compile(r"(?P<block>.*\.)experts\.(?P<expert>\d+)\.(?P<projection>\w+[._]weight)")
-
-
-class ExpertLayout(NamedTuple):
-    experts: int
-    """The routed experts in a layer."""
-    per_token: int
-    width: int
-    """The intermediate size of each."""
-
-
-class ModelFamily(Protocol):
-    def can_pack(self, config: ModelConfig) -> bool:
-        """Whether several sequences can share a row by replacing attention alone, as the built-in engine does."""
-
-    def quantized_modules(self, config: ModelConfig, scheme: Scheme) -> list[str]:
-        """The linears that `scheme` quantizes, as patterns over whole module names. An engine matches the same ones."""
-
-    def expert_layout(self, config: ModelConfig) -> ExpertLayout | None:
-        """None for a dense model."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +46,7 @@ class FamilyLayout:
     """Whether a checkpoint's tensors hold experts that can be quantized. None leaves it to the config."""
 
     def can_pack(self, config: ModelConfig) -> bool:
+        """Whether several sequences can share a row by replacing attention alone, as the built-in engine does."""
         # Linear attention would carry its state from one sequence to the next.
         text = text_config(config)
         other_attention = set(text.get("layer_types") or ()) - {"full_attention", "sliding_attention"}
@@ -77,6 +54,7 @@ class FamilyLayout:
         return not other_attention and not any(text.get(feature) for feature in features)
 
     def quantized_modules(self, config: ModelConfig, scheme: Scheme) -> list[str]:
+        """The linears that `scheme` quantizes, as patterns over whole module names. An engine matches the same."""
         is_routed = has_experts(config) if self.is_routed is None else self.is_routed
         experts = [self._experts_pattern] if is_routed else []
         dense = _covering([rf".*mlp\.(shared_experts?\.)?{_PROJECTION}$"], self.feed_forward)
@@ -94,15 +72,6 @@ class FamilyLayout:
         # vLLM may rename such a block, and vLLM-Ascend asks for `gate_proj` whatever the checkpoint calls it.
         own_names = "|".join(name.removesuffix(".weight") for name in self.projections)
         return rf".*\.experts\.\d+\.({_PROJECTION}|{own_names})$"
-
-    def expert_layout(self, config: ModelConfig) -> ExpertLayout | None:
-        if not has_experts(config):
-            return None
-        return ExpertLayout(
-            experts=expert_count(config),
-            per_token=config_number(config, "num_experts_per_tok"),
-            width=config_number(config, "moe_intermediate_size", "intermediate_size"),
-        )
 
 
 def _covering(usual: list[str], modules: tuple[str, ...]) -> list[str]:

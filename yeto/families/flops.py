@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from yeto.families import is_vision
 from yeto.families.attention import attention_sizes, layer_kinds
-from yeto.families.base import ModelConfig, config_number, expert_count
+from yeto.families.settings import ModelConfig, config_number, expert_count
 
 
 def _pairs(length: int, most: int) -> int:

@@ -44,7 +44,9 @@ def with_formats_of(earlier: Launch, inventory: Inventory, config: dict[str, Any
 
 def smallest_served(inventory: Inventory, job: Job, config: dict[str, Any]) -> Format:
     """The format whose grid a run of this job would follow."""
-    served = set(job.release.also) if job.is_sft else {island_format(island, config) for island in inventory.samplers}
+    served = set(job.release.also)
+    if job.method.has_samplers:
+        served = {island_format(island, config) for island in inventory.samplers}
     return next((format for format in SMALLEST_FIRST if format in served), "bf16")
 
 

@@ -111,7 +111,7 @@ def read_inputs(
     inputs.count_steps()
     require_images_supported(inputs)
     beginnings: dict[str, Observation] = {}
-    if not job.is_sft:
+    if job.method.has_samplers:
         beginnings = _try_here(inputs, inventory.samplers[0], inventory, _try_samplers_functions) or {}
     if inputs.trainer_functions:
         _try_here(inputs, inventory.trainer, inventory, _try_trainers_functions)
@@ -214,7 +214,7 @@ def _check_beginnings(inputs: Inputs, beginnings: dict[str, Observation], token_
 
 def _show_first_row(inputs: Inputs, beginnings: dict[str, Observation], token_counter: TokenCounter) -> None:
     row = next(inputs.data.rows.decoded())
-    if inputs.job.is_sft:
+    if inputs.job.method.rows_hold_answers:
         lessons = token_counter.lessons(row["messages"], row["extra_info"].get("tools"), has_images="images" in row)
         inputs.first_prompt = lessons[-1].text
         inputs.first_lessons = [lesson.marked() for lesson in lessons]

@@ -62,7 +62,7 @@ def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | 
 def quantization_notes(spec: Launch) -> list[str]:
     """Which weights a quantized run's rewards are of."""
     quantized = [format for format in spec.served_formats if format != "bf16"]
-    if not quantized or spec.job.is_sft:
+    if not quantized or not spec.job.method.has_samplers:
         return []
     rollouts = f"Rollouts will be quantized to {' and '.join(quantized)}."
     if spec.grid:

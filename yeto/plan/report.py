@@ -196,7 +196,9 @@ def make_plan(
         "price_per_hour": sum(node.price_per_hour or 0 for node in inventory.nodes),
     }
     if rehearse:
-        served = [format for format in model.formats if job.is_sft or any(spec.format == format for spec in islands)]
+        served = model.formats
+        if job.method.has_samplers:
+            served = [format for format in served if any(spec.format == format for spec in islands)]
         grid = served[0] if served and settings.match_grid else None
         report["rehearsal"] = rehearsal.rehearse(model, chosen.offload, grid, ranks, speeds).model_dump()
     return report

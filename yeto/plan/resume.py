@@ -35,7 +35,7 @@ def _settings(launch: Launch) -> dict[str, object]:
         "the teacher's files": launch.teacher_identity and launch.teacher_identity[:12],
         "the code of the loss": launch.loss_digest and launch.loss_digest[:12],
         "the FP32 head": launch.job.has_fp32_head,
-        "its being sft": launch.job.is_sft,
+        "the source of its groups": launch.job.method.source,
     }
     for key, value in launch.job.model_dump().items():
         is_section = isinstance(getattr(launch.job, key), Section)

@@ -46,13 +46,13 @@ def _whole_content(row: RowFields) -> int:
     return hash(pydantic_core.to_json(row | {"data_source": None}))
 
 
-def _essence(row: RowFields, *, is_sft: bool, has_truths: bool) -> int:
+def _essence(row: RowFields, *, holds_answers: bool, has_truths: bool) -> int:
     """What every version of the reader makes of a row alike.
 
     Later ones add Alpaca's input after a prompt's first line, and find answers and truths in more columns.
     """
     contents = [message["content"] for message in row["messages"] if message["role"] != "system"] or [""]
-    first_line = contents[0 if is_sft else -1].strip().partition("\n")[0].strip()
+    first_line = contents[0 if holds_answers else -1].strip().partition("\n")[0].strip()
     return hash((first_line, has_truths and str(row["ground_truth"]).strip()))
 
 
@@ -61,7 +61,7 @@ def _are_of_same_files(job: Job, data: Data, before: Launch, rows: EncodedRows, 
     content_of: Callable[[RowFields], int] = _whole_content
     if before.reader_version != data.reader_version:
         has_truths = all(row["ground_truth"] is not None for row in _rows_of(rows, drawn))
-        content_of = functools.partial(_essence, is_sft=job.is_sft, has_truths=has_truths)
+        content_of = functools.partial(_essence, holds_answers=job.method.rows_hold_answers, has_truths=has_truths)
     stored = Counter(map(content_of, _rows_of(rows, drawn)))
     usable = [data.rows, data.held_out if job.validation.hold_out else None]
     if stored - Counter(map(content_of, _rows_of(*usable, data.left_out_rows))):
@@ -177,7 +177,7 @@ def rows_after(job: Job, data: Data, token_counter: TokenCounter | None, journal
     drawn = _drawn_rows(run, first) if job.validation.hold_out == first.job.validation.hold_out else None
     if drawn and drawn.dataset == data.held_out.dataset:
         return data
-    if drawn and first.job.is_sft == job.is_sft:
+    if drawn and first.job.method.source == job.method.source:
         held_prompts = {prompt_hash(job, row) for row in drawn.decoded()}
         if any(prompt_hash(job, row) in held_prompts for row in _rows_of(data.held_out, data.rows)):
             _require_rewards(job, run, drawn.decoded())

@@ -133,7 +133,7 @@ def _check_samples(
             return ("lost", str(damage)) if step > journal.refresh().covered_step else None
         if group.prompt != place.prompt or not group.answers:
             return "lost", f"{key} does not hold the answers to prompt {place.prompt}."
-        if group.release_digest not in digests and not state.spec.job.is_sft:
+        if group.release_digest not in digests and state.spec.job.method.has_samplers:
             return "bad_releases", f"{key} comes from weights that no trainer published."
         age = step - 1 - group.oldest_release
         if age > limits.get(step, age):

@@ -95,7 +95,7 @@ def gains(run: Run, spec: Launch, step: int, formats: Sequence[str]) -> list[Gai
     by_place = {(record["format"], record["data_source"], record["step"]): record for record in records}
     results = [record for record in records if record["step"] == step]
     sources = sorted({record["data_source"] for record in results or records}) or [None]
-    measure = "loss" if spec.job.is_sft else "reward"
+    measure = spec.job.method.measure.name
     basis = results[0]["basis"] if results else ""
     note = None
     if any(not is_same_basis(record["basis"], basis) for record in records if record["step"] == base_step):

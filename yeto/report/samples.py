@@ -37,8 +37,12 @@ class Sample:
 def read_validation_samples(journal: Journal, number: int | None) -> list[dict[str, Any]]:
     """In every format that was scored. The default step is the last that was validated."""
     run = journal.run
-    if journal.refresh().spec.job.is_sft:
-        raise BadInput(f"The run {run.name} is sft, which answers nothing. `metrics --validation` has its loss.")
+    job = journal.refresh().spec.job
+    if job.method.validates_on == "trainer":
+        raise BadInput(
+            f"The run {run.name} is {job.algorithm.name}, which answers nothing. "
+            f"`metrics --validation` has its {job.method.measure.name}."
+        )
     steps = sorted(int(name) for name in run.store.folders(answers_folder(run)) if name.isdecimal())
     if not steps:
         raise BadInput(

@@ -6,7 +6,6 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -16,10 +15,11 @@ from yeto.algorithms.own_loss import OwnLoss
 from yeto.config.job import Format, Job
 from yeto.controller.commands import TrainerCommand
 from yeto.controller.coordinator import Coordinator
+from yeto.controller.group_checks import ModelLimits
 from yeto.controller.sample_collector import SampleCollector
 from yeto.errors import YetoError
 from yeto.exchange.checkpoints import adopt_origin, adopt_rescued
-from yeto.exchange.journal.entries import End, Launch, Step
+from yeto.exchange.journal.entries import Checkpointed, End, Launch, Step
 from yeto.exchange.metrics import Metrics, loss_in
 from yeto.exchange.nodes.assignment import WorkerContext
 from yeto.exchange.samples import Group
@@ -29,19 +29,19 @@ from yeto.modeling.structure.own_code import load_own_code
 from yeto.quant.convert import release_layouts
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
-from yeto.trainer.backends.factory import frozen_model, trained_model
-from yeto.trainer.backends.shards import ShardedWeights
-from yeto.trainer.broadcasts import broadcast, scatter
+from yeto.trainer.backends.factory import trained_model
+from yeto.trainer.broadcasts import broadcast
 from yeto.trainer.checkpoints import Checkpointer
 from yeto.trainer.colocation import TrainerColocation
+from yeto.trainer.frozen_models import load_frozen_models, with_findings
 from yeto.trainer.images import Pixels
-from yeto.trainer.metrics import FlopCounter, WorkCounter, describe, pace, without_unused
+from yeto.trainer.metrics import FlopCounter, WorkCounter, describe, finite_mean, pace, without_unused
 from yeto.trainer.probe import probe_tokens
 from yeto.trainer.progress import throttled
 from yeto.trainer.publisher import Publisher
 from yeto.trainer.ranks import Ranks
-from yeto.trainer.sources.conversations import GroupMaker
-from yeto.trainer.step import StepRunner, finite_mean
+from yeto.trainer.sources.factory import group_source
+from yeto.trainer.step import StepRunner
 from yeto.trainer.traces import saving_trace
 from yeto.trainer.validation import LossValidator
 from yeto.user_code import load_object
@@ -59,8 +59,8 @@ class Trainer:
         self.job = spec.trainer_job
         self._is_loading = True
         device = join_island(island.family)
-        self.turns = TrainerColocation(context, device, self._report_progress)
-        self.turns.take()
+        self.colocation = TrainerColocation(context, device, self._report_progress)
+        self.colocation.take()
         self.ranks = Ranks(device, self.job.trainer)
         self.peak_flops = (island.tflops or 0) * 1e12 or self.ranks.device.measure_flops()
         folders = {name: Path(folder) for name, folder in context.assignment.folders.items()}
@@ -70,8 +70,7 @@ class Trainer:
             load_own_code(folders["model"])
         formats: list[Format] = list(dict.fromkeys([*spec.formats, "bf16"]))
         layouts: dict[Format, Layout] = release_layouts(source, formats, folders.get("template"))
-        if spec.findings:  # only now, since the releases' config must not hold them
-            source = dataclasses.replace(source, config=spec.findings.added_to(source.config))
+        source = with_findings(source, spec.findings)  # only now, since the releases' config must not hold them
         self._config = source.config
         grid = layouts[spec.grid] if spec.grid else None
         report_progress = throttled(self._report_progress)
@@ -80,45 +79,27 @@ class Trainer:
         if os.environ["LOCAL_RANK"] == "0":
             for operation, call in self.policy.kernels.report.items():
                 log.info("kernel for %s: %s", operation.replace("_", " "), call)
-        reference = None
-        if widest_job.algorithm.needs_reference:
-            reference = frozen_model(source, self.job, self.ranks, report_progress)
-            reference.refresh(self.policy.grid)
+        frozen_models = load_frozen_models(context, widest_job, source, self.policy, report_progress)
+        self._models = [self.policy, *frozen_models.values()]
         pixels = Pixels(self.journal.run, folders["model"], self.policy, self.job.prompts.image_options, trusts_code)
-        holds_teacher = self.job.teacher and not spec.has_teacher_island
-        teacher = self._load_teacher(folders["teacher"], report_progress) if holds_teacher else None
-        self._models = [model for model in (self.policy, reference, teacher) if model]
         loss = self.job.algorithm.loss
         own_loss = OwnLoss(load_object(context.assignment.functions.get(loss, loss), {})) if loss else None
         self.step_runner = StepRunner(
-            self.policy, reference, self.job, pixels.of, context.report_progress, teacher, own_loss
+            self.policy, frozen_models, self.job, pixels.of, context.report_progress, own_loss
         )
         probe = probe_tokens(folders["model"], spec.context, trusts_code)
         self.publisher = Publisher(context, layouts, self.policy, probe)
         self.checkpointer = Checkpointer(context, self.policy)
         self.flops = FlopCounter(self.policy.model, source.config)
         sizes = {name: shape.numel() for name, shape in self.policy.shapes.items()}
-        self.work = WorkCounter(
-            source.config, sizes, self.job if teacher else self.job.model_copy(update={"teacher": None})
-        )
-        self.group_maker = (
-            GroupMaker(self.journal, folders["model"]) if self.job.is_sft and not self.ranks.rank else None
-        )
-        self.validator = LossValidator(self.journal, self.step_runner, self.group_maker) if self.job.is_sft else None
+        frozen_here = [name for name in self.job.frozen_models if name in frozen_models]
+        self.work = WorkCounter(source.config, sizes, self.job, len(frozen_here))
+        self.source = group_source(self.journal, folders["model"]) if self.ranks.is_first else None
+        self.validator = None
+        if self.job.method.validates_on == "trainer":
+            self.validator = LossValidator(self.journal, self.step_runner, self.source)
         self.skipped = 0
         self.last_step_ended = time.monotonic()
-
-    def _load_teacher(self, folder: Path, report_progress: Callable[[], object]) -> ShardedWeights:
-        """It stays off the student's grid."""
-        if self.job.trust_remote_code:
-            load_own_code(folder)
-        source = Source.open(folder)
-        findings = self.journal.state.spec.teacher_findings
-        if findings:
-            source = dataclasses.replace(source, config=findings.added_to(source.config))
-        teacher = frozen_model(source, self.job, self.ranks, report_progress)
-        teacher.refresh({})
-        return teacher
 
     def _report_progress(self) -> None:
         """Until its first report a worker has the long patience of loading, which a slower peer may still need."""
@@ -126,47 +107,47 @@ class Trainer:
             self.context.report_progress()
 
     def run(self) -> None:
-        if not self.ranks.rank:
-            adopt_origin(self.journal)
-        if self.job.rescues and not self.ranks.rank:
-            adopt_rescued(self.journal)
-        restored = self.checkpointer.restore(broadcast(self.journal.state.checkpoints))
-        if restored and not self.ranks.rank:
-            log.info("restored checkpoint %d", restored.step)
-        if self.journal.state.entered_steps:  # else the first release does it
-            self.policy.sync_weights()
-        model = self.policy.model
-        vocabulary = model.get_input_embeddings().num_embeddings
-        collector = SampleCollector(
-            self.journal,
-            vocabulary,
-            image_token(model),
-            self._config,
-            self.context.assignment.functions,
-            self.group_maker,
-        )
-        coordinator = Coordinator(self.context, collector, self.publisher, self.checkpointer)
-        commands = iter(()) if self.ranks.rank else coordinator.commands(restored)
+        restored = self._restore()
+        commands = self._coordinator().commands(restored) if self.ranks.is_first else iter(())
         self.ranks.total(torch.zeros(1)).item()
         self._is_loading = False
         while command := self._share(next(commands, None)):
             with self._tracing(command.step):
                 self._execute(command)
             self.context.report_progress()
-        self.turns.give_back(self._models)  # for the last validation
+        self.colocation.give_back(self._models)  # for the last validation
         self.publisher.wait_for_all_ranks()
         self.checkpointer.wait()
         self.ranks.total(torch.zeros(1))  # no rank leaves while another still publishes
-        if not self.ranks.rank:
+        if self.ranks.is_first:
             self._end()
+
+    def _restore(self) -> Checkpointed | None:
+        """Load the newest checkpoint that is whole, if there is one."""
+        if self.ranks.is_first:
+            adopt_origin(self.journal)
+            if self.job.rescues:
+                adopt_rescued(self.journal)
+        restored = self.checkpointer.restore(broadcast(self.journal.state.checkpoints))
+        if restored and self.ranks.is_first:
+            log.info("restored checkpoint %d", restored.step)
+        if self.journal.state.entered_steps:  # else the first release does it
+            self.policy.sync_weights()
+        return restored
+
+    def _coordinator(self) -> Coordinator:
+        model = self.policy.model
+        limits = ModelLimits(model.get_input_embeddings().num_embeddings, image_token(model), self._config)
+        collector = SampleCollector(self.journal, limits, self.context.assignment.functions, self.source)
+        return Coordinator(self.context, collector, self.publisher, self.checkpointer)
 
     def _share(self, command: TrainerCommand | None) -> TrainerCommand | None:
         """The first rank's command, on every rank. Only the first has its groups."""
         shared = broadcast(command and dataclasses.replace(command, groups=()))
-        return shared if self.ranks.rank else command
+        return command if self.ranks.is_first else shared
 
     def _tracing(self, step: Step | None) -> contextlib.AbstractContextManager[None]:
-        if step and step.step in self.job.trainer.profile_steps and not self.ranks.rank:
+        if step and step.step in self.job.trainer.profile_steps and self.ranks.is_first:
             return saving_trace(self.context, self.ranks.device, step.step)
         return contextlib.nullcontext()
 
@@ -180,10 +161,10 @@ class Trainer:
 
     def _execute(self, command: TrainerCommand) -> None:
         if command.is_idle:
-            self.turns.give_back(self._models)
+            self.colocation.give_back(self._models)
             return
         started = time.monotonic()
-        taking_s = self.turns.take()
+        taking_s = self.colocation.take()
         metrics = self._train(command.step, list(command.groups), command.completes_step) if command.step else {}
         if taking_s is not None:
             metrics["timing_s/take_cards"] = taking_s
@@ -200,7 +181,7 @@ class Trainer:
             return command.step.step, without_unused(timed, self.job)
 
         if command.step or command.release:
-            self.publisher.refresh(command.release, finish if command.completes_step and not self.ranks.rank else None)
+            self.publisher.refresh(command.release, finish if command.completes_step and self.ranks.is_first else None)
         if command.checkpoint and command.place and command.release:
             self.checkpointer.save(command.place, command.release.attempt)
         if self.validator and command.validates is not None:
@@ -209,16 +190,13 @@ class Trainer:
             self.last_step_ended = time.monotonic()
 
     def _train(self, step: Step, groups: list[Group], with_metrics: bool) -> Metrics:
-        """Only the first rank has the groups, and gets the metrics."""
+        """Take one step. Only the first rank has the groups, and gets the metrics."""
         ranks = self.ranks
         started = time.monotonic()
         job = self.journal.state.spec.job_at(step.step)
-        reference = self.step_runner.reference if job.algorithm.needs_reference else None
-        step_runner = dataclasses.replace(self.step_runner, job=job, reference=reference)
-        plans = []
-        if not ranks.rank:
-            plans = step_runner.plans(groups, step_advantages(step, groups, job), with_metrics=with_metrics)
-        metrics, norms = step_runner.run_plan(scatter(plans), step.lr)
+        step_runner = dataclasses.replace(self.step_runner, job=job)
+        advantages = step_advantages(step, groups, job) if ranks.is_first else []
+        metrics, norms, plans = step_runner.train(groups, advantages, step.lr, with_metrics=with_metrics)
         seconds = time.monotonic() - started
         peak_gib = ranks.largest(ranks.device.peak_memory() / 2**30)
 
@@ -226,7 +204,7 @@ class Trainer:
             self.skipped = 0 if math.isfinite(norm) else self.skipped + 1
             if self.skipped >= MAX_SKIPPED_STEPS:
                 raise YetoError(f"The gradient was not finite in {self.skipped} steps in a row. Lower optimizer.lr.")
-        if ranks.rank:
+        if not ranks.is_first:
             return {}
 
         possible_flops = seconds * self.peak_flops * ranks.world

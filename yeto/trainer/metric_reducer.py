@@ -21,10 +21,9 @@ class MetricReducer:
     def mean(self, name: str, values: torch.Tensor, weights: torch.Tensor) -> None:
         self._add(name, (values * weights).sum(), weights.sum())
 
-    def sum(self, name: str, value: torch.Tensor) -> torch.Tensor:
+    def sum(self, name: str, value: torch.Tensor) -> None:
         self._sums.add(name)
         self._add(name, value, torch.zeros_like(value))
-        return value
 
     def means(self) -> Metrics:
         names = sorted(self._pairs)

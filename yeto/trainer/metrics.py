@@ -1,6 +1,7 @@
 """A step's metrics that need no model, by verl's definitions."""
 
 import functools
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -69,8 +70,13 @@ def describe(groups: list[Group], step: int) -> Metrics:
     }
 
 
+def finite_mean(values: list[float]) -> float | None:
+    finite = list(filter(math.isfinite, values))
+    return sum(finite) / len(finite) if finite else None
+
+
 class FlopCounter:
-    """It counts each answer with a prompt of its own, and skipped groups too, so sharing them raises the MFU."""
+    """Counts as verl does: each answer with a prompt of its own, and skipped groups too."""
 
     def __init__(self, model: Any, config: dict[str, Any]) -> None:
         number = functools.partial(config_number, config)
@@ -90,13 +96,14 @@ class FlopCounter:
 
 
 class WorkCounter:
-    """It counts the passes that ran, with each shared prompt once. Recomputation and filler are no useful work."""
+    """Counts the passes that ran, with each shared prompt once. Recomputation and filler are no useful work."""
 
-    def __init__(self, config: dict[str, Any], elements: Mapping[str, int], job: Job) -> None:
+    def __init__(self, config: dict[str, Any], elements: Mapping[str, int], job: Job, frozen_models: int) -> None:
+        """`frozen_models` is the number of those that the trainer itself holds."""
         self._forward = ForwardFlops(config, elements)
         layers = text_config(config)["num_hidden_layers"]
         self._backward_passes = 2 * (job.trainer.train_layers or layers) / layers
-        self._extra_passes = job.extra_forward_passes
+        self._extra_passes = job.scores_before_update + frozen_models
 
     def __call__(self, plans: Sequence[StepPlan]) -> float:
         """`plans` has one for each data-parallel rank."""
@@ -123,6 +130,9 @@ def pace(metrics: Metrics, seconds: float, waited: float, cards: int, sampling: 
 
 def without_unused(metrics: Metrics, job: Job) -> Metrics:
     """A job without a reward, or without samplers, would show zeros for them."""
-    unused = () if job.is_scored else ("reward/",)
-    prefixes = (*unused, *(_OF_SAMPLERS if job.is_sft else ()))
+    prefixes: tuple[str, ...] = ()
+    if not job.is_scored:
+        prefixes += ("reward/",)
+    if not job.method.has_samplers:
+        prefixes += _OF_SAMPLERS
     return {name: value for name, value in metrics.items() if not name.startswith(prefixes)}

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from yeto.algorithms.advantages import advantages_of_step
 from yeto.config.job import Job
 from yeto.exchange.routes import FREE, Routes
 from yeto.exchange.samples import Group, TokenSequence
@@ -64,12 +63,8 @@ def _bare_tree(group: Group, sequence: TokenSequence) -> PackedGroup:
     return PackedGroup(group.prompt_tokens, [], group.island, group.images, group.prompt_routes)
 
 
-def pack_groups(
-    groups: list[Group], job: Job, budget: int, advantages: Sequence[list[float]] | None = None
-) -> list[PackedGroup]:
+def pack_groups(groups: list[Group], job: Job, budget: int, advantages: Sequence[list[float]]) -> list[PackedGroup]:
     """Put each group's answers behind their prompt. A group that passes the token budget is split."""
-    if advantages is None:
-        advantages = advantages_of_step(groups, job)
     trees = []
     for group, group_advantages in zip(groups, advantages, strict=True):
         open_trees: dict[object, PackedGroup] = {}
@@ -132,14 +127,14 @@ class FlatBatch:
     sampler_logprobs: Array
     mask: Array
     advantages: Array
+    episode_shares: Array
+    """Each token has the `episode_share` of its sequence."""
     islands: list[str]
-    """Of each answer."""
+    """The island that sampled each answer."""
     image_digests: dict[int, list[str]]
     """By the number of each tree that has images."""
     routes: dict[int, Routes] = field(default_factory=dict)
     """By the input at which each begins. They stay compressed until the rank that needs them has them."""
-    episode_shares: Array | None = None
-    """Those of each token's sequence."""
     teacher_logprobs: Array | None = None
     """From a teacher's island."""
 
@@ -224,8 +219,7 @@ class MicroBatch:
         self.sampler_logprobs = on_device(self.flat.sampler_logprobs, device)
         self.mask = on_device(self.flat.mask, device)
         self.advantages = on_device(self.flat.advantages, device)
-        shares = self.flat.episode_shares
-        self.episode_shares = 1.0 if shares is None else on_device(shares, device)
+        self.episode_shares = on_device(self.flat.episode_shares, device)
 
     @property
     def shapes(self) -> list[tuple[int, list[int]]]:

@@ -72,7 +72,7 @@ class _StreamPublisher:
         )
         self.parent = None if self.is_archive else snapshot
         self.stream.forget_nearby(kept_releases=2)
-        if ranks.rank:
+        if not ranks.is_first:
             hand_in(self.stream, name, ranks.rank, share)
             return 0, 0
         self.awaits_shares = True
@@ -137,7 +137,7 @@ class Publisher(Background):
         def publish() -> None:
             started = time.monotonic()
             results = [stream.publish(request, *captured.pop(stream)) for stream in due if request]
-            if finished and not self.policy.ranks.rank:
+            if finished and self.policy.ranks.is_first:
                 step, metrics = finished
                 metrics["release/bytes"] = sum(size for size, _ in results)
                 metrics["release/changed_codes"] = results[0][1] if results else 0

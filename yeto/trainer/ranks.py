@@ -21,6 +21,7 @@ class Ranks:
         self.device = device
         self.world = dist.get_world_size()
         self.rank = dist.get_rank()
+        self.is_first = self.rank == 0
         self.stages = settings.stages
         self.stage_size = self.world // self.stages
         self.stage = self.rank // self.stage_size

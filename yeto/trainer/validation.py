@@ -2,24 +2,24 @@
 
 import dataclasses
 
+from yeto.controller.sources import GroupSource
 from yeto.exchange.journal.entries import Validated, ValidationPart
 from yeto.exchange.journal.journal import FencedJournal
 from yeto.exchange.validation.results import write_findings
 from yeto.trainer.broadcasts import broadcast, scatter
-from yeto.trainer.sources.conversations import GroupMaker
 from yeto.trainer.step import StepRunner
 
 
 class LossValidator:
-    """Only the first rank has a `maker`."""
+    """Only the first rank has a `source`."""
 
-    def __init__(self, journal: FencedJournal, step_runner: StepRunner, maker: GroupMaker | None) -> None:
+    def __init__(self, journal: FencedJournal, step_runner: StepRunner, source: GroupSource | None) -> None:
         self._journal = journal
         job = step_runner.job
         in_one_batch = job.model_copy(update={"trainer": job.trainer.model_copy(update={"mini_batches": 1})})
         self._step_runner = dataclasses.replace(step_runner, job=in_one_batch)
         held_out = journal.state.spec.held_out
-        self._groups = maker.held_out(held_out) if maker and held_out else {}
+        self._groups = source.held_out(held_out) if source and held_out else {}
 
     def validate(self, step: int) -> None:
         usable = {source: [group for group in groups if group.answers] for source, groups in self._groups.items()}
@@ -30,7 +30,7 @@ class LossValidator:
             loss = self._step_runner.measure(scatter(plans))
             if groups and loss is not None:
                 sums[source] |= {"rows": len(groups), "loss": loss * len(groups)}
-        if not self._step_runner.policy.ranks.rank:
+        if self._step_runner.policy.ranks.is_first:
             spec = self._journal.state.spec
             part = ValidationPart(format=spec.judged_format, step=step, key="", part=0, parts=1)
             write_findings(self._journal.run, spec, part, step, sums)

@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from yeto.config.files.text import read_text
+from yeto.config.methods import method_of
 from yeto.config.secrets import MASK, is_secret, without_url_logins
 from yeto.config.verl.conversion import ConvertedScript, UnknownMethod, job_from_verl, nested
 from yeto.config.verl.script import Override, Script, read_script
@@ -68,8 +69,7 @@ def convert_script(path: Path) -> tuple[str, str]:
     settings = conversion.settings
     differences = [f"{_place(path, override)} {cause}." for override, cause in conversion.differences]
     needed = ["model", "data"]
-    needed += ["teacher"] if settings["algorithm.name"] == "distill" else []
-    needed += ["reward"] if settings["algorithm.name"] not in ("sft", "distill") else []
+    needed += filter(None, [method_of(settings["algorithm.name"]).needs])
     needed += ["validation.data"] if any(key.startswith("validation.") for key in settings) else []
     differences += [f"Add `{key}` to job.yaml." for key in needed if key not in settings]
     if settings.get("reward") == "auto":

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from yeto.errors import YetoError
 from yeto.exchange.journal.entries import GroupPlace, Step
 from yeto.exchange.records import Malformed, read
 from yeto.exchange.run import Run
@@ -28,19 +27,18 @@ def _with_scores(answer: Answer, logprobs: Iterator[list[float]]) -> Answer:
     return answer.model_copy(update={"teacher_logprobs": first, "later_sequences": later})
 
 
-class TeacherScoreReader:
+class TeacherScorer:
+    name = "the teacher"
+
     def __init__(self, run: Run) -> None:
         self._run = run
-        self.replaying: Sequence[GroupPlace] = ()
         self._scores: dict[tuple[str, int], TeacherScores] = {}
         self._readers = ThreadPoolExecutor(16)
         self._asked: tuple[list[GroupPlace], float] = ([], 0.0)
 
     def poll(self, waiting: list[GroupPlace]) -> dict[int, str]:
-        """Returns the reason for each waiting prompt that the teacher refuses."""
-        places = [*self.replaying, *waiting]
-        scores = {_key(place): self._scores[_key(place)] for place in places if _key(place) in self._scores}
-        missing = [place for place in places if _key(place) not in scores]
+        scores = {_key(place): self._scores[_key(place)] for place in waiting if _key(place) in self._scores}
+        missing = [place for place in waiting if _key(place) not in scores]
         for start in range(0, len(missing), _READS_AT_ONCE):
             batch = missing[start : start + _READS_AT_ONCE]
             readings = zip(batch, self._readers.map(self._read, batch), strict=True)
@@ -57,7 +55,7 @@ class TeacherScoreReader:
         return scores.refusal if scores else None
 
     def _read(self, place: GroupPlace) -> TeacherScores | None:
-        """Once damaged scores are gone, the teacher makes them again."""
+        """Damaged scores are removed, so that the teacher makes them again."""
         key = self._run.scores_key(*_key(place))
         try:
             scores = read(TeacherScores, self._run.store, key)
@@ -75,19 +73,13 @@ class TeacherScoreReader:
             self._run.store.put_transient(wanted_key(self._run), WantedScores(groups=places).encode())
             self._asked = (places, time.monotonic())
 
-    def has_scored(self, step: Step) -> bool:
-        return all(_key(place) in self._scores for place in step.groups)
-
-    def refuses(self, step: Step) -> bool:
-        return any(map(self._refusal, step.groups))
-
-    def added_to(self, groups: Sequence[Group], step: Step) -> list[Group]:
+    def added_to(self, groups: Sequence[Group], step: Step) -> list[Group] | None:
+        found = [self._scores.get(_key(place)) for place in step.groups]
+        usable = [scores for scores in found if scores and not scores.refusal]
+        if len(usable) < len(found):
+            return None
         scored = []
-        for group, place in zip(groups, step.groups, strict=True):
-            scores = self._scores[_key(place)]
-            if scores.refusal:
-                raise YetoError(f"Step {step.step} cannot be replayed: {scores.refusal}")
+        for group, scores in zip(groups, usable, strict=True):
             logprobs = iter(scores.logprobs)
             scored.append(group.model_copy(update={"answers": [_with_scores(one, logprobs) for one in group.answers]}))
-        self.replaying = ()
         return scored

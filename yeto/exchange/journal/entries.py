@@ -221,14 +221,16 @@ class Launch(Part):
 
     @property
     def served_formats(self) -> list[Format]:
-        """Smallest first. With sft, those that are published for whoever will serve them."""
+        """Smallest first. Without samplers, those that are published for whoever will serve them."""
         served = {island.format for island in self.islands}
-        return [format for format in self.formats if format in served or self.job.is_sft]
+        return [format for format in self.formats if format in served or not self.job.method.has_samplers]
 
     @property
     def judged_format(self) -> Format:
         """The one whose validation is of the policy that is trained, or comes the closest to it."""
-        return self.grid or ("bf16" if self.job.is_sft else self.served_formats[-1])
+        if self.job.method.validates_on == "trainer":
+            return self.grid or "bf16"
+        return self.grid or self.served_formats[-1]
 
     @property
     def validation_basis(self) -> str:
@@ -253,7 +255,7 @@ class Launch(Part):
 
     @property
     def needed_roles(self) -> set[Role]:
-        if self.job.is_sft:
+        if not self.job.method.has_samplers:
             return {"trainer"}
         return {"trainer", "sampler", "teacher"} if self.has_teacher_island else {"trainer", "sampler"}
 
@@ -270,8 +272,8 @@ class Launch(Part):
         return next((island for island in self.islands if island.takes_turns and node in island.cards), None)
 
     def group_makers(self, island: IslandSpec, nodes: list[str]) -> list[str]:
-        """Those of an island that take grants and write shards. For sft the trainer makes its own groups."""
-        if self.job.is_sft:
+        """Those of an island that take grants and write shards. Without samplers the trainer does."""
+        if not self.job.method.has_samplers:
             return [slug(island.name)] if nodes else []
         return island.samplers(nodes)
 

@@ -100,8 +100,8 @@ class RunState(Record):
 
     @property
     def released_step(self) -> int | None:
-        """The newest step that every stream has. sft waits for none."""
-        if self.spec.job.is_sft:
+        """The newest step that every stream has. A run without samplers waits for none."""
+        if not self.spec.job.method.has_samplers:
             return self.entered_steps
         steps = [self.releases[format].step for format in self.spec.formats if format in self.releases]
         return min(steps) if len(steps) == len(self.spec.formats) else None
@@ -179,7 +179,7 @@ class RunState(Record):
                 changes = {"checkpoints": [*self.checkpoints, entry][-self.spec.job.checkpoint.keep :]}
             case Validated(part=part):
                 changes = {"validations": [waiting for waiting in self.validations if waiting != part]}
-                if self.spec.job.is_sft:  # its trainer validates at once, and opens none
+                if self.spec.job.method.validates_on == "trainer":  # it validates at once, and opens no parts
                     changes["last_validations"] = self.last_validations | {part.format: part.step}
             case Stopping(end=end):
                 changes = {"stopping": end, "stops": self.stops + 1}
@@ -256,7 +256,8 @@ class RunState(Record):
         if format not in self.spec.served_formats:
             return {}
         is_due = step in (self.spec.first_step - 1, job.steps) or job.has_passed(job.validation.every, step)
-        if not job.validates or job.is_sft or not is_due or step <= self.last_validations.get(format, -1):
+        is_for_samplers = job.validates and job.method.validates_on == "samplers"
+        if not is_for_samplers or not is_due or step <= self.last_validations.get(format, -1):
             return {}
         count = len(self.samplers(format))
         parts = [ValidationPart(format=format, step=step, key=release.key, part=at, parts=count) for at in range(count)]

@@ -30,11 +30,12 @@ def _candidates(run: Run, spec: Launch, steps: Iterable[int] | None) -> list[_Ca
     for record in validations_with_bases(run, steps):
         if record["format"] == spec.judged_format and record["release"] == record["step"]:
             by_step[record["step"]].append(record)
+    measure = spec.job.method.measure
     candidates = []
     for step, records in sorted(by_step.items()):
         scored = [record for record in records if record["rows"]]
         if scored:
-            scores = [-record["loss"] if "loss" in record else record["reward"] for record in scored]
+            scores = [measure.sign * record[measure.name] for record in scored]
             rows = [record["rows"] for record in scored]
             mean = sum(score * count for score, count in zip(scores, rows, strict=True)) / sum(rows)
             candidates.append(_Candidate(step, records[0]["basis"], mean, sum(record["dropped"] for record in records)))

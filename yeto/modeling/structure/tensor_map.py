@@ -54,13 +54,7 @@ def stored_form(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch
     return stored
 
 
-def disk_names(model: Any) -> dict[str, list[list[str]]]:
-    """For each parameter and stored buffer, its tensors' names on disk. A tied one has a list for each of its names."""
-    tensors = model.state_dict(keep_vars=True)
-    return {names[0]: [_saved_as(model, name, tensors[name]) for name in names] for names in _tied_names(tensors)}
-
-
-def _saved_as(model: Any, name: str, tensor: torch.Tensor) -> list[str]:
+def saved_names(model: Any, name: str, tensor: torch.Tensor) -> list[str]:
     """Experts are named one by one, as `model_weights` has them, even where they are stored fused."""
     try:
         saved = list(stored_form(model, {name: torch.empty(tensor.shape, device="meta")}))
@@ -165,13 +159,8 @@ class _Binder:
             self.shapes[name] = result.shape
 
 
-def bind(
-    model: Any, weights: Mapping[str, Weight], names: dict[str, list[list[str]]] | None = None
-) -> dict[str, Binding]:
-    """Every parameter must be found, whole: one left as it was would be served as noise.
-
-    `names`, from `disk_names`, serves only to say what is missing.
-    """
+def bind(model: Any, weights: Mapping[str, Weight]) -> dict[str, Binding]:
+    """The tensors that fill each parameter. Every one must be found, whole, or it would be served as noise."""
     binder = _Binder(model)
     binder.add(weights)
     folder = next(iter(weights.values())).stored.path.parent
@@ -181,7 +170,7 @@ def bind(
         tensor = tensors[tied[0]]
         present = [name for name in tied if name in binder.bindings]
         if not (present and _fits(binder.bindings[present[0]], binder.shapes.get(present[0]), tensor)):
-            expected = names[tied[0]][0] if names else _saved_as(model, tied[0], tensor)
+            expected = saved_names(model, tied[0], tensor)
             stored = {weight.stored.name for weight in weights.values()}
             missing = [name for name in expected if name not in weights and name not in stored]
             if not present or (missing and len(missing) < len(expected)):

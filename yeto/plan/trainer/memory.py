@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from yeto.config.job import Format, Job, Offload
+from yeto.config.methods import FrozenModel
 from yeto.config.nodes import Island
 from yeto.exchange.models.parameter_shapes import ParameterShapes, learns
 from yeto.families import config_number, expert_count, has_experts, is_vision, target_patterns
@@ -23,11 +24,13 @@ _HEAP_SLACK = 0.25
 """On a processor, of all that is allocated afresh in each step. The heap never shrinks there."""
 _EXPERT_KERNELS = 400 << 20
 """A processor compiles and keeps a kernel for each shape of product, and each expert's batch has its own."""
-_PARKED = ("weights", "masters and optimizer", "reference model", "teacher", "replicated weights")
+FROZEN_TERMS: dict[FrozenModel, str] = {"reference": "reference model", "teacher": "teacher"}
+"""What a plan calls each frozen model's memory."""
+_PARKED = ("weights", "masters and optimizer", "replicated weights", *FROZEN_TERMS.values())
 _ON_HOST: dict[Offload, tuple[str, ...]] = {
     "none": (),
     "optimizer": ("masters and optimizer",),
-    "full": ("masters and optimizer", "weights", "gradients", "reference model", "teacher"),
+    "full": ("masters and optimizer", "weights", "gradients", *FROZEN_TERMS.values()),
 }
 
 
@@ -125,9 +128,15 @@ class TrainerModel:
         return {name for name in shapes if learns(name, shapes[name][1], self.layers, self.job.trainer, self.job.lora)}
 
     @property
+    def frozen_models(self) -> dict[FrozenModel, ParameterShapes]:
+        """The frozen models that the trainer holds. One with islands of its own costs it nothing."""
+        known: dict[FrozenModel, ParameterShapes | None] = {"reference": self.parameter_shapes, "teacher": self.teacher}
+        return {name: shapes for name in self.job.frozen_models if (shapes := known[name])}
+
+    @property
     def extra_forward_passes(self) -> int:
-        """A teacher with cards of its own costs the trainer none."""
-        return self.job.extra_forward_passes - bool(self.job.teacher and not self.teacher)
+        """For each micro-batch that learns: the old log-probs' pass, and each frozen model's."""
+        return self.job.scores_before_update + len(self.frozen_models)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -161,10 +170,10 @@ class TrainerModel:
             ),
         )
 
-    def _teacher_sizes(self, ranks: int, teacher: ParameterShapes) -> ShardSizes:
+    def _frozen_sizes(self, ranks: int, name: FrozenModel) -> ShardSizes:
         settings = self.job.trainer.model_copy(update={"train_layers": None, "freeze_vision": True})
-        key = ("teacher", self.shards(ranks), settings.expert_parallel)
-        return self.remember(key, lambda: shard_sizes(teacher, 0, settings, self.shards(ranks)))
+        key = (name, self.shards(ranks), settings.expert_parallel)
+        return self.remember(key, lambda: shard_sizes(self.frozen_models[name], 0, settings, self.shards(ranks)))
 
     def _snapshot_bytes(self, format: Format) -> int:
         return self.remember((format,), lambda: release_bytes(self.parameter_shapes, self.config, format, self.trained))
@@ -175,23 +184,21 @@ class TrainerModel:
     def estimate(self, ranks: int, offload: Offload) -> Estimate:
         sizes = self.sizes(ranks)
         width = self.value_bytes
-        model_copies = 2 if self.job.algorithm.needs_reference else 1
         device = {
             "weights": width * sizes.held,
             "masters and optimizer": self._optimizer_bytes(sizes),
-            "reference model": width * sizes.held * (model_copies - 1),
-            "replicated weights": (4 * sizes.routers + width * sizes.frozen_vision) * model_copies + 4 * sizes.routers,
+            "replicated weights": 8 * sizes.routers + width * sizes.frozen_vision,
+            **dict.fromkeys(FROZEN_TERMS.values(), 0),
         }
         if self.sums_gradients_on_card(offload):
             device["summed gradients"] = 4 * sizes.learning
         phases = self._phases(ranks, offload, sizes)
-        device["teacher"] = 0
-        if self.teacher:
-            teacher = self._teacher_sizes(ranks, self.teacher)
-            device["teacher"] = width * (teacher.held + teacher.frozen_vision) + 4 * teacher.routers
-            gathered = teacher.gathered[None] + 2 * max(teacher.gathered[layer] for layer in teacher.layers)
-            logits = self.activations().logits
-            phases.append({"gathered layers": width * gathered, "logits": logits})
+        for name in self.frozen_models:
+            frozen = self._frozen_sizes(ranks, name)
+            device[FROZEN_TERMS[name]] = width * frozen.held
+            device["replicated weights"] += 4 * frozen.routers + width * frozen.frozen_vision
+            gathered = frozen.gathered[None] + 2 * max(frozen.gathered[layer] for layer in frozen.layers)
+            phases.append({"gathered layers": width * gathered, "logits": self.activations().logits})
         if offload == "full":
             phases = [_without(phase, "gradients") for phase in phases]
         elif ranks == 1:  # nothing is gathered, and each gradient goes straight to its master

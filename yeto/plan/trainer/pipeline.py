@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from yeto.config.job import Offload
+from yeto.config.methods import FrozenModel
 from yeto.exchange.models.parameter_shapes import ParameterShapes, even_stages, layer_of, stage_ranges
 from yeto.families import config_number, expert_count
 from yeto.families.flops import ForwardFlops
 from yeto.plan.trainer.activations import Activations
-from yeto.plan.trainer.memory import Estimate, TrainerModel
+from yeto.plan.trainer.memory import FROZEN_TERMS, Estimate, TrainerModel
 from yeto.plan.trainer.passes import passes_in_an_update
 from yeto.plan.trainer.shard_sizes import ShardSizes, shard_sizes
 
@@ -45,10 +46,8 @@ class PipelineModel(TrainerModel):
 
     @property
     def most_stages(self) -> int:
-        """A teacher is cut into as many."""
-        if not self.teacher:
-            return self.layers
-        return min(self.layers, len(self._teacher_sizes(1, self.teacher).layers))
+        """Each frozen model is cut into as many stages as the policy."""
+        return min([self.layers, *(len(self._frozen_sizes(1, name).layers) for name in self.frozen_models)])
 
     @property
     def stage_layers(self) -> tuple[int, ...]:
@@ -121,8 +120,7 @@ class PipelineModel(TrainerModel):
             resident = {
                 "weights": weights,
                 "masters and optimizer": self._optimizer_bytes(sizes),
-                "reference model": weights * self.job.algorithm.needs_reference,
-                "teacher": self._teacher_bytes(),
+                **{term: self._frozen_bytes(name, weights) for name, term in FROZEN_TERMS.items()},
                 "gradients": self._summed_gradients(sizes, ranks, offload),
             }
             in_flight = min(len(all_sizes) - stage, passes)
@@ -131,12 +129,14 @@ class PipelineModel(TrainerModel):
             estimates.append(self._with_host(resident, peak, offload, sizes.learning, publishers))
         return estimates
 
-    def _teacher_bytes(self) -> int:
-        """Its stages are even, and this one is taken to have an end's table."""
-        if not self.teacher:
+    def _frozen_bytes(self, name: FrozenModel, policy_bytes: int) -> int:
+        """A copy of the policy has its stages. Another model's are even, and this one is taken to have a table."""
+        if name not in self.frozen_models:
             return 0
+        if self.frozen_models[name] is self.parameter_shapes:
+            return policy_bytes
         settings = self.job.trainer
-        sizes = self._teacher_sizes(1, self.teacher)
+        sizes = self._frozen_sizes(1, name)
         largest_layer = max(sizes.gathered[layer] for layer in sizes.layers)
         return self.value_bytes * (-(-len(sizes.layers) // settings.stages) * largest_layer + sizes.gathered[None])
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from yeto.config.engine import EngineKind
 from yeto.config.nodes import Island, Member
 from yeto.exchange.nodes.facts import NodeFacts
-from yeto.families.base import ModelConfig
+from yeto.families.settings import ModelConfig
 from yeto.serving.engines.base import Engine
 from yeto.serving.engines.builtin import BuiltIn
 from yeto.serving.engines.vllm.engine import Vllm

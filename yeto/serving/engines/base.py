@@ -12,7 +12,7 @@ from yeto.errors import BadInput
 from yeto.exchange.nodes.assignment import EngineAbilities, EnginePlan, Reload
 from yeto.exchange.nodes.facts import NodeFacts
 from yeto.families import has_experts, modes_off
-from yeto.families.base import ModelConfig
+from yeto.families.settings import ModelConfig
 from yeto.hardware.catalog import Family
 from yeto.serving.client import MODEL_NAME
 

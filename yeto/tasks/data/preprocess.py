@@ -178,7 +178,7 @@ def _library_rows(job: Job, reader: RowReader, given_sources: set[str]) -> Itera
 def _is_too_long(job: Job, token_counter: TokenCounter, row: RowFields) -> bool:
     """By the very text that the samplers or the trainer will make. Raises Unreadable if that lacks a message."""
     messages = row["messages"]
-    if not job.is_sft:
+    if not job.method.rows_hold_answers:
         token_counter.require_all_written(messages)
         return token_counter.is_too_long(messages)
     tools = row["extra_info"].get("tools")
@@ -202,7 +202,9 @@ def _listed(problems: list[str]) -> list[str]:
 def _too_long_reason(job: Job, token_counter: TokenCounter | None) -> str:
     if token_counter and token_counter.limit < job.longest_row:
         return f"longer than the model's context, {token_counter.limit}"
-    limit = "rollout.max_prompt_tokens plus max_new_tokens" if job.is_sft else "rollout.max_prompt_tokens"
+    limit = "rollout.max_prompt_tokens"
+    if job.method.rows_hold_answers:
+        limit += " plus max_new_tokens"
     return f"longer than {limit}, {job.longest_row}"
 
 
@@ -215,7 +217,7 @@ def _usable(
         data.images,
         lambda source: built_in_for(source) is not None,
         job.environment_for if job.environment else None,
-        conversations=job.is_sft,
+        conversations=job.method.source == "conversations",
         is_scored=job.is_scored,
     )
     sources: set[str] = set()

@@ -1,10 +1,11 @@
 """What the training loop asks of a back end. Every rank must make the same calls, in the same order."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
+from yeto.algorithms.objectives.base import TokenScores
 from yeto.exchange.releases.blocks import BlockLayout
 from yeto.modeling.images import Inputs
 from yeto.modeling.parked_model import Resident
@@ -15,13 +16,6 @@ from yeto.trainer.ranks import Ranks
 
 Snapshot = dict[int, Array]
 """The bytes of this rank's blocks of a release, by their numbers."""
-
-
-class TokenScores(NamedTuple):
-    """A value for each sampled token of a micro-batch."""
-
-    logprobs: torch.Tensor
-    entropy: torch.Tensor
 
 
 class ScoringModel(Protocol):

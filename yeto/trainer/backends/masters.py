@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from yeto.algorithms.objectives.base import TokenScores
 from yeto.config.job import Job
 from yeto.errors import BadInput
 from yeto.exchange.releases.blocks import BlockLayout
@@ -20,7 +21,7 @@ from yeto.modeling.devices import HOST
 from yeto.modeling.moe.experts import is_experts
 from yeto.modeling.parked_model import Resident
 from yeto.quant.layout import Layout
-from yeto.trainer.backends.base import ParameterRows, TokenScores, WeightExporter
+from yeto.trainer.backends.base import ParameterRows, WeightExporter
 from yeto.trainer.backends.lora import LoraWeight
 from yeto.trainer.backends.shards import Shard, ShardedWeights
 from yeto.trainer.backends.snapshot import Snapshotter

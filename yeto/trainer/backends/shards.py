@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch.distributed.tensor import DTensor
 
+from yeto.algorithms.objectives.base import TokenScores
 from yeto.config.job import Job
 from yeto.exchange.models.parameter_shapes import learns
 from yeto.families import ADAPTERS_TRANSFORMERS, has_experts, is_packable, modes_off, trains_packed
@@ -28,7 +29,6 @@ from yeto.modeling.structure.parts import decoder_layers
 from yeto.modeling.structure.tensor_map import Binding, bind
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
-from yeto.trainer.backends.base import TokenScores
 from yeto.trainer.backends.lora import LoraWeight
 from yeto.trainer.packing import MicroBatch
 from yeto.trainer.ranks import Ranks

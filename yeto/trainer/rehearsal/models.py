@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from yeto.algorithms.objectives.base import TokenScores
 from yeto.config.job import Format, TrainerConfig
 from yeto.families import is_vision, target_patterns
 from yeto.modeling.devices import HOST
@@ -18,7 +19,6 @@ from yeto.modeling.structure.meta_model import build_empty
 from yeto.modeling.structure.tensor_map import Binding
 from yeto.quant.grid import WEIGHT_BITS
 from yeto.quant.source import Source
-from yeto.trainer.backends.base import TokenScores
 from yeto.trainer.backends.fsdp2.expert_parallel import ExpertDispatch
 from yeto.trainer.backends.fsdp2.model import ShardedModel
 from yeto.trainer.backends.fsdp2.policy import Policy

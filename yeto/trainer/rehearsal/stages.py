@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from yeto.trainer.backends.base import TokenScores
+from yeto.algorithms.objectives.base import TokenScores
 from yeto.trainer.backends.exchange import all_to_all
 from yeto.trainer.backends.megatron.model import Loss, PipelinedModel
 from yeto.trainer.backends.megatron.policy import PipelinedPolicy

@@ -111,7 +111,7 @@ def rehearse(request: RehearsalRequest) -> Rehearsal:
             policy.sync_weights()
         if reference:
             reference.refresh(policy.grid)
-        StepRunner(policy, reference, job, images).run_plan(plan, job.optimizer.lr)
+        StepRunner(policy, {"reference": reference} if reference else {}, job, images).run_plan(plan, job.optimizer.lr)
 
     [batch] = plan.mini_batches[0].learning
     counts = meter.parts.pop("pass")

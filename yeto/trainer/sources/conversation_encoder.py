@@ -15,8 +15,7 @@ from yeto.exchange.prompts import Row
 from yeto.modeling.images import ImageReader
 from yeto.quant.files.checkpoint import stop_tokens
 from yeto.tasks.chat.chat_form import Schemas
-from yeto.tasks.chat.lessons import Lesson, LessonWriter
-from yeto.tasks.chat.lessons import Unreadable as Unreadable
+from yeto.tasks.chat.lessons import Lesson, LessonWriter, Unreadable
 from yeto.tasks.chat.messages import Message, for_template, in_parts
 from yeto.tasks.chat.special_tokens import control_tokens
 from yeto.tasks.data.lengths import takes_parts

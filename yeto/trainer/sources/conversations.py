@@ -1,29 +1,30 @@
-"""Rows as groups of one answer each. They are stored as a sampler's are, so the replay and the audit are the same."""
+"""The source of SFT: each row's conversation as a group of one answer."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from yeto.exchange.journal.entries import Dataset
+from yeto.exchange.journal.entries import Dataset, Grant
 from yeto.exchange.journal.journal import FencedJournal
 from yeto.exchange.journal.state import shard_name
 from yeto.exchange.prompts import Row, StoredRows, read_image
 from yeto.exchange.samples import Answer, Group, OwnPrompt, TokenSequence
-from yeto.trainer.sources.conversation_encoder import ConversationEncoder, MarkedSequence, Unreadable
+from yeto.tasks.chat.lessons import Unreadable
+from yeto.trainer.sources.conversation_encoder import ConversationEncoder, MarkedSequence
 
 
 def _divided(sequence: MarkedSequence, step: int) -> tuple[OwnPrompt, dict[str, Any]]:
-    """Its prompt, and the fields of the rest."""
+    """A sequence's prompt, which ends before its first learned token, and the fields of the rest."""
     first = sequence.mask.index(1)
     tokens = sequence.tokens[first:]
     rest = {"tokens": tokens, "mask": sequence.mask[first:], "logprobs": [0.0] * len(tokens)}
     return OwnPrompt(tokens=sequence.tokens[:first], images=sequence.images), rest | {"releases": [(step, len(tokens))]}
 
 
-class GroupMaker:
+class ConversationSource:
     def __init__(self, journal: FencedJournal, model: Path) -> None:
         self._journal = journal
         self._spec = journal.state.spec
@@ -35,10 +36,8 @@ class GroupMaker:
         self._writers = ThreadPoolExecutor(16)
         self.shard = shard_name(journal.state.samplers()[0], journal.incarnation)
 
-    def write_missing(self, delivered: Set[int], position: int) -> int:
-        """From `position` in its shard on, a group for each open prompt that has none. Returns how many."""
+    def write_missing(self, grants: Sequence[Grant], position: int) -> int:
         run = self._journal.run
-        grants = [grant for prompt, grant in sorted(self._journal.state.open.items()) if prompt not in delivered]
         writes = []
         for offset, grant in enumerate(grants):
             group = self._group(self._encoder, self._rows[grant.row], grant.prompt, grant.row)
@@ -49,8 +48,7 @@ class GroupMaker:
         return len(writes)
 
     def held_out(self, dataset: Dataset) -> dict[str, list[Group]]:
-        """By data source. It has an encoder of its own, as a tokenizer serves only one thread."""
-        encoder = self._new_encoder()
+        encoder = self._new_encoder()  # a tokenizer serves only one thread
         rows = StoredRows(self._journal.run, dataset)
         groups = defaultdict(list)
         for number in range(dataset.rows):

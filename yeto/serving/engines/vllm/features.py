@@ -7,7 +7,7 @@ from yeto.config.job import Format, Job
 from yeto.config.nodes import Island, Member
 from yeto.exchange.nodes.facts import NodeFacts
 from yeto.families import config_number, has_experts, model_type
-from yeto.families.base import ModelConfig
+from yeto.families.settings import ModelConfig
 from yeto.hardware import versions
 from yeto.hardware.catalog import Catalog
 from yeto.serving.engines.base import refusal

@@ -7,6 +7,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from yeto.algorithms.objectives.base import TokenScores
 from yeto.config.job import Job, TrainerConfig
 from yeto.modeling.devices import HOST
 from yeto.modeling.fusion import fuse_model
@@ -16,11 +17,11 @@ from yeto.modeling.moe.routers import Steering
 from yeto.modeling.quantized.activations import round_inputs_of
 from yeto.modeling.recompute import choose_what_layers_keep
 from yeto.modeling.structure.meta_model import owner_of
+from yeto.modeling.structure.parts import decoder_layers
 from yeto.quant.grid import activation_bits
 from yeto.quant.source import Source
-from yeto.trainer.backends.base import TokenScores
 from yeto.trainer.backends.fsdp2.forward_pass import Scorer
-from yeto.trainer.backends.fsdp2.sharding import allocate_shards, decoder_layers, shard_parameters
+from yeto.trainer.backends.fsdp2.sharding import allocate_shards, shard_parameters
 from yeto.trainer.backends.shards import Shard, ShardedWeights
 from yeto.trainer.packing import MicroBatch
 from yeto.trainer.ranks import Ranks

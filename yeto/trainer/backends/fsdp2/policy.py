@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.distributed.tensor import DTensor
 
+from yeto.algorithms.objectives.base import TokenScores
 from yeto.config.job import Job
 from yeto.modeling.structure.parts import decoder_layers
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
-from yeto.trainer.backends.base import TokenScores
 from yeto.trainer.backends.fsdp2.model import ShardedModel
 from yeto.trainer.backends.masters import TrainedWeights
 from yeto.trainer.backends.shards import Shard

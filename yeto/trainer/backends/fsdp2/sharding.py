@@ -13,7 +13,7 @@ from yeto.families import is_vision
 from yeto.modeling.devices import HOST
 from yeto.modeling.moe.experts import expert_modules, routers
 from yeto.modeling.structure.meta_model import owner_of
-from yeto.modeling.structure.parts import decoder_layers as decoder_layers
+from yeto.modeling.structure.parts import decoder_layers
 from yeto.trainer.backends.fsdp2.expert_parallel import divide_experts
 from yeto.trainer.ranks import Ranks
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from yeto.algorithms.objectives.base import TokenScores
 from yeto.config.job import Job
 from yeto.errors import BadInput
 from yeto.exchange.models.parameter_shapes import even_stages, stage_ranges
@@ -17,7 +18,6 @@ from yeto.modeling.recompute import choose_what_layers_keep
 from yeto.modeling.structure.meta_model import owner_of
 from yeto.quant.grid import activation_bits
 from yeto.quant.source import Source
-from yeto.trainer.backends.base import TokenScores
 from yeto.trainer.backends.megatron.runtime import Layers, import_megatron, join_groups
 from yeto.trainer.backends.megatron.stage import Stage
 from yeto.trainer.backends.scores import Head, OwnRow, routes_of

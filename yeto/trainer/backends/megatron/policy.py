@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
+from yeto.algorithms.objectives.base import TokenScores
 from yeto.config.job import Job
 from yeto.quant.layout import Layout
 from yeto.quant.source import Source
-from yeto.trainer.backends.base import TokenScores
 from yeto.trainer.backends.masters import TrainedWeights
 from yeto.trainer.backends.megatron.model import Loss, PipelinedModel
 from yeto.trainer.backends.megatron.slots import Slot
