@@ -16,7 +16,7 @@ class OwnLoss:
     function: Callable[..., Any]
 
     def __call__(self, inputs: LossInputs) -> LossOutput:
-        """It may return its loss alone, or with a dict of metrics for each token."""
+        """The function may return its loss alone, or with a dict of metrics for each token."""
         result = call(self.function, vars(inputs))
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         for values in (loss, *(metrics.values() if isinstance(metrics, dict) else [metrics])):

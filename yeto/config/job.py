@@ -107,7 +107,7 @@ class RolloutConfig(Section):
     format: Format | None = None
     """The release format of each sampler for which the inventory names none. Unless it is set, the plan chooses it."""
     staleness: float = Field(default=1.0, ge=0, le=64)
-    """How many steps' worth of prompts the samplers may run ahead. 0 makes them take turns with the trainer."""
+    """How many steps' worth of prompts the samplers may run ahead. With 0 they wait for each step."""
     max_age: int = Field(default=4, ge=0)
     """A group whose release is more steps older than its step is dropped. A step waits for one that is being scored."""
     partial: bool = True
@@ -203,7 +203,7 @@ class TrainerConfig(Section):
     replay_routing: bool | None = None
     """Train each token with the experts that its sampler chose. The default is on wherever an engine reports them."""
     train_layers: int | None = Field(default=None, ge=1)
-    """Train only so many of the last layers, and freeze the rest with the embeddings."""
+    """Train only this number of the last layers, and freeze the rest with the embeddings."""
     freeze_vision: bool = True
     """Leave a vision tower as it is."""
     profile_steps: Annotated[tuple[Annotated[int, Field(ge=1)], ...], OneOrMany] = ()
@@ -259,7 +259,7 @@ class ReleaseConfig(Section):
     every: int = Field(default=1, ge=1)
     """Steps between releases."""
     full_every: int = Field(default=100, ge=1)
-    """Every so many releases, one is full. The others are deltas."""
+    """The number of releases from one full release to the next. Those between are deltas."""
     probe_tolerance: float | None = Field(default=None, gt=0)
     """The mean gap per token that an engine's [probe](samplers.md#the-probe) may have. The default is the format's."""
 

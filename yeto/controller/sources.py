@@ -8,7 +8,7 @@ from yeto.exchange.samples import Group
 
 
 class GroupSource(Protocol):
-    """Its groups are stored as a sampler's are, so the replay and the audit are the same."""
+    """A source's groups are stored as a sampler's are, so the replay and the audit are the same."""
 
     shard: str
 

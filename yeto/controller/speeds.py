@@ -32,7 +32,7 @@ class Speeds:
         return {sampler: len(times) / max(sum(times), 1e-3) for sampler, times in self._seconds.items()}
 
     def stalled(self, state: RunState, delivered: Set[int], now: float) -> set[str]:
-        """Those that owe groups, and have sent none for far longer than any other. A restart clears the record."""
+        """Samplers that owe groups, and have sent none for far longer than any other. A restart clears the record."""
         owing = {grant.sampler for grant in state.open.values() if grant.prompt not in delivered}
         self._owing_since = {sampler: self._owing_since.get(sampler, now) for sampler in owing}
         shards = state.positions if self._stalled else {}

@@ -78,7 +78,7 @@ def family_with_tensors(config: ModelConfig, names: Iterable[str]) -> FamilyLayo
 
 
 def modes_off(config: ModelConfig) -> set[str]:
-    """By the proof of this very config. Without one, by that of its architecture, and by what the config shows."""
+    """The modes that failed the check of this very model. Without one, its architecture and config decide."""
     if FINDINGS_KEY in config:
         return set(config[FINDINGS_KEY]["off"])
     architecture = architecture_of(config)

@@ -48,7 +48,7 @@ class AttentionSizes:
 
     @property
     def head_counts(self) -> list[int]:
-        """Those that sequence parallelism divides between its ranks. Sparse attention divides tokens instead."""
+        """The numbers of heads that sequence parallelism divides. Sparse attention divides tokens instead."""
         counts = [self.heads] if self.key_size else []
         return [*counts, self.linear_key_heads] if self.linear_size else counts
 

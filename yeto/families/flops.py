@@ -9,7 +9,7 @@ from yeto.families.settings import ModelConfig, config_number, expert_count
 
 
 def _pairs(length: int, most: int) -> int:
-    """The pairs of a query and a key in one causal sequence, if a query sees at most so many keys."""
+    """The pairs of a query and a key in one causal sequence, if a query sees a limited number of keys."""
     rising = min(length, most)
     return rising * (rising + 1) // 2 + (length - rising) * most
 

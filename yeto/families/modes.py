@@ -1,4 +1,4 @@
-"""The ways of computing a model that it must prove before they are used."""
+"""The ways of computing a model that must pass its model check before they are used."""
 
 from typing import Literal
 

@@ -7,7 +7,7 @@ from yeto.families.table import Architecture, architectures
 ModelConfig = dict[str, Any]
 
 FINDINGS_KEY = "yeto_findings"
-"""In the plan's copy of a config, what the proof found of that very model. No checkpoint has it."""
+"""In the plan's copy of a config, what the model check found of that very model. No checkpoint has it."""
 SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
 """Types that transformers lacks, and that its own Kimi K2.5 reads as another."""
 

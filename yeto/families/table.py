@@ -24,13 +24,13 @@ class Architecture:
     feed_forward: list[str] = field(default_factory=list)
     """The linears of dense MLPs and of shared experts."""
     attention: list[str] = field(default_factory=list)
-    """Its linears, if they are only the queries', keys', values' and output's."""
+    """Attention's linears, if they are only the queries', keys', values' and output's."""
     experts: dict[str, Any] | None = None
     """The fields of `FamilyLayout` that say how routed experts are stored. None if it has none."""
     norms_queries_and_keys: bool = False
     has_adapter: bool = False
     off: list[str] = field(default_factory=list)
-    """The modes that failed its proof."""
+    """The modes that failed its model check."""
     refusal: str | None = None
 
 

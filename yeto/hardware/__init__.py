@@ -1,1 +1,1 @@
-"""Cards: the catalog, the vendors' tools, and an island's environment."""
+"""Cards: the catalog, the vendors' tools, and an island's environment. Begin with `catalog.py`."""

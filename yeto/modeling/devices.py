@@ -27,7 +27,7 @@ class Device:
     place: torch.device
     compute_dtype: torch.dtype
     kernels: Kernels | None = None
-    """Those to use without a trial. Otherwise `kernels.choosing` finds them."""
+    """The kernels to use without a trial. Otherwise `kernels.selection` finds them."""
 
     @classmethod
     def of(cls, family: Family, index: int = 0) -> "Device":

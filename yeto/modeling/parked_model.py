@@ -18,7 +18,7 @@ class Resident(NamedTuple):
     weights: Sequence[torch.Tensor] = ()
     """Other tensors may view their storage, so it is emptied and filled again. Nothing reads them meanwhile."""
     state: Sequence[torch.Tensor] = ()
-    """They stay readable, on the host, for a checkpoint that is being written."""
+    """Tensors that stay readable, on the host, for a checkpoint that is being written."""
     zeros: Sequence[torch.Tensor] = ()
     """Gradients, which need no copy."""
 

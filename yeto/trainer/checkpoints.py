@@ -64,7 +64,7 @@ def _save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
 
 
 class Checkpointer(Background):
-    """It copies nothing in memory: the state goes to this node's disk before the next update, and from there on."""
+    """Saves with no copy in memory: the state goes to this node's disk before the next update, and on from there."""
 
     def __init__(self, context: WorkerContext, policy: TrainBackend) -> None:
         super().__init__()

@@ -9,7 +9,7 @@ from yeto.exchange.samples import Group
 from yeto.trainer.packing import FlatBatch, assign_micro_batches, pack_groups
 
 MEASURED_TOKENS = 1024
-"""Groups that can give no gradient are skipped, once the step's diagnostics rest on so many sampled tokens."""
+"""Groups that can give no gradient are skipped, once the step's diagnostics rest on this number of sampled tokens."""
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,9 @@ class MiniBatchPlan:
     """Micro-batches that give no gradient, and are scored for the metrics alone."""
     learning: list[FlatBatch]
     sampled_tokens: int
-    """Of the whole mini-batch, on all ranks."""
+    """The number in the whole mini-batch, on all ranks."""
     answers: int
-    """Or with `prompt-mean`, its groups."""
+    """The number of its answers, or with `prompt-mean` of its groups."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class StepPlan:
 
     mini_batches: list[MiniBatchPlan]
     islands: list[str]
-    """Those that sampled any of the step's groups."""
+    """The islands that sampled any of the step's groups."""
 
 
 def _sampled_tokens(group: Group) -> int:

@@ -7,23 +7,23 @@ from yeto.exchange.journal.entries import SourceShare
 from yeto.exchange.prompts import place_of
 
 _PERIOD = 10_000
-"""About so many prompts later, the order of the sources repeats. Each gets at least one of them."""
+"""About the number of prompts after which the order of the sources repeats. Each source gets at least one."""
 
 
 @functools.lru_cache(2)
 def _schedule(weights: tuple[float, ...]) -> tuple[list[tuple[int, int]], list[int]]:
     """For each prompt of a period, its source and that source's draws before it. And each source's draws in all."""
     draws = [max(1, round(_PERIOD * weight / sum(weights))) for weight in weights]
-    turns = [(source, draw) for source, count in enumerate(draws) for draw in range(count)]
+    slots = [(source, draw) for source, count in enumerate(draws) for draw in range(count)]
     # Each source's draws are spread evenly, so that every step has about the right shares.
-    return sorted(turns, key=lambda turn: (turn[1] + 0.5) / draws[turn[0]]), draws
+    return sorted(slots, key=lambda slot: (slot[1] + 0.5) / draws[slot[0]]), draws
 
 
 def place_in_data_mix(prompt: int, sources: Sequence[SourceShare], seed: int | None) -> tuple[int, int]:
     """As `place_of`. Each source goes through its own rows, in epochs of its own."""
-    turns, draws = _schedule(tuple(share.weight for share in sources))
-    period, position = divmod(prompt, len(turns))
-    source, draw = turns[position]
+    slots, draws = _schedule(tuple(share.weight for share in sources))
+    period, position = divmod(prompt, len(slots))
+    source, draw = slots[position]
     own_seed = None if seed is None else seed + source
     epoch, row = place_of(period * draws[source] + draw, sources[source].rows, own_seed)
     return epoch, sum(share.rows for share in sources[:source]) + row

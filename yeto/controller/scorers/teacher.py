@@ -13,7 +13,7 @@ from yeto.exchange.teacher_scores import TeacherScores, WantedScores, wanted_key
 
 log = logging.getLogger(__name__)
 _READS_AT_ONCE = 32
-"""The teachers work in the order asked, so a poll ends at the first so many groups that have nothing new."""
+"""The teachers work in the order asked, so a poll ends at the first batch of this size that has nothing new."""
 _ASK_AGAIN_S = 5
 
 

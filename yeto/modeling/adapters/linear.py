@@ -68,7 +68,7 @@ def qwen_gated_delta_net(layer: Any, hidden_states: torch.Tensor, *, attend: Att
 def qwen_next_gated_delta_net(
     layer: Any, hidden_states: torch.Tensor, *, attend: AttentionRow, **_: Any
 ) -> torch.Tensor:
-    """Its projections are fused, and ordered by head."""
+    """Qwen3-Next's projections are fused, and ordered by head."""
     parts = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(hidden_states), layer.in_proj_ba(hidden_states))
     query, key, value, *gates = (part.squeeze(0).flatten(1) for part in parts)
     return _gated_delta_net(layer, attend, torch.cat([query, key, value], dim=1), *gates)

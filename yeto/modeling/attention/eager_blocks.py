@@ -25,7 +25,7 @@ def _attend_in_blocks(
         output: torch.Tensor = eager(queries, keys, values, mask)[0]
         return output
 
-    size = min(EAGER_BLOCK, -(-length // 2))  # always two at least, so that a model's proof covers this
+    size = min(EAGER_BLOCK, -(-length // 2))  # always two at least, so that the model check covers this
     blocks = zip(query.split(size, dim=2), attention_mask.split(size, dim=2), strict=True)
     return torch.cat([recomputed(attend, queries, key, value, mask) for queries, mask in blocks], dim=1), None
 

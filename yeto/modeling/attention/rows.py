@@ -13,7 +13,7 @@ from yeto.quant.files.tensor_file import Array
 Shapes = Sequence[tuple[int, Sequence[int]]]
 """For each tree of a row, its prompt's length and its branches' lengths."""
 _KEYS_PER_TOKEN = 2
-"""A shared prompt's keys are copied for each branch. One call of attention takes so many for each token of the row."""
+"""A shared prompt's keys are copied for each branch. One call of attention takes this number for each own token."""
 
 
 def on_device(values: Array, device: torch.device) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """GLM-5.3's layer, whose residual is several streams [tokens, streams, hidden].
 
-Each block reads a weighted sum of the streams. Its output is added to a mixture of them. Whatever is as wide as the
+Each block reads a weighted sum of the streams. Its output is added to a blend of them. Whatever is as wide as the
 streams is fused, and the few numbers that each token has for those weights take plain operators.
 """
 

@@ -72,7 +72,7 @@ def _after_adding(stretch: Stretch) -> Stretch:
 
 
 class _AddAndNormalize(torch.autograd.Function):
-    """It keeps the sum alone, and both terms get the sum's gradient."""
+    """Adds the residual and normalizes. Only the sum is kept, and both terms get the sum's gradient."""
 
     @staticmethod
     def forward(ctx: Any, fuser: Fuser, stretch: Stretch, *inputs: torch.Tensor) -> Tensors:
@@ -91,7 +91,7 @@ class _AddAndNormalize(torch.autograd.Function):
 
 
 class FusedNorm:
-    """It stands in a norm's `forward`."""
+    """Takes the place of a norm's `forward`."""
 
     def __init__(self, norm: Any, stretch: Stretch, readers: Sequence[Any], fuser: Fuser) -> None:
         self._norm = norm
@@ -153,7 +153,7 @@ def _readers(owner: Any, name: str) -> list[Any]:
 
 
 def fuse_norms(parts: Sequence[Any], fuser: Fuser) -> None:
-    """Those anywhere within `parts`."""
+    """Fuse every norm within `parts`."""
     stretches: dict[Hashable, Stretch] = {}
     for owner in (module for part in parts for module in part.modules()):
         for name, norm in owner.named_children():

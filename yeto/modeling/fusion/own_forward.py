@@ -7,7 +7,7 @@ import torch
 
 
 class Shell:
-    """It stands for a module as `self`."""
+    """Stands for a module as `self`."""
 
     def __init__(self, module: Any, replaced: dict[str, Any]) -> None:
         self._module = module

@@ -1,6 +1,6 @@
 """The operations that vendors have fast calls for. Each has a plain form in torch, which is the default here.
 
-`choosing.kernels_for` tries the fast ones on the device.
+`selection.kernels_for` tries the fast ones on the device.
 """
 
 from dataclasses import dataclass, field

@@ -93,7 +93,7 @@ flash_attention_4 = _flash_attention("flash_attn.cute")
 
 @functools.cache
 def _ascend_mask(device: torch.device) -> torch.Tensor:
-    """It has this size whatever the sequences' lengths."""
+    """The causal mask that the operator wants, of one size whatever the sequences' lengths."""
     return torch.ones(_ASCEND_MASK_SIZE, _ASCEND_MASK_SIZE, dtype=torch.bool, device=device).triu(1)
 
 

@@ -16,7 +16,7 @@ The outputs of each sequence's first `width - 1` tokens are thrown away.
 
 
 def plain_convolution(values: torch.Tensor, weight: torch.Tensor, boundaries: Boundaries) -> torch.Tensor:
-    """It may ignore the boundaries, since only the outputs that are thrown away reach across one."""
+    """Ignores the boundaries, since only the outputs that are thrown away reach across one."""
     channels, width = weight.shape
     mixed = conv1d(values.to(weight.dtype).T[None], weight[:, None], padding=width - 1, groups=channels)
     return silu(mixed[0, :, : len(values)]).T.to(values.dtype)

@@ -29,7 +29,7 @@ class DeltaInputs(NamedTuple):
     log_decay: torch.Tensor
     """In FP32. Its size is the key's, or 1 for one decay to a head."""
     beta: torch.Tensor
-    """Its size is 1."""
+    """With a size of 1 in the last dimension."""
 
     def select(self, tokens: torch.Tensor) -> "DeltaInputs":
         return DeltaInputs(*(values.index_select(0, tokens) for values in self))

@@ -34,7 +34,7 @@ _COMPILER_OPTIONS = {
 
 
 def compiler_options() -> dict[str, Any]:
-    """Those that this version of torch knows."""
+    """The options that this version of torch knows."""
     import torch._inductor
 
     known = torch._inductor.list_options()

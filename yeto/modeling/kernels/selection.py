@@ -52,7 +52,7 @@ FUSED_CALLS: dict[str, dict[str, dict[str, Any]]] = {
     },
     "npu": {},
 }
-"""Those that `trainer.fused` puts before them."""
+"""The calls that `trainer.fused` puts before those."""
 
 
 def _trials(sizes: AttentionSizes, has_experts: bool, *, fuses: bool) -> dict[str, trials.Trial]:

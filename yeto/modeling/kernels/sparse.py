@@ -88,7 +88,7 @@ def plain_sparse_attention(
 def triton_sparse_attention(
     queries: torch.Tensor, latents: torch.Tensor, selected: SelectedKeys, scale: float, value_size: int
 ) -> torch.Tensor:
-    """It reads each key where it lies. The module is imported late, since not every node has Triton."""
+    """Reads each key where it lies. The module is imported late, since not every node has Triton."""
     function = importlib.import_module("yeto.modeling.kernels.sparse_triton").TritonSparseAttention
     output: torch.Tensor = function.apply(queries, latents, *selected, scale, value_size)
     return output

@@ -10,7 +10,7 @@ PLAIN = "plain torch"
 class Candidate(NamedTuple):
     name: str
     error: Callable[[], float]
-    """Its relative error against the plain path."""
+    """Gives its relative error against the plain path."""
     seconds: Callable[[], float]
 
 

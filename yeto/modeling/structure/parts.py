@@ -30,7 +30,7 @@ def _main_list(model: Any) -> tuple[str, torch.nn.ModuleList]:
 
 
 def decoder_layers(model: Any) -> list[Any]:
-    """Those of its main stack, in order."""
+    """The layers of a model's main stack, in order."""
     return list(_main_list(model)[1])
 
 

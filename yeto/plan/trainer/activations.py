@@ -183,7 +183,7 @@ class Activations:
 
     @property
     def earlier_logits(self) -> int:
-        """Those before the last chunk. A processor keeps them, unless it recomputes its layers too."""
+        """The logits before the last chunk. A processor keeps them, unless it recomputes its layers too."""
         return self._bytes * max(0, self._scored - self._chunk) * self._number("vocab_size")
 
     @property

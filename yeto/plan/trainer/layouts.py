@@ -32,7 +32,7 @@ def _divisors(number: int) -> list[int]:
 
 
 def sequence_sizes(config: dict[str, Any], ranks: int) -> list[int]:
-    if "shared_prompts" in modes_off(config):  # that proves that tokens meet only in yeto's own attention
+    if "shared_prompts" in modes_off(config):  # that check shows that tokens meet only in yeto's own attention
         return [1]
     common = math.gcd(ranks, *attention_sizes(config).head_counts)
     return [size for size in _divisors(common) if size <= _MOST_SEQUENCE_RANKS]

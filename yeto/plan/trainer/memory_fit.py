@@ -96,7 +96,7 @@ def _fewest_recomputed(model: TrainerModel, island: Island, nodes: int) -> Train
 
 
 def _micro_batch_sizes(smallest: TrainerModel, largest: TrainerModel) -> list[int]:
-    """Those two, and between them the sizes that just hold 2, 3, 4, 6, 8, 12 and so on of the longest answers."""
+    """The two ends, and between them the sizes that just hold 2, 3, 4, 6, 8 and so on of the longest answers."""
     job = smallest.job
     least = job.trainer.micro_batch_tokens
     most = largest.job.trainer.micro_batch_tokens
@@ -193,7 +193,7 @@ def fitted_model(
     teacher: ParameterShapes | None = None,
     sleeping_engine: int | None = None,
 ) -> TrainerModel:
-    """Its job has the plan's choice for each of the trainer's keys that `job` leaves open."""
+    """The result's job has the plan's choice for each of the trainer's keys that `job` leaves open."""
     settings = job.trainer
     open_keys = {"micro_batch_tokens", "sequence_parallel"} - settings.model_fields_set
     if settings.expert_parallel is None:

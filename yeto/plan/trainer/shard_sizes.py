@@ -18,7 +18,7 @@ class ShardSizes:
 
     held: int = 0
     learning: int = 0
-    """Those of `held` that are trained."""
+    """The elements of `held` that are trained."""
     routers: int = 0
     """Whole on every rank, in FP32."""
     frozen_vision: int = 0

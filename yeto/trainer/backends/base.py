@@ -32,7 +32,7 @@ class ScoringModel(Protocol):
 @runtime_checkable
 class Pipeline(Protocol):
     def logprobs_of_all(self, batches: Sequence[MicroBatch], temperature: float) -> list[TokenScores]:
-        """Its stages work on several at once."""
+        """Score several batches, on which the stages work at once."""
 
 
 def score_all(model: ScoringModel, batches: Sequence[MicroBatch], temperature: float) -> Iterator[TokenScores]:

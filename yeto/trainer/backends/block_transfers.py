@@ -26,7 +26,7 @@ class Transfers:
         in_order = sorted((rows.start * width, rows.stop * width, rank) for rows, rank in held if rows)
         self._held = [(range(start, stop), rank) for start, stop, rank in in_order]
         self._own_start = shard.rows.start * width
-        self._routed: set[tuple[range, int]] = set()
+        self._planned: set[tuple[range, int]] = set()
         self._sends: dict[int, list[range]] = defaultdict(list)
         self._receives: dict[int, list[range]] = defaultdict(list)
         self._own_spans: dict[range, list[tuple[range, int]]] = {}
@@ -48,12 +48,12 @@ class Transfers:
         first_rank = ranks.stage * ranks.stage_size
         candidates = [first_rank + copy * ranks.shards + holder for copy in range(ranks.copies) for _, holder in parts]
         owner = min(candidates, key=loads.__getitem__)
-        if owner // ranks.shards == ranks.rank // ranks.shards and (span, owner) not in self._routed:
-            self._routed.add((span, owner))
-            self._route(span, parts, owner % ranks.shards)
+        if owner // ranks.shards == ranks.rank // ranks.shards and (span, owner) not in self._planned:
+            self._planned.add((span, owner))
+            self._plan(span, parts, owner % ranks.shards)
         return owner
 
-    def _route(self, span: range, parts: list[tuple[range, int]], owner: int) -> None:
+    def _plan(self, span: range, parts: list[tuple[range, int]], owner: int) -> None:
         here = self._ranks.rank % self._ranks.shards
         if owner == here:
             self._own_spans[span] = parts

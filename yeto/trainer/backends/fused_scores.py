@@ -10,7 +10,7 @@ from yeto.modeling.kernels.stretches import Fuser, Stretch, Tensors
 _BLOCK = 1024
 """A kernel holds this many logits in registers, so finding their largest costs no second read."""
 _LOWEST = -1e4
-"""It stands for the minus infinity of a token that a model rules out, which would make 0 x infinity."""
+"""In the place of the minus infinity of a token that a model rules out, which would make 0 x infinity."""
 
 
 def _block_sums(logits: torch.Tensor, scale: torch.Tensor) -> Tensors:

@@ -27,7 +27,7 @@ def _scaled(logits: torch.Tensor, scale: float) -> torch.Tensor:
 
 
 class _Scores(torch.autograd.Function):
-    """It keeps only the logits for the backward pass. On the host, it works in bands that stay in the cache."""
+    """Log-probs and entropies, keeping only the logits. On the host, it works in bands that stay in the cache."""
 
     @staticmethod
     def _bands(logits: torch.Tensor) -> list[slice]:
@@ -84,7 +84,7 @@ def routes_of(batch: MicroBatch, own_tokens: slice) -> torch.Tensor | None:
 
 @dataclass(frozen=True)
 class Head:
-    """Its results have two rows: the log-probs, and the entropies."""
+    """From hidden states [tokens, hidden] to [2, tokens]: the log-probs, and the entropies."""
 
     logits: Callable[[torch.Tensor], torch.Tensor]
     entropy_gradient: bool

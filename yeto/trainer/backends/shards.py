@@ -63,7 +63,7 @@ class Shard:
         return self.master is not None or self.lora is not None
 
     def exact(self, place: torch.device) -> torch.Tensor:
-        """Its newest values, in FP32."""
+        """The shard's newest values, in FP32."""
         if self.lora:
             return self.lora.merged(place)
         return self.read(place) if self.master is None else self.master
@@ -107,7 +107,7 @@ class Rounded:
 
 
 class ShardedWeights(ABC):
-    """It holds what a sampler would serve: each weight in its stored dtype, or on a release's grid."""
+    """Holds what a sampler would serve: each weight in its stored dtype, or on a release's grid."""
 
     shards: list[Shard]
     trained: list[Shard]

@@ -76,7 +76,7 @@ class Snapshotter:
             places |= {name: (shard, offset) for name, offset in _offsets(shard.binding).items()}
         elsewhere = {name for binding in policy.trained_elsewhere for name in _offsets(binding)}
 
-        self._routes: dict[str, dict[_Form, Transfers]] = defaultdict(dict)
+        self._transfers: dict[str, dict[_Form, Transfers]] = defaultdict(dict)
         self._own_blocks: dict[tuple[str, _Form], list[_BlockSource]] = defaultdict(list)
         self._constant: list[int] = []
         """Headers, small files, and tensors that training does not touch, such as a prediction layer."""
@@ -92,11 +92,11 @@ class Snapshotter:
                 continue
             shard, offset = places[content.output.weight.name]
             form = (content.output.holds, content.output.bits)
-            routes = self._routes[shard.name]
-            if form not in routes:
-                routes[form] = Transfers(ranks, shard, of_scales=content.output.holds == "scales")
+            transfers = self._transfers[shard.name]
+            if form not in transfers:
+                transfers[form] = Transfers(ranks, shard, of_scales=content.output.holds == "scales")
             source = _block_source(number, content, shard, offset)
-            owner = routes[form].assign(source.span, loads)
+            owner = transfers[form].assign(source.span, loads)
             loads[owner] += size
             if owner == ranks.rank:
                 self._own_blocks[shard.name, form].append(source)
@@ -134,12 +134,12 @@ class Snapshotter:
     def _own_values(self, shard: Shard, rounded: Rounded) -> dict[int, torch.Tensor]:
         """This rank's blocks of a shard, still on the card."""
         blocks = {}
-        for (holds, bits), routes in self._routes[shard.name].items():
+        for (holds, bits), transfers in self._transfers[shard.name].items():
             rows = rounded.values
             if holds != "values":
                 codes, scales = rounded.on_grid(bits)
                 rows = scales if holds == "scales" else codes
-            spans = routes.deliver(rows)
+            spans = transfers.deliver(rows)
             for source in self._own_blocks[shard.name, (holds, bits)]:
                 values = spans[source.span]
                 if source.transposed_part:

@@ -60,7 +60,7 @@ def _fused_attention(
 
 
 def start_fake_island(ranks: int, rank: int = 0) -> torch.device:
-    """Make this process one of so many ranks. It cannot be undone."""
+    """Make this process one of `ranks` ranks. It cannot be undone."""
     _setup_privateuseone_for_python_backend(DEVICE_TYPE, _Backend())
     # fully_shard makes an empty placeholder on the device, before there are fake tensors.
     torch.library.impl("aten::empty.memory_format", "PrivateUse1", lambda size, **_: torch.empty(size, device="meta"))

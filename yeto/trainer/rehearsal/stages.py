@@ -27,23 +27,23 @@ def _swap(first: Any, second: Any) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
-def _even_mixture(mixture: Any, ranks: Ranks, hidden: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, None]:
+def _even_moe(moe: Any, ranks: Ranks, hidden: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, None]:
     """The copies and exchanges of Megatron's dispatcher, which would read its sizes from the router's values."""
     tokens = hidden.flatten(0, 1)
-    row_count = len(tokens) * mixture.config.moe_router_topk
+    row_count = len(tokens) * moe.config.moe_router_topk
     order = torch.zeros(row_count, dtype=torch.long, device=hidden.device)
 
     def exchanged(values: torch.Tensor) -> torch.Tensor:
         return all_to_all(values, ranks.expert_group) if ranks.expert_group else values
 
-    all_weights, _is_chosen = mixture.router(hidden)
+    all_weights, _is_chosen = moe.router(hidden)
     weights = exchanged(all_weights.flatten().index_select(0, order))
     rows = exchanged(tokens.index_select(0, order)).clone()  # the copy sorts them by expert
-    share, rest = divmod(row_count, mixture.num_local_experts)
-    rows, _bias = mixture.experts(rows, share + (np.arange(mixture.num_local_experts) < rest), weights)
+    share, rest = divmod(row_count, moe.num_local_experts)
+    rows, _bias = moe.experts(rows, share + (np.arange(moe.num_local_experts) < rest), weights)
     rows = exchanged(rows.clone())
     output = torch.zeros_like(tokens).index_add(0, order, rows).view(hidden.shape)
-    return output + mixture.shared_experts(hidden) if mixture.use_shared_expert else output, None
+    return output + moe.shared_experts(hidden) if moe.use_shared_expert else output, None
 
 
 class RehearsedStage(RehearsedWeights, PipelinedModel):
@@ -56,7 +56,7 @@ class RehearsedStage(RehearsedWeights, PipelinedModel):
             stage = super()._build_stage(numbers, layers)
         for layer in list[Any](stage.layers):
             if layer.has_experts:
-                layer.inner.mlp.forward = functools.partial(_even_mixture, layer.inner.mlp, self.ranks)
+                layer.inner.mlp.forward = functools.partial(_even_moe, layer.inner.mlp, self.ranks)
         return stage
 
     def _states(self, batch: MicroBatch) -> torch.Tensor:

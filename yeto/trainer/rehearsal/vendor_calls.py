@@ -28,7 +28,7 @@ class _Cost(NamedTuple):
 
 
 class _Kernel(torch.autograd.Function):
-    """It keeps its inputs, and reads each once in each direction."""
+    """A kernel that keeps its inputs, and reads each once in each direction."""
 
     @staticmethod
     def forward(ctx: Any, meter: Meter, cost: _Cost, *inputs: torch.Tensor) -> torch.Tensor:

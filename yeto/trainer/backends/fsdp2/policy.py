@@ -50,7 +50,7 @@ class Policy(ShardedModel, TrainedWeights):
             shard.add_gradient(gradient, weight)
 
     def _start_sums(self) -> None:
-        """They last for one update, so a trainer that takes turns with a sampler need not park them."""
+        """Make the FP32 sums of gradients. They last for one update, so a colocated trainer need not park them."""
         if self._sums_on_card and not self._sums:
             shapes = {shard.name: (len(shard.rows), *shard.parameter.shape[1:]) for shard in self.trained}
             self._sums = {name: torch.zeros(shape, device=self.device.place) for name, shape in shapes.items()}

@@ -40,14 +40,14 @@ def _attention_settings(layer: Any) -> dict[str, Any]:
 
 
 def _expert_settings(model: Any, ranks: Ranks, groups_experts: bool) -> dict[str, Any]:
-    mixture = next((layer.mlp for layer in decoder_layers(model) if routed_blocks(layer)), None)
-    if mixture is None:
+    moe = next((layer.mlp for layer in decoder_layers(model) if routed_blocks(layer)), None)
+    if moe is None:
         return {}
-    shared = getattr(mixture, "shared_experts", None)
+    shared = getattr(moe, "shared_experts", None)
     return {
-        "num_moe_experts": mixture.experts.num_experts,
-        "moe_router_topk": mixture.gate.top_k,
-        "moe_ffn_hidden_size": mixture.experts.down_proj.shape[-1],
+        "num_moe_experts": moe.experts.num_experts,
+        "moe_router_topk": moe.gate.top_k,
+        "moe_ffn_hidden_size": moe.experts.down_proj.shape[-1],
         "moe_shared_expert_intermediate_size": None if shared is None else shared.down_proj.in_features,
         "moe_grouped_gemm": groups_experts,
         "moe_router_load_balancing_type": "none",
@@ -70,7 +70,7 @@ def _require_known(options: dict[str, Any], kind: Any) -> None:
 
 
 def megatron_config(model: Any, ranks: Ranks, layers: Layers) -> Any:
-    """It names no stages. yeto builds each stage's layers under their true numbers, so stages can be of any size."""
+    """A config with no stages. yeto builds each stage's layers under their true numbers, in any count."""
     from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
     first_layer = decoder_layers(model)[0]

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def _read_saved_tensors_once(function: Any) -> None:
-    """Its backward pass reads them twice, and a layer's recomputation allows one read."""
+    """Wrap a function whose backward pass reads its saved tensors twice, as recomputation allows one read."""
     backward = function.backward
 
     def with_tensors_read(ctx: Any, *gradients: Any) -> Any:

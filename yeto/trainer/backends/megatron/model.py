@@ -77,7 +77,7 @@ class PipelinedModel(ShardedWeights):
         return Shard(name, parameter, self.shapes[name], rows, self._bindings[name], module, of_experts=of_experts)
 
     def _held_rows(self, shard: Shard) -> int:
-        """Those that this rank computes with."""
+        """The number of a shard's rows that this rank computes with."""
         return len(shard.parameter) // (self.ranks.experts if shard.of_experts else 1)
 
     def refresh(self, grid: Grid, take: Callable[[Shard, Rounded], None] | None = None) -> None:

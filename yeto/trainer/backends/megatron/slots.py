@@ -49,15 +49,15 @@ def _attention_slot(attention: Any, which: int, kind: str) -> Slot:
     return Slot(attention.linear_qkv, getattr(attention.linear_qkv, kind), select)
 
 
-def _expert_slots(mixture: Any, linear_name: str) -> list[Slot]:
+def _expert_slots(moe: Any, linear_name: str) -> list[Slot]:
     """Megatron's own experts are a module each. Transformer Engine and MindSpeed number the weights of one linear."""
     slots = []
-    for number in range(mixture.num_local_experts):
-        if hasattr(mixture.experts, "local_experts"):
-            linear = getattr(mixture.experts.local_experts[number], linear_name)
+    for number in range(moe.num_local_experts):
+        if hasattr(moe.experts, "local_experts"):
+            linear = getattr(moe.experts.local_experts[number], linear_name)
             weight = linear.weight
         else:
-            linear = getattr(mixture.experts, linear_name)
+            linear = getattr(moe.experts, linear_name)
             weight = getattr(linear, f"weight{number}")
         slots.append(Slot(linear, weight, rows=slice(number * len(weight), (number + 1) * len(weight))))
     return slots
