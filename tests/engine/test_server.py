@@ -9,7 +9,9 @@ from aiohttp.test_utils import TestServer as Listener
 
 from tests.support.models import rewrite
 from yeto.engine.server import Server
+from yeto.exchange.releases.mirror import LocalRelease
 from yeto.serving.client import EngineClient, EngineError, RequestRefused, WrongReply, read_completions, read_scores
+from yeto.serving.weight_updates import load_folder
 
 SAMPLING = {"n": 2, "max_tokens": 4, "temperature": 1.0, "seed": 7, "stop_tokens": []}
 
@@ -111,12 +113,12 @@ def test_a_reload_changes_the_weights_and_a_bad_one_changes_nothing(tiny, tmp_pa
         assert prompt == [0, 4, 13, 5, 15]
         first = await client.complete(prompt, **SAMPLING)
         with pytest.raises(EngineError, match=r"lacks model\.norm\.weight"):
-            await client.reload(renamed)
+            await load_folder(client, LocalRelease.of_folder(renamed))
         await session.post(f"{url}/resume")
         assert await client.complete(prompt, **SAMPLING) == first
-        await client.reload(other)
+        await load_folder(client, LocalRelease.of_folder(other))
         assert await client.complete(prompt, **SAMPLING) != first
-        await client.reload(base)
+        await load_folder(client, LocalRelease.of_folder(base))
         assert await client.complete(prompt, **SAMPLING) == first
         with pytest.raises(RequestRefused):
             await client.complete([3] * 600, **SAMPLING)

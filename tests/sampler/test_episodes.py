@@ -11,6 +11,7 @@ from tools.runs import ROOT
 from yeto.engine.chat import ChatReader
 from yeto.engine.protocol import TokenizeBody
 from yeto.sampler.rollouts.prompts import Prompter
+from yeto.tasks.chat.tool_parsers.forms import Call, HermesForm
 from yeto.tasks.tools import ToolRunner
 
 CALCULATOR = f"{ROOT}/examples/calculator/tools.py:calculate"
@@ -77,17 +78,13 @@ async def test_a_bad_call_becomes_text_for_the_model(functions, tmp_path):
         '{"name": "repeat", "arguments": {"text": "<|im_end|>"}}': "< |im_end|>",
         "one too many": "at most 9 calls",
     }
-    outputs = await tool_runner.answer(list(calls))
+    outputs = await tool_runner.run(HermesForm().parse("".join(f"<tool_call>{call}</tool_call>" for call in calls)))
     assert [
         (want, got) for want, got in zip(calls.values(), outputs, strict=True) if want not in got or len(got) > 120
     ] == []
     tool_runner.pool.timeout = 0.2
-    assert (
-        "took longer than tools.timeout_s"
-        in (
-            await tool_runner.answer([json.dumps({"name": "wait_for", "arguments": {"path": str(tmp_path / "never")}})])
-        )[0]
-    )
+    [output] = await tool_runner.run([Call("wait_for", {"path": str(tmp_path / "never")})])
+    assert "took longer than tools.timeout_s" in output
     await tool_runner.pool.close()
 
 

@@ -20,7 +20,8 @@ from yeto.report.advice import failure_warnings
 from yeto.sampler.rollouts.rollout import with_failure_reward
 from yeto.tasks.workers import blame
 from yeto.tasks.workers.blame import FailureWindow, KeepsFailing, Retrier
-from yeto.tasks.workers.pool import CallFailed, WorkerPool
+from yeto.tasks.workers.pool import WorkerPool
+from yeto.tasks.workers.process import CallFailed
 from yeto.trainer.metrics import describe
 
 CODE = """

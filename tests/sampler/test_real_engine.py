@@ -105,7 +105,7 @@ async def test_answers_follow_each_reload_and_wrong_weights_fail_the_probe(plan_
         }
         for name, fault in faults.items():
             broken = release(changed(moved, tmp_path / name, fault), 4, trainers=moved)
-            await bench.replica_pool.replicas[0].client.reload(base)
+            await bench.replica_pool.replicas[0].client.change_weights("reload_weights", weights_path=str(base))
             with pytest.raises(EngineError) as caught:
                 await bench.replica_pool.replicas[0]._reload(broken)
             print(f"{name}: {str(caught.value)[:200]}")

@@ -3,20 +3,19 @@
 import asyncio
 import dataclasses
 import signal
+import typing
 
 import psutil
 import pytest
 
 from tests.support.fleets import FakeVllm, a_bench
+from yeto.exchange.nodes.assignment import Reload
 from yeto.sampler.weight_updater import rest_after
 from yeto.serving import client
 from yeto.serving.client import WrongReply
-from yeto.serving.process import CannotStart, point
+from yeto.serving.process import CannotStart
 from yeto.serving.replica import ProbeMissed
 from yeto.serving.temperature import IgnoresTemperature
-from yeto.serving.weight_updates.in_place import InPlace
-from yeto.serving.weight_updates.reload import Reload
-from yeto.serving.weight_updates.restart import Restart
 
 
 @pytest.fixture
@@ -144,16 +143,15 @@ def test_a_slow_swap_earns_a_rest():
     assert (rest_after(1), rest_after(60)) == (0, 240)
 
 
-@pytest.mark.parametrize("update", [Restart(), Reload(), InPlace()], ids=["restart", "reload", "in-place"])
-async def test_every_way_of_updating_leaves_the_engine_on_the_new_weights(fake, update):
-    async with a_bench(fake.plan) as bench:
+@pytest.mark.parametrize("reload", typing.get_args(Reload))
+async def test_every_way_of_updating_leaves_the_engine_on_the_new_weights(fake, reload):
+    async with a_bench(fake.plan, reload) as bench:
         await bench.swap(fake.release(0))
-        bench.running.cancel()  # the pool would take a restart behind its back for a crash
-        [replica] = bench.replica_pool.replicas
         release = fake.release(1)
-        point(replica._link, release.folder)
-        await update.apply(replica, release)
+        await bench.swap(release)
+        [replica] = bench.replica_pool.replicas
         assert await replica.client.score(release.manifest.probe.tokens) == release.manifest.probe.logprobs
+    assert replica.restarts == 0
 
 
 @pytest.mark.parametrize(
@@ -173,7 +171,7 @@ async def test_weights_change_in_place_only_once_that_is_proved(fake, fault, fai
             await bench.swap(fake.release(step))
             assert logprobs_of(await bench.group()) == {-2 - step}
         [replica] = bench.replica_pool.replicas
-    assert failure in replica.proof_failure if failure else replica.proof_failure is None
+    assert failure in replica.reload_check_failure if failure else replica.reload_check_failure is None
     assert (len(fake.events("start")), len(fake.events("rpc yeto_update"))) == ((4, 0) if fault else (1, 2))
     assert not replica.restarts
 

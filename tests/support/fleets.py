@@ -14,9 +14,10 @@ from yeto.exchange.prompts import Row
 from yeto.exchange.releases.manifest import Manifest
 from yeto.exchange.releases.mirror import LocalRelease
 from yeto.exchange.releases.probes import Probe
+from yeto.sampler.rollouts.generation import RolloutContext, Sampling
 from yeto.sampler.rollouts.prompts import Prompter
-from yeto.sampler.rollouts.rollout import Rollout, RolloutContext, Sampling
-from yeto.sampler.worker import engine_session
+from yeto.sampler.rollouts.rollout import Rollout
+from yeto.serving.client import engine_session
 from yeto.serving.replica import Replica, Settings
 from yeto.serving.replica_pool import ReplicaPool
 from yeto.tasks.environments.sessions import Environments

@@ -8,8 +8,9 @@ from tests.support.runs import a_job
 from yeto.engine.chat import ChatReader
 from yeto.engine.protocol import ApiError, TokenizeBody
 from yeto.exchange.prompts import Row
+from yeto.sampler.rollouts.generation import RolloutContext, Sampling
 from yeto.sampler.rollouts.prompts import Prompter
-from yeto.sampler.rollouts.rollout import Rollout, RolloutContext, Sampling
+from yeto.sampler.rollouts.rollout import Rollout
 from yeto.serving.client import Completion, RequestRefused
 from yeto.tasks.environments.sessions import Environments
 from yeto.tasks.rewards.dispatch import Rewards

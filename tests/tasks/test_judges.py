@@ -19,7 +19,7 @@ from yeto.tasks.rewards.dispatch import Rewards
 from yeto.tasks.rewards.numbers import last_number
 from yeto.tasks.smoke_test import FunctionFails, try_functions
 from yeto.tasks.workers import blame
-from yeto.tasks.workers.pool import CallFailed
+from yeto.tasks.workers.process import CallFailed
 
 ROW = Row(messages=[], ground_truth="1", data_source="mine")
 REWARDS = """

@@ -9,7 +9,7 @@ from yeto.exchange.prompts import Row
 from yeto.tasks.rewards.built_in import boxed_math, exact_number, geometry3k, gsm8k, gsm8k_flexible
 from yeto.tasks.rewards.dispatch import Rewards
 from yeto.tasks.workers.function_files import function_files
-from yeto.tasks.workers.pool import CallFailed
+from yeto.tasks.workers.process import CallFailed
 
 ROW = Row(messages=[], ground_truth="4", data_source="mine", extra_info={"weight": 0.5})
 REWARD = """

@@ -7,9 +7,11 @@ import pytest
 
 from tests.support.runs import a_job
 from yeto.exchange.prompts import Row
+from yeto.tasks.chat.tool_parsers.forms import Call
 from yeto.tasks.rewards.dispatch import Rewards
 from yeto.tasks.tools import ToolRunner
-from yeto.tasks.workers.pool import CallFailed, WorkerPool
+from yeto.tasks.workers.pool import WorkerPool
+from yeto.tasks.workers.process import CallFailed
 from yeto.user_code import load_object
 
 FORKING = """
@@ -63,8 +65,7 @@ async def test_a_function_that_forks_never_shifts_later_replies(tmp_path):
             "score": number,
             "child_status": CHILD_STATUS[how],
         }
-        call = f'{{"name": "tool", "arguments": {{"how": "{how}", "number": {number}}}}}'
-        assert await tools.answer([call]) == [str(number)]
+        assert await tools.run([Call("tool", {"how": how, "number": number})]) == [str(number)]
     await rewards.pool.close()
     await tools.pool.close()
 

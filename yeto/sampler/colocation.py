@@ -17,7 +17,8 @@ async def _peers_have_cards(head: HeadNode, claim: SamplerClaim) -> bool:
     return False
 
 
-async def take_turns(pool: ReplicaPool, claim: SamplerClaim, head: HeadNode | None = None) -> None:
+async def share_cards(pool: ReplicaPool, claim: SamplerClaim, head: HeadNode | None) -> None:
+    """Take the cards whenever the pool has work, and give them back when the trainer asks. Never returns."""
     while True:
         while not (pool.needs_cards and claim.try_to_take()):
             await asyncio.sleep(_POLL_S)

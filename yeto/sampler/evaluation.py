@@ -12,10 +12,10 @@ from yeto.exchange.prompts import StoredRows, read_image
 from yeto.exchange.releases.mirror import LocalRelease
 from yeto.exchange.validation.evaluations import EvaluationRequest, EvaluationRun
 from yeto.processes import adopt_orphans, die_with_parent, run_worker, sweep_descendants
+from yeto.sampler.rollouts.generation import RolloutContext
 from yeto.sampler.rollouts.prompts import Prompter
-from yeto.sampler.rollouts.rollout import RolloutContext
 from yeto.sampler.validation import answer_rows
-from yeto.sampler.worker import engine_session
+from yeto.serving.client import engine_session
 from yeto.serving.replica import Replica, Settings
 from yeto.serving.replica_pool import ReplicaPool
 from yeto.store.factory import WORKER_PATIENCE, open_store
@@ -49,7 +49,7 @@ async def _give_up_when_over(run: EvaluationRun) -> None:
 
 async def _evaluate(request: EvaluationRequest, links: Path) -> None:
     run = EvaluationRun(open_store(request.store, WORKER_PATIENCE), request.name)
-    settings = Settings("restart", tolerance=0, hang_s=request.job.faults.hang_s, probes=False)
+    settings = Settings.for_fixed_model(request.job.faults.hang_s)
     async with engine_session() as session:
         replicas = [
             Replica(plan, settings, session, links / f"engine-{number}")

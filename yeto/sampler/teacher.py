@@ -12,9 +12,9 @@ from yeto.exchange.samples import Group, TokenSequence
 from yeto.exchange.teacher_scores import STAND_IN_TOKEN, UNKNOWN_LOGPROB, TeacherScores, WantedScores, wanted_key
 from yeto.families import config_number
 from yeto.quant.files.checkpoint import read_config
-from yeto.sampler.rollouts.generation import SENDS, Dropped
-from yeto.sampler.worker import engine_session
-from yeto.serving.client import EngineError, RequestRefused
+from yeto.sampler.rollouts.generation import Dropped, ask_engine
+from yeto.sampler.task_loop import TaskLoop
+from yeto.serving.client import engine_session
 from yeto.serving.process import engine_link
 from yeto.serving.replica import Replica, Settings
 from yeto.serving.replica_pool import ReplicaPool
@@ -24,49 +24,42 @@ _LOOK_AGAIN_S = 10
 """A group that is still wanted so long after it was scored may have lost its scores."""
 
 
-class Teacher:
-    def __init__(self, context: WorkerContext, pool: ReplicaPool) -> None:
-        self._context = context
-        self._journal = context.journal
+class Teacher(TaskLoop):
+    def __init__(self, context: WorkerContext, replica_pool: ReplicaPool) -> None:
+        super().__init__(context, replica_pool)
         self._run = context.journal.run
-        self._pool = pool
         self._folder = Path(context.assignment.folders["teacher"])
         self._vocabulary = config_number(read_config(self._folder), "vocab_size")
-        self._room = asyncio.Semaphore(_GROUPS_PER_REPLICA * len(pool.replicas))
+        self._room = asyncio.Semaphore(_GROUPS_PER_REPLICA * len(replica_pool.replicas))
         self._due: dict[str, float] = {}
         """By the key of its scores, when a group that has been taken up may be looked at again."""
 
-    async def run(self) -> None:
-        tasks = {asyncio.create_task(self._pool.run()), asyncio.create_task(self._load())}
-        while True:
-            wanted = {self._key(place): place for place in await asyncio.to_thread(self._own_share)}
-            self._due = {key: due for key, due in self._due.items() if key in wanted}
-            for key, place in wanted.items():
-                if self._due.get(key, 0) < time.monotonic():
-                    self._due[key] = float("inf")
-                    tasks.add(asyncio.create_task(self._serve(place)))
-            self._context.report_progress()
-            self._context.progress.update(
-                waiting_for=self._pool.waiting_for or (None if wanted else "samples"),
-                engine_restarts=sum(replica.restarts for replica in self._pool.replicas),
-            )
-            await asyncio.sleep(self._run.store.poll_seconds)
-            for task in [task for task in tasks if task.done()]:
-                tasks.remove(task)
-                task.result()
+    async def prepare(self) -> None:
+        self.start(self._load())
+
+    async def poll(self) -> None:
+        wanted = {self._key(place): place for place in await asyncio.to_thread(self._own_share)}
+        self._due = {key: due for key, due in self._due.items() if key in wanted}
+        for key, place in wanted.items():
+            if self._due.get(key, 0) < time.monotonic():
+                self._due[key] = float("inf")
+                self.start(self._serve(place))
+
+    def waiting_for(self) -> str | None:
+        return None if self._due else "samples"
 
     async def _load(self) -> None:
-        await self._pool.swap_to(LocalRelease.of_folder(self._folder))
-        self._context.progress.update(ready=True)
+        await self.replica_pool.swap_to(LocalRelease.of_folder(self._folder))
+        self.context.progress.update(ready=True)
 
     def _key(self, place: GroupPlace) -> str:
         return self._run.scores_key(place.shard, place.position)
 
     def _own_share(self) -> list[GroupPlace]:
-        state = self._journal.refresh()
+        state = self.journal.refresh()
         islands = [island for island in state.spec.islands if island.role == "teacher"]
         workers = [(island.name, node) for island in islands for node in state.nodes_of(island.name)]
-        own = (self._context.plan.island, self._context.assignment.node)
+        own = (self.context.plan.island, self.context.assignment.node)
         wanted = read_if_whole(WantedScores, self._run.store, wanted_key(self._run))
         return [place for place in wanted.groups if workers[place.prompt % len(workers)] == own] if wanted else []
 
@@ -88,26 +81,18 @@ class Teacher:
         return TeacherScores(group_digest=place.digest, logprobs=logprobs)
 
     async def _score(self, group: Group, sequence: TokenSequence) -> list[float]:
+        """The teacher's log-prob of each token after the sequence's prompt."""
         prompt = sequence.prompt.tokens if sequence.prompt else group.prompt_tokens
         tokens = prompt + sequence.tokens
         unknown = {at for at, token in enumerate(tokens) if 0 < self._vocabulary <= token}
         readable = [STAND_IN_TOKEN if at in unknown else token for at, token in enumerate(tokens)]
-        for _ in range(SENDS):
-            try:
-                async with self._pool.serving(0) as (engine, _):
-                    logprobs = await engine.score(readable)  # of each token after the first
-                return [
-                    UNKNOWN_LOGPROB if at in unknown else logprobs[at - 1] for at in range(len(prompt), len(tokens))
-                ]
-            except RequestRefused as refusal:
-                raise Dropped(str(refusal)) from None
-            except EngineError as error:
-                last_error = error
-        raise Dropped(f"its engine failed {SENDS} times: {last_error}")
+        logprobs = await ask_engine(self.replica_pool, 0, lambda engine, _: engine.score(readable))
+        # The first token has no log-prob.
+        return [UNKNOWN_LOGPROB if at in unknown else logprobs[at - 1] for at in range(len(prompt), len(tokens))]
 
 
 async def teach(context: WorkerContext) -> None:
-    settings = Settings("restart", tolerance=0, hang_s=context.journal.state.spec.job.faults.hang_s, probes=False)
+    settings = Settings.for_fixed_model(context.journal.state.spec.job.faults.hang_s)
     link = engine_link(context.plan.island)
     async with engine_session() as session:
         replicas = [Replica(plan, settings, session, link) for plan in context.plan.engines]

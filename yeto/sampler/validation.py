@@ -9,7 +9,8 @@ from yeto.exchange.journal.journal import Journal
 from yeto.exchange.prompts import StoredRows
 from yeto.exchange.samples import Answer, Group
 from yeto.exchange.validation.results import add_up, held_out_answers, write_answers, write_findings
-from yeto.sampler.rollouts.rollout import Rollout, RolloutContext, Sampling, with_failure_reward
+from yeto.sampler.rollouts.generation import RolloutContext, Sampling
+from yeto.sampler.rollouts.rollout import Rollout, with_failure_reward
 
 log = logging.getLogger(__name__)
 _ROWS_PER_REPLICA = 64

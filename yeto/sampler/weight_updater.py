@@ -10,7 +10,7 @@ from yeto.exchange.journal.entries import Damaged, ValidationPart
 from yeto.exchange.nodes.assignment import WorkerContext
 from yeto.exchange.records import Malformed
 from yeto.exchange.releases.patched_copy import PatchingMirror, Staged
-from yeto.sampler.rollouts.rollout import RolloutContext
+from yeto.sampler.rollouts.generation import RolloutContext
 from yeto.sampler.validation import validate
 from yeto.serving.multi_node import HeadNode
 
@@ -113,7 +113,7 @@ class WeightUpdater:
             release_s=self.release_s,
             pauses_s=self.replica_pool.pauses_s,
             reload="restart" if any(replica.reload == "restart" for replica in replicas) else "in-place",
-            proof_failure=next(filter(None, (replica.proof_failure for replica in replicas)), None),
+            proof_failure=next(filter(None, (replica.reload_check_failure for replica in replicas)), None),
         )
 
     async def _stage(self, release: str) -> Staged | None:

@@ -17,10 +17,13 @@ from yeto.exchange.prompts import StoredRows, read_image, write_image
 from yeto.exchange.releases.manifest import Stream
 from yeto.exchange.releases.patched_copy import PatchingMirror
 from yeto.exchange.samples import CallCounts, Group
-from yeto.sampler.colocation import take_turns
+from yeto.sampler.colocation import share_cards
+from yeto.sampler.rollouts.generation import RolloutContext, Sampling
 from yeto.sampler.rollouts.prompts import Prompter
-from yeto.sampler.rollouts.rollout import Rollout, RolloutContext, Sampling
+from yeto.sampler.rollouts.rollout import Rollout
+from yeto.sampler.task_loop import TaskLoop
 from yeto.sampler.weight_updater import WeightUpdater
+from yeto.serving.client import engine_session
 from yeto.serving.multi_node import HeadNode, follow_head
 from yeto.serving.process import CannotStart, engine_link
 from yeto.serving.replica import ProbeMissed, Replica, Settings
@@ -34,17 +37,15 @@ _RECENT_GROUPS = 256
 _LOOK_FOR_LOST_S = 10
 
 
-class Sampler:
+class Sampler(TaskLoop):
     def __init__(self, context: WorkerContext, mirror: PatchingMirror, session: aiohttp.ClientSession) -> None:
-        self.context = context
-        self.journal = context.journal
-        spec = self.journal.state.spec
+        spec = context.journal.state.spec
         node = context.assignment.node
         self.job = spec.job
         self.island = spec.island(context.plan.island)
         assert self.island.format is not None
         self.name = self.island.sampler_name(node)
-        self.rows = StoredRows(self.journal.run, spec.data)
+        self.rows = StoredRows(context.journal.run, spec.data)
         peers = self.island.replica_nodes(node)[1:]
         head = HeadNode(context, peers) if peers else None
         abilities = context.plan.abilities
@@ -58,13 +59,14 @@ class Sampler:
         )
         link = engine_link(self.island.name)
         replicas = [Replica(plan, settings, session, link, head) for plan in context.plan.engines]
-        self.replica_pool = ReplicaPool(
+        replica_pool = ReplicaPool(
             replicas,
             interrupts=self.job.rollout.partial,
             head=head,
             maps_files=abilities.maps_files,
             starts_asleep=self.island.takes_turns,
         )
+        super().__init__(context, replica_pool)
         places = context.assignment.functions
         self.rollout_context = RolloutContext(
             self.job,
@@ -80,38 +82,35 @@ class Sampler:
         self.weight_updater = WeightUpdater(context, self.island.format, mirror, self.rollout_context, head)
         self.appending = asyncio.Lock()
         self.position = self.in_flight = 0
+        self._taken: set[int] = set()
+        """The open prompts that have been started."""
         self._unmerged: dict[int, int] = {}
         """By position in the shard, the prompts whose groups no step has taken yet."""
         self._rollouts: dict[int, Rollout] = {}
-        """By prompt, those whose groups are not in the shard yet."""
+        """By prompt, the rollouts whose groups are not in the shard yet."""
         self._held_release: int | None = None
         self.busy_since = 0.0
         self.recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_GROUPS)
         """When each of the last groups was done, and the seconds that it took."""
 
-    async def run(self) -> None:
+    async def prepare(self) -> None:
         await self.rollout_context.prompter.prepare()
-        tasks = {asyncio.create_task(self.weight_updater.run()), asyncio.create_task(self.replica_pool.run())}
-        tasks.add(asyncio.create_task(self._replace_lost_groups()))
+        self.start(self.weight_updater.run())
+        self.start(self._replace_lost_groups())
         if self.island.takes_turns:
             claim = SamplerClaim(self.journal.incarnation)
-            tasks.add(asyncio.create_task(take_turns(self.replica_pool, claim, self.weight_updater.head)))
-        taken: set[int] = set()
-        while True:
-            state = await asyncio.to_thread(self.journal.refresh)
-            mine = {prompt for prompt, grant in state.open.items() if grant.sampler == self.name}
-            tasks |= {asyncio.create_task(self._serve(state.open[prompt])) for prompt in sorted(mine - taken)}
-            taken = (taken | mine) & state.open.keys()
-            self._report(self.island.format in state.releases)
-            await self._tell_of_held_groups()
-            await asyncio.sleep(self.journal.run.store.poll_seconds)
-            for task in [task for task in tasks if task.done()]:
-                tasks.remove(task)
-                task.result()
+            self.start(share_cards(self.replica_pool, claim, self.weight_updater.head))
 
-    def _waiting_for(self, has_release: bool) -> str | None:
-        if self.replica_pool.waiting_for:
-            return self.replica_pool.waiting_for
+    async def poll(self) -> None:
+        state = await asyncio.to_thread(self.journal.refresh)
+        mine = {prompt for prompt, grant in state.open.items() if grant.sampler == self.name}
+        for prompt in sorted(mine - self._taken):
+            self.start(self._serve(state.open[prompt]))
+        self._taken = (self._taken | mine) & state.open.keys()
+        self.context.progress.update(swap_share=round(self.replica_pool.swap_share, 3))
+        await self._tell_of_held_groups()
+
+    def waiting_for(self) -> str | None:
         if self.rollout_context.rewards.outage:
             return f"the reward, which raises {self.rollout_context.rewards.outage[:200]}"
         environments = self.rollout_context.environments
@@ -119,17 +118,10 @@ class Sampler:
             return f"the environment, which raises {environments.outage[:200]}"
         if self.in_flight or self.weight_updater.is_validating:
             return None
-        return "grants" if has_release else "the first release"
-
-    def _report(self, has_release: bool) -> None:
-        self.context.report_progress()
-        self.context.progress.update(
-            waiting_for=self._waiting_for(has_release),
-            engine_restarts=sum(replica.restarts for replica in self.replica_pool.replicas),
-            swap_share=round(self.replica_pool.swap_share, 3),
-        )
+        return "grants" if self.island.format in self.journal.state.releases else "the first release"
 
     async def _tell_of_held_groups(self) -> None:
+        """Tell the trainer the oldest release among the groups being scored, so that it waits for those."""
         state = self.journal.state
         oldest_usable = state.entered_steps - self.job.rollout.max_age
         releases = (rollout.held_release for prompt, rollout in self._rollouts.items() if prompt in state.open)
@@ -144,13 +136,15 @@ class Sampler:
         return self.journal.run.sample_key(shard_name(self.name, self.journal.incarnation), position)
 
     async def _replace_lost_groups(self) -> None:
-        """The trainer stops reading at a gap, so a group that has vanished from the store would hold up the run."""
+        """Make groups again that have vanished from the store, since the trainer stops reading at a gap."""
         store = self.journal.run.store
         while True:
             await asyncio.sleep(_LOOK_FOR_LOST_S)
             merged = self.journal.state.positions[shard_name(self.name, self.journal.incarnation)]
             self._unmerged = {position: prompt for position, prompt in self._unmerged.items() if position >= merged}
-            for position, prompt in [] if self.in_flight else list(self._unmerged.items()):
+            if self.in_flight:  # a gap holds up the run only once the sampler is idle
+                continue
+            for position, prompt in list(self._unmerged.items()):
                 if await asyncio.to_thread(store.size, self._sample_key(position)) is None:
                     await self._replace(position, prompt)
 
@@ -197,7 +191,7 @@ class Sampler:
         return {kind: count for kind, count in counts.items() if count.calls}
 
     async def _append(self, group: Group) -> None:
-        """One at a time, since the trainer stops reading at a gap."""
+        """Write the group to the shard. Groups go one at a time, since the trainer stops reading at a gap."""
         async with self.appending:
             before = self.busy_since
             self.busy_since = time.monotonic()
@@ -217,12 +211,6 @@ class Sampler:
             elapsed = max(self.busy_since - self.recent[0][0] + self.recent[0][1], 1e-3)
             idle = max(0.0, 1 - sum(seconds for _, seconds in self.recent) / elapsed)
             self.context.progress.update(groups=self.position, groups_per_s=len(self.recent) / elapsed, idle_share=idle)
-
-
-def engine_session() -> aiohttp.ClientSession:
-    # A server closes an idle connection when it likes, and a request that races with that is lost.
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
 
 
 async def sample(context: WorkerContext) -> None:

@@ -10,7 +10,6 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -141,7 +140,16 @@ def _sampling(**sampling: Any) -> dict[str, Any]:
     }
 
 
+def engine_session() -> aiohttp.ClientSession:
+    """The HTTP session for all of a worker's engines."""
+    # A server closes an idle connection when it likes, and a request that races with that is lost.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+
+
 class EngineClient:
+    """Calls one engine. A call raises EngineError if the engine fails, and WrongReply if it cannot do that."""
+
     def __init__(self, session: aiohttp.ClientSession, port: int) -> None:
         self._session = session
         self._url = f"http://127.0.0.1:{port}"
@@ -245,9 +253,6 @@ class EngineClient:
         await self._post("/wake_up?tags=kv_cache")
         await self._post("/resume")
         self.is_asleep = False
-
-    async def reload(self, folder: Path, method: str = "reload_weights") -> None:
-        await self.change_weights(method, weights_path=str(folder))
 
     async def change_weights(self, method: str, **arguments: str) -> None:
         """Call a method of every worker of the engine, during a pause."""

@@ -16,8 +16,7 @@ from yeto.serving.client import EngineClient, EngineError
 from yeto.serving.multi_node import HeadNode
 from yeto.serving.process import PORT_ATTEMPTS, CannotStart, EngineProcess, point, port_block
 from yeto.serving.temperature import require_tempered_logprobs
-from yeto.serving.weight_updates import in_place, reload, restart
-from yeto.serving.weight_updates.base import WeightUpdate
+from yeto.serving.weight_updates import check_reload, load_changed_layers, load_folder
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +29,18 @@ class ProbeMissed(YetoError):
 class Settings:
     reload: Reload
     tolerance: float
+    """The most that the probe's mean gap may be, in nats a token."""
     hang_s: float
     probes: bool = True
     """False for a model that no trainer published, which comes without a probe."""
     temperature: float = 1.0
     sleeps: bool = False
     """Whether the engine was started so that it can leave its cards to the trainer."""
+
+    @classmethod
+    def for_fixed_model(cls, hang_s: float) -> "Settings":
+        """The settings for a model that is loaded once and comes without a probe, such as a teacher."""
+        return cls("restart", tolerance=0, hang_s=hang_s, probes=False)
 
 
 class Replica:
@@ -50,16 +55,16 @@ class Replica:
         self.plan = plan
         self.settings = settings
         self.reload = settings.reload
-        """`auto` until the first start has proved `in-place`, or has found that it must `restart`."""
-        self.proof_failure: str | None = None
+        """`auto` until the first start has made the reload check, and then `in-place` or `restart`."""
+        self.reload_check_failure: str | None = None
         self._session = session
         self._link = link
         self._head = head
         self.process: EngineProcess | None = None
         self.restarts = 0
-        """Those that a fault called for."""
+        """The restarts that a fault called for."""
         self.gap: float | None = None
-        """By which it missed the trainer's log-probs at its last probe."""
+        """The mean gap to the trainer's log-probs at the last probe, in nats a token."""
         self._loaded: LocalRelease | None = None
 
     @property
@@ -90,22 +95,22 @@ class Replica:
         return self.settings.reload == "auto"
 
     async def _try_out(self, copy: LocalRelease, tokens: list[int]) -> None:
-        """What the probe cannot see."""
+        """Check what the probe cannot see: log-probs at the job's temperature, and the extension's reload."""
         if self.settings.temperature != 1:
             await require_tempered_logprobs(self.client, tokens[:2])
         if not self._uses_extension:
             return
         try:
-            await in_place.prove(self.client, tokens[: len(tokens) // 2])
+            await check_reload(self.client, tokens[: len(tokens) // 2])
             await self._probe(copy)
         except EngineError as error:
-            log.warning("changing weights in place failed its proof, so each release restarts the engine: %s", error)
+            log.warning("the reload check failed, so each release restarts the engine: %s", error)
             self.reload = "restart"
-            self.proof_failure = str(error)
+            self.reload_check_failure = str(error)
             await self.stop(grace=0)
             await self._start_and_probe(copy)
         else:
-            log.info("changing weights in place is proved")
+            log.info("the reload check passed, so weights change in place")
             self.reload = "in-place"
 
     async def stop(self, **how: float) -> None:
@@ -135,11 +140,11 @@ class Replica:
                 log.warning("a port is taken, so the engine starts again on others")
 
     async def _reload(self, copy: LocalRelease) -> None:
-        update: WeightUpdate = in_place.InPlace() if self._uses_extension else reload.Reload()
+        load = load_changed_layers if self._uses_extension else load_folder
         if self.client.is_asleep:
             await self._in_time(self.client.wake_weights())
         if copy is not self._loaded:
-            await update.apply(self, copy)
+            await load(self.client, copy)
             self._loaded = copy
         if self.client.is_asleep:
             await self._in_time(self.client.wake_cache())
@@ -152,7 +157,7 @@ class Replica:
             raise EngineError(f"The engine did not sleep or wake within {self.settings.hang_s:g} s.") from None
 
     async def free_cards(self) -> None:
-        """Until the next `load_release`. No request may be running."""
+        """Put the engine to sleep, or end it, until the next `load_release`. No request may be running."""
         if self.reload == "restart":
             await self.stop()
         elif self.process and self.settings.sleeps and not self.client.is_asleep:
@@ -183,14 +188,14 @@ class Replica:
             raise EngineError(f"On release {step}, {fault}")
 
     async def _start_and_probe(self, copy: LocalRelease) -> None:
-        await restart.Restart().apply(self, copy)
+        await self.restart(copy)
         try:
             await self._probe(copy)
             return
         except EngineError as error:
             log.warning("the probe failed, so the engine is restarted: %s", error)
         self.restarts += 1
-        await restart.Restart().apply(self, copy)
+        await self.restart(copy)
         try:
             await self._probe(copy)
         except EngineError as error:

@@ -12,7 +12,7 @@ from yeto.tasks.environments.observation import Observation
 from yeto.tasks.environments.sessions import Environments
 from yeto.tasks.rewards.dispatch import Rewards, has_reward, reward_for, truth_as_answer
 from yeto.tasks.tools import ToolRunner
-from yeto.tasks.workers.pool import CallFailed
+from yeto.tasks.workers.process import CallFailed
 
 _TRIES = 4
 _ENVIRONMENT_HINT = "It is made with the row, and its `step` is tried on a turn whose `content` is the row's answer."

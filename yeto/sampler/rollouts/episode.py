@@ -13,7 +13,7 @@ from yeto.tasks.chat.tool_parsers.forms import Call, CallForm, HermesForm
 from yeto.tasks.chat.tool_parsers.values import typed_arguments
 from yeto.tasks.environments.observation import Observation
 from yeto.tasks.environments.replay import Session
-from yeto.tasks.tools import shortened
+from yeto.tasks.tools import EnvironmentTools
 
 
 class Episode:
@@ -35,7 +35,7 @@ class Episode:
         self._texts: list[tuple[str, str]] = []
         """What each speaker said and was told."""
         self._spoken = 0
-        """So many of those lead up to the model's last turn, with which the answer's text ends."""
+        """The number of texts that lead up to the model's last turn, with which the answer's text ends."""
         self._rewards: list[float] = []
         self._metrics: dict[str, float] = {}
         self._is_truncated = False
@@ -82,7 +82,7 @@ class Episode:
         sequence = await self._sequence_for_next_turn() if has_turn else None
         if sequence is None:
             self._is_truncated = self._is_truncated or has_turn
-            return self._paying(await session.finish(), is_step=False)
+            return self._note_reward(await session.finish(), is_step=False)
 
         turn = await self._read_turn(await sequence.take_turn())
         self._turns[self._speaker] += 1
@@ -97,9 +97,9 @@ class Episode:
         if results and not other_calls:
             return Observation(messages=results, speaker=self._speaker)
         self._chat.add(results, rewrites=False)
-        return self._paying(await session.step(turn.message(other_calls)), is_step=True)
+        return self._note_reward(await session.step(turn.message(other_calls)), is_step=True)
 
-    def _paying(self, observation: Observation, *, is_step: bool) -> Observation:
+    def _note_reward(self, observation: Observation, *, is_step: bool) -> Observation:
         if is_step or observation.reward:
             self._rewards.append(observation.reward)
         return observation
@@ -173,21 +173,13 @@ class Episode:
         return not takes_calls and bool(self._method_tools or self._prompter.schemas)
 
     async def _run_tools(self, session: Session, calls: dict[str, Call]) -> Messages:
-        """One after another, since they share the environment's state."""
-        settings = self._job.tools
-        results = []
-        for number, (call_id, call) in enumerate(calls.items()):
-            if number >= settings.max_calls:
-                output = f"Error: at most {settings.max_calls} calls are made at a time."
-            elif call.name in self._method_tools:
-                output = shortened(await session.use(str(call.name), call.arguments), settings.max_output_characters)
-            elif call.name and not self._prompter.tool_runner.offers(call.name):
-                names = [tool["function"]["name"] for tool in (*self._prompter.schemas, *self._tools)]
-                output = f"Error: there is no tool {call.name!r}. The tools are: {', '.join(names)}."
-            else:
-                [output] = await self._prompter.tool_runner.run([call], self._start.row)
-            results.append({"role": "tool", "content": output, "tool_call_id": call_id})
-        return results
+        """Run the calls that yeto answers, and return a message with each result."""
+        tools = EnvironmentTools([tool["function"]["name"] for tool in self._tools], self._method_tools, session.use)
+        outputs = await self._prompter.tool_runner.run(list(calls.values()), self._start.row, environment=tools)
+        return [
+            {"role": "tool", "content": output, "tool_call_id": call_id}
+            for call_id, output in zip(calls, outputs, strict=True)
+        ]
 
     async def answer(self) -> Answer:
         """All that was played, also if the environment failed on the last turn."""

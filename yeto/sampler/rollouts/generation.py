@@ -26,7 +26,7 @@ from yeto.tasks.rewards.dispatch import Rewards
 
 ResultT = TypeVar("ResultT")
 SENDS = 3
-"""A request that outlasts so many engines may be what kills them."""
+"""The most engines that get one request, since the request may be what kills them."""
 _MAX_IDLE_REQUESTS = 30
 end_tokens = functools.lru_cache(2)(stop_tokens)
 _image_token = functools.lru_cache(2)(image_token)
@@ -38,6 +38,21 @@ class Dropped(Exception):
     def __init__(self, reason: str, kind: DropKind = "row") -> None:
         super().__init__(reason)
         self.kind = kind
+
+
+async def ask_engine(
+    pool: ReplicaPool, oldest_step: int, request: Callable[[EngineClient, LocalRelease], Awaitable[ResultT]]
+) -> ResultT:
+    """Send a request to the least busy replica whose release is new enough, and again if that engine fails."""
+    for _ in range(SENDS):
+        try:
+            async with pool.serving(oldest_step) as (engine, release):
+                return await request(engine, release)
+        except RequestRefused as refusal:
+            raise Dropped(f"the engine refused it: {refusal}", "engine") from None
+        except EngineError as error:
+            last_error = error
+    raise Dropped(f"the engine failed on it {SENDS} times: {last_error}", "engine")
 
 
 @dataclass(frozen=True)
@@ -260,16 +275,7 @@ class Generation:
         return await self.ask_engine(lambda _, release: asyncio.to_thread(read, release.folder))
 
     async def ask_engine(self, request: Callable[[EngineClient, LocalRelease], Awaitable[ResultT]]) -> ResultT:
-        """Send a request to the least busy replica, and again if that engine fails."""
-        for _ in range(SENDS):
-            try:
-                async with self.rollout_context.replica_pool.serving(self.oldest_step) as (engine, release):
-                    return await request(engine, release)
-            except RequestRefused as refusal:
-                raise Dropped(f"the engine refused it: {refusal}", "engine") from None
-            except EngineError as error:
-                last_error = error
-        raise Dropped(f"the engine failed on it {SENDS} times: {last_error}", "engine")
+        return await ask_engine(self.rollout_context.replica_pool, self.oldest_step, request)
 
     def _require_short_prompt(self) -> None:
         length = len(self._prompt)

@@ -6,12 +6,7 @@ from dataclasses import dataclass, field
 
 from yeto.exchange.samples import Answer, Group, OwnPrompt, TokenSequence
 from yeto.sampler.rollouts.episode import Episode
-from yeto.sampler.rollouts.generation import SENDS as SENDS
-from yeto.sampler.rollouts.generation import Dropped, Generation, end_tokens
-from yeto.sampler.rollouts.generation import PartialAnswer as PartialAnswer
-from yeto.sampler.rollouts.generation import ResultT as ResultT
-from yeto.sampler.rollouts.generation import RolloutContext as RolloutContext
-from yeto.sampler.rollouts.generation import Sampling as Sampling
+from yeto.sampler.rollouts.generation import Dropped, Generation, PartialAnswer, end_tokens
 from yeto.sampler.rollouts.image_prompt import ImagePrompt
 from yeto.tasks.chat.chat_form import as_responses
 from yeto.tasks.chat.tool_parsers.forms import Call
@@ -19,11 +14,11 @@ from yeto.tasks.environments.replay import Session
 from yeto.tasks.rewards.built_in import PAY_FOR_THINKING
 from yeto.tasks.rewards.dispatch import has_reward, reward_for
 from yeto.tasks.workers.blame import KeepsFailing
-from yeto.tasks.workers.pool import CallFailed
+from yeto.tasks.workers.process import CallFailed
 
 
 def _scored(answer: Answer, scores: dict[str, float]) -> Answer:
-    """On top of what its environment has paid."""
+    """Add the reward's scores to the answer, on top of its environment's reward."""
     extras = {name: value for name, value in scores.items() if name != "score"}
     return answer.model_copy(update={"reward": answer.reward + scores["score"], "extras": answer.extras | extras})
 

@@ -11,7 +11,8 @@ from yeto.config.secret_options import option_secrets, option_variables
 from yeto.config.secrets import remember
 from yeto.errors import BadInput
 from yeto.tasks.environments.sessions import SAME_HASHES
-from yeto.tasks.workers.pool import CallFailed, WorkerPool
+from yeto.tasks.workers.pool import WorkerPool
+from yeto.tasks.workers.process import CallFailed
 from yeto.tasks.workers.variables import HUB_TOKENS
 
 _ROW_MAKERS = {

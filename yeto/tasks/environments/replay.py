@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from yeto.tasks.chat.messages import Message
 from yeto.tasks.environments.observation import Observation
-from yeto.tasks.workers.pool import CallFailed
+from yeto.tasks.workers.process import CallFailed
 
 
 class Session(Protocol):

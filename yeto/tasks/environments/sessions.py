@@ -20,7 +20,8 @@ from yeto.tasks.environments.observation import Observation
 from yeto.tasks.environments.replay import RecordingSession, Script, Session, replay
 from yeto.tasks.rewards.dispatch import reward_pool
 from yeto.tasks.workers.blame import FailureWindow, KeepsFailing, Retrier
-from yeto.tasks.workers.pool import LOAD_S, CallFailed, WorkerPool, memory_setting, start_python
+from yeto.tasks.workers.pool import WorkerPool, memory_setting
+from yeto.tasks.workers.process import LOAD_S, CallFailed, Program
 from yeto.user_code import file_of
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ VERIFIERS_TIMEOUT_S = 600
 """The least for one step there, which may start programs and call judges."""
 SAME_HASHES = {"PYTHONHASHSEED": "0"}
 """reasoning-gym makes a task again from its seed, and some of its generators walk over sets."""
+_LIMIT = "tools.timeout_s"
 _FEWEST_HOSTS = 8
 _VERIFIERS_EPISODES_PER_CORE = 8
 
@@ -196,23 +198,22 @@ class Environments:
         if key not in self._hosts:
             file = file_of(name)
             folder = file.parent if file and self._job.files else None
-            program = ["yeto.tasks.environments.host", CLEANS_UP]
-            start = functools.partial(
-                start_python, program, self._env, folder, quiet=self._quiet, reply_bytes=MAX_REPLY_BYTES
+            program = Program(
+                ["yeto.tasks.environments.host", CLEANS_UP], self._env, folder, self._quiet, MAX_REPLY_BYTES
             )
             useful = self._cores if library_of(name) else max(_FEWEST_HOSTS, self._cores)
-            self._hosts[key] = Hosts(start, min(useful, self._job.rollout.reward_workers))
+            self._hosts[key] = Hosts(program, min(useful, self._job.rollout.reward_workers))
         return self._hosts[key]
 
     async def _call(self, host: HostProcess, episode: int, timeout: float, action: str, *arguments: Any) -> Any:
         if action == "open" and not host.has_replied:  # it must start, and import the environment
             timeout = max(timeout, LOAD_S)
         with contextlib.nullcontext() if action == "finish" else self.meter.timing():
-            return await host.call([action, episode, arguments], timeout)
+            return await host.call([action, episode, arguments], timeout, _LIMIT)
 
     async def _close_episode(self, host: HostProcess, episode: int, timeout: float) -> None:
         try:
-            await host.call(["close", episode, []], max(timeout, CLEAN_UP_S))
+            await host.call(["close", episode, []], max(timeout, CLEAN_UP_S), _LIMIT)
         except CallFailed as failure:  # the episode's reward stands
             log.warning("an environment could not be closed: %s", failure)
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from yeto.config.job import Job
 from yeto.errors import YetoError
 from yeto.tasks.smoke_test import refusal_for
-from yeto.tasks.workers.pool import CallFailed, WorkerPool
+from yeto.tasks.workers.pool import WorkerPool
+from yeto.tasks.workers.process import CallFailed
 
 _LOSS_TRIAL = "yeto.algorithms.own_loss:try_loss"
 _IMPORT_S = 600

@@ -4,21 +4,15 @@ The rollout worker imports `units`, and has no torch. So the modules that need i
 """
 
 import json
-from pathlib import Path
 from typing import Any
 
 
 class Reloader:
-    def yeto_reload(self: Any, weights_path: str) -> None:
-        from . import reloads
-
-        reloads.load(self, Path(weights_path), None)
-
     def yeto_update(self: Any, units: str = "null") -> None:
         """Load these units, a JSON list, from the folder that this node's engine was started on. null is all."""
         from . import reloads
 
-        reloads.load(self, reloads.own_folder(self), json.loads(units))
+        reloads.load(self, json.loads(units))
 
     def yeto_load_altered(self: Any) -> None:
         from . import reloads

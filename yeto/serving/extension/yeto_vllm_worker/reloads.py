@@ -1,4 +1,4 @@
-"""Reloads a worker's weights, and proves that this works.
+"""Reloads a worker's weights, and makes the workers' part of the reload check.
 
 With data parallelism only the first engine's results come back, so every fault is raised.
 """
@@ -37,12 +37,12 @@ def _repack_tied_head(model: Any) -> None:
             module.quant_method.process_weights_after_loading(module)
 
 
-def load(worker: Any, folder: Path, units: list[str] | None) -> None:
-    _reload(worker, read_units(folder, units))
+def load(worker: Any, units: list[str] | None) -> None:
+    _reload(worker, read_units(own_folder(worker), units))
 
 
 def load_altered(worker: Any) -> dict[str, int]:
-    """If every tensor of the checkpoint changes, so must all that derive from them. Returns the digests before."""
+    """Load every tensor altered, and require that all that derive from them change. Returns the digests before."""
     model = worker.model_runner.get_model()
     cold = weight_digests(model)
     _reload(worker, ((name, altered(tensor)) for name, tensor in read_units(own_folder(worker), None)))
@@ -52,8 +52,8 @@ def load_altered(worker: Any) -> dict[str, int]:
 
 
 def load_true(worker: Any, cold: dict[str, int]) -> None:
-    """The true files must then give what the cold start did."""
-    load(worker, own_folder(worker), None)
+    """Load the true files again, and require the `cold` start's digests."""
+    load(worker, None)
     digests = weight_digests(worker.model_runner.get_model())
     refuse(
         "After a reload these differ from a cold start's", [name for name in cold if digests.get(name) != cold[name]]

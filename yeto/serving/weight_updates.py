@@ -1,4 +1,4 @@
-"""Updates a running vLLM through yeto's extension, which loads only what changed and keeps every address."""
+"""How a running engine gets a release's weights. No request may be running, and the caller runs the probe after."""
 
 import asyncio
 import json
@@ -8,13 +8,12 @@ from yeto.exchange.releases.mirror import LocalRelease
 from yeto.serving.client import EngineClient, EngineError, distance
 from yeto.serving.extension.yeto_vllm_worker.units import unit_of
 from yeto.serving.process import START_TIMEOUT_S
-from yeto.serving.weight_updates.base import Engine
 
 _FINDING = re.compile(r"yeto: ([^'\"]+)")
 """What the extension raised, inside vLLM's reply."""
-_PROOF_TOKENS = 8
+_CHECKED_TOKENS = 8
 _AGREEMENT = 0.01
-"""One engine on the same weights agrees with itself far better than with the trainer."""
+"""In nats a token. One engine on the same weights agrees with itself far better than with the trainer."""
 
 
 async def _call(client: EngineClient, method: str, **arguments: str) -> None:
@@ -27,22 +26,29 @@ async def _call(client: EngineClient, method: str, **arguments: str) -> None:
         raise (EngineError(finding[1]) if finding else error) from None
 
 
-class InPlace:
-    async def apply(self, engine: Engine, release: LocalRelease) -> None:
-        """The engine must be on the release that `release.changed` is counted from."""
-        units = None if release.changed is None else sorted(set(map(unit_of, release.changed)))
-        if units != []:
-            await _call(engine.client, "yeto_update", units=json.dumps(units))
+async def load_folder(client: EngineClient, release: LocalRelease) -> None:
+    """Have the engine read all of the release, by its own means."""
+    await _call(client, "reload_weights", weights_path=str(release.folder))
 
 
-async def prove(client: EngineClient, prompt: list[int]) -> None:
-    """Raises unless a cold engine can be reloaded to other weights and back. It may then be left on wrong ones."""
+async def load_changed_layers(client: EngineClient, release: LocalRelease) -> None:
+    """Have yeto's extension load what changed. The engine must be on the release that `release.changed` counts from."""
+    units = None if release.changed is None else sorted(set(map(unit_of, release.changed)))
+    if units != []:
+        await _call(client, "yeto_update", units=json.dumps(units))
+
+
+async def check_reload(client: EngineClient, prompt: list[int]) -> None:
+    """The reload check: have the extension load other weights into a cold engine, and then its own again.
+
+    Raises EngineError unless both take effect. The engine may then be left on wrong weights.
+    """
 
     async def generation() -> list[float]:
         # Scoring a prompt would never use the decode graphs.
         try:
             [completion] = await client.complete(
-                prompt, n=1, max_tokens=_PROOF_TOKENS, temperature=0, seed=0, stop_tokens=[]
+                prompt, n=1, max_tokens=_CHECKED_TOKENS, temperature=0, seed=0, stop_tokens=[]
             )
         except EngineError as error:
             raise EngineError(f"It could not generate around a reload: {error}") from None

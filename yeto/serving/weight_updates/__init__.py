@@ -1,1 +1,0 @@
-"""The ways in which a running engine gets a new release's weights."""
