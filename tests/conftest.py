@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import inspect
 import os
 from pathlib import Path
@@ -19,6 +20,11 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_configure():
     torch.set_num_threads(1)  # the models are tiny, and a second thread would spin against the other test worker
+    gc.set_threshold(20_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would visit the million objects that the imports have made
 
 
 def pytest_addoption(parser):
@@ -53,6 +59,7 @@ def _own_environment():
         for name, value in servers.KEYS.items():
             patch.setenv(name, value)
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each of a run's processes would compile yeto again
+        patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         yield

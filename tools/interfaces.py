@@ -8,7 +8,6 @@ import importlib
 import inspect
 import json
 import pkgutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -19,8 +18,8 @@ import pydantic
 import typer
 
 import yeto
+from tests.support.cli import run_yeto
 from tools import stored_run
-from tools.runs import YETO
 from yeto.cli.main import app
 from yeto.config.inventory_file import InventoryFile
 from yeto.config.job import Job
@@ -115,7 +114,7 @@ JSON_COMMANDS = (
 
 def printed_fields(command: str, site: Path) -> list[str]:
     """The fields of the document that `yeto COMMAND --json` prints."""
-    finished = subprocess.run([*YETO, *command.split(), "--json"], cwd=site, capture_output=True, text=True)
+    finished = run_yeto(*command.split(), "--json", cwd=site)
     if not finished.stdout:
         raise RuntimeError(f"yeto {command} printed no JSON: {finished.stderr}")
     return json_fields(json.loads(finished.stdout))

@@ -8,10 +8,12 @@ import subprocess
 
 import yaml
 
+from tests.support.forked_cli import run_forked
 from tools.runs import YETO, run_processes
 from tools.servers import wait_until
 from yeto.cli import runs
 
+COMMAND_TIMEOUT_S = 400
 DIGITS_REWARD = """
 from digit_rules import share_of_digits
 
@@ -21,9 +23,19 @@ def score(data_source, solution_str, ground_truth, extra_info):
 """
 
 
-def yeto(*arguments, status=0, prefix=(), env=None, cwd=None):
-    command = [*prefix, *YETO, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd, timeout=400)
+def run_yeto(*arguments, prefix=(), env=None, cwd=None):
+    """With a `prefix` or an `env`, Python starts afresh, since libraries read some variables when they are imported."""
+    words = list(map(str, arguments))
+    if not prefix and not env:
+        return run_forked(words, cwd or os.getcwd(), COMMAND_TIMEOUT_S)
+    variables = os.environ | (env or {})
+    command = [*prefix, *YETO, *words]
+    return subprocess.run(command, capture_output=True, text=True, env=variables, cwd=cwd, timeout=COMMAND_TIMEOUT_S)
+
+
+def yeto(*arguments, status=0, **options):
+    """Run a command that must exit with `status`."""
+    result = run_yeto(*arguments, **options)
     assert result.returncode == status, result.stdout + result.stderr
     assert "Traceback" not in result.stderr or status == 1, result.stderr
     return result
