@@ -3,12 +3,13 @@
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import logging
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -97,6 +98,20 @@ def sweep_descendants(patience: float = 30) -> None:
         except ChildProcessError:
             return
         time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def quick_imports() -> Iterator[None]:
+    """Keep the garbage collector away from a process's large imports, such as torch's, during them and afterwards.
+
+    They make a million objects that never become garbage. Looking through them takes a seventh of the imports' time.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def run_worker(work: Callable[[], None]) -> NoReturn:

@@ -8,11 +8,12 @@ from pathlib import Path
 from aiohttp import web
 
 from yeto.hardware.catalog import TORCH_DEVICE
-from yeto.processes import die_with_parent, run_worker
+from yeto.processes import die_with_parent, quick_imports, run_worker
 
 
 async def _serve(options: argparse.Namespace) -> None:
-    from yeto.engine.server import Server
+    with quick_imports():
+        from yeto.engine.server import Server
 
     server = Server(
         options.folder,

@@ -4,14 +4,17 @@ import json
 import sys
 from pathlib import Path
 
-import torch
-import transformers
-
 from yeto.errors import YetoError
-from yeto.model_check.verdict import check_config
-from yeto.modeling.structure.own_code import load_own_code
+from yeto.processes import quick_imports
 
 if __name__ == "__main__":
+    with quick_imports():
+        import torch
+        import transformers
+
+        from yeto.model_check.verdict import check_config
+        from yeto.modeling.structure.own_code import load_own_code
+
     torch.set_num_threads(1)  # the copy is tiny
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -19,7 +19,7 @@ from yeto.exchange.nodes.assignment import (
     island_folder,
 )
 from yeto.hardware.failures import diagnose
-from yeto.processes import die_with_parent, run_worker
+from yeto.processes import die_with_parent, quick_imports, run_worker
 
 
 class Exits:
@@ -85,7 +85,8 @@ def main() -> None:
     with contextlib.suppress(Superseded):
         context = WorkerContext.load()
         exits = Exits(context)
-        from yeto.trainer.loop import Trainer
+        with quick_imports():
+            from yeto.trainer.loop import Trainer
 
         trainer = Trainer(context)
         exits.rescue = trainer.checkpointer.rescue

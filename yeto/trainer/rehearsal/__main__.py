@@ -3,10 +3,11 @@
 import sys
 
 from yeto.exchange.models.rehearsals import RehearsalRequest
-from yeto.processes import die_with_parent
+from yeto.processes import die_with_parent, quick_imports
 
 if __name__ == "__main__":
     die_with_parent()
-    from yeto.trainer.rehearsal.step import rehearse
+    with quick_imports():
+        from yeto.trainer.rehearsal.step import rehearse
 
     print("\n" + rehearse(RehearsalRequest.model_validate_json(sys.stdin.read())).model_dump_json())
