@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
 # Builds .venv with the given extras, around a CPU build of torch where one is to be had.
+# pip installs them, since it knows the user's mirrors. INSTALLER=uv is quicker, and compiles no bytecode.
 set -euo pipefail
 python=${PYTHON:-python3}
+installer=${INSTALLER:-pip}
 torch_version=2.13.0
 fail() { echo "error: $1" >&2; exit 1; }
 
@@ -10,6 +12,10 @@ command -v "$python" >/dev/null || fail "There is no $python. Install Python 3.1
   fail "$python is older than 3.10. Name a newer one: make PYTHON=python3.11"
 [ -x .venv/bin/pip ] || "$python" -m venv .venv ||
   fail "$python cannot make a virtual environment. On Debian and Ubuntu: apt-get install python3-venv"
+
+if [ "$installer" = uv ]; then
+  export PIP_COMPILE=0
+fi
 
 pip() {
   # pip warns of each package that a local index lacks, which is no fault.
@@ -24,4 +30,8 @@ if ! .venv/bin/python -c 'import importlib.util, sys; sys.exit(not importlib.uti
     echo "warning: no CPU build of torch is to be had, so the default build is used." >&2
 fi
 echo "Installing yeto[$1]."
-pip install -q -e ".[$1]" || fail "pip could not install yeto's dependencies. Check that it reaches a package index."
+if [ "$installer" = uv ]; then
+  pip install -q uv && .venv/bin/uv pip install -q --python .venv/bin/python -e ".[$1]"
+else
+  pip install -q -e ".[$1]"
+fi || fail "$installer could not install yeto's dependencies. Check that it reaches a package index."
