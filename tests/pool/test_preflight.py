@@ -11,6 +11,7 @@ from tests.support import cards
 from tests.support.cli import write_job, yeto, yeto_json
 from tools import servers
 from tools.runs import run_processes
+from yeto.pool.deploy.wheels import NODE_REQUIREMENTS
 
 HEALTHY_PORT = {
     "*-link*": "link status: UP",
@@ -215,12 +216,9 @@ def test_a_bare_python_gets_its_light_dependencies_in_a_private_folder(pool, che
     assert "has no wheel of it" in check(nodes, status=1, env=cache, wheelhouse="empty")[0]["n2"]
 
     # The pool has no way out, so the wheels are fetched from here, as a wheelhouse's owner would.
-    fetch = (
-        "import platform as p; from yeto.pool.deploy.wheels import *; missing_wheels(Platform(p.python_version(), "
-        "p.machine(), p.libc_ver()[1], ()), None)"
-    )
-    subprocess.run(["env", f"XDG_CACHE_HOME={tmp_path}/cache", sys.executable, "-c", fetch], check=True)
-    check(nodes, wheelhouse=str(next(tmp_path.glob("cache/yeto/wheels/*"))))
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", *NODE_REQUIREMENTS]
+    subprocess.run([*download, "--dest", tmp_path / "wheels"], check=True)
+    check(nodes, wheelhouse="wheels")
 
     assert sorted(site.iterdir()) == before and list(pool.home("n2").glob(".yeto/shipped/packages-*/boto3"))
 

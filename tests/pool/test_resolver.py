@@ -4,7 +4,9 @@ import zipfile
 
 import pytest
 
-from yeto.pool.deploy.resolver import Unresolvable, resolve, uv_platform
+from yeto.errors import YetoError
+from yeto.pool.deploy.resolver import Unresolvable, Uv, uv_platform
+from yeto.pool.deploy.wheels import Platform, bundle_of
 
 PACKAGES = {
     ("top", "2.0"): ["middle>=2"],
@@ -17,16 +19,26 @@ PACKAGES = {
 
 
 @pytest.fixture
-def versions_for(tmp_path):
+def wheelhouse(tmp_path):
     for (name, version), requirements in PACKAGES.items():
         lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
         lines += [f"Requires-Dist: {requirement}" for requirement in requirements]
-        with zipfile.ZipFile(tmp_path / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-            wheel.writestr(f"{name}-{version}.dist-info/METADATA", "\n".join(lines))
+        tag = "cp310-cp310-manylinux_2_28_aarch64" if name == "helper" else "py3-none-any"
+        info = f"{name}-{version}.dist-info"
+        with zipfile.ZipFile(tmp_path / f"{name}-{version}-{tag}.whl", "w") as wheel:
+            wheel.writestr(f"{info}/METADATA", "\n".join(lines))
+            wheel.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n")
+            wheel.writestr(f"{info}/entry_points.txt", f"[console_scripts]\n{name} = {name}:main\n")
+            wheel.writestr(f"{info}/RECORD", "")
+            wheel.writestr(f"{name}.py", f"VERSION = {version}")
+    return tmp_path
 
+
+@pytest.fixture
+def versions_for(wheelhouse):
     def choose(requirement, **installed):
         platform = uv_platform("aarch64", "2.34")
-        chosen = resolve([requirement], installed, python="3.10.4", platform=platform, wheels=tmp_path, use_index=False)
+        chosen = Uv("3.10.4", platform, wheelhouse).resolve([requirement], installed)
         return {name: str(version) for name, version in chosen.items()}
 
     return choose
@@ -44,3 +56,18 @@ def test_it_backtracks_to_keep_the_nodes_numpy_and_ships_only_what_is_lacking(ve
     assert versions_for("top", numpy="1.26.4", helper="0.5")["helper"] == "3.0"
     with pytest.raises(Unresolvable, match="numpy"):
         versions_for("top>=2", numpy="1.26.4")
+
+
+def test_a_bundle_has_the_lacking_packages_for_the_nodes_platform_and_keeps_its_name(wheelhouse):
+    node = Platform("3.10.4", "aarch64", "2.34", (("numpy", "1.26.4"),))
+    bundle = bundle_of("packages", ["top"], node, wheelhouse)
+    assert {name: code for name, code in bundle.files.items() if ".dist-info/" not in name} == {
+        "top.py": b"VERSION = 1.0",
+        "middle.py": b"VERSION = 1.0",
+        "helper.py": b"VERSION = 3.0",
+    }
+    for wheel in wheelhouse.glob("*.whl"):
+        wheel.touch()
+    assert bundle_of("packages", ["top"], node, wheelhouse).name == bundle.name
+    with pytest.raises(YetoError, match=r"no wheel of it for Python 3\.10\.4 on x86_64"):
+        bundle_of("packages", ["top"], Platform("3.10.4", "x86_64", "2.34", ()), wheelhouse)

@@ -8,7 +8,7 @@ from typing import Any
 from yeto.families import ADAPTERS_TRANSFORMERS, is_packable, trains_packed
 from yeto.hardware.versions import LOWEST_TRANSFORMERS, series
 from yeto.pool.deploy.bundles import Bundle
-from yeto.pool.deploy.wheels import Platform, bundle_of, wheels_for
+from yeto.pool.deploy.wheels import Platform, bundle_of
 from yeto.pool.preflight.inspection import NodeInfo
 
 TESTED = "5.27.1"
@@ -53,4 +53,4 @@ def reason_to_ship(trainer_nodes: Sequence[NodeInfo], config: dict[str, Any] | N
 
 def transformers_bundle(platform: Platform, wheelhouse: Path | None) -> Bundle | None:
     """With those of its dependencies that the node lacks or has too old. torch is not among them."""
-    return bundle_of("transformers", wheels_for([f"transformers=={shipped_version()}"], platform, wheelhouse))
+    return bundle_of("transformers", [f"transformers=={shipped_version()}"], platform, wheelhouse)

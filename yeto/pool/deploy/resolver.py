@@ -1,5 +1,6 @@
-"""Asks uv which versions of some packages go together with what a node has installed."""
+"""Asks uv which versions of some packages go together with what a node has installed, and has it unpack them."""
 
+import functools
 import os
 import re
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -48,6 +50,7 @@ def _write_empty_wheel(folder: Path, name: str, version: Version) -> None:
         wheel.writestr(f"{stem}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
 
 
+@functools.cache
 def _index_variables() -> dict[str, str]:
     """uv does not read pip's settings, which is where people name their mirror."""
     listed = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
@@ -56,37 +59,49 @@ def _index_variables() -> dict[str, str]:
     return {"UV_DEFAULT_INDEX": mirror} if mirror else {}
 
 
-def resolve(
-    requirements: Sequence[str],
-    installed: Mapping[str, str],
-    *,
-    python: str,
-    platform: str,
-    wheels: Path,
-    use_index: bool,
-) -> dict[str, Version]:
-    """The packages that must be added to `installed`, or replaced there. _NEVER_REPLACED stay."""
-    present = _valid_versions(installed)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        for name, version in present.items():
-            _write_empty_wheel(folder, name, version)
-        (folder / "wanted.in").write_text("\n".join(requirements))
-        fixed = [f"{name}=={present[name]}" for name in _NEVER_REPLACED if name in present]
-        (folder / "fixed.txt").write_text("\n".join(fixed))
-        # uv keeps the versions in its output file wherever they fit.
-        pins = folder / "pins.txt"
-        pins.write_text("\n".join(f"{name}=={version}" for name, version in present.items()))
+@dataclass(frozen=True)
+class Uv:
+    """Runs uv for a node's Python and platform. Without a `wheelhouse`, wheels come from uv's cache or the index."""
 
-        command = [sys.executable, "-m", "uv", "pip", "compile", "wanted.in", "--constraints", "fixed.txt"]
-        command += ["--output-file", pins.name, "--quiet", "--no-header", "--no-annotate", "--color", "never"]
-        command += ["--python", sys.executable, "--python-version", python, "--python-platform", platform]
-        command += ["--only-binary", ":all:", "--find-links", scratch, "--find-links", str(wheels)]
-        if not use_index:
-            command += ["--no-index", "--no-cache"]
-        env = (_index_variables() if use_index else {}) | dict(os.environ)
+    python: str
+    platform: str
+    wheelhouse: Path | None = None
+    may_download: bool = False
+
+    def _run(self, arguments: list[str], folder: Path) -> None:
+        command = [sys.executable, "-m", "uv", "pip", *arguments, "--quiet", "--color", "never"]
+        command += ["--python", sys.executable, "--python-version", self.python, "--python-platform", self.platform]
+        command += ["--only-binary", ":all:"]
+        if not self.may_download:
+            command.append("--offline")
+        env = dict(os.environ)
+        if self.wheelhouse:
+            command += ["--find-links", str(self.wheelhouse.absolute()), "--no-index", "--no-cache"]
+        else:
+            env = _index_variables() | env
         result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL)
         if result.returncode:
             raise Unresolvable(" ".join(last_lines(result.stderr, 8).partition("hint:")[0].split()))
-        resolved = _valid_versions(dict(re.findall(r"(?m)^([\w-]+)==(\S+)", pins.read_text())))
-    return {name: version for name, version in resolved.items() if present.get(name) != version}
+
+    def resolve(self, requirements: Sequence[str], installed: Mapping[str, str]) -> dict[str, Version]:
+        """The packages that must be added to `installed`, or replaced there. _NEVER_REPLACED stay."""
+        present = _valid_versions(installed)
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            for name, version in present.items():
+                _write_empty_wheel(folder, name, version)
+            (folder / "wanted.in").write_text("\n".join(requirements))
+            fixed = [f"{name}=={present[name]}" for name in _NEVER_REPLACED if name in present]
+            (folder / "fixed.txt").write_text("\n".join(fixed))
+            # uv keeps the versions in its output file wherever they fit.
+            pins = folder / "pins.txt"
+            pins.write_text("\n".join(f"{name}=={version}" for name, version in present.items()))
+            arguments = ["compile", "wanted.in", "--constraints", "fixed.txt", "--output-file", pins.name]
+            self._run([*arguments, "--no-header", "--no-annotate", "--find-links", scratch], folder)
+            resolved = _valid_versions(dict(re.findall(r"(?m)^([\w-]+)==(\S+)", pins.read_text())))
+        return {name: version for name, version in resolved.items() if present.get(name) != version}
+
+    def install(self, versions: Mapping[str, Version], target: Path) -> None:
+        """Unpack these wheels into `target`. The same versions give the same bytes, so a node is sent them once."""
+        pins = [f"{name}=={version}" for name, version in versions.items()]
+        self._run(["install", *pins, "--target", str(target), "--no-deps", "--no-installer-metadata"], target)

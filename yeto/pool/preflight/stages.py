@@ -172,7 +172,7 @@ class Preflight(PoolState):
         places = inputs.function_places if inputs else {}
 
         async def fetch(platform: Platform) -> Bundle | None:
-            async with fetching:  # two downloads into one folder would collide
+            async with fetching:  # the second platform then finds most wheels in uv's cache
                 return await asyncio.to_thread(wheel_bundle, platform, self.inventory.wheelhouse)
 
         async def ship(bundle: Bundle, report: NodeReport, remote: Remote) -> str:
