@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from yeto.atomic import replacing
 from yeto.store.base import Listed, Store, StoreError, checked_key
 from yeto.store.retries import Passing, Patience, Waiting
 
@@ -192,16 +193,11 @@ class FileStore(Store):
         self.write_file(key, lambda scratch: shutil.copyfile(source, scratch))
 
     def download(self, key: str, destination: Path) -> bool:
-        partial = destination.with_name(f"{destination.name}.{uuid.uuid4().hex}.partial")
-
         def copy(path: Path) -> bool:
             if _unless_missing(path, Path.stat) is None:
                 return False
-            try:
-                shutil.copyfile(path, partial)
-                partial.replace(destination)
-            finally:
-                partial.unlink(missing_ok=True)
+            with replacing(destination) as scratch:
+                shutil.copyfile(path, scratch)
             return True
 
         return self.with_path("read", key, copy)

@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic import Field
 
+from yeto.atomic import replacing
 from yeto.errors import BadInput, last_lines
 from yeto.exchange.models.parameter_shapes import ParameterShapes
 from yeto.exchange.records import Malformed, Part, Record, decode
@@ -97,5 +98,6 @@ def read_model_check(config: dict[str, Any], cache: Path, code: Path | None = No
     model_check = decode(ModelCheck, result.stdout.splitlines()[-1].encode(), "the model check")
     with contextlib.suppress(OSError):  # it only saves time
         cache.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(model_check.encode())
+        with replacing(path) as scratch:
+            scratch.write_bytes(model_check.encode())
     return model_check

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from yeto.atomic import replacing
 from yeto.config.engine import EngineKind
 from yeto.config.store_address import StoreAddress
 from yeto.exchange.journal.journal import FencedJournal
@@ -154,8 +155,8 @@ class ProgressFile:
                 self._is_written = False
             if not self._is_written:
                 with contextlib.suppress(OSError):  # a disk that is full for a moment ends no worker
-                    self.path.with_suffix(".new").write_text(changed.model_dump_json())
-                    self.path.with_suffix(".new").replace(self.path)
+                    with replacing(self.path) as scratch:
+                        scratch.write_text(changed.model_dump_json())
                     self._is_written = True
 
     def read(self) -> Progress:

@@ -79,6 +79,7 @@ def download_folder(store: Store, files: list[Entry], cache: Path) -> Path:
 
 def _download_file(store: Store, file: Entry, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
+    # The name is the same at each try, so that a download that broke off can be resumed.
     unchecked = path.with_name(f"{path.name}.{socket.gethostname()}.unchecked")
     if not store.download(_key(file), unchecked) or content_digest(unchecked) != file.digest:
         unchecked.unlink(missing_ok=True)

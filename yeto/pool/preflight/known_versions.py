@@ -2,10 +2,10 @@
 
 import contextlib
 import hashlib
-import os
 import re
 from pathlib import Path
 
+from yeto.atomic import replacing
 from yeto.config.nodes import Inventory, Node
 from yeto.exchange.nodes.facts import NodeFacts
 from yeto.exchange.records import Malformed, Record, decode
@@ -31,9 +31,8 @@ def remember(node: Node, info: NodeInfo) -> None:
     versions = _Versions(vllm=info.packages.get("vllm"), vllm_ascend=info.packages.get("vllm-ascend"))
     with contextlib.suppress(OSError):  # without it, a dry run says what it assumes
         file.parent.mkdir(parents=True, exist_ok=True)
-        scratch = file.with_suffix(f".{os.getpid()}")
-        scratch.write_bytes(versions.encode())
-        scratch.replace(file)
+        with replacing(file) as scratch:
+            scratch.write_bytes(versions.encode())
 
 
 def recall(node: Node) -> NodeFacts | None:

@@ -7,13 +7,13 @@ import json
 import os
 import re
 import urllib.request
-import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
+from yeto.atomic import replacing
 from yeto.errors import BadInput, quoted
 
 NAME = re.compile(r"modelscope:(?://)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?", re.I | re.ASCII)
@@ -60,18 +60,14 @@ def _matching(files: list[_File], patterns: Sequence[str], unwanted: Sequence[st
 
 def _download(repo: str, revision: str, file: _File, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
     digest = hashlib.sha256()
-    try:
+    with replacing(path) as scratch:
         with _open(repo, "repo", Revision=revision, FilePath=file.path) as reply, scratch.open("wb") as output:
             while chunk := reply.read(1 << 20):
                 digest.update(chunk)
                 output.write(chunk)
         if digest.hexdigest() != file.sha256:
             raise OSError(f"{file.path} does not match its digest")
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 class Repository:
@@ -128,9 +124,8 @@ class Repository:
             raise OSError(f"its files at {self._revision} have changed since the launch began")
         if files != cached:
             self._folder.mkdir(parents=True, exist_ok=True)
-            scratch = note.with_name(uuid.uuid4().hex)
-            scratch.write_text(json.dumps(files))
-            scratch.replace(note)
+            with replacing(note) as scratch:
+                scratch.write_text(json.dumps(files))
         return _identity(files), files
 
 

@@ -1,4 +1,7 @@
-"""The compiled grid, kept on disk. Loading it takes a twentieth of the time that importing numba does."""
+"""The compiled grid, kept on disk and loaded without numba.
+
+That takes under 0.1 s. numba's own cache takes about 0.7 s, which would make a small conversion slower than a copy.
+"""
 
 import contextlib
 import functools
