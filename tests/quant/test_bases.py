@@ -173,3 +173,10 @@ def test_rotated_weights_are_refused(tmp_path):
     tensors, config, _ = compressed(scheme_of("W4A16"), torch.randn(128, 128).bfloat16())
     with pytest.raises(BadInput, match="rotated"):
         opened(tmp_path, tensors, config | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}})
+
+
+def test_a_models_own_scale_is_not_taken_for_a_quantizers(tmp_path):
+    own = "model.layers.0.altup.correct_output_scale"
+    tensors = {NAME: torch.randn(32, 64).to(FP8), f"{NAME}_scale_inv": torch.ones(1), own: torch.ones(64)}
+    tensors["model.layers.0.mlp.experts.down_proj_input_scale"] = torch.ones(4)
+    assert set(opened(tmp_path, tensors, {"quant_method": "fp8"})) == {NAME, own}

@@ -42,7 +42,8 @@ _READ_FORMATS = (
     "nvfp4-pack-quantized",
 )
 _ACTIVATION_SCALE = re.compile(
-    r"[._](activation_scale|(input|output)_(scale|global_scale|zero_point)|qscale_act)$|attn\.[qkv]_(scale|zero_point)$"
+    r"(\.|(proj|\bw\d+)_)(activation_scale|(input|output)_(scale|global_scale|zero_point)|qscale_act)$"
+    r"|attn\.[qkv]_(scale|zero_point)$"
 )
 _PART_OF_A_WEIGHT = re.compile(r"weight_(packed|scale|scale_inv|scale_2|global_scale|zero_point|g_idx)$|_scale_inv$")
 
@@ -156,7 +157,10 @@ class Encodings:
         self._groups = _groups_of(self._settings)
 
     def is_activation_scale(self, name: str) -> bool:
-        """Those mean nothing once the weights are dequantized."""
+        """Whether it is a quantizer's scale for a linear's activations, which a dequantized model has no use for.
+
+        A model may have parameters of its own with such endings, as Gemma 3n's `correct_output_scale`.
+        """
         return bool(self._settings and _ACTIVATION_SCALE.search(name))
 
     def is_part_of_a_weight(self, name: str) -> bool:
