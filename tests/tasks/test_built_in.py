@@ -35,6 +35,8 @@ SAME = [
     ("52_{8}", "52_8"),
     ("52", "52_8"),
     (r"5\text{ cm}", "5"),
+    (r"5\text{ cm}", r"5\text{ centimeters}"),
+    (r"1\text{ or }2", r"1\text{ and }2"),
 ]
 DIFFERENT = [
     (r"1.6\times10^{-19}", r"3.2\times10^{-19}"),
@@ -61,6 +63,9 @@ DIFFERENT = [
     ("京北", "北京"),
     ("52_9", "52_8"),
     ("1B_{16}", "1A_{16}"),
+    (r"5\text{ cm}", r"5\text{ m}"),
+    (r"5\text{ million}", r"5\text{ billion}"),
+    (r"4\text{ a.m.}", r"4\text{ p.m.}"),
     ("", "0"),
 ]
 
@@ -145,3 +150,7 @@ def test_auto_knows_verls_data_sources():
     }
     assert {source: reward_for(job, source) for source in expected} == expected
     assert not has_reward(job, "claimed")
+
+
+def test_a_truth_with_its_minus_at_the_end_is_not_read_as_positive():
+    assert "may be a negative number" in truth_problem("exact_number", "7-")

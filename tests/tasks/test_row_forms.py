@@ -141,6 +141,33 @@ FORMS = {
         {"prompt": [ASK, say("assistant", "2")], "answer": ", 5"},
         [ASK, ANSWER | {"prefilled": "2"}],
     ),
+    "other keys for the content": (
+        {"conversations": [{"from": "human", "text": "Sort."}, {"from": "gpt", "content": "2, 5"}]},
+        [ASK, ANSWER],
+    ),
+    "axolotl's and torchtune's parts": (
+        {
+            "messages": [
+                say("user", [{"type": "text", "value": "Sort."}]),
+                say("assistant", [{"type": "text", "content": "2, 5"}]),
+            ]
+        },
+        [ASK, ANSWER],
+    ),
+    "other keys for a turn that is not learned": (
+        {"messages": [ASK, ANSWER | {"masked": True}, ASK, ANSWER | {"loss_mask": 0}, ASK, ANSWER | {"masked": False}]},
+        [ASK, ANSWER | {"weight": 0}, ASK, ANSWER | {"weight": 0}, ASK, ANSWER],
+    ),
+    "langchain's calls": (
+        {"messages": [ASK, say("ai", "", tool_calls=[{"name": "weather", "args": LIMA}]), *ROUND[2:]]},
+        ROUND,
+    ),
+    "hermes' results": (
+        {"messages": [ASK, calling(LIMA, OSLO), say("tool", "<tool_response>\n19 C\n</tool_response>\n" * 2), ANSWER]},
+        [ASK, calling(LIMA, OSLO), ROUND[2], ROUND[2], ANSWER],
+    ),
+    "an empty cell as the system message": ({"messages": [say("system", None), ASK, ANSWER]}, [ASK, ANSWER]),
+    "an answer that repeats its prompt": ({"prompt": "Sort.", "completion": [ASK, ANSWER]}, [ASK, ANSWER]),
     "an answer in JSON": (
         {"prompt": "Sort.", "answer": {"ok": True, "age": None}},
         [ASK, say("assistant", '{"ok": true, "age": null}')],
@@ -186,16 +213,47 @@ def test_a_row_means_the_same_in_parquet_as_in_json_lines(tmp_path):
         ({"messages": [ASK, ANSWER | {"train_detail": [{"train": False}]}]}, "`train_detail`"),
         ({"messages": [ASK, say("assistant", " ")]}, "no content"),
         ({"messages": [ASK, say("tool_call", "weather(Lima)")]}, "a tool call must have"),
+        ({"messages": [ASK, ANSWER | {"tool_calls": [{"name": "weather", "kwargs": LIMA}]}]}, "a tool call must have"),
         ({"messages": [ASK, ANSWER], "videos": ["a.mp4"]}, "`videos`"),
         ({"prompt": "Sort.", "completion": "5, 2", "label": False}, "marks its answer as a bad one"),
         ({"prompt": "Sort.", "answer": float("nan"), "solution": "Think."}, "`answer` is empty"),
         ({"instruction": "Sort.", "history": [["Hi", "Hello"]]}, "has no turn of the assistant's"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_row_that_would_teach_the_wrong_thing_is_refused_by_name(tmp_path, row, cause):
     with pytest.raises(BadInput, match=f"rows.jsonl:1: .*{cause}"):
         prepared(write(tmp_path, [row]), **SFT)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"prompt": [say("user", " ")]}, "an empty prompt"),
+        ({"prompt": "<video>", "videos": ["a.mp4"]}, "`videos`"),
+    ],
+    ids=["empty", "video"],
+)
+def test_an_rl_prompt_that_the_model_could_not_answer_is_refused(tmp_path, row, cause):
+    with pytest.raises(BadInput, match=f"rows.jsonl:1: has {cause}"):
+        prepared(write(tmp_path, [row | {"answer": "7"}]))
+
+
+@pytest.mark.parametrize(
+    ("row", "job", "warning"),
+    [
+        ({"messages": [ASK | {"name": "Li"}, ANSWER]}, SFT, "the key 'name'"),
+        ({"messages": [ASK, ANSWER | {"thought": "Easy."}]}, SFT, "the key 'thought'"),
+        ({"messages": [ASK, ANSWER, ASK]}, SFT, "those messages are left out"),
+        ({"prompt": [ASK | {"context": "5, 2"}], "answer": "7"}, {}, "the key 'context'"),
+        ({"question": "Add.", "input": "5, 2", "answer": "7"}, {}, "does not see the column `input`"),
+        ({"prompt": [ASK], "tools": [{"name": "sort"}], "answer": "7"}, {}, "does not see the column `tools`"),
+    ],
+    ids=range(6),
+)
+def test_what_reaches_no_token_is_named(tmp_path, row, job, warning):
+    [given] = prepared(write(tmp_path, [row]), **job).warnings
+    assert warning in given
 
 
 def test_a_few_empty_answers_and_unread_columns_are_named(tmp_path):

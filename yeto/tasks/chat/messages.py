@@ -25,8 +25,14 @@ _ROLE_NAMES = {
     _CALL: ("tool_call", "function_call"),
 }
 _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
-_WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training")
-"""OpenAI's, ms-swift's and axolotl's."""
+_WEIGHT_KEYS = ("weight", "loss", "loss_scale", "loss_mask", "step_loss_mask", "train", "training")
+"""0 or false marks a turn that is not learned: OpenAI's, ms-swift's, slime's and axolotl's keys."""
+_CONTENT_KEYS = ("content", "value", "text")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_KEYS_OF_EVERY_ROLE = {"role", "from", "tool_call_id", "masked", *_CONTENT_KEYS, *_WEIGHT_KEYS}
+_ASSISTANT_KEYS = {*_KEYS_OF_EVERY_ROLE, *REASONING_KEYS, "tool_calls", "function_call", "refusal"}
+_READ_KEYS = {"assistant": _ASSISTANT_KEYS, _CALL: _ASSISTANT_KEYS, "tool": {*_KEYS_OF_EVERY_ROLE, "name"}}
+_RESULT_TAGS = re.compile(r"</?tool_response>")
 _STARTS_AS_MESSAGES = re.compile(
     r"""\s*\[\s*\{\s*["'](role|content|from|value|human|tool_calls|function_call|reasoning_content)["']\s*:"""
 )
@@ -61,11 +67,21 @@ def listed_messages(cell: Any) -> list[Any] | None:
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys() or "human" in value)
+    if not isinstance(value, dict):
+        return False
+    return "role" in value or "human" in value or ("from" in value and not value.keys().isdisjoint(_CONTENT_KEYS))
 
 
-def read_messages(prompt: Any, images: list[Any] | None = None) -> list[Message]:
-    """Text, or a list of messages, which may itself have been saved as text. `images` gets those that they hold."""
+def _content_of(written: dict[str, Any]) -> Any:
+    """A message's or a part's content, under whichever name it has. None if it has none."""
+    return next((written[key] for key in _CONTENT_KEYS if written.get(key) is not None), None)
+
+
+def read_messages(prompt: Any, images: list[Any] | None = None, unread_keys: set[str] | None = None) -> list[Message]:
+    """Read text, or a list of messages, which may itself have been saved as text.
+
+    The messages' images are added to `images`, and their keys that reach no token to `unread_keys`.
+    """
     listed = listed_messages(prompt)
     if listed is None and isinstance(prompt, str) and prompt.strip():
         return [{"role": "user", "content": prompt}]
@@ -77,12 +93,36 @@ def read_messages(prompt: Any, images: list[Any] | None = None) -> list[Message]
             pair = [{"role": role, "content": written[role]} for role in ("human", "assistant") if role in written]
             messages += [_read_message(message, images) for message in pair]
             continue
+        role = _role_of(written)
+        if role == "system" and len(listed) > 1 and _is_empty_cell(_content_of(written)):
+            continue  # an empty message would displace the template's own
         message = _read_message(written, images)
-        if _role_of(written) == _CALL and messages and messages[-1]["role"] == "assistant":
+        if unread_keys is not None:
+            others = written.keys() - _READ_KEYS.get(role, _KEYS_OF_EVERY_ROLE)
+            unread_keys.update(str(key) for key in others if written[key] and not is_empty(written[key]))
+        if role == _CALL and messages and messages[-1]["role"] == "assistant":
             _add_calls(messages[-1], message)
         else:
             messages.append(message)
     return messages
+
+
+def _is_empty_cell(content: Any) -> bool:
+    """Null or NaN. An empty text was written on purpose."""
+    return is_empty(content) and not isinstance(content, str)
+
+
+def with_bare_results(messages: list[Message]) -> list[Message]:
+    """Take off the tags that Hermes' rows have around each tool's result, since the template writes its own."""
+    bare = []
+    for message in messages:
+        pieces = _RESULT_TAGS.split(message["content"]) if message["role"] == "tool" else []
+        outside, results = pieces[::2], pieces[1::2]
+        if len(outside) > len(results) > 0 and not "".join(outside).strip():
+            bare += [message | {"content": result.strip()} for result in results]
+        else:
+            bare.append(message)
+    return bare
 
 
 def _no_messages(prompt: Any) -> BadRow:
@@ -105,13 +145,13 @@ def _role_of(written: Message) -> str:
 
 def _read_message(written: Message, images: list[Any] | None = None) -> Message:
     role = _role_of(written)
-    content = written.get("content", written.get("value"))
+    content = _content_of(written)
     if role == _CALL:
         return _read_message({**written, "role": "assistant", **_calls_in(content)})
     calls = written.get("tool_calls") or written.get("function_call")
     if content is None and not calls and role != "assistant":
         raise _no_messages([written])
-    if is_empty(content) and not isinstance(content, str):
+    if _is_empty_cell(content):
         content = written.get("refusal") or ""
     reasoning = reasoning_of(written)
     if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
@@ -150,7 +190,7 @@ def _is_masked(written: Message) -> bool:
     for key, weight in weights.items():
         if weight not in (0, 1):
             raise BadRow(f"a message has `{key}`: {quoted(weight)}. Give 1 to learn the turn, or 0 to pass over it.")
-    return 0 in weights.values()
+    return 0 in weights.values() or written.get("masked") is True  # torchtune's key
 
 
 def _is_part(value: Any) -> bool:
@@ -164,8 +204,8 @@ def _joined_parts(parts: list[Any], images: list[Any] | None) -> tuple[str, str]
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
         values = [value for key, value in part.items() if key != "type" and value] if kind else []
-        if kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
-            texts.append(part["text"])
+        if kind in ("text", "input_text", "output_text") and isinstance(_content_of(part), str):
+            texts.append(_content_of(part))
         elif kind in ("thinking", "reasoning") and values and isinstance(values[0], str):
             thoughts.append(values[0])
         elif kind == "image" and not values:
@@ -203,11 +243,13 @@ def _read_tool_call(call: Any, number: int) -> dict[str, Any]:
     try:
         function = call.get("function") or call
         name = function["name"]
-        arguments = function.get("arguments") or function.get("parameters") or {}
+        arguments = next(filter(None, map(function.get, _ARGUMENT_KEYS)), {})
         if isinstance(arguments, str):
             arguments = json.loads(arguments)
         if not isinstance(name, str) or not isinstance(arguments, dict):
             raise TypeError
+        if not arguments and any(function[key] for key in function.keys() - {"name", "id", "type", "index"}):
+            raise TypeError  # its arguments are under some other key
         encoded = json.dumps(arguments, ensure_ascii=False)
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         raise BadRow(f"a tool call must have a `name` and an object of `arguments`, not {quoted(call)}.") from None

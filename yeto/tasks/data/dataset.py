@@ -1,4 +1,4 @@
-"""Rows in verl's schema, or plain prompts with answers, brought to one form."""
+"""Turns the records of a job's data files into rows: messages, a truth and a data source."""
 
 import functools
 import glob
@@ -28,6 +28,7 @@ from yeto.tasks.data.row_forms import (
     restore_integers,
     to_learn,
     tool_schemas,
+    unseen_by_rl,
     with_answer,
 )
 from yeto.tasks.data.tables import wanted_columns
@@ -37,7 +38,7 @@ READER_VERSION = 3
 MAX_DEPTH = 32
 _TOTALS = re.compile(r"(?i)((grand )?totals?|\u5408\u8ba1|\u603b\u8ba1):?")
 RowFields = dict[str, Any]
-"""Those of a `Row`. One that gives SFT nothing to learn has the cause under UNUSABLE."""
+"""The fields of a `Row`. A row that gives SFT nothing to learn has the cause under UNUSABLE."""
 UNUSABLE = "unusable"
 
 
@@ -58,7 +59,9 @@ def data_files(names: str | Sequence[str]) -> list[Path]:
 
 
 class RowReader:
-    """`needs_truth` says whether a data source's rows must have an answer, and `plays` if it has an environment.
+    """Reads a job's files into rows.
+
+    `needs_truth` says whether a data source's rows must have an answer, and `plays` if it has an environment.
 
     Where rows are `conversations` to learn from, the answer becomes their last message. Without `is_scored`, no reward
     reads it.
@@ -88,7 +91,7 @@ class RowReader:
         self._known = {self._names.get(name, name) for name in usual}
         self._meaningful = {*self._prompt_columns, *self._answer_columns, *self._known}
         self.unread_columns: dict[str, str] = {}
-        """Those of SFT's rows that reach no token, each with the place where it was first met."""
+        """The columns of SFT's rows that reach no token, each with the place where it was first met."""
         self.warnings: dict[str, str] = {}
         """What the user should know, each with the place where it was first met."""
 
@@ -96,14 +99,14 @@ class RowReader:
         return (self._names[key],) if key in self._names else usual
 
     def read_named(self, names: str | Sequence[str], *, held_out: bool) -> Iterator[tuple[str, RowFields]]:
-        """Of files, globs and datasets on the hub. A dataset's name is its rows' `data_source`."""
+        """Read files, globs and datasets on the hub. A dataset's name is its rows' `data_source`."""
         for name in [names] if isinstance(names, str) else names:
             is_dataset = name.startswith(DATASET_PREFIX)
             for path in dataset_files(name, held_out=held_out) if is_dataset else data_files(name):
                 yield from self.read(path, repository_of(name) if is_dataset else None)
 
     def read_made(self, records: list[dict[str, Any]], source: str, maker: str) -> Iterator[tuple[str, RowFields]]:
-        """Those that an environment's library has made. The job's names for columns are not theirs."""
+        """Read the records that an environment's library has made. `prompts.columns` does not apply to them."""
         reader = RowReader(PromptsConfig(system=self._system), self._spool, self._needs_truth, self._plays)
         for number, record in enumerate(records, 1):
             yield f"{maker}: task {number}", reader._placed_row(record, source, Path(), f"{maker}: task {number}")
@@ -137,7 +140,7 @@ class RowReader:
         cells = Cells(_cells(record, self._meaningful), _kind_of(path))
         source = str(cells.values.get(self._names.get("data_source", "data_source"), source))
         for name in ("videos", "audios"):
-            if cells.values.get(name) not in (None, "[]", []) and self._conversations:
+            if cells.values.get(name) not in (None, "[]", []) and not (self._plays and self._plays(source)):
                 raise BadRow(f"has `{name}`, and a model is given only text and images. Remove such rows.")
         if self._conversations:
             try:
@@ -150,6 +153,8 @@ class RowReader:
             raise BadRow(f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten it.")
         if UNUSABLE in row:
             return row
+        for key in sorted(cells.unread_keys):
+            self.warnings.setdefault(f"a message has the key {quoted(key)}, which the model does not see", place)
         images = cells.values.get(self._names.get("images", "images"))
         if isinstance(images, str) and images.startswith("["):
             images = parse_cell(images)
@@ -168,9 +173,11 @@ class RowReader:
         column = cells.first(self._prompt_columns)
         if column:
             return column
-        problem = _missing(wanted_columns(self._prompt_columns), "prompt", record)
-        is_only_empty = any(key.strip().lower() in self._prompt_columns for key in record)
-        raise NothingToLearn(problem) if self._conversations and is_only_empty else problem
+        empty = next((key.strip() for key in record if key.strip().lower() in self._prompt_columns), None)
+        if not empty:
+            raise _missing(wanted_columns(self._prompt_columns), "prompt", record)
+        problem = f"its `{empty}` is empty. Fill it in, or remove the row."
+        raise NothingToLearn(problem) if self._conversations else BadRow(problem)
 
     def _answer_column(self, record: dict[str, Any], cells: Cells) -> str:
         """An empty cell is a missing answer, and no reason to take another column for it."""
@@ -199,11 +206,15 @@ class RowReader:
             raise NothingToLearn(f"its `{answer_column}` is empty. Fill it in, or remove the row.")
         elif not listed_messages(cells.values[column]):
             messages = []  # the answers of a `history` are not the row's
+        whole_conversation = messages
         messages = to_learn(messages, cells)
         if not messages:
             raise NothingToLearn(
                 _missing(f"turn of the assistant's to learn, and no `{answer_column}`", "answer", record)
             )
+        if len(messages) < len(whole_conversation):
+            warning = "a conversation goes on after the last turn that is learned, and those messages are left out"
+            self.warnings.setdefault(warning, place)
         tools = tool_schemas(cells)
         restore_integers(messages, tools)
         self._note_unread(cells, messages, place)
@@ -236,6 +247,8 @@ class RowReader:
             else:
                 warning = "a prompt ends with the assistant's turn, and the model will answer after it"
                 self.warnings.setdefault(warning, place)
+        if not plays:
+            self._check_prompt(messages, cells, place)
         if truth is None:
             self._require_no_truth_needed(record, source, place, plays)
         for message in messages:
@@ -249,6 +262,16 @@ class RowReader:
         if others or "extra_info" in cells:
             row["extra_info"] = others | (_mapping(cells, "extra_info") if "extra_info" in cells else {})
         return row
+
+    def _check_prompt(self, messages: list[Message], cells: Cells, place: str) -> None:
+        """Refuse an RL prompt that asks nothing, and name the columns that look like a part of it."""
+        if all(is_empty(message["content"]) for message in messages) and not self._has_images(cells):
+            raise BadRow("has an empty prompt. Fill it in, or remove the row.")
+        for name in unseen_by_rl(cells):
+            self.warnings.setdefault(f"the model does not see the column `{name}`", place)
+
+    def _has_images(self, cells: Cells) -> bool:
+        return bool(cells.values.get(self._names.get("images", "images")))
 
     def _as_written(self, record: dict[str, Any], prompt_column: str | None, row: RowFields) -> dict[str, Any]:
         """An environment gets every column. The row holds these under another name, or in another form."""
@@ -282,7 +305,7 @@ class RowReader:
             self.warnings.setdefault("a row has no answer, so its reward gets the truth None", place)
 
     def _other_columns(self, record: dict[str, Any], column: str | None, place: str) -> dict[str, Any]:
-        """They reach the reward under their own names."""
+        """The remaining columns, which reach the reward under their own names."""
         others = {}
         for key, value in record.items():
             name = key.strip()
@@ -304,7 +327,7 @@ _kind_of = functools.lru_cache(8)(kind_of)
 
 
 def _cells(record: dict[str, Any], meaningful: Collection[str]) -> dict[str, Any]:
-    """Those that are not empty, by their names in lower case."""
+    """The cells that are not empty, by their names in lower case."""
     cells: dict[str, Any] = {}
     for key, value in record.items():
         if is_empty(value):

@@ -20,6 +20,7 @@ from yeto.tasks.chat.messages import (
     parsed,
     read_messages,
     reasoning_of,
+    with_bare_results,
 )
 from yeto.tasks.data.cells import BadRow, is_empty, require_as_typed
 
@@ -57,6 +58,8 @@ class Cells:
     """Those that its messages hold."""
     prompt: list[Message] = field(default_factory=list)
     """Once it has been read."""
+    unread_keys: set[str] = field(default_factory=set)
+    """The keys of its messages that reach no token."""
 
     def __contains__(self, name: str) -> bool:
         return name in self.values
@@ -70,6 +73,10 @@ class Cells:
         require_as_typed(value, name, self.kind)
         return value
 
+    def messages_in(self, value: Any) -> list[Message]:
+        """Read a cell's value as messages, and note their images and their unread keys."""
+        return with_bare_results(read_messages(value, self.images, self.unread_keys))
+
     def text(self, name: str) -> str:
         value = self.take(name)
         return str(value) if isinstance(value, str | decimal.Decimal | datetime.date) else as_json(value)
@@ -78,7 +85,7 @@ class Cells:
 def read_prompt(cells: Cells, column: str, system: str | None, *, for_sft: bool) -> list[Message]:
     """The messages of `column`, with the row's input, history and system message. `system` is the job's."""
     prompt = cells.take(column)
-    messages = read_messages(prompt, cells.images)
+    messages = cells.messages_in(prompt)
     if column in CHAT_COLUMNS and isinstance(prompt, str) and not listed_messages(prompt):
         raise BadRow(f"`{column}` must be a list of messages with `role` and `content`, not {quoted(prompt)}.")
     # Beside an RL job's own `prompt`, other columns are for the reward.
@@ -113,7 +120,7 @@ def answer_messages(cells: Cells, column: str) -> list[Message]:
         answer = [answer]
     is_chat = isinstance(answer, list | str) and _lists_turns(answer)
     if is_chat:
-        return read_messages(answer, cells.images)
+        return cells.messages_in(answer)
     turn = {"role": "assistant", "content": cells.text(column)}
     reasoning = cells.first(REASONING_KEYS)
     return [turn | {"reasoning_content": cells.text(reasoning)} if reasoning else turn]
@@ -129,7 +136,10 @@ def _lists_turns(answer: list[Any] | str) -> bool:
 
 
 def with_answer(prompt: list[Message], answer: list[Message], *, learns_prompt: bool) -> list[Message]:
-    """The prompt is only context, apart from Alpaca's `history`, whose answers its trainers learn."""
+    """Join the two. The prompt is only context, apart from Alpaca's `history`, whose answers its trainers learn."""
+    repeated = [message for message in prompt if message["role"] != "system" or answer[0]["role"] == "system"]
+    if len(answer) > len(repeated) and answer[: len(repeated)] == repeated:  # as in preference rows' `chosen`
+        answer = answer[len(repeated) :]
     if not learns_prompt:
         prompt = [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]
     last = prompt[-1]
@@ -141,7 +151,7 @@ def with_answer(prompt: list[Message], answer: list[Message], *, learns_prompt: 
 
 
 def to_learn(messages: list[Message], cells: Cells) -> list[Message]:
-    """Up to the last turn that is learned."""
+    """The messages up to the last turn that is learned. Raises NothingToLearn for an empty or a bad answer."""
     for name in _VERDICT_COLUMNS:
         verdict = cells.values.get(name)
         if isinstance(verdict, bool) or (isinstance(verdict, str) and verdict.lower() in ("true", "false")):
@@ -162,8 +172,17 @@ def to_learn(messages: list[Message], cells: Cells) -> list[Message]:
     return messages[: learned[-1] + 1] if learned else []
 
 
+def unseen_by_rl(cells: Cells) -> list[str]:
+    """The columns that would be a part of an SFT row's prompt, and that this RL prompt has not taken."""
+    names = (*_INPUT_COLUMNS, *SYSTEM_COLUMNS, "history", "tools", "functions")
+    return [name for name in names if name not in cells.used and cells.values.get(name) not in (None, "[]", [])]
+
+
 def tool_schemas(cells: Cells) -> list[dict[str, Any]]:
-    """In OpenAI's form, as a sampler offers them. ShareGPT's and OpenAI's older rows list the bare functions."""
+    """The row's tools in OpenAI's form, as a sampler offers them.
+
+    ShareGPT's and OpenAI's older rows list the bare functions.
+    """
     column = cells.first(("tools", "functions"))
     if not column:
         return []

@@ -73,6 +73,8 @@ def ambiguity(text: str) -> str | None:
         return "is a spreadsheet's error"
     if re.fullmatch(r"\s*\([0-9.,]+\)\s*", text):
         return "may be a negative number in an accountant's brackets"
+    if re.fullmatch(r"\s*[0-9.,]+-\s*", text):
+        return "may be a negative number with its minus at the end"
     match = _last_match(text)
     if match and re.search(r"[0-9][,.]$", match.string[: match.start()]):
         return "may have a decimal comma"
