@@ -12,7 +12,8 @@ from tools.sweep_verl import passed_by_bash
 from yeto.api.job_files import load_inventory_and_job
 from yeto.config.job import Job
 from yeto.config.job_file import job_conflicts, load_job
-from yeto.config.verl.conversion import UnknownMethod, job_from_verl, nested
+from yeto.config.verl.conversion import job_from_verl
+from yeto.config.verl.draft import UnknownMethod, nested
 from yeto.config.verl.report import convert_script
 from yeto.config.verl.script import read_script
 from yeto.errors import BadInput

@@ -9,7 +9,8 @@ import yaml
 from yeto.config.files.text import read_text
 from yeto.config.methods import method_of
 from yeto.config.secrets import MASK, is_secret, without_url_logins
-from yeto.config.verl.conversion import ConvertedScript, UnknownMethod, job_from_verl, nested
+from yeto.config.verl.conversion import job_from_verl
+from yeto.config.verl.draft import ConvertedScript, UnknownMethod, nested
 from yeto.config.verl.script import Override, Script, read_script
 from yeto.config.verl.shell import Guess, TooComplex
 from yeto.errors import BadInput

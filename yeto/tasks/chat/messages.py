@@ -243,7 +243,7 @@ def _read_tool_call(call: Any, number: int) -> dict[str, Any]:
     try:
         function = call.get("function") or call
         name = function["name"]
-        arguments = next(filter(None, map(function.get, _ARGUMENT_KEYS)), {})
+        arguments: Any = next(filter(None, map(function.get, _ARGUMENT_KEYS)), {})
         if isinstance(arguments, str):
             arguments = json.loads(arguments)
         if not isinstance(name, str) or not isinstance(arguments, dict):
