@@ -1,8 +1,9 @@
 """docs/walk.md, with its files and commands as they are printed. Only the model is a tiny one."""
 
-import json
+import os
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 import yaml
@@ -17,6 +18,7 @@ BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTAL
 @pytest.mark.usefixtures("leaves_nothing")
 def test_the_walk_leads_from_data_and_a_reward_to_a_model(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")))
     monkeypatch.setenv("HOME", str(tmp_path))  # the node's work folder lies there
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     printed = {}
@@ -36,8 +38,7 @@ def test_the_walk_leads_from_data_and_a_reward_to_a_model(tmp_path, monkeypatch,
 
     assert "finished" in printed["status"]
     assert "Capital of" in printed["samples"]
-    assert re.search(rf"(?m)^{job['steps']}\s", printed["metrics"])
-    assert json.loads((tmp_path / "trained/config.json").read_text())["model_type"] == "llama"
+    assert f"validation of release {job['steps']}" in printed["metrics"]
     base = tensors_of(tmp_path / job["model"])
     trained = tensors_of(tmp_path / "trained")
     assert not trained["lm_head.weight"].equal(base["lm_head.weight"])

@@ -41,7 +41,8 @@ def page_with(entries: dict[str, Architecture]) -> str:
     refused = defaultdict(list)
     for name, architecture in entries.items():
         if architecture.refusal:
-            refused[architecture.refusal.replace("|", "/")].append(name)
+            reason = architecture.refusal.partition(" (")[0]  # without the exception, which the sweep's output has
+            refused[reason].append(name)
         else:
             right[_abilities(architecture)].append(name)
     decoders = {name: entry for name, entry in entries.items() if is_decoder_only(name)}

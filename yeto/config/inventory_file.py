@@ -58,7 +58,7 @@ class NodeEntry(Section):
     transport: Annotated[Literal["auto", "builtin", "system"], AnyCase] = "auto"
     """Whose SSH client connects: yeto's own, or the system's `ssh`. `auto` goes by your SSH config."""
     role: Annotated[WrittenRole, AnyCase] | None = None
-    """`trainer`, `sampler`, [`both`](colocation.md) or [`teacher`](distillation.md). Required without `split`."""
+    """`trainer`, `sampler`, [`both`](colocation.md) or [`teacher`](post-training.md). Required without `split`."""
     family: Annotated[Family, AnyCase] | None = None
     """Required. `ppu`, `npu`, `cuda` or `cpu`."""
     card: Text | None = None
@@ -74,7 +74,7 @@ class NodeEntry(Section):
     island: Name | None = None
     """Groups sampler nodes under one name. All trainer nodes are always one island."""
     format: Format | None = None
-    """A sampler's release format. The default is the smallest that its engine loads."""
+    """A sampler's release format. The default [depends on its engine](samplers.md#formats)."""
     engine: EngineConfig | None = None
     """A sampler's [engine settings](samplers.md#settings)."""
     spare: bool = False
@@ -86,7 +86,7 @@ class NodeEntry(Section):
     fabric_gbit_s: float | None = Field(default=None, gt=0)
     """The node's whole bandwidth to other nodes, for the plan. The default is 100 a card, or 25 in all on `tcp`."""
     link_gb_s: float | None = Field(default=None, gt=0)
-    """What one card can send to the others of its node, in gigabytes a second, for the plan. The default is 100."""
+    """The GB/s that a card can send to its node's other cards, for the plan. The default follows the catalog."""
     tflops: float | None = Field(default=None, gt=0)
     """Each card's dense BF16 peak, for the plan and the MFU. The default is the catalog's."""
     interface: Interface | None = None

@@ -317,7 +317,7 @@ class Job(Section):
     environment_options: UsersOptions = Field(default_factory=dict)
     """The [environment's](environments.md) own settings. With a mapping of environments, they go by source too."""
     teacher: Text | None = None
-    """The model that is [distilled](distillation.md) into this one, named as `model` is."""
+    """The model that is [distilled](post-training.md#distillation) into this one, named as `model` is."""
     files: Annotated[tuple[Text, ...], OneOrMany] = ()
     """Files, folders or globs that your rewards, tools and environments read. They travel with the code."""
     packages: Annotated[tuple[Annotated[Text, AfterValidator(_requirement)], ...], OneOrMany] = ()
