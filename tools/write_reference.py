@@ -18,7 +18,7 @@ from yeto.config.job import VERL_NAMES, Job, LoraConfig
 from yeto.config.store_address import StoreAddress
 from yeto.hardware.catalog import Catalog
 from yeto.hardware.versions import ASCEND_STACKS
-from yeto.plan.resume import _MAY_CHANGE
+from yeto.plan.resume import MAY_CHANGE
 
 
 def _rows(model: type[BaseModel], prefix: str = "") -> list[str]:
@@ -88,10 +88,10 @@ def _resumable_keys() -> str:
     for name, field in Job.model_fields.items():
         section = type(field.default)
         if not issubclass(section, BaseModel):
-            if name.startswith(_MAY_CHANGE):
+            if name.startswith(MAY_CHANGE):
                 top_level.append(f"`{name}`")
             continue
-        keys = [f"`{key}`" for key in section.model_fields if f"{name}.{key}".startswith(_MAY_CHANGE)]
+        keys = [f"`{key}`" for key in section.model_fields if f"{name}.{key}".startswith(MAY_CHANGE)]
         if len(keys) == len(section.model_fields):
             keys = ["All"]
         rows.append(f"| `{name}` | {', '.join(keys)} |")

@@ -9,7 +9,7 @@ from yeto.exchange.journal.state import RunState
 
 # A replay gives the same weights whatever these are. The journal keeps each step's learning rate, and what its
 # algorithm and its longest answer were.
-_MAY_CHANGE = (
+MAY_CHANGE = (
     *("steps", "epochs", "model", "teacher", "trust_remote_code", "data", "prompts.encoding"),
     *("reward", "environment", "files", "packages", "tools.", "rollout.reward_", "rollout.failure_reward"),
     *("optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps"),
@@ -18,7 +18,7 @@ _MAY_CHANGE = (
     *("trainer.micro_batch_tokens", "trainer.offload", "trainer.reduce_dtype", "trainer.activation_checkpointing"),
     *("trainer.shard_ranks", "trainer.sequence_parallel", "trainer.expert_parallel", "trainer.profile_steps"),
     *("trainer.recomputed_layers", "trainer.fused"),
-    *("trainer.backend", "trainer.pipeline_parallel", "trainer.stage_layers"),
+    *("trainer.backend", "trainer.pipeline_parallel", "trainer.stage_layers", "trainer.megatron_options"),
     "rollout.format",  # the trainer's grid is compared
     "trainer.fp32_head",  # what it comes to is compared
     "trainer.replay_routing",  # it says what samplers store, and the trainer uses whatever a sample has
@@ -49,7 +49,7 @@ def require_resumable(name: str, before: Launch, now: Launch, entered_steps: int
     changes = [
         f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
         for key in old | new
-        if not key.startswith(_MAY_CHANGE) and old.get(key) != new.get(key)
+        if not key.startswith(MAY_CHANGE) and old.get(key) != new.get(key)
     ]
     if now.job.steps < entered_steps:
         changes.append(f"steps is {now.job.steps}, and {entered_steps} are taken")

@@ -35,7 +35,7 @@ def json_schemas() -> dict[str, dict[str, Any]]:
         name: model.model_json_schema(schema_generator=_WithSingleValues)
         for name, model in (("job", Job), ("inventory", inventory))
     }
-    for name in ("NodeEntry", "Engine"):
+    for name in ("NodeEntry", "EngineConfig"):
         schemas["inventory"]["$defs"][name]["properties"]["env"] |= {
             "additionalProperties": {"type": ["string", "number", "boolean"]}
         }
