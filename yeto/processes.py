@@ -70,7 +70,10 @@ def kill_all(processes: list[psutil.Process]) -> None:
 
 
 def let_clean_up(processes: list[psutil.Process]) -> None:
-    """Those that were started with CLEANS_UP get time for it. The others go first, so that none gives them new work."""
+    """Give the processes that were started with CLEANS_UP time for it.
+
+    The others go first, so that none gives them new work.
+    """
     cleaners = []
     for process in processes:
         with contextlib.suppress(psutil.Error):

@@ -39,7 +39,7 @@ def file_of(reference: str) -> Path | None:
 
 
 def _module_name(file: Path) -> str:
-    """Its own, by which a spawned process imports it too, unless that would mean another module."""
+    """The file's own name, by which a spawned process imports it too, unless that would mean another module."""
     name = file.stem
     if name in sys.modules:
         is_its_own = getattr(sys.modules[name], "__file__", None) == str(file)

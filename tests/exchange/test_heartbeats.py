@@ -17,11 +17,13 @@ def test_a_large_pools_roll_is_used_only_while_it_is_fresh(tmp_path):
     def seen_with_roll_of_age(seconds):
         os.utime(tmp_path / run.folder / "roll.json", (time.time() - seconds,) * 2)
         beats = recent_heartbeats(run, state)
-        assert beats.keys() == state.agents.keys() and beats["s4"] is None
+        assert beats.keys() == state.agents.keys()
+        assert beats["s4"] is None
         return beats["s3"]
 
     heartbeat, age = seen_with_roll_of_age(2)
-    assert heartbeat.counter == 1 and age > 1.5
+    assert heartbeat.counter == 1
+    assert age > 1.5
     assert seen_with_roll_of_age(60)[0].counter == 2
 
 

@@ -103,7 +103,8 @@ def test_a_stalled_samplers_grants_go_to_the_others_until_it_is_heard_again():
     done = {prompt for prompt, grant in state.open.items() if grant.sampler == "a"}
     speeds.stalled(state, set(), now=0)
     speeds.heard("a", 10, now=10)
-    assert speeds.stalled(state, done, now=39) == set() and speeds.stalled(state, done, now=41) == {"b"}
+    assert speeds.stalled(state, done, now=39) == set()
+    assert speeds.stalled(state, done, now=41) == {"b"}
     assert {grant.sampler for grant in state.after(next_grants(state, done, {}, {"b"})).open.values()} == {"a"}
     speeds.heard("b", 10, now=50)
     assert speeds.stalled(state, done, now=51) == set()

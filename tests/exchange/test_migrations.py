@@ -73,6 +73,7 @@ def test_damage_to_a_format_that_is_no_longer_served_asks_for_no_release():
     both = a_launch().model_copy(update={"formats": ["w4a8", "w8a8"]})
     state = RunState().after(both).after(Released(format="w8a8", step=0, key="k"))
     state = state.after(Damaged(format="w8a8", key="k", cause="noise"))
-    assert state.needs_full_release and state.after(both).needs_full_release
+    assert state.needs_full_release
+    assert state.after(both).needs_full_release
     assert not state.after(a_launch()).needs_full_release
     assert not state.model_copy(update={"launch": a_launch()}).needs_full_release  # as in an older run's snapshot

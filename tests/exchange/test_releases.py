@@ -14,7 +14,7 @@ from yeto.exchange.records import Malformed, NewerFormat
 from yeto.exchange.releases import blocks as release_blocks
 from yeto.exchange.releases import codec
 from yeto.exchange.releases.manifest import MANIFEST, Stream, release_name
-from yeto.exchange.releases.mirror import CopyDamaged, Mirror, routes
+from yeto.exchange.releases.mirror import CopyDamaged, Mirror, chains
 from yeto.exchange.releases.patched_copy import PatchingMirror
 from yeto.exchange.releases.requantizer import Recipe, Requantizer
 from yeto.exchange.releases.retention import prune
@@ -40,7 +40,8 @@ def test_a_block_survives_each_encoding(width, count, share, narrow, seed):
     )
     new = np.where(random.random(count) < share, other, old)
     changed, encoding, payload = codec.encode_delta(old.view(np.uint8), new.view(np.uint8), width)
-    assert changed == (old != new).sum() and bool(payload) == bool(changed)
+    assert changed == (old != new).sum()
+    assert bool(payload) == bool(changed)
     assert (
         codec.decode(*codec.encode_whole(new.view(np.uint8), width), new.nbytes, width, None).tobytes() == new.tobytes()
     )
@@ -144,7 +145,7 @@ def test_a_digest_does_not_depend_on_the_number_of_ranks(tiny, tmp_path_factory)
 def test_a_late_or_lagging_sampler_takes_the_cheapest_way(trainer, tmp_path):
     def way(step, held):
         name = trainer.names[step]
-        best = routes(
+        best = chains(
             trainer.stream, name, trainer.stream.manifest(name), None if held is None else trainer.names[held]
         )[0]
         return sorted({(int(release[:10]), pack.name.partition("-")[0]) for release, pack in best.packs})
@@ -154,7 +155,8 @@ def test_a_late_or_lagging_sampler_takes_the_cheapest_way(trainer, tmp_path):
     mirror = Mirror(trainer.stream, tmp_path / "mirror")
     for step in (1, 2, 5, 6):
         mirror.adopt(copy := mirror.build(trainer.names[step]))
-        assert copy.digest == copy.manifest.digest and compare(copy.folder, trainer.checkpoint(step)).identical
+        assert copy.digest == copy.manifest.digest
+        assert compare(copy.folder, trainer.checkpoint(step)).identical
         assert len(list(mirror.folder.rglob("*.safetensors"))) == min(step, 2)  # the one in service, and a spare
 
 
@@ -254,8 +256,10 @@ def test_a_sampler_holds_one_copy_and_patches_it_where_it_lies(trainer, tmp_path
         staged = mirror.stage(trainer.names[step])
         assert compare(mirror.current.folder, trainer.checkpoint(before)).identical
         mirror.commit(staged)
-        assert compare(file.parent, trainer.checkpoint(step)).identical and file.stat().st_ino == inode
-        assert list(mirror.folder.rglob("*.safetensors")) == [file] and not list((mirror.folder / "packs").iterdir())
+        assert compare(file.parent, trainer.checkpoint(step)).identical
+        assert file.stat().st_ino == inode
+        assert list(mirror.folder.rglob("*.safetensors")) == [file]
+        assert not list((mirror.folder / "packs").iterdir())
         assert staged.copy.digest == staged.copy.manifest.digest
         old, new = (tensors_of(trainer.checkpoint(number)) for number in (before, step))
         assert staged.copy.changed == {name for name in new if not new[name].equal(old[name])} != set(new)

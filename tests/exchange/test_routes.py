@@ -19,7 +19,8 @@ def random_routes(seed, tokens, layers, experts, per_token):
 def test_routes_keep_each_tokens_experts(seed, tokens, layers, experts, per_token):
     chosen = random_routes(seed, tokens, layers, experts, per_token)
     stored = Routes.model_validate_json(Routes.of(chosen).model_dump_json())
-    assert np.array_equal(stored.experts(), np.sort(chosen, -1)) and stored.highest == chosen.max(initial=0)
+    assert np.array_equal(stored.experts(), np.sort(chosen, -1))
+    assert stored.highest == chosen.max(initial=0)
 
 
 def test_glms_routes_take_half_of_what_vllm_sends_and_its_dense_layers_route_freely():
@@ -27,7 +28,8 @@ def test_glms_routes_take_half_of_what_vllm_sends_and_its_dense_layers_route_fre
     chosen[:, :3] = 0
     routes = Routes.of(chosen)
     assert len(routes.data) < 0.53 * chosen.nbytes
-    assert (routes.experts()[:, :3] == FREE).all() and (routes.experts()[:, 3:] != FREE).all()
+    assert (routes.experts()[:, :3] == FREE).all()
+    assert (routes.experts()[:, 3:] != FREE).all()
 
 
 def test_an_answer_cannot_have_a_route_for_its_last_token():

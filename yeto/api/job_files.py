@@ -20,7 +20,7 @@ def _has_a_sampler(inventory: Inventory) -> bool:
 
 
 def load_inventory_for_its_job(path: Path) -> Inventory:
-    """It needs no sampler if the method of its job has none."""
+    """Load an inventory, which may lack samplers if its job's method has none."""
     with contextlib.suppress(BadInput):  # the plain reading below lists all of its faults
         inventory = _with_a_trainer(path)
         if _has_a_sampler(inventory) or (not inventory.samplers and not load_job(inventory.job).method.has_samplers):

@@ -155,7 +155,7 @@ def _data_text(inputs: Inputs) -> str:
 
 
 def start_run(prepared: PreparedLaunch, say: Say, show_preflight: Callable[[Preflight], None] = lambda _: None) -> Run:
-    """Check the nodes, and return once every node's agent is up."""
+    """Check the nodes, and return once every node agent is up."""
     inputs = prepared.inputs
 
     def announce() -> None:

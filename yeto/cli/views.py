@@ -107,9 +107,9 @@ def _weight_changes(islands: list["IslandStatus"]) -> list[str]:
         lines.append(
             f"A release reaches the last replica in {reach:.1f} s, and pauses a replica for up to {max(pauses):.1f} s."
         )
-    unproved = next((island for island in islands if island.proof_failure), None)
-    if unproved:
-        lines.append(f"warning: {unproved.name} restarts its engines for each release. {unproved.proof_failure}")
+    restarting = next((island for island in islands if island.proof_failure), None)
+    if restarting:
+        lines.append(f"warning: {restarting.name} restarts its engines for each release. {restarting.proof_failure}")
     return lines
 
 

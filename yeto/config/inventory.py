@@ -123,7 +123,7 @@ def _drafts(file: InventoryFile, document: Document) -> list[_NodeDraft]:
 
 
 def _with_counts_expanded(entries: list[_NodeDraft], file: InventoryFile, needs_sizes: bool) -> list[_NodeDraft]:
-    """Their names do not depend on the machines, so a run can be resumed on others."""
+    """Make a node of each `count`. The names do not depend on the machines, so a run can be resumed on others."""
     source: Source = "rented" if file.provision else "slurm"
     numbers = Counter[str]()
     drafts = []

@@ -54,7 +54,7 @@ class NodeEntry(Section):
     ssh: Annotated[Text, AfterValidator(_target)] | None = None
     """Required, unless `count` is given. `[USER@]HOST[:PORT]`, an alias from your SSH config, or `local`."""
     count: int | None = Field(default=None, ge=1, le=4096)
-    """So many nodes of this kind, from [a Slurm allocation or from `provision`](sites.md)."""
+    """The number of nodes of this kind, from [a Slurm allocation or from `provision`](sites.md)."""
     transport: Annotated[Literal["auto", "builtin", "system"], AnyCase] = "auto"
     """Whose SSH client connects: yeto's own, or the system's `ssh`. `auto` goes by your SSH config."""
     role: Annotated[WrittenRole, AnyCase] | None = None

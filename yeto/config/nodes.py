@@ -85,7 +85,7 @@ class Node(NodeEntry):
         return tuple(shares)
 
     def with_only(self, roles: Collection[Role]) -> "Node":
-        """It must have one of those roles."""
+        """The node with only its shares of those roles, of which it must have one."""
         if all(share.role in roles for share in self.shares):
             return self
         shares = tuple(share for share in self.shares if share.role in roles)

@@ -132,6 +132,7 @@ def adopt_rescued(journal: Journal) -> None:
 
 
 def commit(journal: Journal, store: Store, key: str, index: Index, place: CheckpointPosition) -> None:
+    """Write a checkpoint's index, append it to the journal, and remove what it makes needless."""
     run = journal.run
     before = journal.state
     run_id = folder_id(before.spec)
@@ -153,7 +154,7 @@ def _remove(store: Store, folders: Sequence[str]) -> None:
 
 
 def _still_needed(run: Run, state: RunState, keys: Sequence[str]) -> set[str]:
-    """Of these checkpoints, those that a branch has yet to copy, and those with the best step's adapter."""
+    """The checkpoints among `keys` that a branch has yet to copy, or that hold the best step's adapter."""
     steps = {key: int(key.partition("-")[0]) for key in keys if key.partition("-")[0].isdecimal()}
     needed = {dependent.step for dependent in dependents(run) if dependent.needs == "checkpoint"}
     if state.spec.keeps_best_adapter:
@@ -176,7 +177,9 @@ def forget_before(run: Run, state: RunState) -> None:
         return
     with ThreadPoolExecutor(16) as pool:
         for shard, position in kept[0].positions.items():
-            first_kept = [run.sample_key(shard, position), *([run.scores_key(shard, position)] if job.teacher else [])]
+            first_kept = [run.sample_key(shard, position)]
+            if job.teacher:
+                first_kept.append(run.scores_key(shard, position))
             for kept_key in first_kept:
                 keys = [listed.key for listed in run.store.objects(kept_key.rpartition("/")[0])]
                 list(pool.map(run.store.delete, [key for key in keys if key < kept_key]))

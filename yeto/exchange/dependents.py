@@ -29,7 +29,10 @@ def _needs(run: Run, launch: Launch, other: Run) -> list[Dependent]:
 
 
 def dependents(run: Run) -> list[Dependent]:
-    """It reads one journal entry of each run, since only a run's first launch chooses what it starts from."""
+    """The runs that need this one.
+
+    Only a run's first launch chooses what it starts from, so one entry of each is read.
+    """
 
     def needs_of(name: str) -> list[Dependent]:
         other = Run(run.store, name)

@@ -85,7 +85,7 @@ class EncodedRows:
         return Dataset(digest=self._digest.hexdigest(), rows=self.count)
 
     def upload(self, run: Run) -> None:
-        """Those chunks that the store lacks, or has with other bytes."""
+        """Send the chunks that the store lacks, or has with other bytes."""
         dataset = self.dataset
 
         def send(number: int) -> None:
@@ -179,7 +179,7 @@ def read_image(run: Run, digest: str) -> bytes:
     return image
 
 
-@functools.lru_cache(64)  # each source of a mixture has its own
+@functools.lru_cache(64)  # each source of a data mix has its own
 def _shuffled(rows: int, seed: int, epoch: int) -> NDArray[Any]:
     # RandomState's stream is frozen, so every version of numpy gives the same order.
     return np.random.RandomState([seed, epoch]).permutation(rows)

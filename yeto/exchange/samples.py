@@ -14,7 +14,7 @@ ImageDigest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class OwnPrompt(Part):
-    """Of a sequence that does not begin with its group's prompt."""
+    """The prompt of a sequence that does not begin with its group's."""
 
     tokens: list[Token] = Field(min_length=1)
     images: list[ImageDigest] = Field(default_factory=list)
@@ -85,7 +85,7 @@ class Answer(TokenSequence):
 
 
 class CallCounts(Part):
-    """Of one kind of users' code."""
+    """The calls of one kind of users' code."""
 
     calls: int = 0
     failures: int = 0

@@ -1,1 +1,4 @@
-"""A model proves itself before it trains: a tiny random copy of it is computed in each of yeto's ways."""
+"""The model check: before a model trains, a tiny random copy of it is computed in each of yeto's ways.
+
+Begin with `verdict.py`. `checks.py` compares each way with plain transformers.
+"""

@@ -45,7 +45,7 @@ def _misnamed(model: Any, names: Iterable[str]) -> dict[str, str]:
 
 
 def _unreachable(model: Any, linears: dict[str, Any]) -> dict[str, str]:
-    """Those whose weight does more than make the module's output by a product, which is all that peft adds to."""
+    """The linears whose weight does more than make the module's output by a product, which is all that peft adds to."""
     causes = {}
 
     def bypass(name: str, module: Any, inputs: tuple[torch.Tensor, ...], output: Any) -> Any:

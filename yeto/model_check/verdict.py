@@ -20,7 +20,7 @@ from yeto.modeling.structure.parameter_count import shapes_of
 
 
 class ModelRefused(Exception):
-    """With the reason."""
+    """The model cannot be trained. The message is the reason."""
 
 
 @torch.enable_grad()
@@ -38,6 +38,7 @@ def try_modes(folder: Path) -> dict[str, str]:
 
 
 def check_config(config: dict[str, Any]) -> ModelCheck:
+    """Count the model's parameters, and try each way of computing it on a tiny copy."""
     with torch.device("meta"):
         model = build_empty(config, torch.bfloat16, packed=False)
     settings = true_settings(model)

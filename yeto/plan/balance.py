@@ -7,7 +7,7 @@ from yeto.config.job import Job
 _MEMORY_GIB_S = 1000
 _LEAST_TOKEN_S = 0.02
 _MOST_SEQUENCES = 256
-"""A card is taken to read its memory at that rate, an engine to need so long for any token, and to batch so many."""
+"""The assumed rate at which a card reads its memory, an engine's least time for a token, and its largest batch."""
 _BALANCED = 1.25
 
 

@@ -6,7 +6,7 @@ from yeto.exchange.nodes.facts import NodeFacts, environment
 
 
 def torchrun(island: Island, member: Member, leader: NodeFacts, *program: str, with_spares: bool = False) -> list[str]:
-    """It restarts nothing: only the journal says what runs."""
+    """The command that starts a node's ranks. torchrun restarts nothing, since only the journal says what runs."""
     count = len(island.members if with_spares else island.working)
     argv = [
         "{python}",

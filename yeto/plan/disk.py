@@ -25,7 +25,8 @@ def working_bytes(inventory: Inventory, inputs: Inputs, *, store_is_bucket: bool
         size = 0
         if spec.format:
             size = int(release_bytes(inputs.parameter_shapes, inputs.config, spec.format))
-            size += size if spec.takes_turns else 0  # the packs that the trainer leaves for it
+            if spec.takes_turns:  # the packs that the trainer leaves for it
+                size *= 2
         elif island.role == "trainer" and store_is_bucket and not job.checkpoint.store:
             model = fitted_model(island, inputs.parameter_shapes, inputs.config, job, formats_of(islands, job))
             size = model.checkpoint_bytes // checkpoint_writers(island, job)

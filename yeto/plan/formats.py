@@ -25,7 +25,7 @@ def _can_be_written(format: Format, config: dict[str, Any]) -> bool:
 
 
 def loadable(island: Island, config: dict[str, Any]) -> tuple[Format, ...]:
-    """The default first."""
+    """The formats in which the island's engine can serve the model, with the default first."""
     return tuple(format for format in engine_of(island, config).formats() if _can_be_written(format, config))
 
 
@@ -51,7 +51,7 @@ def smallest_served(inventory: Inventory, job: Job, config: dict[str, Any]) -> F
 
 
 def island_format(island: Island, config: dict[str, Any] | None) -> Format:
-    """Without the model's config, the answer is provisional."""
+    """The format that the island will serve. Without the model's config, the answer is provisional."""
     choices = loadable(island, _ANY_MOE if config is None else config)
     if island.format and island.format not in choices:
         if config and (not _can_be_written(island.format, config) or family_of(config).has_expert_biases):
@@ -191,7 +191,7 @@ def _missing_ability(job: Job, config: dict[str, Any]) -> str | None:
 
 
 def require_decoder(job: Job, config: dict[str, Any]) -> None:
-    """What the config alone shows, before the slower model check."""
+    """Refuse what the config alone rules out, before the slower model check."""
     refuse_if_quantized(config, job.model)
     text = text_config(config)
     if text.get("is_encoder_decoder"):

@@ -69,7 +69,7 @@ class Inputs:
 
     @property
     def trainer_functions(self) -> list[str]:
-        """Those of `functions` that the trainer runs. The samplers run the others."""
+        """The user's functions that the trainer runs. The samplers run the others."""
         return [name for name in (self.job.algorithm.loss, self.job.algorithm.advantage) if name and self.trains]
 
     @property
@@ -86,7 +86,7 @@ class Inputs:
             self.job = job.model_copy(update={"steps": steps_before + own_steps})
 
     def take_model_check(self, model_check: ModelCheck | None) -> None:
-        """From here on, the config holds its findings."""
+        """Add the model check's findings to the config, or refuse the model."""
         if model_check and self.config:
             self.config = checked_config(self.job, self.config, model_check)
             self.model_check = model_check
@@ -96,6 +96,7 @@ class Inputs:
 def read_inputs(
     job: Job, inventory: Inventory, cache: Path, *, trains: bool = True, read_rows: ReadRows = prepare_data
 ) -> Inputs:
+    """Read and check the job's model, rows and functions. `cache` is the folder for model checks."""
     inputs = Inputs(job, trains=trains)
     _collect_functions(inputs)
     model = _find_folder(inputs, inventory, "model", job.model)
@@ -238,7 +239,10 @@ def _try_trainers_functions(inputs: Inputs, env: Mapping[str, str] | None) -> No
 def _try_here(
     inputs: Inputs, island: Island, inventory: Inventory, trial: Callable[[Inputs, Mapping[str, str] | None], ResultT]
 ) -> ResultT | None:
-    """A failure counts only if the island's first node would meet it too. The preflight tries them on every node."""
+    """Run a trial of the user's code on this machine.
+
+    A failure counts only if the island's first node would meet it too. The preflight tries the code on every node.
+    """
     node = island.members[0].node
     if "reward" in node.skip_checks:
         return None

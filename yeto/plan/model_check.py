@@ -13,7 +13,10 @@ from yeto.serving.engines import kind_of
 
 
 def require_trust(job: Job, folder: Path) -> None:
-    """For a tokenizer that is nothing but its own code. The model check finds a model that is."""
+    """Refuse a tokenizer that is nothing but its own code, unless that is trusted.
+
+    The model check finds such a model.
+    """
     settings = folder / "tokenizer_config.json"
     if job.trust_remote_code or (folder / "tokenizer.json").exists() or not settings.exists():
         return
@@ -25,7 +28,7 @@ def require_trust(job: Job, folder: Path) -> None:
 
 
 def check_model(job: Job, config: dict[str, Any], folder: Path, cache: Path) -> ModelCheck | None:
-    """None without the `train` extra."""
+    """Run the model check, or read it from the cache. None without the `train` extra."""
     require_trust(job, folder)
     try:
         return read_model_check(config, cache, folder if job.trust_remote_code else None)

@@ -35,7 +35,7 @@ def find_checkpoint(store: Store, text: str) -> tuple[Journal, Checkpointed]:
 
 
 def origin_at(journal: Journal, checkpoint: Checkpointed, text: str, spec: Launch) -> Origin:
-    """Refuses a job that cannot go on from that checkpoint."""
+    """Where a branch starts, and its place in the data. Refuses a job that cannot go on from that checkpoint."""
     source = journal.state.spec
     problem = _conflict(source, spec, checkpoint.step)
     if problem:
@@ -48,7 +48,7 @@ def origin_at(journal: Journal, checkpoint: Checkpointed, text: str, spec: Launc
 
 
 def _conflict(source: Launch, spec: Launch, step: int) -> str | None:
-    """A checkpoint holds only the weights that were trained, and those with any AWQ factors folded in."""
+    """Why the job cannot go on from the checkpoint, which holds only the trained weights, with any AWQ factors."""
     if source.model_identity != spec.model_identity:
         return f"that run trained {source.job.model}, whose files differ from this job's model. Name the same model."
     if bool(source.job.release.awq) != bool(spec.job.release.awq):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from yeto import __version__
-from yeto.config.job import Format, Job
+from yeto.config.job import Format, Job, Offload
 from yeto.config.nodes import Inventory, Island, Node
 from yeto.config.secret_options import without_secret_options
 from yeto.config.secrets import MASK, is_secret, masked_arguments
@@ -20,6 +20,7 @@ from yeto.plan.formats import SMALLEST_FIRST, island_format, require_lora_target
 from yeto.plan.inputs import Inputs
 from yeto.plan.samplers.engines import context_length, routing_notes, sampler_plan
 from yeto.plan.teacher import require_teacher_fits_layout, teacher_plan
+from yeto.plan.trainer.memory import TrainerModel
 from yeto.plan.trainer.memory_fit import divides_ranks, fit, fitted_model, least_offload, shortfall
 from yeto.serving.engines import engine_of
 
@@ -41,7 +42,7 @@ def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | 
             engine.require_room(format)
 
     takes_turns = island.role == "sampler" and island.takes_turns
-    paid_for = [] if takes_turns else island.members  # the trainer's price has the shared cards
+    priced = [] if takes_turns else island.members  # the trainer's price has the shared cards
     return IslandSpec(
         name=island.name,
         role=island.role,
@@ -53,7 +54,7 @@ def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | 
         sizes=[len(island.working)] if island.role == "trainer" else [],
         tflops=island.members[0].node.tflops,
         price_per_hour=sum(
-            (member.node.price_per_hour or 0) * len(member.cards) / member.node.cards for member in paid_for
+            (member.node.price_per_hour or 0) * len(member.cards) / member.node.cards for member in priced
         ),
         takes_turns=takes_turns,
     )
@@ -74,13 +75,23 @@ def quantization_notes(spec: Launch) -> list[str]:
 
 
 def formats_of(islands: list[IslandSpec], job: Job) -> list[Format]:
-    return [
-        format for format in SMALLEST_FIRST if format in {*(island.format for island in islands), *job.release.also}
-    ]
+    """The formats that the run publishes, smallest first."""
+    wanted = {*(island.format for island in islands), *job.release.also}
+    return [format for format in SMALLEST_FIRST if format in wanted]
+
+
+def _sizes_that_fit(model: TrainerModel, trainer: Island, offload: Offload) -> list[int]:
+    """The numbers of nodes on which the trainer could go on. One with nodes of different sizes never shrinks."""
+    card_counts = {len(member.cards) for member in trainer.members}
+    if len(card_counts) > 1:
+        return [len(trainer.working)]
+    [cards] = card_counts
+    sizes = [size for size in range(1, len(trainer.working) + 1) if divides_ranks(model.job, size * cards)]
+    return [size for size in sizes if fit(model, trainer, offload, size).fits]
 
 
 def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
-    """Until the model is counted, what the plan chooses for the trainer is provisional."""
+    """The journal's launch entry. Until the model is counted, what the plan chooses for the trainer is provisional."""
     job = with_default_staleness(inputs.job, inventory)
     islands = plan_islands(inventory, inputs.config)
     trainer = inventory.trainer
@@ -105,12 +116,8 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
             require_teacher_fits_layout(job, inputs.teacher, inventory)
         offload = chosen.offload
         planned_memory_gib = round(sum((chosen.estimate.device or chosen.estimate.host).values()) / 2**30, 2)
-        counts = {len(member.cards) for member in trainer.members}
-        if job.faults.shrink and len(counts) == 1:
-            whole = (size for size in range(1, len(trainer.working) + 1) if divides_ranks(job, size * min(counts)))
-            islands[0] = islands[0].model_copy(
-                update={"sizes": [size for size in whole if fit(model, trainer, offload, size).fits]}
-            )
+        if job.faults.shrink:
+            islands[0] = islands[0].model_copy(update={"sizes": _sizes_that_fit(model, trainer, offload)})
     if None in routing_notes(list(inventory.samplers), job, inputs.config or {}).values():
         job = job.model_copy(update={"trainer": job.trainer.model_copy(update={"replay_routing": True})})
     return Launch(
@@ -141,14 +148,14 @@ def plan_launch(inventory: Inventory, inputs: Inputs) -> Launch:
 
 
 def _scorer_digest(inputs: Inputs) -> str:
-    """Of the contents of the files that the samplers' functions come with, wherever those lie."""
+    """A digest of the files that the samplers' functions come with, wherever those lie."""
     bundles = (files for name, files in inputs.functions.items() if name not in inputs.trainer_functions)
     digests = {hashlib.sha256(content).digest() for files in bundles for content in files.values()}
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
 def _loss_digest(inputs: Inputs) -> str | None:
-    """Of its name and its code, wherever those lie."""
+    """A digest of the name and the code of the user's loss, wherever those lie."""
     loss = inputs.job.algorithm.loss
     if not loss:
         return None
@@ -162,7 +169,10 @@ def _slow_digest(text: str, salt: str) -> bytes:
 
 
 def node_identity(node: Node, run: str, secrets: Mapping[str, str], *more: object) -> str:
-    """It goes to the store, so what may be secret is hashed slowly, to make it hard to guess."""
+    """A digest of a node's settings.
+
+    It goes to the store, so what may be secret is hashed slowly, to be hard to guess.
+    """
     engines = [node.engine_of(share) for share in node.shares]
     private = repr(
         [{**node.env, **secrets}, node.container_args, node.store, [(engine.env, engine.args) for engine in engines]]
@@ -213,7 +223,7 @@ def card_watch(node: Node, launch: Launch, granted_devices: Sequence[str] = ()) 
 
 
 def shown_worker(worker: WorkerPlan) -> dict[str, Any]:
-    """As a dry run and a report show it. An engine's own variables and arguments may hold secrets."""
+    """A worker as a dry run and a report show it, with the secrets in its variables and arguments masked."""
     shown = worker.model_dump()
     for command in (shown, *shown["engines"]):
         command["argv"] = masked_arguments(command["argv"])

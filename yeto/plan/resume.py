@@ -61,7 +61,7 @@ def require_resumable(name: str, before: Launch, now: Launch, entered_steps: int
 
 
 def undisturbed_nodes(before: RunState, now: Launch, alive: Set[str]) -> list[str]:
-    """Those whose agents can go on, since neither the job nor anything of theirs has changed."""
+    """The nodes whose node agents can go on, since neither the job nor anything of theirs has changed."""
     shared = {"job", "model_identity", "teacher_identity", "data", "held_out", "formats", "context", "offload"}
     if (
         not before.launch

@@ -35,14 +35,14 @@ def _first_launch(run: Run, latest: Launch) -> Launch:
 
 
 def _drawn_rows(run: Run, first: Launch) -> EncodedRows | None:
-    """Those that `validation.hold_out` took from the run's data. Later launches cannot draw others."""
+    """The rows that `validation.hold_out` took from the run's data. Later launches cannot draw others."""
     if first.job.validation.hold_out and first.held_out:
         return EncodedRows.stored(run, first.held_out)
     return None
 
 
 def _whole_content(row: RowFields) -> int:
-    """Without its source, which is by default the file's name."""
+    """A hash of the row without its source, which is by default the file's name."""
     return hash(pydantic_core.to_json(row | {"data_source": None}))
 
 
@@ -143,7 +143,7 @@ def rows_for_resume(job: Job, data: Data, run: Run, before: Launch) -> Data:
 
 
 def _trained_prompts(journal: Journal, entries: int, later_runs: frozenset[str] = frozenset()) -> set[int]:
-    """Of the rows that were granted in the journal's first `entries` entries, and in the runs that it comes from."""
+    """The hashes of the prompts granted in the journal's first `entries` entries, and in its origins."""
     spec = journal.state.spec
     records = journal.history(range(entries))
     granted = {grant.row for record in records if isinstance(record.entry, Grants) for grant in record.entry.grants}

@@ -37,7 +37,7 @@ _FORWARDED = (
 class Access:
     address: StoreAddress
     variables: dict[str, str] = dataclasses.field(repr=False)
-    """They hold secrets: they travel on stdin, and rest in an owner-only file until the agent has started."""
+    """The keys. They travel on stdin, and rest in an owner-only file until the node agent has started."""
     expiry_warning: str | None = None
 
 

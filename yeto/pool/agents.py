@@ -1,4 +1,4 @@
-"""Starting a node's agent, and clearing a node whose agent does not answer."""
+"""Starting a node agent, and clearing a node whose node agent does not answer."""
 
 import asyncio
 import hashlib

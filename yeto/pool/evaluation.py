@@ -1,4 +1,4 @@
-"""Has the samplers answer a dataset's rows, with no trainer and no agent."""
+"""Has the samplers answer a dataset's rows, with no trainer and no node agent."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""A launch: check everything, append it to the journal, and start every node's agent, or none."""
+"""A launch: check everything, append it to the journal, and start every node agent, or none."""
 
 import asyncio
 import contextlib
@@ -73,9 +73,10 @@ class Launcher:
     _found_origin: tuple[Journal, Checkpointed] | None = None
 
     def launch(self, on_checked: Callable[[], None] = lambda: None) -> Run:
-        """Returns once every agent has been heard. Nodes that are going as asked already are left alone.
+        """Start the run, and return once every node agent has been heard.
 
-        `on_checked` is called once the store has settled the run's rows and steps, and before any node is contacted.
+        Nodes that are going as asked already are left alone. `on_checked` is called once the store has settled the
+        run's rows and steps, and before any node is contacted.
         """
         journal, spec = self.check_against_store()
         on_checked()
@@ -89,7 +90,7 @@ class Launcher:
         return run
 
     def check_against_store(self) -> tuple[Journal, Launch]:
-        """Everything that needs no node."""
+        """Make every check that needs the store and no node. Returns the journal, and the launch entry for it."""
         plan_launch(self.inventory, self.inputs)  # what it refuses needs no store
         run = Run(open_store(self.address), self.name)
         require_journal_support(run.store)
@@ -131,8 +132,10 @@ class Launcher:
         if not before.end or before.end.state != "finished" or before.trained_steps != spec.job.steps:
             return False
         for format, release in before.releases.items():
-            is_final = release.step == before.trained_steps
-            for problem in build_problems(Stream(run.store, run.stream(format)), release) if is_final else ():
+            if release.step != before.trained_steps:
+                continue
+            problem = next(build_problems(Stream(run.store, run.stream(format)), release), None)
+            if problem:
                 self.say(f"{problem} Publishing the last weights again.")
                 return False
         return True
@@ -145,6 +148,7 @@ class Launcher:
             self.inputs.job = job.model_copy(update={"trainer": settings})
 
     def _spec(self, run: Run, before: RunState) -> Launch:
+        """The launch entry, with what it takes over from the run's earlier launch or from its origin."""
         spec = plan_launch(self.inventory, self.inputs)
         code = [own_code().name, *(Bundle("function", files).name for files in self.inputs.functions.values())]
         identities = {
@@ -219,7 +223,7 @@ class Launcher:
             rows.upload(run)
 
     def _is_overtaken(self, before: RunState, now: RunState) -> bool:
-        """By another launch of the same job. Raises if that has another job, or if the run was stopped meanwhile."""
+        """Whether another launch of this job was faster. Raises if that has another job, or if the run was stopped."""
         if now.launch_number != before.launch_number:
             if now.spec.job != plan_launch(self.inventory, self.inputs).job:
                 raise YetoError(
@@ -235,6 +239,7 @@ class Launcher:
         return False
 
     async def _start(self, journal: Journal, before: RunState) -> None:
+        """Check the nodes, upload the rows, append the launch, and start the node agents."""
         run = journal.run
         async with open_pool(self.inventory.nodes, self.inventory.ssh_config) as remotes:
             preflight = Preflight(self.inventory, remotes, self.address, self.say)
@@ -258,6 +263,8 @@ class Launcher:
             cost = cost_so_far(run, now, read_heartbeats(run, now)) if now.launch else 0
             spec = spec.model_copy(update={"addresses": addresses, "versions": versions, "earlier_cost": cost})
 
+            decided: list[Launch] = []
+
             def decide(state: RunState) -> Launch | None:
                 if self._is_overtaken(before, state):
                     return None
@@ -266,7 +273,6 @@ class Launcher:
                 decided.append(spec.model_copy(update={"earlier_settings": settings}))
                 return decided[-1]
 
-            decided: list[Launch] = []
             state = journal.append(decide)
             if not decided or state.launch is not decided[-1]:
                 return
@@ -277,6 +283,7 @@ class Launcher:
     async def _start_or_undo(
         self, preflight: Preflight, journal: Journal, state: RunState, *, sweep_first: bool
     ) -> None:
+        """Start the new node agents. If any fails, clear them all away, and end the run unless others are at work."""
         new = [node for node, launch in state.agents.items() if launch == state.launch_number]
         kept = [node for node in state.agents if node not in new]
         if kept:

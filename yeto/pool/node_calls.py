@@ -107,7 +107,7 @@ def _preload_with_jemalloc() -> str | None:
 
 
 def _model_types() -> list[str]:
-    """Those that its transformers knows, from the text of its tables. Importing it would take seconds."""
+    """The model types that the node's transformers knows, from the text of its tables. Importing it takes seconds."""
     for folder in sys.path:
         tables = glob.glob(os.path.join(glob.escape(folder), "transformers/models/auto/*.py"))
         if tables:

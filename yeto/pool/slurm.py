@@ -14,7 +14,7 @@ from yeto.errors import BadInput, YetoError, last_lines, some
 from yeto.exchange.journal.journal import Journal
 
 _LEAVING_S = 30
-"""Besides the last checkpoint, for the agents to end their workers."""
+"""Besides the last checkpoint, for the node agents to end their workers."""
 _ASK_EVERY_S = 60
 """An administrator may change the limit."""
 

@@ -34,7 +34,10 @@ class Coverage:
 
 
 def coverage_of(layout: Layout) -> Coverage:
-    """It warns of a large linear that no scheme quantizes. W4A8 leaves attention on purpose."""
+    """Count what is quantized, and warn of a large linear that no scheme quantizes.
+
+    W4A8 leaves attention on purpose.
+    """
     tensors: Counter[tuple[str, bool]] = Counter()
     sizes: Counter[tuple[str, bool]] = Counter()
     matrix_elements: Counter[str] = Counter()

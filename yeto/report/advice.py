@@ -96,7 +96,7 @@ def limit_sentence(state: RunState, recent: list[Metrics], swap_share: float) ->
         )
     if trainer_idle > _IDLE and sampler_idle > _IDLE:
         return (
-            f"The two sides take turns: the trainer idles {trainer_idle:.0%} and the samplers {sampler_idle:.0%}. "
+            f"The two sides alternate: the trainer idles {trainer_idle:.0%} and the samplers {sampler_idle:.0%}. "
             "Raise rollout.staleness."
         )
     if max(trainer_idle, sampler_idle) <= _IDLE:

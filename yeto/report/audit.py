@@ -114,7 +114,7 @@ def _check_prompts(audit: Audit, entries: list[Entry], state: RunState) -> None:
 def _check_samples(
     audit: Audit, journal: Journal, entries: list[Entry], state: RunState, limits: dict[int, int]
 ) -> None:
-    """Those before the oldest kept checkpoint may be gone."""
+    """Check the trained samples. Any from before the oldest kept checkpoint may be gone."""
     run = journal.run
     digests = {entry.digest for entry in entries if isinstance(entry, Released)}
     covered = state.covered_step

@@ -41,7 +41,7 @@ def _own_versions() -> dict[str, str]:
 
 
 def _log_ends(journal: Journal) -> Iterator[tuple[str, str]]:
-    """Of each start of each worker. Only the last chunks are read."""
+    """The end of the log of each start of each worker. Only the last chunks are read."""
     keys_by_worker = defaultdict(list)
     for key in chunk_keys(journal.run):
         keys_by_worker["-".join(key.split("/")[-4:-1])].append(key)

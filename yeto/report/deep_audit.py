@@ -68,7 +68,7 @@ def record_problems(run: Run, state: RunState, entries: list[Entry]) -> Iterator
 
 
 def harmless_damage(run: Run) -> list[str]:
-    """Of what is written again, or passed over. The samples that a replay needs have a check of their own."""
+    """The damage in what is written again, or passed over. The samples that a replay needs have their own check."""
     kinds: dict[str, type[Record]] = {f"{run.folder}/snapshot.json": RunState}
     kinds |= {f"{run.stream(format)}/{LATEST}": Latest for format in STREAMS}
     for folder, kind in (

@@ -79,7 +79,10 @@ def chosen_step(run: Run, state: RunState, step: int | str) -> int:
 
 
 def _is_exported_as_published(spec: Launch, format: str, masters: bool) -> bool:
-    """Every stream is made from the masters. The grid's is the policy, and a served one is what validation scored."""
+    """Whether the format's own stream is the export.
+
+    Every stream is made from the masters. The grid's is the policy, and a served one is what validation scored.
+    """
     is_served = any(island.format == format for island in spec.islands)
     return masters or spec.grid in (None, format) or is_served
 
@@ -135,7 +138,7 @@ def _build(run: Run, state: RunState, format: str, release: str, folder: Path) -
 
 
 def _template_for(run: Run, state: RunState, format: str, scratch: Path) -> Path | None:
-    """A release has the layout of the job's template, which itself may be only on the trainer's nodes."""
+    """A release to use as the template, since the job's own may be only on the trainer's nodes."""
     can_have_template = format in ("w4a8", "w8a8") and format in state.releases
     if not state.spec.job.release.template or not can_have_template:
         return None
@@ -152,7 +155,7 @@ def round_to_policy(journal: Journal, masters: Path) -> None:
 
 
 def _scored_formats(spec: Launch, format: str, masters: bool) -> list[str]:
-    """Those whose validations say something about this export."""
+    """The formats whose validations say something about this export."""
     if masters:
         return [format]
     if spec.grid and format == "bf16":

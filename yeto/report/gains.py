@@ -38,7 +38,7 @@ class Gain:
 
 
 def score_text(score: Mapping[str, Any] | None, measure: str) -> str:
-    """Of a `Score`'s fields."""
+    """A `Score`'s fields as a phrase, with the rows that it lacks."""
     if not score:
         return "not measured"
     rows = f"on {score['rows']:,} rows"
@@ -74,7 +74,7 @@ def _score_on(rows: Sequence[RowScore], whole: Score) -> Score:
 
 
 def _compared(run: Run, base: dict[str, Any], result: dict[str, Any]) -> tuple[Score, Score]:
-    """A row that either of the two dropped leaves both means."""
+    """The base's and the result's scores. A row that either of the two dropped leaves both means."""
     base_score = _whole_score(base)
     result_score = _whole_score(result)
     if base["dropped"] or result["dropped"]:
@@ -87,7 +87,7 @@ def _compared(run: Run, base: dict[str, Any], result: dict[str, Any]) -> tuple[S
 
 
 def gains(run: Run, spec: Launch, step: int, formats: Sequence[str]) -> list[Gain]:
-    """One for each of `formats` and each data source."""
+    """The base against `step`, for each of `formats` and each data source."""
     base_step = spec.first_step - 1
     records = [
         record for record in validations_with_bases(run, {base_step, step}) if record["release"] == record["step"]

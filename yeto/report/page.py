@@ -27,7 +27,7 @@ def _best_and_worst(journal: Journal) -> list[Sample]:
 
 
 def _last_gains(journal: Journal) -> tuple[int, list[Gain]]:
-    """Of the last step that was validated."""
+    """The last step that was validated, and its gains."""
     state = journal.state
     step = max(state.last_validations.values(), default=state.trained_steps)
     return step, gains(journal.run, state.spec, step, [state.spec.judged_format, *state.spec.served_formats])

@@ -36,7 +36,7 @@ def _require_no_dependents(run: Run) -> None:
 
 
 def removable(journal: Journal, *, everything: bool) -> list[Listed]:
-    """Without `everything`, the run can still be resumed, and its newest releases built."""
+    """The run's objects that may go. Without `everything`, it can still be resumed, and its newest releases built."""
     run = journal.run
     if everything:
         if not _is_over(journal):
@@ -75,7 +75,7 @@ def remove_mounted(journal: Journal, objects: list[Listed]) -> None:
 
 
 def remove(journal: Journal, objects: list[Listed]) -> int:
-    """Returns the number of abandoned uploads that it also discarded."""
+    """Delete the objects. Returns the number of abandoned uploads that it also discarded."""
     run = journal.run
     # These go last, and the journal's first entry at the very end, so that a removal that breaks off can be repeated.
     keys = {listed.key for listed in objects}

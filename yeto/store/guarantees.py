@@ -115,7 +115,7 @@ def check_guarantees(store: Store) -> list[Guarantee]:
 
 
 def versioning_warning(store: Store) -> str | None:
-    """It is known only after a `put`."""
+    """A warning if the bucket keeps old versions, which is known only after a `put`."""
     if not store.keeps_versions:
         return None
     return (

@@ -112,14 +112,14 @@ class Expander:
         self._substitute = substitute
 
     def words(self, source: str, line: int) -> list[Word]:
-        """Of a command or an array."""
+        """Expand and split the words of a command or an array."""
         fields = _Fields(line)
         self._expand(source, fields, splits=True)
         fields.end_word()
         return fields.words
 
     def text(self, source: str) -> str:
-        """Of an assignment or a test's operand, which is not split."""
+        """Expand an assignment's value or a test's operand, which is not split."""
         fields = _Fields(0)
         fields.is_quoted = True
         self._expand(source, fields, splits=False)

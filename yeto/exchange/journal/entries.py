@@ -42,7 +42,7 @@ class IslandSpec(Part):
         return [node for node in self.cards if node not in self.spares]
 
     def replica_nodes(self, node: str) -> list[str]:
-        """Those that share an engine with it. The first takes the requests."""
+        """The nodes that share an engine with `node`. The first takes the requests."""
         first = list(self.cards).index(node) // self.nodes_per_replica * self.nodes_per_replica
         return list(self.cards)[first : first + self.nodes_per_replica]
 
@@ -268,11 +268,11 @@ class Launch(Part):
         return any(island.takes_turns for island in self.islands)
 
     def sampler_beside_trainer(self, node: str) -> IslandSpec | None:
-        """The island that takes turns with the trainer on that node's cards."""
+        """The island that is colocated with the trainer on that node's cards."""
         return next((island for island in self.islands if island.takes_turns and node in island.cards), None)
 
     def group_makers(self, island: IslandSpec, nodes: list[str]) -> list[str]:
-        """Those of an island that take grants and write shards. Without samplers the trainer does."""
+        """The names under which an island takes grants and writes shards. Without samplers the trainer does that."""
         if not self.job.method.has_samplers:
             return [slug(island.name)] if nodes else []
         return island.samplers(nodes)
@@ -325,7 +325,7 @@ class Readmit(Part):
 
 
 class Start(Part):
-    """Its number in the journal is the island's incarnation."""
+    """An island starts on some nodes. The entry's number in the journal is the island's incarnation."""
 
     kind: Literal["start"] = "start"
     island: str

@@ -58,7 +58,7 @@ class Journal:
         return filter(None, self._read_from(start))
 
     def _read_from(self, number: int) -> Iterator[JournalRecord | None]:
-        """None stands for an entry that is left out."""
+        """Yield the entries from `number` on, and None for each that is left out."""
         while True:
             try:
                 record = read(JournalRecord, self.run.store, self.run.journal_key(number))
@@ -88,7 +88,10 @@ class Journal:
         return DamagedJournal(damage, f"The run cannot go on without it. {ways_on(self.run, self.state)}")
 
     def look_for_gaps(self) -> RunState:
-        """A reader takes the first missing entry for the end. Only a listing tells that from a gap."""
+        """Refresh, and list the entries too.
+
+        A reader takes the first missing entry for the end. Only a listing tells that from a gap.
+        """
         names = (listed.key.rpartition("/")[2] for listed in self.run.store.objects(f"{self.run.folder}/journal"))
         numbers = {int(name) for name in names if name.isdecimal()}
         with self._lock:
@@ -123,7 +126,7 @@ class Journal:
                 self.run.store.put_transient(self._snapshot_key, self.state.encode())
 
     def require_entry(self, number: int) -> RunState:
-        """For a process that was started by that entry, and so knows that none up to it may be missing."""
+        """Refresh for a process that was started by that entry, and so knows that none up to it may be missing."""
         with self._lock:
             self._listed = max(self._listed, number + 1)
             return self.refresh()
@@ -147,7 +150,7 @@ def first_launch(run: Run) -> Launch:
 
 
 class FencedJournal(Journal):
-    """For a worker. Once it is superseded, it can append nothing."""
+    """A worker's journal. Once the worker is superseded, it can append nothing."""
 
     def __init__(self, run: Run, island: str, incarnation: int) -> None:
         super().__init__(run)

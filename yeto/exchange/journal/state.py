@@ -36,7 +36,10 @@ def incarnation_of(shard: str) -> int:
 
 
 def _inherited(origin: Origin, launch: Launch) -> dict[str, object]:
-    """The origin's open prompts belong to no sampler, so they are granted again first."""
+    """The state that a branch begins with.
+
+    The origin's open prompts belong to no sampler, so they are granted again first.
+    """
     step = origin.checkpoint.step
     used_prompts = origin.next_prompt - len(origin.open)
     return {
@@ -50,7 +53,10 @@ def _inherited(origin: Origin, launch: Launch) -> dict[str, object]:
 
 
 class RunState(Record):
-    """Never changed in place, so threads can share one. Its size does not grow with the number of steps."""
+    """All that the journal's entries come to.
+
+    A state is never changed in place, so threads can share one. Its size does not grow with the number of steps.
+    """
 
     entries: int = 0
     launch: Launch | None = None
@@ -128,12 +134,12 @@ class RunState(Record):
         return any(self.releases[report.format].key == report.key for report in reports)
 
     def nodes_of(self, island: str) -> list[str]:
-        """Where it runs, or will."""
+        """The nodes on which the island runs, or will."""
         return self.placements.get(island, self.spec.island(island).usual_nodes)
 
     @property
     def cards(self) -> int:
-        """Those at work."""
+        """The number of cards at work. Colocated samplers use the trainer's."""
         islands = (island for island in self.spec.islands if not island.takes_turns)
         return sum(island.cards[node] for island in islands for node in self.nodes_of(island.name))
 
@@ -149,6 +155,7 @@ class RunState(Record):
         return self.end is None and self.incarnations.get(island) == incarnation
 
     def after(self, entry: Entry) -> "RunState":
+        """The state that follows `entry`."""
         changes: dict[str, object]
         match entry:
             case Launch():
@@ -250,6 +257,7 @@ class RunState(Record):
         }
 
     def _validations_after(self, release: Released) -> dict[str, object]:
+        """Open a validation of the release, in a part for each of its samplers, if one is due."""
         job = self.spec.job
         format = release.format
         step = release.step

@@ -11,7 +11,7 @@ from yeto.families import is_vision
 LOGIT_CHUNK = 1024
 """Tokens whose logits the trainer holds at once."""
 FUSED_CHUNKS = 2
-"""A fused head holds so many times as many, since it needs no FP32 copies of them."""
+"""The number of such chunks that a fused head holds, since it needs no FP32 copies of them."""
 
 
 class ParameterShapes(Record):

@@ -133,7 +133,7 @@ def nearby_packs() -> Path:
 
 
 def last_tick(incarnation: int) -> int | None:
-    """It changes whenever a worker progresses. Its value means nothing, so a clock may jump."""
+    """A number that changes whenever a worker progresses. Only its changes count, so a clock may jump."""
     try:
         return (island_folder(incarnation) / "tick").stat().st_mtime_ns
     except OSError:

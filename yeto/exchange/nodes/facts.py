@@ -30,7 +30,7 @@ class NodeFacts:
 
 
 def tuned(tuning: dict[str, str], node: Node, facts: NodeFacts) -> dict[str, str]:
-    """Of a trainer's or an engine's tuning, what the node leaves open."""
+    """The variables of a trainer's or an engine's tuning that the node does not set itself."""
     variables = not_yet_set(tuning, {*facts.set_variables, *node.env})
     if node.family == "npu" and facts.preload_with_jemalloc:
         variables["LD_PRELOAD"] = facts.preload_with_jemalloc

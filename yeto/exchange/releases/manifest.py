@@ -89,14 +89,14 @@ class Manifest(Record):
 
 
 class Latest(Record):
-    """For readers without the run's journal."""
+    """A pointer to the newest release, for readers without the run's journal."""
 
     step: int
     release: Inside
 
 
 class Stream:
-    """A release is named by its folder within the stream."""
+    """One format's releases in the store. A release is named by its folder within the stream."""
 
     def __init__(self, store: Store, folder: str, nearby: Path | None = None) -> None:
         """`nearby` is a folder on this node through which packs also pass, so that its own need not be fetched."""
@@ -122,8 +122,10 @@ class Stream:
         return self.store.get(self.key(release, pack.name))
 
     def forget_nearby(self, kept_releases: int) -> None:
-        """Of the releases that no sampler here has come for."""
-        for folder in sorted(self.nearby.glob("*"))[:-kept_releases] if self.nearby else ():
+        """Remove the packs on this node of older releases, which no sampler here has come for."""
+        if not self.nearby:
+            return
+        for folder in sorted(self.nearby.glob("*"))[:-kept_releases]:
             shutil.rmtree(folder, ignore_errors=True)
 
     def key(self, *parts: str) -> str:
@@ -147,5 +149,5 @@ class Stream:
 
 
 def release_name(step: int, attempt: int) -> str:
-    """`attempt` is a number that no other writer of this step has: a position in the journal."""
+    """A release's folder. `attempt` is a number that no other writer of this step has: a position in the journal."""
     return f"{step:010d}-{attempt:010d}"

@@ -26,7 +26,7 @@ ResultT = TypeVar("ResultT")
 
 
 class CopyDamaged(YetoError):
-    """A worker that is started again builds a new one."""
+    """The copy on this machine has changed. A worker that is started again builds a new one."""
 
     is_final = False
 
@@ -43,11 +43,13 @@ class LocalRelease:
 
     @classmethod
     def of_folder(cls, folder: Path, format: Format = "bf16") -> "LocalRelease":
-        """For a model that no trainer published."""
+        """Treat a model that no trainer published as a release."""
         return cls("model", Manifest(format=format, step=0, derived_from=0, blocks="none", files=[]), folder, digest="")
 
 
-class Route(NamedTuple):
+class Chain(NamedTuple):
+    """The packs that build a release, from the copy here or from a full release."""
+
     from_copy: bool
     packs: list[tuple[str, Entry]]
     """Each with its release, oldest first."""
@@ -71,21 +73,21 @@ class FilePacks(NamedTuple):
     """For each block, oldest first."""
 
 
-def routes(stream: Stream, release: str, manifest: Manifest, held: str | None) -> list[Route]:
-    """The ways to `release`, cheapest first: deltas from the release held, and the nearest full one with its deltas."""
-    candidates: list[Route] = []
+def chains(stream: Stream, release: str, manifest: Manifest, held: str | None) -> list[Chain]:
+    """The chains to `release`, cheapest first: deltas from the one held, and the nearest full one with its deltas."""
+    candidates: list[Chain] = []
     deltas: list[tuple[str, Entry]] = []
     seen = {release}
     while True:
         if manifest.full is not None and not candidates:
-            candidates.append(Route(False, [(release, pack) for pack in manifest.full] + deltas))
+            candidates.append(Chain(False, [(release, pack) for pack in manifest.full] + deltas))
         if manifest.delta is None or manifest.parent is None or manifest.parent in seen:
             break
         deltas = [(release, pack) for pack in manifest.delta] + deltas
         if manifest.parent == held:
-            candidates.append(Route(True, deltas))
+            candidates.append(Chain(True, deltas))
             break
-        if candidates and (held is None or Route(True, deltas).size > candidates[0].size):
+        if candidates and (held is None or Chain(True, deltas).size > candidates[0].size):
             break
         release = manifest.parent
         seen.add(release)
@@ -97,7 +99,7 @@ def routes(stream: Stream, release: str, manifest: Manifest, held: str | None) -
             break
     if not candidates:
         raise Malformed(stream.key(release, MANIFEST), "has no full release behind it.")
-    return sorted(candidates, key=lambda route: route.size)
+    return sorted(candidates, key=lambda chain: chain.size)
 
 
 class Mirror:
@@ -119,8 +121,8 @@ class Mirror:
         if manifest.blocks != self._spare_blocks:
             shutil.rmtree(spare, ignore_errors=True)
         try:
-            digest = self._by_any_route(
-                release, manifest, lambda route: self._assemble(release, manifest, route, spare)
+            digest = self._by_any_chain(
+                release, manifest, lambda chain: self._assemble(release, manifest, chain, spare)
             )
         except BaseException:
             shutil.rmtree(spare, ignore_errors=True)
@@ -143,30 +145,34 @@ class Mirror:
         for pack in (self.folder / "packs").iterdir():
             pack.unlink()
 
-    def _by_any_route(self, release: str, manifest: Manifest, follow: Callable[[Route], ResultT]) -> ResultT:
-        """If the cheapest way fails, the copy here may be what is damaged, so a way from nothing is tried too."""
-        failed: list[tuple[Route, Malformed]] = []
+    def _by_any_chain(self, release: str, manifest: Manifest, follow: Callable[[Chain], ResultT]) -> ResultT:
+        """Call `follow` with each chain, cheapest first, until one works.
+
+        The copy here may be what is damaged, so a chain from a full release is tried too.
+        """
+        failed: list[tuple[Chain, Malformed]] = []
         starting_points = [self.current.release, None] if self.current else [None]
         for held in starting_points:
-            for route in routes(self.stream, release, manifest, held):
-                if all(route != tried for tried, _ in failed):
+            for chain in chains(self.stream, release, manifest, held):
+                if all(chain != tried for tried, _ in failed):
                     try:
-                        return follow(route)
+                        return follow(chain)
                     except Malformed as failure:
-                        failed.append((route, failure))
+                        failed.append((chain, failure))
         raise failed[0][1]
 
     def adopt(self, copy: LocalRelease) -> None:
-        """Call once nothing reads the copy before it."""
+        """Make `copy` current, and discard the one before it, which nothing may read any more."""
         if self.current:
             self.discard(self.current)
         self.current = copy
 
     def discard(self, copy: LocalRelease) -> None:
-        """For one that nothing needs. Its files are written over next, which is quicker than making new ones."""
+        """Keep a copy that nothing needs as the spare. Writing over its files is quicker than making new ones."""
         shutil.rmtree(self.folder / "spare", ignore_errors=True)
         self._spare_blocks = copy.manifest.blocks
-        self._built = self.current if self._built is copy else self._built
+        if self._built is copy:
+            self._built = self.current
         copy.folder.rename(self.folder / "spare")
 
     def _fetch(self, release: str, pack: Entry) -> list[PackedBlock]:
@@ -182,24 +188,24 @@ class Mirror:
             path.write_bytes(data)
         return [PackedBlock(key, path, frame) for frame in frames(data, key)]
 
-    def _assemble(self, release: str, manifest: Manifest, route: Route, spare: Path) -> str:
-        """One pass over the files, however many deltas the route has."""
+    def _assemble(self, release: str, manifest: Manifest, chain: Chain, spare: Path) -> str:
+        """Write the release to `spare` in one pass, however many deltas the chain has. Returns its digest."""
 
         def write(packs: FilePacks) -> str:
             file = packs.file
-            base = self.current.folder / file.name if route.from_copy and self.current else None
+            base = self.current.folder / file.name if chain.from_copy and self.current else None
             digest = _write_file(file, packs.pieces, base, spare / file.name)
             if digest != packs.digest:
                 raise self._mismatch(release, file)
             return f"{file.name}:{digest}"
 
         with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
-            return combined(list(pool.map(write, self._fetch_route(release, manifest, route))))
+            return combined(list(pool.map(write, self._fetch_chain(release, manifest, chain))))
 
-    def _fetch_route(self, release: str, manifest: Manifest, route: Route) -> list[FilePacks]:
+    def _fetch_chain(self, release: str, manifest: Manifest, chain: Chain) -> list[FilePacks]:
         pieces: dict[int, list[PackedBlock]] = defaultdict(list)
         with ThreadPoolExecutor(TRANSFERS) as pool:
-            for fetched in pool.map(lambda pack: self._fetch(*pack), route.packs):
+            for fetched in pool.map(lambda pack: self._fetch(*pack), chain.packs):
                 for piece in fetched:
                     earlier = pieces[piece.frame.block] if piece.frame.encoding == BlockEncoding.DELTA else []
                     pieces[piece.frame.block] = [*earlier, piece]

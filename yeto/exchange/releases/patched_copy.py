@@ -13,12 +13,12 @@ from yeto.errors import BadInput
 from yeto.exchange.releases.manifest import MAX_BLOCK_BYTES, Manifest, combined, digest_of
 from yeto.exchange.releases.mirror import (
     FILES_AT_ONCE,
+    Chain,
     CopyDamaged,
     FilePacks,
     LocalRelease,
     Mirror,
     PackedBlock,
-    Route,
     decoded,
     read_block,
 )
@@ -41,7 +41,7 @@ class Staged:
 
 
 def _changed_tensors(path: Path, changes: list[_Change]) -> set[str]:
-    """Raises BadInput if a header is among the changes."""
+    """The tensors that hold a changed block. Raises BadInput if a header is among the changes."""
     if not changes or path.suffix != ".safetensors":
         return set()
     tensors = sorted((tensor for tensor in read_header(path) if tensor.elements), key=lambda tensor: tensor.offset)
@@ -52,17 +52,20 @@ def _changed_tensors(path: Path, changes: list[_Change]) -> set[str]:
 
 
 class PatchingMirror(Mirror):
-    """Nothing is written until every file's new digest is known to be right, so a bad release costs nothing."""
+    """A mirror that patches its one copy in place.
+
+    Nothing is written until every file's new digest is known to be right, so a bad release costs nothing.
+    """
 
     def stage(self, release: str) -> Staged:
-        """It only reads the current copy, so engines may use that meanwhile."""
+        """Fetch and check a release. This only reads the current copy, so engines may use that meanwhile."""
         manifest = self.stream.manifest(release)
         if not self.current or self.current.manifest.blocks != manifest.blocks:
             return Staged(self.build(release), {})
-        return self._by_any_route(release, manifest, lambda route: self._check(release, manifest, route))
+        return self._by_any_chain(release, manifest, lambda chain: self._check(release, manifest, chain))
 
     def commit(self, staged: Staged) -> None:
-        """If this fails, the worker ends, and the next one builds the folder anew."""
+        """Make the staged release current. If this fails, the worker ends, and the next one builds the folder anew."""
         if not self.current or self.current.folder != staged.copy.folder:
             self.adopt(staged.copy)
             return
@@ -71,10 +74,10 @@ class PatchingMirror(Mirror):
         self._remove_packs()
         self.current = self._built = staged.copy
 
-    def _check(self, release: str, manifest: Manifest, route: Route) -> Staged:
+    def _check(self, release: str, manifest: Manifest, chain: Chain) -> Staged:
         assert self.current
         folder = self.current.folder
-        files = self._fetch_route(release, manifest, route)
+        files = self._fetch_chain(release, manifest, chain)
         paths = [folder / packs.file.name for packs in files]
         with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
             results = list(pool.map(_try_patch, paths, files))
@@ -89,8 +92,8 @@ class PatchingMirror(Mirror):
         except BadInput:
             changed = None
         digest = combined(f"{packs.file.name}:{digest}" for packs, (digest, _) in zip(files, results, strict=True))
-        # A route from nothing may repair a damaged copy, and the engines' weights are then not known either.
-        return Staged(LocalRelease(release, manifest, folder, digest, changed if route.from_copy else None), changes)
+        # A chain from nothing may repair a damaged copy, and the engines' weights are then not known either.
+        return Staged(LocalRelease(release, manifest, folder, digest, changed if chain.from_copy else None), changes)
 
 
 def _try_patch(path: Path, packs: FilePacks) -> tuple[str, list[_Change]]:

@@ -31,7 +31,7 @@ from yeto.store.factory import open_store
 
 @dataclass(frozen=True)
 class Recipe:
-    """As in `requant`."""
+    """How to quantize: the arguments of `requant`."""
 
     scheme: Scheme | None = None
     template: Path | None = None
@@ -44,7 +44,7 @@ def open_stream(address: StoreAddress) -> Stream:
 
 
 def run_has_ended(stream: StoreAddress) -> bool:
-    """False for a stream that lies in no run."""
+    """Whether the run that writes the stream has ended. False for a stream that lies in no run."""
     match = re.fullmatch(rf"(.+)/{RUNS}/([^/]+)/[^/]+", stream.url)
     if not match:
         return False
@@ -54,7 +54,10 @@ def run_has_ended(stream: StoreAddress) -> bool:
 
 
 class Requantizer:
-    """All that it remembers is the target's LATEST.json, which it writes last. So it may be killed at any point."""
+    """Converts each BF16 release of `source` to a quantized release of `target`.
+
+    All that it remembers is the target's LATEST.json, which it writes last. So it may be killed at any point.
+    """
 
     def __init__(self, source: Stream, target: Stream, scratch: Path, recipe: Recipe) -> None:
         self.source = source
@@ -69,7 +72,7 @@ class Requantizer:
             raise BadInput(f"{target.store.url} is written by a trainer. Name another stream to write.")
 
     def run(self, stop: threading.Event, report: Callable[[Manifest, int], None], ended: Callable[[], bool]) -> None:
-        """Until the source's final release, or a last pass that begins after `stop` is set or `ended()` is true."""
+        """Convert until the final release, or for one last pass after `stop` is set or `ended()` is true."""
         while True:
             last_pass = stop.is_set() or ended()
             for release in self.pending():

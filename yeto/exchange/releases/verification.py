@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from yeto.exchange.journal.entries import Released
 from yeto.exchange.records import Malformed
 from yeto.exchange.releases.manifest import Entry, Manifest, Stream, digest_of
-from yeto.exchange.releases.mirror import routes
+from yeto.exchange.releases.mirror import chains
 from yeto.exchange.releases.packs import TRANSFERS
 
 
@@ -29,17 +29,17 @@ def _pack_problems(stream: Stream, packs: Iterable[tuple[str, Entry]]) -> Iterat
 
 
 def build_problems(stream: Stream, release: Released) -> Iterator[str]:
-    """Of what a sampler that starts now would fetch."""
+    """The damage in what a sampler that starts now would fetch."""
     try:
         manifest = published_manifest(stream, release)
         stream.blocks(manifest.blocks)
-        yield from _pack_problems(stream, routes(stream, release.key, manifest, None)[0].packs)
+        yield from _pack_problems(stream, chains(stream, release.key, manifest, None)[0].packs)
     except Malformed as damage:
         yield str(damage)
 
 
 def own_problems(stream: Stream, release: Released) -> Iterator[str]:
-    """Of every object that this one release put in the store."""
+    """The damage in the objects that this one release put in the store."""
     try:
         manifest = published_manifest(stream, release)
         stream.blocks(manifest.blocks)

@@ -33,7 +33,10 @@ def upload_share(
     delta: bool,
     full: bool,
 ) -> RankUpload:
-    """`blocks` yields each block's number, its bytes, and its bytes in the parent."""
+    """Encode and upload one rank's blocks.
+
+    `blocks` yields each block's number, its bytes, and its bytes in the parent.
+    """
     digests = {}
     changed_codes = 0
     with ThreadPoolExecutor(TRANSFERS) as pool:
@@ -44,7 +47,8 @@ def upload_share(
             if delta:
                 assert old is not None
                 changed, encoding, payload = encode_delta(old, new, width)
-                changed_codes += changed if block_layout.blocks[number].holds_codes else 0
+                if block_layout.blocks[number].holds_codes:
+                    changed_codes += changed
                 if changed:
                     deltas.add(number, encoding, payload)
             if full:
@@ -85,7 +89,7 @@ class ManifestWriter:
         self.blocks = digest_of(self._encoded_blocks)
 
     def write(self, release: str, shares: list[RankUpload], **fields: Any) -> tuple[Manifest, int]:
-        """The manifest, and the bytes that the release put in the store."""
+        """Join the ranks' uploads in a manifest, and store it. Returns it, and the bytes that the release took."""
         for share in shares:
             for number, digest in share.digests.items():
                 self.digests[number] = digest

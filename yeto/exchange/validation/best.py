@@ -25,7 +25,7 @@ class _Candidate(NamedTuple):
 
 
 def _candidates(run: Run, spec: Launch, steps: Iterable[int] | None) -> list[_Candidate]:
-    """Oldest first."""
+    """The steps that were validated in the judged format, oldest first."""
     by_step: dict[int, list[dict[str, Any]]] = defaultdict(list)
     for record in validations_with_bases(run, steps):
         if record["format"] == spec.judged_format and record["release"] == record["step"]:
@@ -43,7 +43,10 @@ def _candidates(run: Run, spec: Launch, steps: Iterable[int] | None) -> list[_Ca
 
 
 def _beats(run: Run, format: str, later: _Candidate, holder: _Candidate) -> bool:
-    """Over the rows that both have. A tie goes to the one that dropped fewer rows, and then to the later."""
+    """Compare two steps over the rows that both have.
+
+    A tie goes to the one that dropped fewer, and then to the later.
+    """
     gain = later.score - holder.score
     if later.dropped or holder.dropped:
         pairs = shared_rows(run, format, later.step, holder.step)
@@ -69,12 +72,12 @@ def _best_steps(run: Run, spec: Launch, steps: Iterable[int] | None) -> list[int
 
 
 def best_step(run: Run, spec: Launch) -> int | None:
-    """By the reward or by sft's loss, among the steps that had the rows and the reward of the latest validation."""
+    """The best step by the method's measure, among those with the rows and the reward of the latest validation."""
     return next(reversed(_best_steps(run, spec, None)), None)
 
 
 def steps_to_keep(run: Run, state: RunState, stored_steps: Iterable[int]) -> set[int]:
-    """With checkpoint.best, those of `stored_steps` that are the best, or may yet turn out to be."""
+    """With checkpoint.best, the `stored_steps` that are the best, or may yet turn out to be."""
     if not state.spec.job.checkpoint.best:
         return set()
     validated = {int(name) for name in run.store.folders(f"{run.folder}/validations") if name.isdecimal()}
@@ -89,7 +92,7 @@ def stored_releases(run: Run, format: str) -> dict[str, int]:
 
 
 def protected_releases(run: Run, state: RunState, format: str) -> set[str]:
-    """Of BF16: those that a validation has yet to serve, the best, and those that are another run's model."""
+    """The BF16 releases that a validation has yet to serve, the best, and any that is another run's model."""
     if format != "bf16":
         return set()
     releases = stored_releases(run, format)

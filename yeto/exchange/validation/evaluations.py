@@ -13,7 +13,7 @@ from yeto.exchange.samples import Group
 
 
 class EvaluationRun(Run):
-    """It stores rows and answers as a run does, and has no journal."""
+    """An evaluation's folder in the store, with rows and answers as a run has them, and no journal."""
 
     @property
     def folder(self) -> str:

@@ -46,7 +46,7 @@ class HeldOutAnswer(Part):
 
 
 class HeldOutAnswers(Record):
-    """Of one part. They hold their prompts, since a later launch may hold out other rows."""
+    """One validation part's answers, with their prompts, since a later launch may hold out other rows."""
 
     format: str
     answers: list[HeldOutAnswer]
@@ -109,7 +109,7 @@ def add_up(groups: Iterable[tuple[str, Group]]) -> dict[str, dict[str, float]]:
 def write_findings(
     run: Run, spec: Launch, part: ValidationPart, release: int, sums: dict[str, dict[str, float]]
 ) -> None:
-    """The first part also counts the held-out rows that the launch left out."""
+    """Store one part's sums. The first part also counts the held-out rows that the launch left out."""
     sums = dict(sums)
     if part.part == 0:
         for source, count in spec.held_out_lacks.items():
@@ -119,7 +119,7 @@ def write_findings(
 
 
 def _standard_error(total: float, squares: float, rows: int) -> float | None:
-    """Of the mean over rows, since one row's answers are not independent."""
+    """The standard error of the mean over rows, since one row's answers are not independent."""
     if rows < 2:
         return None
     variance = max(0.0, squares - total * total / rows) / (rows - 1)

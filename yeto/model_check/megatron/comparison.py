@@ -45,7 +45,7 @@ def _reference_pass(model: Any, tokens: list[int], recorder: RouteRecorder | Non
 
 
 def _largest_gradient_gap(policy: PipelinedPolicy, reference: Any) -> float:
-    """Of any tensor, relative to its norm. Each rank measures its own rows."""
+    """The largest gap in any tensor's gradient, relative to its norm. Each rank measures its own rows."""
     expected = {name: parameter.grad for name, parameter in reference.named_parameters()}
     squares = dict.fromkeys(expected, 0.0)
     for shard in policy.trained:

@@ -29,7 +29,7 @@ class Bundle:
         return buffer.getvalue()
 
     async def ship(self, remote: Remote, info: NodeInfo, subfolder: str | None = None) -> tuple[str, int]:
-        """Its folder on the node, and the bytes sent: none if the node has it."""
+        """Send the bundle unless the node has it. Returns its folder there, and the bytes that were sent."""
         if self.name in info.deployed:
             return f"{info.work_dir}/shipped/{self.name}", 0
         name = f"{subfolder}/{self.name}" if subfolder else self.name

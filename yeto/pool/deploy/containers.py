@@ -56,7 +56,7 @@ def _user_flags(node: Node) -> list[str]:
 
 
 def _devices(node: Node, card_devices: Sequence[str] | None) -> tuple[list[str], list[str]]:
-    """Those that containers can share, and those that they cannot."""
+    """The devices that containers can share, and those that they cannot."""
     access = container_access(node.family, node.fabric, node.runtime)
     shared = [device for device in access.devices if device not in access.exclusive_devices]
     return shared, list(access.exclusive_devices if card_devices is None else card_devices)

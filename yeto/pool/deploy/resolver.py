@@ -44,7 +44,7 @@ def _valid_versions(packages: Mapping[str, str]) -> dict[str, Version]:
 
 
 def _write_empty_wheel(folder: Path, name: str, version: Version) -> None:
-    """It stands for a package that the node has, so that no index need offer that build or its dependencies."""
+    """Write a stand-in for a package that the node has, so that no index need offer that build or its dependencies."""
     stem = f"{name.replace('-', '_')}-{version}"
     with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
         wheel.writestr(f"{stem}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")

@@ -1,1 +1,1 @@
-"""The ways in which the launcher runs a script on a node."""
+"""The ways in which the launcher runs a script on a node. Begin with `base.py`."""

@@ -42,7 +42,7 @@ def _known_hosts(files: tuple[str, ...]) -> Any:
 
 @functools.cache
 def _key_pairs(files: tuple[str, ...], certificates: tuple[str, ...]) -> list[Any]:
-    """An encrypted key is passed over here, and serves through the agent."""
+    """An encrypted key is passed over here, and serves through ssh-agent."""
     pairs: list[Any] = []
     for file in files:
         with contextlib.suppress(asyncssh.KeyImportError, OSError):

@@ -10,7 +10,7 @@ from yeto.pool.transports.local import run_process
 
 
 def _step(node: Node) -> list[str]:
-    """Without `--overlap`, it would wait for the step that holds the node's agent."""
+    """Without `--overlap`, it would wait for the step that holds the node agent."""
     placement = ["--overlap", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1", f"--nodelist={node.ssh}"]
     return ["srun", *placement, "--whole", "--export=ALL", "--mpi=none", "--quiet", "--job-name=yeto", *RUN_STDIN]
 
@@ -32,7 +32,7 @@ class SlurmTransport:
 
 
 def start_step(node: Node, script: bytes) -> None:
-    """For the agent. Slurm ends a step's processes with the step, so this one lasts as long as they do."""
+    """For the node agent. Slurm ends a step's processes with the step, so this one lasts as long as they do."""
     nothing = subprocess.DEVNULL
     step = subprocess.Popen(
         _step(node), stdin=subprocess.PIPE, stdout=nothing, stderr=nothing, env=_environment(), start_new_session=True

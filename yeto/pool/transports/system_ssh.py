@@ -91,7 +91,10 @@ class SystemSsh:
 
 
 def _log_in(arguments: list[str], *, asks: bool) -> tuple[int, str]:
-    """It leaves a master in the background, which may keep its output open. So that goes to a file, and no pipe."""
+    """Log in, and leave a master in the background.
+
+    It may keep its output open, so that goes to a file, and no pipe.
+    """
     with tempfile.TemporaryFile() as errors:
         command = ["ssh", f"-oBatchMode={'no' if asks else 'yes'}", *arguments, "true"]
         nothing = subprocess.DEVNULL

@@ -11,7 +11,7 @@ PART_ELEMENTS = 1 << 18
 
 @dataclass
 class MatrixBundle:
-    """Its codes are one run of the file that is written."""
+    """Parts of matrices whose codes are one run of the file that is written."""
 
     offset: int
     bits: int

@@ -11,7 +11,7 @@ from yeto.sampler.rollouts.image_prompt import ImagePrompt
 from yeto.tasks.chat.chat_form import as_responses
 from yeto.tasks.chat.tool_parsers.forms import Call
 from yeto.tasks.environments.replay import Session
-from yeto.tasks.rewards.built_in import PAY_FOR_THINKING
+from yeto.tasks.rewards.built_in import SCORE_THE_REASONING
 from yeto.tasks.rewards.dispatch import has_reward, reward_for
 from yeto.tasks.workers.blame import KeepsFailing
 from yeto.tasks.workers.process import CallFailed
@@ -214,7 +214,7 @@ class Rollout(Generation):
 
     async def _opening(self) -> str:
         """The `<think>` that a template may have written for the model. Other rewards get the text as verl gives it."""
-        if reward_for(self._job, self.row.data_source).lower() not in PAY_FOR_THINKING:
+        if reward_for(self._job, self.row.data_source).lower() not in SCORE_THE_REASONING:
             return ""
         is_open = await self.ask_engine(lambda engine, _: self.rollout_context.prompter.opens_reasoning(engine))
         return "<think>" if is_open else ""

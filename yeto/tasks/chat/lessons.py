@@ -55,7 +55,7 @@ class Lesson:
         return text
 
     def tokenized(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-        """Its tokens, and a 1 for each that is learned.
+        """The lesson's tokens, and a 1 for each that is learned.
 
         A sampler's prompt is tokenized alone. So a token that would straddle a turn's start is cut there, unless the
         tokenizer then adds a space.
@@ -119,9 +119,9 @@ class LessonWriter:
         self._closing = functools.cache(self._find_closing)
 
     def lessons(self, messages: list[Message], tools: Schemas | None, *, has_images: bool = False) -> list[Lesson]:
-        """A new one begins where the template has rewritten an earlier turn, as by dropping its reasoning.
+        """The texts in which each turn is learned once, after the prompt that a sampler would use.
 
-        So each turn is learned once, after the very prompt that it would be sampled from.
+        A new text begins where the template has rewritten an earlier turn, as by dropping its reasoning.
         """
         messages = self._control.as_text([self._without_end(message) for message in messages])
         if self._sees and not has_images:

@@ -271,7 +271,7 @@ def for_template(message: Message) -> Message:
 
 
 def in_parts(message: Message, image_part: Callable[[], dict[str, Any]]) -> Message:
-    """Its content as a list, with a part for each image's mark."""
+    """The message with its content as a list, which has a part for each image's mark."""
     parts = []
     for position, text in enumerate(message["content"].split(IMAGE_MARK)):
         if position:

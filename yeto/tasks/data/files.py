@@ -27,7 +27,7 @@ PROMPT_COLUMNS = ("prompt", "question")
 
 
 def kind_of(path: Path) -> str:
-    """Its ending, without that of a compression."""
+    """A file's ending, without that of a compression."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 

@@ -22,7 +22,10 @@ def before_first_answer(messages: list[Message]) -> list[Message]:
 
 
 def prompt_hash(job: Job, row: Mapping[str, Any]) -> int:
-    """64 bits, the same on every machine. A game's rows may all have one prompt, so there the other columns count."""
+    """A row's prompt as 64 bits, the same on every machine.
+
+    A game's rows may all have one prompt, so there the other columns count.
+    """
     messages = before_first_answer(row["messages"]) if job.method.rows_hold_answers else row["messages"]
     parts = [[" ".join(message["content"].split()) for message in messages], row.get("images") or []]
     environment = job.environment and job.environment_for(row["data_source"])

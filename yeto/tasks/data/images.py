@@ -35,7 +35,7 @@ def _bytes_of(image: Any, folder: Path) -> bytes:
 
 
 def _scale(entry: Any, pixels: int) -> float:
-    """Of each side, so that the image keeps the limits that verl's rows may give it."""
+    """The factor for each side, so that the image keeps the limits that verl's rows may give it."""
     limits = entry if isinstance(entry, dict) else {}
     least, most = limits.get("min_pixels") or 1, limits.get("max_pixels") or MAX_MEGAPIXELS * 1e6
     if not all(isinstance(limit, int | float) for limit in (least, most)) or not 0 < least <= min(

@@ -77,9 +77,10 @@ def _named_tokens(folder: Path) -> dict[str, Any]:
 
 
 class TokenCounter:
-    """Raises ValueError if it can't be made. The samplers then measure the prompts alone.
+    """Renders and measures messages with a model's template and tokenizer.
 
-    Its methods raise Unreadable for messages that the template refuses, or would leave out.
+    Raises ValueError if it can't be made, and the samplers then measure the prompts alone. Its methods raise Unreadable
+    for messages that the template refuses, or would leave out.
     """
 
     def __init__(self, folder: Path, options: dict[str, Any], limit: int, *, in_parts: bool = False) -> None:

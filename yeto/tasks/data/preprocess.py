@@ -166,7 +166,7 @@ def note_source(job: Job, data: Data, place: str, row: RowFields) -> None:
 
 
 def _library_rows(job: Job, reader: RowReader, given_sources: set[str]) -> Iterator[tuple[str, RowFields]]:
-    """Of each library's environment that the job's data has given no row."""
+    """The rows that libraries make for their environments, where the job's data has none."""
     environments = job.environment or {}
     if isinstance(environments, str):
         environments = {} if given_sources else {environments.partition(":")[2]: environments}
@@ -176,7 +176,7 @@ def _library_rows(job: Job, reader: RowReader, given_sources: set[str]) -> Itera
 
 
 def _is_too_long(job: Job, token_counter: TokenCounter, row: RowFields) -> bool:
-    """By the very text that the samplers or the trainer will make. Raises Unreadable if that lacks a message."""
+    """Measure the very text that the samplers or the trainer will make. Raises Unreadable if that lacks a message."""
     messages = row["messages"]
     if not job.method.rows_hold_answers:
         token_counter.require_all_written(messages)

@@ -123,7 +123,7 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "gsm8k_strict": gsm8k,
 }
 NEED_MATH_VERIFY = {"boxed_math", "math_dapo", "geometry3k"}
-PAY_FOR_THINKING = {"geometry3k"}
+SCORE_THE_REASONING = {"geometry3k"}
 BY_SOURCE = {
     "openai/gsm8k": "gsm8k",
     "hiyouga/geometry3k": "geometry3k",
