@@ -173,7 +173,9 @@ def test_any_edit_gives_an_inventory_or_a_refusal(tmp_path_factory, at, cut, ins
 
 @given(st.text(min_size=1), st.text(min_size=1))
 def test_slugs_are_safe_and_distinct(first, second):
-    assert slug(first)[0].isalnum() and "/" not in slug(first) and slug(first).isascii()
+    assert slug(first)[0].isalnum()
+    assert "/" not in slug(first)
+    assert slug(first).isascii()
     assert (slug(first) == slug(second)) == (first == second)
 
 
@@ -196,4 +198,5 @@ def test_a_count_gives_nodes_named_by_role_and_one_message_for_their_fault(load)
     assert [node.name for node in load(text).nodes] == ["trainer-0", "trainer-1", "sampler-0"]
     with pytest.raises(BadInput) as refusal:
         load(text.replace("count: 2", "count: 50, family: cuda, card: H20"))
-    assert len(str(refusal.value).splitlines()) == 1 and "has no `cards`" in str(refusal.value)
+    assert len(str(refusal.value).splitlines()) == 1
+    assert "has no `cards`" in str(refusal.value)

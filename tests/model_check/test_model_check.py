@@ -98,11 +98,9 @@ def test_a_config_that_cannot_be_made_small_falls_back_on_its_architecture(odd, 
 
     monkeypatch.setattr(verdict, "write_tiny_copy", fail)
     model_check = verdict.check_config(read_config(odd("convolution")))
-    assert (
-        not model_check.refusal
-        and "could not be checked" in model_check.warning
-        and "packing" in model_check.findings.off
-    )
+    assert not model_check.refusal
+    assert "could not be checked" in model_check.warning
+    assert "packing" in model_check.findings.off
     monkeypatch.setattr(verdict, "architecture_of", lambda config: None)
     assert verdict.check_config(read_config(odd("convolution"))).refusal == "it is stubborn"
 
@@ -110,7 +108,8 @@ def test_a_config_that_cannot_be_made_small_falls_back_on_its_architecture(odd, 
 def test_a_model_check_is_run_once(odd, tmp_path, monkeypatch):
     config = read_config(odd("mixtral"))
     first = model_checks.read_model_check(config, tmp_path)
-    assert first.findings.settings["num_experts"] == 4 and not first.findings.off
+    assert first.findings.settings["num_experts"] == 4
+    assert not first.findings.off
     monkeypatch.setattr(model_checks.sys, "executable", "false")
     assert model_checks.read_model_check(first.findings.added_to(config), tmp_path) == first
 
@@ -177,4 +176,5 @@ def test_every_architecture_is_right_or_refused():
     from tools.sweep.configs import is_decoder_only
 
     verdicts = [verdict for name, verdict in sweep().items() if is_decoder_only(name)]
-    assert len(verdicts) > 150 and verdicts.count("right") >= 0.9 * len(verdicts)
+    assert len(verdicts) > 150
+    assert verdicts.count("right") >= 0.9 * len(verdicts)

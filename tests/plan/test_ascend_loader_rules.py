@@ -33,10 +33,13 @@ def test_a_w4a8_release_meets_the_loaders_rules(tmp_path):
     for name, tensor in tensors.items():
         module, _, kind = name.rpartition(".")
         is_quantized = bool(re.match(target.removeprefix("re:"), module))
-        assert is_quantized == (".experts." in name) and kind in ("weight", "weight_scale")
+        assert is_quantized == (".experts." in name)
+        assert kind in ("weight", "weight_scale")
         if is_quantized and kind == "weight":
             scale = tensors[f"{name}_scale"]
-            assert tensor.dtype == torch.int8 and (tensor.min(), tensor.max()) == (-8, 7) and tensor.shape[1] % 8 == 0
+            assert tensor.dtype == torch.int8
+            assert (tensor.min(), tensor.max()) == (-8, 7)
+            assert tensor.shape[1] % 8 == 0
             assert (scale.dtype, scale.shape) == (torch.bfloat16, (len(tensor), 1))
         elif not is_quantized:
             assert tensor.dtype == (torch.float32 if module.endswith(".gate") else torch.bfloat16)

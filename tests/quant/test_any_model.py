@@ -71,7 +71,8 @@ def test_requant_says_what_it_left_and_warns_of_a_large_linear(tmp_path):
     assert report["quantized_bytes"] + report["left_bytes"] == sum(tensor.nbytes for tensor in written.values())
 
     result = yeto("quant", "requant", base, tmp_path / "text", "--scheme", "w8a8")
-    assert f"Quantized {report['quantized']} tensors" in result.stdout and f"Left {len(left)} tensors" in result.stdout
+    assert f"Quantized {report['quantized']} tensors" in result.stdout
+    assert f"Left {len(left)} tensors" in result.stdout
     assert re.search(r"warning: Large linears are left unquantized.*conv\.in_proj", result.stderr)
 
 
@@ -85,10 +86,12 @@ def test_a_base_in_four_bits_reads_as_its_bf16_values(tmp_path, case, pack, sett
     plain = rewrite(original, tmp_path / "plain", lambda _: values)
 
     layout = Source.open(packed).unquantized_layout()
-    assert "quantization_config" not in layout.config and {output.name for output in layout.outputs} == values.keys()
+    assert "quantization_config" not in layout.config
+    assert {output.name for output in layout.outputs} == values.keys()
     for output in layout.outputs:
         read = to_torch(output.weight.read_elements(3, output.weight.elements))
-        assert output.shape == values[output.name].shape and read.equal(values[output.name].flatten()[3:])
+        assert output.shape == values[output.name].shape
+        assert read.equal(values[output.name].flatten()[3:])
     for folder in (packed, plain):
         requant(folder, folder.with_suffix(".out"))
     assert compare(packed.with_suffix(".out"), plain.with_suffix(".out")).identical
@@ -120,7 +123,8 @@ def test_a_plain_conversion_imports_neither_numba_nor_ml_dtypes_and_survives_a_d
         imports = yeto("quant", "requant", tiny("qwen3_moe"), tmp_path / name, env=env).stderr
         return set(re.findall(r"(?m)\| +(numba|ml_dtypes|torch)$", imports))
 
-    assert "numba" in convert("first") and not convert("second")
+    assert "numba" in convert("first")
+    assert not convert("second")
     [cached] = (tmp_path / "cache/yeto/kernels").iterdir()
     cached.write_bytes(cached.read_bytes()[:-100])
     assert "numba" in convert("third")

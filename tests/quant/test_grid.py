@@ -45,7 +45,8 @@ def same(first, second):
 @pytest.mark.parametrize("divide", ["fp32", "bf16"])
 def test_known_rows(divide):
     codes, scales = native(torch.tensor([[7.5, -7.5, 0.5, 1.5, 2.5, -0.5, -3.5, 0], [0] * 8]), 4, divide)
-    assert codes.tolist() == [[7, -8, 0, 2, 2, 0, -4, 0], [0] * 8] and scales.tolist() == [[1], [0.0078125]]
+    assert codes.tolist() == [[7, -8, 0, 2, 2, 0, -4, 0], [0] * 8]
+    assert scales.tolist() == [[1], [0.0078125]]
 
 
 @given(matrices(), st.sampled_from([4, 8]))

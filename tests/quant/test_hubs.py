@@ -55,14 +55,16 @@ def test_a_model_that_would_not_fit_the_nodes_disk_is_not_fetched(hubs, tmp_path
 def test_an_unknown_name_offers_a_mirror_and_modelscope(hubs, tmp_path):
     write_job(tmp_path, "team/absent")
     refusal = yeto("rl", "launch", "--node-inventory", write_local_inventory(tmp_path), "--dry-run", status=2).stderr
-    assert "HF_ENDPOINT" in refusal and "modelscope:team/absent" in refusal
+    assert "HF_ENDPOINT" in refusal
+    assert "modelscope:team/absent" in refusal
 
 
 def test_a_nodes_failure_to_fetch_the_weights_is_shown(hubs, tmp_path):
     hubs.refused = {WEIGHTS}
     write_job(tmp_path, REPO)
     refusal = yeto("rl", "launch", "--node-inventory", write_local_inventory(tmp_path), status=2).stderr
-    assert "t: It could not fetch the model itself" in refusal and "403" in refusal
+    assert "t: It could not fetch the model itself" in refusal
+    assert "403" in refusal
 
 
 def test_weights_that_xet_does_not_give_are_asked_for_without_it(monkeypatch):
@@ -84,4 +86,5 @@ def test_weights_that_xet_does_not_give_are_asked_for_without_it(monkeypatch):
 def test_a_run_keeps_its_weights_in_the_work_folder_and_not_in_the_home(hubs, tmp_path, name, leaves_nothing):
     write_job(tmp_path, name, steps=1)
     assert yeto_json("rl", "launch", "--node-inventory", write_local_inventory(tmp_path))["state"] == "finished"
-    assert list(tmp_path.glob(f"work/**/{WEIGHTS}")) and not list(tmp_path.glob(f"home/**/{WEIGHTS}"))
+    assert list(tmp_path.glob(f"work/**/{WEIGHTS}"))
+    assert not list(tmp_path.glob(f"home/**/{WEIGHTS}"))

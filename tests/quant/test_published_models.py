@@ -63,4 +63,5 @@ def test_a_real_index(shared):
     folder = shared / "data/model-configs/Qwen3.5-18B-REAP-A3B-Coding"
     names = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     found = quantized(source_of(read_config(folder), dict.fromkeys(names, (8, 8))))
-    assert set(found) == {name for name in names if re.search(r"\.experts\.\d", name)} and len(found) == 15_360
+    assert set(found) == {name for name in names if re.search(r"\.experts\.\d", name)}
+    assert len(found) == 15_360

@@ -52,16 +52,16 @@ def test_each_familys_experts_and_nothing_else(tiny, tmp_path, family, monkeypat
             for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
                 module = f"{name.rpartition('.')[0]}.{expert}.{part}_proj"
                 codes, scale = reference_grid(matrix, 4)
-                assert torch.equal(found.pop(f"{module}.weight"), codes) and re.match(group.targets[0][3:], module)
-                assert found[f"{module}.weight_scale"].dtype == torch.bfloat16 and torch.equal(
-                    found.pop(f"{module}.weight_scale"), scale
-                )
+                assert torch.equal(found.pop(f"{module}.weight"), codes)
+                assert re.match(group.targets[0][3:], module)
+                assert found[f"{module}.weight_scale"].dtype == torch.bfloat16
+                assert torch.equal(found.pop(f"{module}.weight_scale"), scale)
     routers = [name for name in found if re.search(r"\.(gate|router\.layer)\.(weight|e_score)", name)]
-    assert routers and len(found) == sum(not re.search(r"\.experts\.|put_linear", name) for name in stored)
+    assert routers
+    assert len(found) == sum(not re.search(r"\.experts\.|put_linear", name) for name in stored)
     for name, tensor in found.items():
-        assert tensor.dtype == (torch.float32 if name in routers else stored[name].dtype) and torch.equal(
-            tensor, stored[name].to(tensor.dtype)
-        )
+        assert tensor.dtype == (torch.float32 if name in routers else stored[name].dtype)
+        assert torch.equal(tensor, stored[name].to(tensor.dtype))
         assert not re.match(group.targets[0][3:], name.removesuffix(".weight"))
     assert (tmp_path / "out/chat_template.jinja").exists()
 
@@ -92,10 +92,8 @@ def test_other_floats_are_rounded_to_bf16_first(source, tmp_path, dtype):
     )
     requant(wider, tmp_path / "out")
     found = tensors_of(tmp_path / "out")
-    assert (
-        torch.equal(found[EXPERT], reference_grid(tensors_of(wider)[EXPERT], 4)[0])
-        and found["lm_head.weight"].dtype == dtype
-    )
+    assert torch.equal(found[EXPERT], reference_grid(tensors_of(wider)[EXPERT], 4)[0])
+    assert found["lm_head.weight"].dtype == dtype
 
 
 def test_block_scaled_fp8_is_dequantized(source, tmp_path, monkeypatch):
@@ -169,7 +167,8 @@ def test_shares_from_several_machines_make_the_same_folder(source, tmp_path, ind
             with pytest.raises(YetoError, match="is missing"):
                 requant(source, tmp_path / "out", finalize=True)
         shutil.copytree(tmp_path / str(index), tmp_path / "out", dirs_exist_ok=True)
-        assert not (tmp_path / "out/config.json").exists() and not (tmp_path / "out" / INDEX).exists()
+        assert not (tmp_path / "out/config.json").exists()
+        assert not (tmp_path / "out" / INDEX).exists()
     victim = next(tmp_path.glob("out/*.safetensors"))
     whole = victim.read_bytes()
     victim.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
@@ -193,9 +192,9 @@ def test_an_interrupted_conversion_resumes_and_no_other_takes_its_place(source, 
         requant(source, tmp_path / "out", divide="bf16")
     resumed = requant(source, tmp_path / "out")
     requant(source, tmp_path / "whole")
-    assert (
-        resumed.files_resumed and resumed.files_written and contents(tmp_path / "out") == contents(tmp_path / "whole")
-    )
+    assert resumed.files_resumed
+    assert resumed.files_written
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
 def _edit_index(source, file):
@@ -237,7 +236,8 @@ def test_a_bad_source_is_named_and_left_alone(source, tmp_path, damage, message)
     before = contents(source)
     with pytest.raises(BadInput, match=message):
         requant(source, tmp_path / "out")
-    assert contents(source) == before and not list(tmp_path.glob("out/*"))
+    assert contents(source) == before
+    assert not list(tmp_path.glob("out/*"))
 
 
 def test_bad_pairings(source, tiny, tmp_path, monkeypatch):
@@ -314,5 +314,6 @@ def test_compressed_tensors_loads_an_fp8_checkpoint_as_yeto_serves_it(tiny, tmp_
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8", dtype=torch.float32)(tokens).logits
     served = ServedModel(tmp_path / "fp8", Device(torch.device("cpu"), torch.float32), packed=False).model
     exact = load_reference(tiny("llama"))(tokens).logits
-    assert done["scheme"] == "fp8" and tensors_of(tmp_path / "fp8")["model.layers.0.mlp.up_proj.weight"].itemsize == 1
+    assert done["scheme"] == "fp8"
+    assert tensors_of(tmp_path / "fp8")["model.layers.0.mlp.up_proj.weight"].itemsize == 1
     assert (served(tokens).logits - theirs).norm() < 0.5 * (exact - theirs).norm()

@@ -68,7 +68,9 @@ def test_the_audit_finds(run, damage):
     kind, harm = DAMAGE[damage]
     harm(run)
     found = audit_run(Journal(run))
-    assert not found.ok and getattr(found, kind) and found.problems
+    assert not found.ok
+    assert getattr(found, kind)
+    assert found.problems
 
 
 def test_every_steps_samples_are_found(run):

@@ -38,13 +38,12 @@ def test_the_report_draws_offline_and_a_models_script_stays_text(where, tmp_path
         [*browser, "--dump-dom", (tmp_path / "report.html").as_uri()], capture_output=True, text=True, check=True
     ).stdout
     shown = page[: page.index("<script>")]
-    assert (
-        "<title>first, second</title>" in shown
-        and "&lt;script&gt;document.title" in shown
-        and "<img src=x" not in shown
-    )
+    assert "<title>first, second</title>" in shown
+    assert "&lt;script&gt;document.title" in shown
+    assert "<img src=x" not in shown
     charts = shown.split('js-plotly-plot"')[1:]
-    assert len(charts) == 7 and len(re.findall(r'class="js-line"', charts[0])) >= 2
+    assert len(charts) == 7
+    assert len(re.findall(r'class="js-line"', charts[0])) >= 2
     assert "first: &lt;b&gt;bold&lt;/b&gt;</text>" in charts[-1]
 
 
@@ -54,7 +53,9 @@ def test_list_samples_and_verls_pairs(where):
         ("first", "finished", 6),
     ]
     shown = yeto("rl", "samples", "first", "--worst", 1, *where).stdout
-    assert "\x1b" not in shown and "\\x1b[2J" in shown and "reward 0, advantage -0.71" in shown
+    assert "\x1b" not in shown
+    assert "\\x1b[2J" in shown
+    assert "reward 0, advantage -0.71" in shown
     assert re.search(
         r"(?m)^step:6 - .*response_length/mean:1 - .*timing_s/step:2\b",
         yeto("rl", "metrics", "first", "--verl", *where).stdout,

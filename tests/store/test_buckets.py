@@ -32,7 +32,8 @@ def test_the_fake_refuses_what_oss_refuses(oss, monkeypatch):
 
 def test_a_create_whose_reply_was_lost_is_still_ours(oss, oss_store):
     oss.faults = [("PUT", "lose the reply")]
-    assert oss_store.create("slot", b"mine") and not oss_store.create("slot", b"theirs")
+    assert oss_store.create("slot", b"mine")
+    assert not oss_store.create("slot", b"theirs")
 
 
 def test_throttling_and_server_errors_are_retried(oss, oss_store):
@@ -43,12 +44,14 @@ def test_throttling_and_server_errors_are_retried(oss, oss_store):
         ("GET", "cut the body"),
     ]
     oss_store.put("key", b"value")
-    assert oss_store.get("key") == b"value" and not oss.faults
+    assert oss_store.get("key") == b"value"
+    assert not oss.faults
 
 
 def test_listings_follow_their_pages(oss, oss_store):
     oss.objects = {f"team/many/{number:04d}": (b"", {}) for number in range(2100)}
-    assert len(oss_store.objects("many")) == 2100 and len(oss.requests) == 3
+    assert len(oss_store.objects("many")) == 2100
+    assert len(oss.requests) == 3
 
 
 def test_a_small_file_takes_one_request(oss, oss_store, tmp_path):
@@ -62,10 +65,12 @@ def test_a_failed_upload_is_aborted_and_a_lost_completion_is_recognised(oss, oss
     oss.faults = [("partNumber=2", (403, "AccessDenied"))]
     with pytest.raises(StoreError, match="AccessDenied"):
         oss_store.upload("large", tmp_path / "up")
-    assert not oss.uploads and not oss.objects
+    assert not oss.uploads
+    assert not oss.objects
     oss.faults = [("POST /team/large?uploadId", "lose the reply")]
     oss_store.upload("large", tmp_path / "up")
-    assert oss_store.get("large") == LARGE and not oss.faults
+    assert oss_store.get("large") == LARGE
+    assert not oss.faults
 
 
 def test_a_broken_download_resumes_within_a_part_and_across_calls(oss, monkeypatch, tmp_path):
@@ -75,18 +80,22 @@ def test_a_broken_download_resumes_within_a_part_and_across_calls(oss, monkeypat
     oss.faults = [(f"bytes={5 * MIB}-", "cut the body"), (f"bytes={10 * MIB}-", (403, "AccessDenied"))]
     with pytest.raises(StoreError):
         store.download("large", tmp_path / "down")
-    assert not (tmp_path / "down").exists() and sum(f"bytes={5 * MIB}-" in line for line in oss.requests) == 1
+    assert not (tmp_path / "down").exists()
+    assert sum(f"bytes={5 * MIB}-" in line for line in oss.requests) == 1
     oss.requests.clear()
-    assert store.download("large", tmp_path / "down") and (tmp_path / "down").read_bytes() == LARGE
+    assert store.download("large", tmp_path / "down")
+    assert (tmp_path / "down").read_bytes() == LARGE
     assert [line.split()[2:] for line in oss.requests] == [[], [f"bytes={10 * MIB}-{12 * MIB - 1}"]]
 
 
 def test_an_object_that_changes_or_goes_in_mid_download(oss, oss_store, tmp_path):
     oss_store.put("large", LARGE)
     oss.faults = [("bytes=", lambda: oss._keep("team/large", LARGE[::-1], {}))]
-    assert oss_store.download("large", tmp_path / "down") and (tmp_path / "down").read_bytes() == LARGE[::-1]
+    assert oss_store.download("large", tmp_path / "down")
+    assert (tmp_path / "down").read_bytes() == LARGE[::-1]
     oss.faults = [("bytes=", oss.objects.clear)]
-    assert not oss_store.download("large", tmp_path / "gone") and not list(tmp_path.glob("gone*"))
+    assert not oss_store.download("large", tmp_path / "gone")
+    assert not list(tmp_path.glob("gone*"))
 
 
 def test_abandoned_uploads_of_one_folder_are_aborted(minio):
@@ -126,7 +135,8 @@ def test_oss_never_falls_back_to_aws_keys(oss, monkeypatch):
 
 def test_the_variable_overrides_the_urls_implementation(oss, monkeypatch):
     monkeypatch.setenv("YETO_RL_STORE_IMPL", "oss")
-    assert open_store(StoreAddress(url="s3://runs")).create("slot", b"x") and "slot" in oss.objects
+    assert open_store(StoreAddress(url="s3://runs")).create("slot", b"x")
+    assert "slot" in oss.objects
     with pytest.raises(BadInput, match="cannot serve"):
         open_store(StoreAddress(url="file:///anywhere"))
 

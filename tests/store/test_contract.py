@@ -27,16 +27,19 @@ def test_objects_come_and_go(store):
     for content in (b"", b"second"):
         store.put(key, content)
         assert (store.get(key), store.size(key)) == (content, len(content))
-    assert -1 < store.get_with_age(key)[1] < 60 and store.objects("a") == [(key, 6)]
+    assert -1 < store.get_with_age(key)[1] < 60
+    assert store.objects("a") == [(key, 6)]
     store.delete(key)
     store.delete(key)
-    assert store.get(key) is None and store.folders("") == []
+    assert store.get(key) is None
+    assert store.folders("") == []
 
 
 def test_of_racing_creates_one_wins(store):
     with ThreadPoolExecutor(8) as pool:
         won = list(pool.map(lambda racer: store.create("slot", bytes([racer])), range(8)))
-    assert sum(won) == 1 and store.get("slot") == bytes([won.index(True)])
+    assert sum(won) == 1
+    assert store.get("slot") == bytes([won.index(True)])
 
 
 def test_a_listing_stays_in_its_folder(store):
@@ -50,8 +53,10 @@ def test_a_listing_stays_in_its_folder(store):
 def test_files_of_any_size(store, tmp_path, size):
     (tmp_path / "up").write_bytes(content := random.Random(size).randbytes(size))
     store.upload("file", tmp_path / "up")
-    assert store.download("file", tmp_path / "down") and (tmp_path / "down").read_bytes() == content
-    assert not store.download("absent", tmp_path / "other") and not list(tmp_path.glob("other*"))
+    assert store.download("file", tmp_path / "down")
+    assert (tmp_path / "down").read_bytes() == content
+    assert not store.download("absent", tmp_path / "other")
+    assert not list(tmp_path.glob("other*"))
 
 
 @pytest.mark.parametrize("key", ["../out", "/root", "a//b", "a/./b"])

@@ -37,7 +37,8 @@ def test_a_profile_gives_keys_by_its_process_and_the_endpoint_too(minio, tmp_pat
     user = dict.fromkeys(KEYS, "") | {"AWS_CONFIG_FILE": str(tmp_path / "config"), "AWS_PROFILE": "site"}
     yeto("store", "check", "s3://runs/profile", env=user)
     refusal = yeto("store", "check", "s3://runs", "--endpoint", minio, env=user | {"AWS_PROFILE": "typo"}, status=2)
-    assert "typo" in refusal.stderr and "AWS_PROFILE" in refusal.stderr
+    assert "typo" in refusal.stderr
+    assert "AWS_PROFILE" in refusal.stderr
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,8 @@ def test_a_named_profiles_endpoint_comes_before_the_last_launchs(profile, endpoi
 @pytest.mark.parametrize("instance_role", [False, True])
 def test_the_machines_own_role_is_asked_for_only_by_opt_in(instance_role):
     methods = [provider.METHOD for provider in credentials.credential_chain({}, instance_role=instance_role).providers]
-    assert "sso" in methods and ("iam-role" in methods) == instance_role
+    assert "sso" in methods
+    assert ("iam-role" in methods) == instance_role
 
 
 def test_a_command_is_run_again_once_its_keys_are_refused(oss, no_rest, tmp_path):
@@ -91,7 +93,8 @@ def test_a_node_waits_for_the_keys_that_its_launcher_hands_on(oss, no_rest, tmp_
     store = open_store(StoreAddress(url="oss://runs"), 60, lambda cause: write_keys(handed_on, "renewed"))
     oss.key_id = "renewed"
     store.put("key", b"x")
-    assert "key" in oss.objects and os.environ["OSS_ACCESS_KEY_ID"] == "osskey"
+    assert "key" in oss.objects
+    assert os.environ["OSS_ACCESS_KEY_ID"] == "osskey"
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ def as_s3(oss):
 def test_a_custom_domain_implies_its_bucket(oss):
     store = open_store(StoreAddress(url="oss://runs/team", endpoint=fake_oss.CUSTOM_DOMAIN, addressing="domain"))
     store.put("a b/key", b"x")
-    assert oss.requests == ["PUT /team/a%20b/key "] and store.objects("a b") == [("a b/key", 1)]
+    assert oss.requests == ["PUT /team/a%20b/key "]
+    assert store.objects("a b") == [("a b/key", 1)]
     assert not any(guarantee.problem for guarantee in check_guarantees(store))
 
 
@@ -50,7 +51,9 @@ def test_a_refused_path_style_names_the_setting(as_s3):
 def test_the_header_that_forbids_overwriting_is_found_by_trial(oss, as_s3, cloud):
     oss.create_header = f"x-{cloud}-forbid-overwrite"
     store = as_s3(addressing="virtual")
-    assert store.create("slot", b"first") and not store.create("slot", b"second") and store.get("slot") == b"first"
+    assert store.create("slot", b"first")
+    assert not store.create("slot", b"second")
+    assert store.get("slot") == b"first"
     assert list(oss.objects) == ["team/slot"]
     assert not any(guarantee.problem for guarantee in check_guarantees(store))
 
@@ -63,7 +66,8 @@ def test_a_server_that_honours_no_such_header_is_refused(oss, as_s3):
 
 def test_a_bucket_that_will_not_list_uploads_only_warns(oss, oss_store, caplog):
     oss.faults = [("?uploads", (403, "AccessDenied"))]
-    assert oss_store.abort_uploads("run") == 0 and "lifecycle rule" in caplog.text
+    assert oss_store.abort_uploads("run") == 0
+    assert "lifecycle rule" in caplog.text
 
 
 def test_keys_that_may_not_list_fail_the_nodes_check_and_not_its_first_poll(oss, oss_store):
@@ -89,7 +93,8 @@ def test_a_stalled_reply_is_asked_for_again_within_seconds(oss, oss_store, monke
     oss_store.put("heartbeat", b"x")
     monkeypatch.setattr(socket.socket, "settimeout", lambda self, s: (timeouts.add(s), set_timeout(self, s)))
     oss.faults = [("GET", "stall")]
-    assert oss_store.get("heartbeat") == b"x" and not oss.faults
+    assert oss_store.get("heartbeat") == b"x"
+    assert not oss.faults
     assert max(filter(None, timeouts)) <= 5
 
 
@@ -99,7 +104,9 @@ def test_a_run_waits_out_any_refusal_and_a_command_does_not(oss, oss_store, refu
     patient = open_store(StoreAddress(url="oss://runs/team"), 60, causes.append)
     oss.faults = [("PUT", refusal)] * 3 + [("GET", refusal)] * 3
     patient.put("key", b"x")
-    assert patient.get("key") == b"x" and len(causes) == 6 and refusal[1] in causes[0]
+    assert patient.get("key") == b"x"
+    assert len(causes) == 6
+    assert refusal[1] in causes[0]
     oss.faults = [("GET", refusal)]
     with pytest.raises(StoreError, match=refusal[1]):
         oss_store.get("key")

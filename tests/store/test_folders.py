@@ -43,7 +43,9 @@ def test_a_run_waits_out_any_error_of_its_disk(tmp_path, monkeypatch, number):
     causes = []
     fail_at_first(monkeypatch, Path, "write_bytes", number)
     assert FileStore(tmp_path, 60, causes.append).create("entry", b"x")
-    assert len(causes) == 2 and os.strerror(number) in causes[0] and (tmp_path / "entry").read_bytes() == b"x"
+    assert len(causes) == 2
+    assert os.strerror(number) in causes[0]
+    assert (tmp_path / "entry").read_bytes() == b"x"
 
 
 def test_an_empty_mount_point_is_neither_read_nor_written(tmp_path):

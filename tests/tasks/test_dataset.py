@@ -139,7 +139,9 @@ def test_held_out_rows_are_never_trained_on_and_long_prompts_are_counted(tmp_pat
     )
     short = [each for each, chat in zip(prompts, chats, strict=True) if len(chat["input_ids"]) <= 90]
     trained, held = ([row.messages[0]["content"] for row in stored(rows)] for rows in (data.rows, data.held_out))
-    assert len(held) == 5 and sorted(trained + held) == short and list(data.left_out.values()) == [40 - len(short)]
+    assert len(held) == 5
+    assert sorted(trained + held) == short
+    assert list(data.left_out.values()) == [40 - len(short)]
 
 
 def test_an_image_is_stored_once_and_made_plain(tmp_path):
@@ -152,11 +154,9 @@ def test_an_image_is_stored_once_and_made_plain(tmp_path):
     data = prepare_data(a_job(data=f"{tmp_path}/rows.parquet"), None)
     data.images.upload(run := open_run(tmp_path / "store", "r"))
     first, second = stored(data.rows)
-    assert (
-        first.images == second.images
-        and second.messages[0]["content"] == "<image>b"
-        and len(run.store.objects("")) == 1
-    )
+    assert first.images == second.images
+    assert second.messages[0]["content"] == "<image>b"
+    assert len(run.store.objects("")) == 1
     assert Image.open(io.BytesIO(read_image(run, first.images[0]))).getpixel((0, 0)) == (255, 255, 255)
     Image.new("1", (7000, 7000)).save(tmp_path / "huge.png")
     with pytest.raises(BadInput, match="32 megapixels"):

@@ -159,7 +159,8 @@ COPIED = [{"prompt": f"{number} + 0", "answer": number, "level": 1} for number i
 def test_no_copy_of_a_held_out_prompt_is_trained_on(tmp_path):
     data = prepare(tmp_path, "rows.jsonl", as_lines(*COPIED), validation={"hold_out": 10})
     trained, held = ([row["ground_truth"] for row in rows.decoded()] for rows in (data.rows, data.held_out))
-    assert len(held) == 10 and set(trained) == set(range(50)) - set(held)
+    assert len(held) == 10
+    assert set(trained) == set(range(50)) - set(held)
     assert data.left_out == {COPIES: 190 - len(trained)}
 
 

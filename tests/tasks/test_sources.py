@@ -53,7 +53,8 @@ def test_a_dataset_is_read_from_the_hub_by_its_name_config_and_split(tmp_path, t
         server.shutdown()
         server.server_close()
     assert (plan["prompts"], plan["held_out"], plan["first_row"]["data_source"]) == (9 + 3, 2, REPO)
-    assert "the splits of main are train, test" in wrong_split and "no such dataset" in absent
+    assert "the splits of main are train, test" in wrong_split
+    assert "no such dataset" in absent
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 9)), min_size=1, max_size=3), st.sampled_from([None, 5]))
@@ -83,7 +84,8 @@ def test_a_games_rows_keep_their_columns_and_are_not_copies_for_sharing_a_prompt
     (tmp_path / "rows.csv").write_text("Question;answer\n" + "".join(f"Guess.;{number % 10}\n" for number in range(20)))
     job = a_job(data=f"{tmp_path}/rows.csv", reward=None, environment="g.py:G", validation={"hold_out": 1})
     data = prepare_data(job, None)
-    assert data.rows.dataset.rows == 18 and next(data.rows.decoded())["extra_info"] == {"Question": "Guess."}
+    assert data.rows.dataset.rows == 18
+    assert next(data.rows.decoded())["extra_info"] == {"Question": "Guess."}
 
 
 def test_listed_files_keep_their_place_beside_the_code(tmp_path):
@@ -91,7 +93,8 @@ def test_listed_files_keep_their_place_beside_the_code(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("1")
     place, files = with_listed_files(tmp_path / "code/judge.py", listed_files([f"{tmp_path}/data", f"{tmp_path}/c.*"]))
-    assert place == "code/judge.py" and sorted(files) == ["c.json", place, "data/a.txt", "data/deep/b.txt"]
+    assert place == "code/judge.py"
+    assert sorted(files) == ["c.json", place, "data/a.txt", "data/deep/b.txt"]
     with pytest.raises(BadInput, match="there is no such file"):
         listed_files([f"{tmp_path}/absent"])
 

@@ -170,7 +170,8 @@ async def test_a_token_that_the_model_stopped_on_is_not_added_again(chat_with):
 async def test_without_a_system_role_tools_are_offered_and_a_result_forges_no_turn(chat_with, tmp_path):
     async with chat_with(NO_SYSTEM) as chat:
         prompt = chat.tokenizer.decode(chat.prompt)
-        assert prompt.startswith("<start_of_turn>user You may call") and prompt.count("<start_of_turn>") == 2
+        assert prompt.startswith("<start_of_turn>user You may call")
+        assert prompt.count("<start_of_turn>") == 2
         chat.tokenizer.save_pretrained(tmp_path / "release")
 
         def echo(text):
