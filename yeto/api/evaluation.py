@@ -122,7 +122,7 @@ def evaluate_model(
     store: str | None,
     overrides: Sequence[str],
     say: Say,
-    output: str | Path | None = None,
+    output: str | Path | None,
 ) -> dict[str, Any]:
     inventory = _sampler_inventory(node_inventory, output, say)
     job = _scored_job(Path(job_file or inventory.job), model, overrides)

@@ -40,7 +40,7 @@ def plan_job(
     overrides: Sequence[str],
     *,
     verl: bool,
-    rehearse: bool = False,
+    rehearse: bool,
 ) -> PlannedJob:
     inventory, job = load_inventory_and_job(node_inventory, job_file, overrides)
     job, _ = with_runs_exported(job, inventory, None, lambda _: None)

@@ -51,8 +51,8 @@ def prepare_launch(
     overrides: Sequence[str],
     say: Say,
     *,
-    origin: str | None = None,
-    skip_checks: Sequence[str] = (),
+    origin: str | None,
+    skip_checks: Sequence[str],
 ) -> PreparedLaunch:
     """Read and check everything that needs no node and no store."""
     if run is not None and not is_name(run):

@@ -206,7 +206,7 @@ def _spans_nodes(island: IslandSpec) -> bool:
     return len(island.usual_nodes) > 1 if island.role == "trainer" else island.nodes_per_replica > 1
 
 
-def card_watch(node: Node, launch: Launch, granted_devices: Sequence[str] = ()) -> CardWatch | None:
+def card_watch(node: Node, launch: Launch, granted_devices: Sequence[str]) -> CardWatch | None:
     if node.family == "cpu" or "cards" in node.skip_checks:
         return None
     is_linked = any(_spans_nodes(island) for island in launch.islands if node.name in island.cards)

@@ -14,7 +14,7 @@ _FP8_FORMAT = "float-quantized"
 _TOWERS = {"vision_config": VISION, "audio_config": AUDIO}
 
 
-def quantization_config(config: dict[str, Any], scheme: Scheme, targets: list[str] | None = None) -> dict[str, Any]:
+def quantization_config(config: dict[str, Any], scheme: Scheme, targets: list[str] | None) -> dict[str, Any]:
     bits = WEIGHT_BITS[scheme]
     format = _FP8_FORMAT if bits == FP8 else _FORMAT
     codes = {"type": "float" if bits == FP8 else "int", "symmetric": True}

@@ -141,7 +141,7 @@ def container_script(
     return "\n".join(lines)
 
 
-def remove_containers_script(node: Node, label: str, last_launch: int | None = None) -> str:
+def remove_containers_script(node: Node, label: str, last_launch: int | None) -> str:
     """By label: killing the runtime's client would leave the container running. Those of later launches stay."""
     runtime = node.runtime
     listing = f"{runtime} ps -aq --filter {shlex.quote(f'label={RUN_LABEL}={label}')}"

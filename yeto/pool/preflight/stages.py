@@ -359,7 +359,7 @@ class Preflight(PoolState):
         inputs.folders[key] = source.model_copy(update={"files": files})
 
 
-def check_pool(inventory: Inventory, store: StoreAddress | None, say: Say, *, deep: bool = False) -> Preflight:
+def check_pool(inventory: Inventory, store: StoreAddress | None, say: Say, *, deep: bool) -> Preflight:
     """The preflight on its own, without a job."""
     require_own_nodes(inventory)
     inventory = with_allocated_hosts(inventory, say)

@@ -109,7 +109,7 @@ def is_learned(messages: list[Message], number: int) -> bool:
 class LessonWriter:
     """`ends` are the tokens that stop a sampler. A model that `sees` takes `<image>` for an image."""
 
-    def __init__(self, render: Render, ends: Sequence[str], control: ControlTokens, *, sees: bool = False) -> None:
+    def __init__(self, render: Render, ends: Sequence[str], control: ControlTokens, *, sees: bool) -> None:
         self._render = render
         self._ends = list(ends)
         self._any_end = any_of(ends)

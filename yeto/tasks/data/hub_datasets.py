@@ -84,7 +84,7 @@ def _patterns(name: str, layout: Layout, usual_splits: tuple[str, ...]) -> list[
     return splits[split]
 
 
-def dataset_files(name: str, *, held_out: bool = False) -> list[Path]:
+def dataset_files(name: str, *, held_out: bool) -> list[Path]:
     """The default split is `train`, or for held-out rows `validation` or else `test`."""
     repository = repository_of(name)
     layout = _layout(_download(repository, ["README.md"]) / "README.md")

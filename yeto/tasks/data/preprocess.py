@@ -4,7 +4,7 @@ import functools
 import itertools
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from yeto.config.job import Job, library_of
@@ -12,9 +12,11 @@ from yeto.errors import BadInput, quoted, some
 from yeto.exchange.journal.entries import SourceShare
 from yeto.exchange.prompts import EncodedRows, ImageSpool, Row
 from yeto.tasks.chat.lessons import Unreadable
+from yeto.tasks.data.conversation_rows import ConversationReader
 from yeto.tasks.data.dataset import READER_VERSION, UNUSABLE, RowFields, RowReader
 from yeto.tasks.data.hold_out import drawn, prompt_hash
 from yeto.tasks.data.lengths import TokenCounter
+from yeto.tasks.data.prompt_rows import PromptReader
 from yeto.tasks.environments.libraries import library_rows
 from yeto.tasks.rewards.built_in import BUILT_IN, truth_problem
 from yeto.tasks.rewards.dispatch import has_reward, reward_for, selection
@@ -165,7 +167,7 @@ def note_source(job: Job, data: Data, place: str, row: RowFields) -> None:
         data.first_of_sources.setdefault(source, first)
 
 
-def _library_rows(job: Job, reader: RowReader, given_sources: set[str]) -> Iterator[tuple[str, RowFields]]:
+def _library_rows(job: Job, reader: PromptReader, given_sources: set[str]) -> Iterator[tuple[str, RowFields]]:
     """The rows that libraries make for their environments, where the job's data has none."""
     environments = job.environment or {}
     if isinstance(environments, str):
@@ -212,22 +214,21 @@ def _usable(
     job: Job, names: str | Sequence[str], token_counter: TokenCounter | None, data: Data, label: str
 ) -> Iterator[RowFields]:
     built_in_for = functools.cache(functools.partial(_built_in_for, job))
-    reader = RowReader(
-        job.prompts,
-        data.images,
-        lambda source: built_in_for(source) is not None,
-        job.environment_for if job.environment else None,
-        conversations=job.method.source == "conversations",
-        is_scored=job.is_scored,
-    )
+    is_held_out = bool(label)
     sources: set[str] = set()
     rows_read = 0
     any_usable = False
     bad_truths: list[str] = []
     unusable: list[str] = []
     too_long = _too_long_reason(job, token_counter)
-    is_held_out = bool(label)
-    made_rows = () if is_held_out else _library_rows(job, reader, sources)
+    made_rows: Iterable[tuple[str, RowFields]] = ()
+    reader: RowReader
+    if job.method.source == "conversations":
+        reader = ConversationReader(job.prompts, data.images)
+    else:
+        reader = PromptReader(job, data.images, needs_truth=lambda source: built_in_for(source) is not None)
+        if not is_held_out:
+            made_rows = _library_rows(job, reader, sources)
     for place, row in itertools.chain(reader.read_named(names, held_out=is_held_out), made_rows):
         rows_read += 1
         source = row["data_source"]
