@@ -8,7 +8,8 @@ from tests.support.cli import yeto, yeto_json
 from tests.support.models import MIXTURES, load_reference, reference_grid, rewrite, tensors_of
 from tools.runs import ROOT
 from yeto.errors import BadInput
-from yeto.modeling.structure.meta_model import allocate, bind, build_empty
+from yeto.modeling.structure.meta_model import allocate, build_empty
+from yeto.modeling.structure.tensor_map import bind
 from yeto.quant.api import requant
 from yeto.quant.source import Source
 
