@@ -73,7 +73,9 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--format", default="w4a8", choices=("w4a8", "w8a8", "fp8", "bf16"))
     parser.add_argument("--scores", type=Path, help="A JSON file for the probe and all the engines' scores.")
+    parser.add_argument("--healthy", action="store_true", help="Try no faults, so that any architecture will do.")
     options = parser.parse_args()
+    tolerance = ReleaseConfig().tolerance(options.format)
     base = download.fetch(options.model)
     with tempfile.TemporaryDirectory() as scratch:
         folder = base if options.format == "bf16" else Path(scratch, "release")
@@ -82,13 +84,16 @@ def main() -> None:
         probe = probe_of(served(folder, torch.bfloat16), probe_tokens(base, 512))
         engine = served(folder, torch.float32, in_integers=True)
         healthy = scores_of(engine, probe.sequences)
+        if options.healthy:
+            refusal = judge_scores(probe, healthy, options.format, tolerance)
+            report(f"the probe in {options.format}", healthy=measure_gaps(probe, healthy)._asdict(), refusal=refusal)
+            return
         faults = dict(faulty_scores(engine, probe.sequences))
     if folder != base:
         faults["the unquantized weights"] = scores_of(served(base, torch.float32), probe.sequences)
     if options.scores:
         options.scores.write_text(json.dumps({"probe": probe.model_dump(), "healthy": healthy, "faults": faults}))
 
-    tolerance = ReleaseConfig().tolerance(options.format)
     missed = [name for name, scores in faults.items() if not judge_scores(probe, scores, options.format, tolerance)]
     report(
         f"the probe in {options.format}",

@@ -24,6 +24,8 @@ from yeto.config.unused_keys import unused_keys
 from yeto.errors import BadInput, YetoError, suggestion
 from yeto.exchange.journal.journal import Journal
 from yeto.exchange.prompts import StoredRows
+from yeto.exchange.releases.manifest import Stream
+from yeto.exchange.releases.probes import Probe
 from yeto.exchange.run import STREAMS
 from yeto.exchange.samples import Answer, Group
 from yeto.exchange.validation.evaluations import EvaluationRun
@@ -42,7 +44,7 @@ from yeto.pool.slurm import with_allocated_hosts
 from yeto.quant.convert import requant
 from yeto.quant.files.checkpoint import read_config
 from yeto.quant.quantization_config import stored_format
-from yeto.report.export import Export, export_release
+from yeto.report.export import Export, export_release, kept_steps
 from yeto.store.factory import open_store, with_environment
 from yeto.tasks.data.lengths import TokenCounter
 from yeto.tasks.data.preprocess import HELD_OUT, Data, prepare_data
@@ -96,7 +98,10 @@ def evaluate_step(
                 return stored_data(job, journal.run, spec)
             return rows_after(job, prepare_data(job, token_counter), token_counter, journal, journal.state.entries)
 
-        scores = _evaluate(inventory, job, None, store, say, output, read_rows)
+        if spec.job.release.probe_tolerance and not job.release.probe_tolerance:
+            release = job.release.model_copy(update={"probe_tolerance": spec.job.release.probe_tolerance})
+            job = job.model_copy(update={"release": release})
+        scores = _evaluate(inventory, job, None, store, say, output, read_rows, _probe_of(journal, exported))
     return scores | {"model": f"{name}:{exported.step}", "run": name, "step": exported.step}
 
 
@@ -112,6 +117,15 @@ def _fetch_policy(
         wanted = "bf16"
         exported = export_release(journal, scratch / wanted, wanted, step)
     return scratch / wanted, exported
+
+
+def _probe_of(journal: Journal, exported: Export) -> Probe | None:
+    """The trainer's probe, if the export is a published release and was neither rounded nor converted."""
+    release = kept_steps(journal.run, journal.state, exported.format).get(exported.step)
+    if not release or (exported.format == "bf16" and exported.grid):
+        return None
+    manifest = Stream(journal.run.store, journal.run.stream(exported.format)).manifest(release)
+    return manifest.probe if manifest.digest == exported.digest else None
 
 
 def evaluate_model(
@@ -155,6 +169,7 @@ def _evaluate(
     say: Say,
     output: str | Path | None,
     read_rows: ReadRows,
+    probe: Probe | None = None,
 ) -> dict[str, Any]:
     address = with_environment(store_address(store, inventory))
     config = read_config(model_folder(job.model))
@@ -175,7 +190,7 @@ def _evaluate(
         for warning in [*data.warnings, *(f"{count:,} rows are left out as {why}." for why, count in reasons.items())]:
             say(f"warning: {warning}")
         say(f"Scoring {job.model} in {served_format} on {rows.dataset.rows:,} rows.")
-        asyncio.run(Evaluator(samplers, inputs, rows, served_format, address, run, say).answer_all_rows())
+        asyncio.run(Evaluator(samplers, inputs, rows, served_format, address, run, say, probe).answer_all_rows())
 
     groups = run.read_groups(rows.dataset.rows)
     if not any(group.answers for group in groups):

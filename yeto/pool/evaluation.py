@@ -11,6 +11,7 @@ from yeto.config.store_address import StoreAddress
 from yeto.errors import YetoError, last_lines
 from yeto.exchange.nodes.assignment import FOLDER_VARIABLE
 from yeto.exchange.prompts import EncodedRows
+from yeto.exchange.releases.probes import Probe
 from yeto.exchange.validation.evaluations import EvaluationRequest, EvaluationRun
 from yeto.plan.inputs import Inputs
 from yeto.plan.samplers.engines import sampler_plan
@@ -32,6 +33,7 @@ class Evaluator:
     address: StoreAddress
     run: EvaluationRun
     say: Say
+    probe: Probe | None
 
     async def answer_all_rows(self) -> None:
         """Returns once each row's group is in the store, and no process is left on a node."""
@@ -82,6 +84,7 @@ class Evaluator:
             format=self.format,
             model_folder=report.folders["model"],
             functions=report.functions,
+            probe=self.probe,
         )
         arguments = {
             "commands": [["{python}", "-m", "yeto.sampler.evaluation"]],

@@ -35,7 +35,7 @@ async def _answer(request: EvaluationRequest, run: EvaluationRun, pool: ReplicaP
         job, request.plan.context, pool, rewards, prompter, images, request.plan.abilities, environments
     )
 
-    await pool.swap_to(LocalRelease.of_folder(Path(request.model_folder), request.format))
+    await pool.swap_to(LocalRelease.of_folder(Path(request.model_folder), request.format, request.probe))
     numbers = range(request.part, request.dataset.rows, request.parts)
     for _, group in await answer_rows(context, StoredRows(run, request.dataset), numbers, release=0):
         await asyncio.to_thread(run.store.put, run.group_key(group.row), group.encode())
@@ -47,9 +47,11 @@ async def _give_up_when_over(run: EvaluationRun) -> None:
     raise YetoError("The launcher has ended this evaluation.")
 
 
-async def _evaluate(request: EvaluationRequest, links: Path) -> None:
+async def evaluate(request: EvaluationRequest, links: Path) -> None:
+    """Answer this sampler's rows into the store. `links` is a folder for the engines' paths to the model."""
     run = EvaluationRun(open_store(request.store, WORKER_PATIENCE), request.name)
-    settings = Settings.for_fixed_model(request.job.faults.hang_s)
+    job = request.job
+    settings = Settings("restart", job.release.tolerance(request.format), job.faults.hang_s, probes=bool(request.probe))
     async with engine_session() as session:
         replicas = [
             Replica(plan, settings, session, links / f"engine-{number}")
@@ -71,7 +73,7 @@ def main() -> None:
     run_folder().mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=run_folder()) as links:
-            asyncio.new_event_loop().run_until_complete(_evaluate(request, Path(links)))
+            asyncio.new_event_loop().run_until_complete(evaluate(request, Path(links)))
     finally:
         sweep_descendants()
 

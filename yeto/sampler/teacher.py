@@ -92,7 +92,7 @@ class Teacher(TaskLoop):
 
 
 async def teach(context: WorkerContext) -> None:
-    settings = Settings.for_fixed_model(context.journal.state.spec.job.faults.hang_s)
+    settings = Settings("restart", tolerance=0, hang_s=context.journal.state.spec.job.faults.hang_s, probes=False)
     link = engine_link(context.plan.island)
     async with engine_session() as session:
         replicas = [Replica(plan, settings, session, link) for plan in context.plan.engines]

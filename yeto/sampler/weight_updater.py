@@ -1,6 +1,7 @@
 """Brings a stream's releases to a node's replicas, which share one download."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import deque
@@ -9,6 +10,7 @@ from yeto.config.job import Format
 from yeto.exchange.journal.entries import Damaged, ValidationPart
 from yeto.exchange.nodes.assignment import WorkerContext
 from yeto.exchange.records import Malformed
+from yeto.exchange.releases.manifest import Stream
 from yeto.exchange.releases.patched_copy import PatchingMirror, Staged
 from yeto.sampler.rollouts.generation import RolloutContext
 from yeto.sampler.validation import validate
@@ -23,6 +25,23 @@ SWAP_SHARE = 0.2
 def rest_after(swap_s: float) -> float:
     """The seconds for which a replica should sample before it takes another release."""
     return swap_s * (1 / SWAP_SHARE - 1) if swap_s > SLOW_SWAP_S else 0.0
+
+
+def first_to_load(stream: Stream, release: str) -> str:
+    """The release that fresh engines start on: the nearest in the chain to `release` whose probe has variants.
+
+    Only variants show that an engine computes another model, and a trainer on a CPU leaves them out of most releases.
+    """
+    name = release
+    with contextlib.suppress(Malformed):  # staging reports the damage
+        manifest = stream.manifest(name)
+        while not (manifest.probe and manifest.probe.variants):
+            if manifest.full is not None or not manifest.parent or manifest.parent >= name:
+                return release
+            name = manifest.parent
+            manifest = stream.manifest(name)
+        return name
+    return release
 
 
 class WeightUpdater:
@@ -45,11 +64,11 @@ class WeightUpdater:
         self._rested_at = 0.0
         self.is_validating = False
         self.release_s: float | None = None
-        """From hearing of a newer release until every replica served one, at the last change of weights."""
+        """At the last change of weights, the time from hearing of a newer release until every replica served one."""
         self._behind_since: float | None = None
 
     def wanted_step(self, oldest_acceptable: int) -> int:
-        """Where a swap is quick, a new prompt waits for the newest release."""
+        """The oldest release that a new prompt accepts. Where a swap is quick, that is the newest."""
         newest = self.context.journal.state.releases.get(self.format)
         stays = self.is_validating or rest_after(self.replica_pool.last_swap_s)
         return oldest_acceptable if stays or not newest else newest.step
@@ -63,7 +82,7 @@ class WeightUpdater:
         return next((part for part in state.validations if state.validator_of(part) == self._name), None)
 
     async def run(self) -> None:
-        """A validation has its release to itself, however many newer ones there are."""
+        """Load releases as they come. A validation keeps its release, however many newer ones there are."""
         tried: deque[str] = deque(maxlen=64)
         while True:
             part = self._next_validation()
@@ -80,6 +99,9 @@ class WeightUpdater:
             if newest and (part or self._is_due()):
                 wanted.append(newest.key)
             release = next((key for key in wanted if key not in tried), None)
+            if release and not held:
+                first = await asyncio.to_thread(first_to_load, self.mirror.stream, release)
+                release = release if first in tried else first
             if release:
                 tried.append(release)
                 staged = await self._stage(release)

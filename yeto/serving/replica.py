@@ -37,11 +37,6 @@ class Settings:
     sleeps: bool = False
     """Whether the engine was started so that it can leave its cards to the trainer."""
 
-    @classmethod
-    def for_fixed_model(cls, hang_s: float) -> "Settings":
-        """The settings for a model that is loaded once and comes without a probe, such as a teacher."""
-        return cls("restart", tolerance=0, hang_s=hang_s, probes=False)
-
 
 class Replica:
     def __init__(
@@ -185,7 +180,7 @@ class Replica:
         self.gap = measure_gaps(probe, scores).mean
         fault = judge_scores(probe, scores, copy.manifest.format, self.settings.tolerance)
         if fault:
-            raise EngineError(f"On release {step}, {fault}")
+            raise EngineError(f"On release {step}, {fault}" if copy.digest else f"On this model, {fault}")
 
     async def _start_and_probe(self, copy: LocalRelease) -> None:
         await self.restart(copy)

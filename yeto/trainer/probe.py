@@ -13,7 +13,7 @@ from yeto.trainer.packing import MicroBatch, lone_sequence
 
 TOKENS = 64
 SEQUENCES = 12
-"""The text and its variants."""
+"""The number of sequences: the text and its variants."""
 _HOST_EVERY = 25
 # Prose, arithmetic, code and Chinese, so that an MoE routes it widely. A healthy model finds most of it easy.
 TEXT = (
@@ -30,12 +30,12 @@ def probe_tokens(folder: Path, context: int, trusts_code: bool = False) -> list[
 
 
 def affords_variants(step: int, job: Job, device: Device) -> bool:
-    """On a card they cost next to nothing. On a CPU they would cost a small step a third of its time."""
+    """Whether this step's probe gets variants. On a CPU they would cost a small step a third of its time."""
     return not device.is_host or step == job.steps or step % (_HOST_EVERY * job.release.every) == 0
 
 
 def first_tokens(tokens: list[int]) -> list[int]:
-    """Of the text and of each variant. Fewer would judge the spread too roughly, so a very short text has none."""
+    """The first token of the text and of each variant. A very short text has no variants: too few would mislead."""
     distinct = list(dict.fromkeys(tokens))
     return distinct[:SEQUENCES] if len(distinct) >= SEQUENCES else tokens[:1]
 

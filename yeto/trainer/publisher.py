@@ -44,12 +44,18 @@ class _StreamPublisher:
         self.parent: Snapshot | None = None
         self.awaits_shares = False
 
-    def capture(self, tokens: list[int], step: int) -> tuple[Snapshot, Probe | None]:
+    def capture(self, tokens: list[int], request: ReleaseRequest) -> tuple[Snapshot, Probe | None]:
         """Copy the weights out, and score the probe with them. The model is left on this stream's grid."""
         job = self.journal.state.spec.job
-        is_first = self.parent is None
-        with_variants = not self.is_archive and (is_first or affords_variants(step, job, self.policy.ranks.device))
-        return self.exporter.snapshot(), take_probe(self.policy, tokens, with_variants=with_variants)
+        # A fresh sampler looks for variants as far back as the last full release.
+        is_due = self._is_full(request) or affords_variants(request.step, job, self.policy.ranks.device)
+        return self.exporter.snapshot(), take_probe(self.policy, tokens, with_variants=is_due and not self.is_archive)
+
+    def _is_full(self, request: ReleaseRequest) -> bool:
+        job = self.journal.state.spec.job
+        if self.format == "bf16" and job.checkpoint.best and job.validates_after(request.step):
+            return True  # it may have to outlast the releases before it
+        return request.full or self.parent is None or request.step % (job.release.full_every * job.release.every) == 0
 
     def _with_progress(self, block: BlockT) -> BlockT:
         """A full release over a slow link takes long, and is no hang."""
@@ -63,9 +69,7 @@ class _StreamPublisher:
         job = self.journal.state.spec.job
         ranks = self.policy.ranks
         name = release_name(step, request.attempt)
-        full = request.full or parent is None or step % (job.release.full_every * job.release.every) == 0
-        if self.format == "bf16" and job.checkpoint.best and job.validates_after(step):
-            full = True  # it may have to outlast the releases before it
+        full = self._is_full(request)
         blocks = map(self._with_progress, self.exporter.blocks(snapshot, parent, with_constant=full))
         share = upload_share(
             self.stream, name, self.exporter.block_layout, ranks.rank, blocks, delta=parent is not None, full=full
@@ -129,7 +133,7 @@ class Publisher(Background):
             due = [stream for stream in self.streams if (request.archives if stream.is_archive else request.streams)]
         # The training grid comes last, so that the model is left on it.
         in_order = sorted(due, key=lambda stream: stream.exporter.is_training_grid)
-        captured = {stream: stream.capture(self.probe, request.step) for stream in in_order if request}
+        captured = {stream: stream.capture(self.probe, request) for stream in in_order if request}
         if not in_order or not in_order[-1].exporter.is_training_grid:
             self.policy.sync_weights()
         finished = finish() if finish else None

@@ -19,6 +19,7 @@ from yeto.exchange.records import Malformed
 from yeto.exchange.releases.codec import BadBlock, BlockEncoding, decode
 from yeto.exchange.releases.manifest import MANIFEST, Entry, FileBlocks, Manifest, Stream, combined, digest_of
 from yeto.exchange.releases.packs import MAX_PACK_BYTES, TRANSFERS, Frame, frames
+from yeto.exchange.releases.probes import Probe
 from yeto.quant.files.tensor_file import Array
 
 FILES_AT_ONCE = 16
@@ -42,9 +43,10 @@ class LocalRelease:
     """The tensors that differ from the release which this folder held before. None if that is not known."""
 
     @classmethod
-    def of_folder(cls, folder: Path, format: Format = "bf16") -> "LocalRelease":
-        """Treat a model that no trainer published as a release."""
-        return cls("model", Manifest(format=format, step=0, derived_from=0, blocks="none", files=[]), folder, digest="")
+    def of_folder(cls, folder: Path, format: Format = "bf16", probe: Probe | None = None) -> "LocalRelease":
+        """A model that comes from no stream, such as a teacher or an export."""
+        manifest = Manifest(format=format, step=0, derived_from=0, blocks="none", files=[], probe=probe)
+        return cls("model", manifest, folder, digest="")
 
 
 class Chain(NamedTuple):

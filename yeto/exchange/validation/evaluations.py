@@ -8,6 +8,7 @@ from yeto.config.store_address import StoreAddress
 from yeto.exchange.journal.entries import Dataset
 from yeto.exchange.nodes.assignment import WorkerPlan
 from yeto.exchange.records import Part, require
+from yeto.exchange.releases.probes import Probe
 from yeto.exchange.run import Run
 from yeto.exchange.samples import Group
 
@@ -45,3 +46,5 @@ class EvaluationRequest(Part):
     model_folder: str
     functions: dict[str, str]
     """Where this node has each of the job's rewards and tools."""
+    probe: Probe | None = None
+    """The trainer's, if the model is a release of a run."""
