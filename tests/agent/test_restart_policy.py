@@ -24,7 +24,8 @@ def test_a_fault_restarts_only_its_island_and_progress_clears_the_count():
     before = running()
     state, [entry] = crash(before, "trainer", "t")
     assert (entry.island, entry.nodes, state.failures["trainer"]) == ("trainer", ["t"], 1)
-    assert state.incarnations["a"] == before.incarnations["a"] and state.after(Trained(step=1)).failures["trainer"] == 0
+    assert state.incarnations["a"] == before.incarnations["a"]
+    assert state.after(Trained(step=1)).failures["trainer"] == 0
     assert [backoff_s(count) for count in range(7)] == [0, 0, 2, 6, 18, 54, 60]
 
 
@@ -42,7 +43,8 @@ def test_a_spare_comes_before_shrinking():
     state, _ = settled(state, "t", silence={"u": 61})
     assert state.placements["trainer"] == ["t", "x"]
     state, _ = crash(state, "trainer", "x", "card")
-    assert state.placements["trainer"] == ["t"] and state.starts["a"] == 1
+    assert state.placements["trainer"] == ["t"]
+    assert state.starts["a"] == 1
     state, entered = settled(state, "u")
     assert entered == [Readmit(node="u")]  # and the trainer is not disturbed
 
@@ -50,14 +52,16 @@ def test_a_spare_comes_before_shrinking():
 def test_a_spare_sampler_works_only_while_another_is_out():
     state = running(spares=["b"])
     state, _ = settled(state, "a", card_fault="Card 1 is unhealthy: Critical.")
-    assert state.samplers() == ["b"] and state.excluded["a"].why == "card"
+    assert state.samplers() == ["b"]
+    assert state.excluded["a"].why == "card"
     assert settled(state, "a")[1] == []
     assert settled(state, "a", cards_are_well=True)[0].samplers() == ["a"]
 
 
 def test_a_run_without_a_trainer_waits_and_then_fails():
     state, [exclusion, rest] = settled(running(), "b", silence={"t": 61})
-    assert isinstance(exclusion, Exclude) and rest == Start(island="trainer", nodes=[])
+    assert isinstance(exclusion, Exclude)
+    assert rest == Start(island="trainer", nodes=[])
     assert settled(state, "t")[0].placements["trainer"] == ["t"]
     assert "cannot go on without t" in settled(state, halted_s=601)[0].end.reason
 
@@ -65,7 +69,8 @@ def test_a_run_without_a_trainer_waits_and_then_fails():
 def test_a_stop_waits_for_the_last_checkpoint_no_longer_than_its_grace():
     stopping = Stopping(end=End(state="stopped"))
     state = running().after(Step(step=1, lr=1, groups=[], positions={})).after(stopping)
-    assert settled(state, halted_s=119)[1] == [] and settled(state, halted_s=120)[1] == [stopping.end]
+    assert settled(state, halted_s=119)[1] == []
+    assert settled(state, halted_s=120)[1] == [stopping.end]
 
 
 def test_an_agent_of_an_ended_or_older_launch_enters_nothing():

@@ -59,7 +59,8 @@ def test_captured_requests_get_vllms_replies(shared, smol):
             elif "choices" not in theirs:
                 assert ours == theirs
             for own, other in zip(ours.get("choices", ()), theirs.get("choices", ()), strict=True):
-                assert own.keys() <= other.keys() and (own["index"], own["prompt_token_ids"]) == (
+                assert own.keys() <= other.keys()
+                assert (own["index"], own["prompt_token_ids"]) == (
                     other["index"],
                     other["prompt_token_ids"],
                 )

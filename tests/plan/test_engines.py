@@ -20,7 +20,7 @@ from yeto.serving.sizes import rough_parameters
 
 DENSE = {"hidden_size": 5120, "num_hidden_layers": 64, "num_attention_heads": 40, "num_key_value_heads": 8}
 DENSE |= {"intermediate_size": 27648, "vocab_size": 152064}
-MIXTURE = DENSE | {"num_attention_heads": 64, "num_experts": 256, "moe_intermediate_size": 2048}
+MOE = DENSE | {"num_attention_heads": 64, "num_experts": 256, "moe_intermediate_size": 2048}
 ASCEND = {"family": "npu", "card": "910B3", "cards": 8}
 HOPPER = {"family": "cuda", "card": "H100", "cards": 8}
 
@@ -55,8 +55,8 @@ def flag(engine, name):
         (DENSE, HOPPER | {"format": "bf16"}, "bf16", 2, "auto"),
         (DENSE, HOPPER | {"format": "fp8"}, "fp8", 1, "auto"),
         (DENSE, ASCEND | {"engine": {"tensor_parallel": 4, "reload": "auto"}}, "w8a8", 4, "auto"),
-        (MIXTURE, ASCEND | {"card": "910C", "cards": 16}, "w4a8", 16, "restart"),
-        (MIXTURE, ASCEND | {"card": "910C", "cards": 16, "engine": {"reload": "auto"}}, "w4a8", 16, "auto"),
+        (MOE, ASCEND | {"card": "910C", "cards": 16}, "w4a8", 16, "restart"),
+        (MOE, ASCEND | {"card": "910C", "cards": 16, "engine": {"reload": "auto"}}, "w4a8", 16, "auto"),
     ],
 )
 def test_replicas_are_as_narrow_as_the_model_allows(plans, config, node, format, width, reload):
@@ -68,7 +68,7 @@ def test_replicas_are_as_narrow_as_the_model_allows(plans, config, node, format,
             "127.0.0.1",
             "vllm",
         ]
-        assert ("--enable-expert-parallel" in engine.argv) == (config is MIXTURE)
+        assert ("--enable-expert-parallel" in engine.argv) == (config is MOE)
         assert ("--worker-extension-cls" in engine.argv) == (reload == "auto")
         assert (engine.env["VLLM_NO_USAGE_STATS"], engine.env["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
     assert len({engine.first_port // 100 for engine in plan.engines}) == len(plan.engines)
@@ -76,8 +76,8 @@ def test_replicas_are_as_narrow_as_the_model_allows(plans, config, node, format,
 
 def test_a_model_too_large_for_a_node_spans_two(plans):
     with pytest.raises(BadInput, match="Group more nodes"):
-        plans(MIXTURE, ASCEND | {"format": "w8a8"})
-    _, workers = plans(MIXTURE, ASCEND | {"format": "w8a8"}, nodes=4)
+        plans(MOE, ASCEND | {"format": "w8a8"})
+    _, workers = plans(MOE, ASCEND | {"format": "w8a8"}, nodes=4)
     engines = [worker.engines[0] for worker in workers]
     assert [flag(each, "--data-parallel-address") for each in engines] == ["10.0.0.0"] * 2 + ["10.0.0.2"] * 2
     assert ["--headless" in each.argv for each in engines] == [False, True] * 2
@@ -93,13 +93,15 @@ def test_ascend_reloads_by_what_its_version_has(plans):
     old, new = (
         plans(DENSE, ASCEND | {"format": "bf16"}, vllm_ascend=version)[1][0] for version in ("0.23.0", "0.35.0rc1")
     )
-    assert old.reload == "restart" and json.loads(flag(new.engines[0], "--additional-config"))["rl_config"]["enabled"]
+    assert old.reload == "restart"
+    assert json.loads(flag(new.engines[0], "--additional-config"))["rl_config"]["enabled"]
 
 
 def test_users_arguments_and_variables_come_last(plans):
     engine = {"args": ["--max-num-seqs 32", "-cc", '{"a": 1}'], "env": {"HCCL_BUFFSIZE": 1024}}
     [engine, *_] = plans(DENSE, ASCEND | {"engine": engine})[1][0].engines
-    assert engine.argv[-6:-2] == ["--max-num-seqs", "32", "-cc", '{"a": 1}'] and engine.env["HCCL_BUFFSIZE"] == "1024"
+    assert engine.argv[-6:-2] == ["--max-num-seqs", "32", "-cc", '{"a": 1}']
+    assert engine.env["HCCL_BUFFSIZE"] == "1024"
 
 
 @pytest.mark.parametrize(
@@ -234,7 +236,7 @@ def test_rl_mode_joins_the_inventorys_own_additional_config(plans, arguments):
 
 
 def test_a_replica_across_nodes_changes_in_place_and_has_one_api_server(plans):
-    _, workers = plans(MIXTURE, ASCEND | {"format": "w8a8"}, nodes=2)
+    _, workers = plans(MOE, ASCEND | {"format": "w8a8"}, nodes=2)
     assert [(worker.reload, "--api-server-count" in worker.engines[0].argv) for worker in workers] == [
         ("auto", True),
         ("auto", False),
@@ -251,7 +253,8 @@ def test_images_go_on_after_an_interruption_and_a_job_without_any_loads_no_tower
 
 def test_ascend_captures_decode_graphs_only_keeps_its_cache_and_may_speculate(plans):
     engine = first_engine(plans(DENSE, ASCEND | {"engine": {"args": ["--speculative-config", '{"method": "mtp"}']}}))
-    assert "FULL_DECODE_ONLY" in flag(engine, "--compilation-config") and engine.env["VLLM_CACHE_ROOT"]
+    assert "FULL_DECODE_ONLY" in flag(engine, "--compilation-config")
+    assert engine.env["VLLM_CACHE_ROOT"]
     assert (
         "--compilation-config" not in first_engine(plans(DENSE, ASCEND | {"engine": {"args": "--enforce-eager"}})).argv
     )
@@ -272,7 +275,8 @@ def test_the_plan_says_why_an_islands_routing_is_not_replayed(plans, tmp_path):
     _, [plan] = plans(QWEN, HOPPER | {"engine": {"args": "--no_enable_prefix_caching"}})
     islands = load_inventory(tmp_path / "n.yaml").samplers
     assert routing_notes(islands, a_job(), QWEN) == {"s": "`engine.args` has no-enable-prefix-caching"}
-    assert not plan.abilities.reports_routes and routing_notes(islands, a_job(), DENSE) == {}
+    assert not plan.abilities.reports_routes
+    assert routing_notes(islands, a_job(), DENSE) == {}
 
 
 def test_an_islands_engines_start_on_one_path_in_every_launch(monkeypatch):
@@ -280,7 +284,8 @@ def test_an_islands_engines_start_on_one_path_in_every_launch(monkeypatch):
     for launch in ("launch-0", "launch-7"):
         monkeypatch.setenv("YETO_RUN_FOLDER", f"/work/runs/first/{launch}")
         links.add(engine_link("npu-0"))
-    assert len(links) == 1 and engine_link("npu-1") not in links
+    assert len(links) == 1
+    assert engine_link("npu-1") not in links
 
 
 @pytest.mark.parametrize(
@@ -333,8 +338,8 @@ def test_the_fp32_head_joins_dotted_overrides_and_refuses_another_head(plans):
     ("config", "node", "nodes", "mode"),
     [
         (DENSE, ASCEND, 1, "AIV"),
-        (MIXTURE, A3, 1, "AIV"),
-        (MIXTURE, ASCEND | {"format": "w8a8"}, 2, None),
+        (MOE, A3, 1, "AIV"),
+        (MOE, ASCEND | {"format": "w8a8"}, 2, None),
         (DENSE, ASCEND | {"card": "950PR"}, 1, None),
         (DENSE, ASCEND | {"engine": {"env": {"HCCL_OP_EXPANSION_MODE": "HOST"}}}, 1, "HOST"),
         (DENSE, HOPPER, 1, None),

@@ -164,7 +164,7 @@ def outcomes(first, second, arguments):
     def differences(folder):
         return sorted(name for name, expected in cold[folder].items() if not expected.equal(captured[name]))
 
-    def proof(fault):
+    def check(fault):
         worker.fault = fault
         error = error_of(worker.yeto_load_altered) or error_of(worker.yeto_load_true)
         worker.fault = None
@@ -181,12 +181,12 @@ def outcomes(first, second, arguments):
     found["one layer updated"] = update(second, lambda: worker.yeto_update('["layer 00001"]'))
     found["updated"] = update(second, worker.yeto_update)
     update(first, worker.yeto_update)
-    found["proofs"] = {fault: proof(fault) for fault in ("none", "does nothing", "skips an expert")}
+    found["checks"] = {fault: check(fault) for fault in ("none", "does nothing", "skips an expert")}
     worker.experts._merged_weight = worker.experts.w2_weight_scale.clone()  # as 0.30 keeps GLM's convolutions
-    found["proofs"]["keeps a stale tensor"] = proof(None)
+    found["checks"]["keeps a stale tensor"] = check(None)
     # The last two leave the model unlike the one that graphs would have captured.
     worker.fault = "moves a parameter"
-    found["proofs"][worker.fault] = error_of(worker.yeto_load_altered)
+    found["checks"][worker.fault] = error_of(worker.yeto_load_altered)
     worker.fault = None
     with set_current_vllm_config(worker.vllm_config):
         weights = checkpoint.read_units(second, None)

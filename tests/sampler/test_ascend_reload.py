@@ -93,11 +93,11 @@ def test_vllms_reload_alone_would_not_do(outcomes, scheme):
         assert f"{EXPERTS}.w13_weight_scale_fp32" in found
 
 
-def test_the_proof_passes_on_a_sound_engine(outcomes, scheme):
-    assert outcomes[scheme]["proofs"]["none"] == []
+def test_the_reload_check_passes_on_a_sound_engine(outcomes, scheme):
+    assert outcomes[scheme]["checks"]["none"] == []
 
 
-def test_the_proof_watches_derived_tensors(outcomes, scheme):
+def test_the_reload_check_watches_derived_tensors(outcomes, scheme):
     derived = "w13_scale_bias" if scheme == "w4a8" else "w13_weight_scale_fp32"
     assert f"{EXPERTS}.{derived}[2]" in outcomes[scheme]["watched"]
 
@@ -111,8 +111,8 @@ def test_the_proof_watches_derived_tensors(outcomes, scheme):
         ("moves a parameter", f"would still read the old values: {EXPERTS}.w2_weight."),
     ],
 )
-def test_the_proof_catches_a_faulty_reload(outcomes, scheme, fault, message):
-    assert message in outcomes[scheme]["proofs"][fault]
+def test_the_reload_check_catches_a_faulty_reload(outcomes, scheme, fault, message):
+    assert message in outcomes[scheme]["checks"][fault]
 
 
 def test_the_fp32_head_reaches_glms_language_model(outcomes, scheme):

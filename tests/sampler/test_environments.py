@@ -85,6 +85,13 @@ class Crowd:
             time.sleep(0.5)
         return {"reward": 1, "done": True}
 
+class Blurts:
+    def __init__(self, row, api_key):
+        self.api_key = api_key
+
+    def step(self, message):
+        return "." * 60 + self.api_key
+
 class Returns:
     def __init__(self, row):
         self.result = eval(row["result"])
@@ -137,7 +144,8 @@ async def test_an_episode_is_one_sequence_of_the_very_tokens_that_were_sampled(s
     assert [engine.tokenizer.decode(token) for token in answer.tokens[:2]] == ["I", "t"]
     assert (answer.later_sequences, answer.prompt, answer.tool_turns, answer.truncated) == ([], None, 2, False)
     assert (answer.turn_rewards, answer.reward, answer.extras) == ([-0.25, -0.25, 1], 0.5 + 1, {"acc": 1})
-    assert answer.text == "It is 3\n[user] No.\nIt is 5\n\n[user] No.\nIt is 7" and answer.opening == expected[:1]
+    assert answer.text == "It is 3\n[user] No.\nIt is 5\n\n[user] No.\nIt is 7"
+    assert answer.opening == expected[:1]
     assert len(set(engine.seeds)) == 6
 
 
@@ -146,7 +154,8 @@ async def test_a_new_sequence_begins_where_the_template_drops_reasoning_or_the_h
     async with scripted(smol, script, DROPS_REASONING, environment=f"{games}:Guess") as engine:
         group = await engine.group()
     first, second = (engine.texts(group, sequence) for sequence in group.sequences)
-    assert first[1] == "<think>7?</think>3<|im_end|>" and second[1] == "5<|im_end|>7<|im_end|>"
+    assert first[1] == "<think>7?</think>3<|im_end|>"
+    assert second[1] == "5<|im_end|>7<|im_end|>"
     expected = chat("Guess my number.", "3", "No.", "5", "No.", "7")
     assert second[0] + "\n" == engine.tokenizer.apply_chat_template(expected, tokenize=False)
 
@@ -157,7 +166,9 @@ async def test_a_new_sequence_begins_where_the_template_drops_reasoning_or_the_h
         group = await engine.group()
     [answer] = group.answers
     whole, sampled = engine.texts(group, answer.later_sequences[0])
-    assert "You thought hm, and said a." in whole and "Go." not in whole and sampled == "b<|im_end|>"
+    assert "You thought hm, and said a." in whole
+    assert "Go." not in whole
+    assert sampled == "b<|im_end|>"
     assert (answer.reward, answer.opening) == (1, None)
 
 
@@ -192,7 +203,8 @@ async def test_a_stop_string_that_an_interruption_splits_ends_the_turn_and_tools
     async with scripted(smol, script, rollout={"stop": "</tool_call>"}, **job) as engine:
         group = await engine.group()
     whole, sampled = engine.texts(group, group.answers[0])
-    assert sampled == f"{asks}It is 7<|im_end|>" and group.answers[0].reward == 1
+    assert sampled == f"{asks}It is 7<|im_end|>"
+    assert group.answers[0].reward == 1
     assert f"{asks}<|im_end|>\n<|im_start|>user\n<tool_response>\n7\n" in whole
 
 
@@ -230,16 +242,21 @@ async def test_a_failed_episode_is_played_again_or_scored_and_always_closed(smol
         never_began = await engine.group({"ground_truth": "no number"})
         assert (never_began.answers, never_began.drop_kind) == ([], "environment")
         assert (await failing("crash once")).answers[0].reward == 1
+        counts = engine.environments.meter.take()
+        assert counts.calls > counts.failures >= 9
+        assert counts.seconds > 2
 
-        await failing("outage")
+
+async def test_episodes_wait_out_an_outage_and_are_then_played_anew(smol, games, tmp_path):
+    row = {"extra_info": {"fault": "outage"}}
+    async with scripted(smol, in_turn("7"), environment=f"{games}:Guess") as engine:
+        await engine.group(row)
         (tmp_path / "down").touch()
-        waiting = asyncio.gather(*(failing("outage") for _ in range(4)))
+        waiting = asyncio.gather(engine.group(row), engine.group(row))
         while not engine.environments.outage:
             await asyncio.sleep(0.05)
         (tmp_path / "down").unlink()
-        assert [group.answers[0].reward for group in await waiting] == [1] * 4
-        counts = engine.environments.meter.take()
-        assert counts.calls > counts.failures >= 9 and counts.seconds > 2
+        assert [group.answers[0].reward for group in await waiting] == [1, 1]
 
 
 def test_open_episodes_are_closed_when_the_sampler_is_swept_away(games, tmp_path):
@@ -274,6 +291,7 @@ sweep_descendants()
     assert events(tmp_path, "close") == 2
 
 
+@pytest.mark.long
 async def test_a_thousand_episodes_are_open_at_once_while_their_steps_block(smol, games, tmp_path):
     async with scripted(smol, in_turn("7"), environment=f"{games}:Crowd", tools={"timeout_s": 120}) as engine:
         groups = asyncio.gather(*(engine.group(answers=8, number=number) for number in range(125)))
@@ -301,6 +319,13 @@ async def test_a_launch_refuses_an_environment_that_breaks_the_contract(games, n
     row = Row(messages=chat("Go."), ground_truth=7, data_source="s", extra_info={"result": result})
     with pytest.raises(BadInput, match=message):
         await try_functions(a_job(environment=f"{games}:{name}", reward=None), {}, [row])
+
+
+async def test_an_excerpt_of_a_bad_result_shows_no_part_of_a_secret_option(games):
+    row = Row(messages=chat("Go."), ground_truth=7, data_source="s")
+    options = {"api_key": "made-up-0123456789-abcdefghijklmnop"}
+    with pytest.raises(BadInput, match=r"\.<api_key>"):
+        await try_functions(a_job(environment=f"{games}:Blurts", environment_options=options, reward=None), {}, [row])
 
 
 @pytest.mark.parametrize(("keeps", "text"), [(False, "7"), (True, "<repo_name>7")])

@@ -50,7 +50,8 @@ async def test_tool_tokens_are_masked_and_a_slow_tool_holds_up_only_its_episode(
         await bench.swap(fake.release(0))
         slow = bench.group("slow")
         group = await bench.group()
-        assert not slow.done() and '"name": "calculate"' in "".join(map(chr, group.prompt_tokens))
+        assert not slow.done()
+        assert '"name": "calculate"' in "".join(map(chr, group.prompt_tokens))
         answer = group.answers[0]
         by_mask = [
             "".join(chr(token) for token, own in zip(answer.tokens, answer.mask, strict=True) if own == kind)
@@ -108,6 +109,7 @@ def test_a_tool_turn_is_what_the_real_template_would_write(smol, knows_tools):
         return map(tokenizer.decode, (prompt, await prompter.tool_turn(Engine(), ["2"], tokenizer.eos_token_id)))
 
     prompt, turn = asyncio.run(scenario())
-    assert '"expression": {"type": "string"}' in prompt and ("You may call" in prompt) != knows_tools
+    assert '"expression": {"type": "string"}' in prompt
+    assert ("You may call" in prompt) != knows_tools
     result = "tool\n2" if knows_tools else "user\n<tool_response>\n2\n</tool_response>"
     assert turn == f"\n<|im_start|>{result}<|im_end|>\n<|im_start|>assistant\n"

@@ -90,11 +90,9 @@ async def test_answers_follow_each_reload_and_wrong_weights_fail_the_probe(plan_
             await asyncio.sleep(0.005)
         await bench.swap(newer)
         answers = [answer for group in await asyncio.gather(*running) for answer in group.answers]
-        assert (
-            bench.replica_pool.replicas[0].restarts == 0
-            and len(answers) == 64
-            and any(len(answer.releases) == 2 for answer in answers)
-        )
+        assert bench.replica_pool.replicas[0].restarts == 0
+        assert len(answers) == 64
+        assert any(len(answer.releases) == 2 for answer in answers)
 
         # A tensor that a reload leaves out keeps its old values, so the trainer's must have moved from those.
         moved = changed(base, tmp_path / "moved", lambda all: all | {VICTIM: all[VICTIM].flip(0)})
@@ -130,14 +128,16 @@ async def test_an_episode_with_images_goes_on_from_its_own_tokens(request, plan_
     async with a_bench(plan_for(model, a_job(**job), images=True), context=600, **job) as bench:
         await bench.swap(release(model, 0))
         group = await bench.group("Is <image> darker than <image>?", images=[each.getvalue() for each in files])
-        assert not group.dropped and [answer.tool_turns for answer in group.answers] == [2, 2]
+        assert not group.dropped
+        assert [answer.tool_turns for answer in group.answers] == [2, 2]
         assert '"name": "calculate"' in await bench.replica_pool.replicas[0].client.detokenize(group.prompt_tokens)
     own, swapped = (
         torch.cat([logprob_gaps(model, shown, group.prompt_tokens, answer) for answer in group.answers]).mean()
         for shown in (images, images[::-1])
     )
     print(f"gap {own:.3f}, and {swapped:.3f} with the images swapped")
-    assert own < 0.08 and swapped > 2 * own
+    assert own < 0.08
+    assert swapped > 2 * own
 
 
 async def test_an_interrupted_answer_to_an_image_goes_on_where_it_stopped(request, plan_for, tmp_path):
@@ -194,7 +194,8 @@ async def test_an_environment_shows_images_and_stop_strings_end_its_turns(reques
             before, whole = [
                 await bench.replica_pool.replicas[0].client.detokenize(sequence.tokens[:end]) for end in (-1, None)
             ]
-            assert not set("ea") & set(before) and (set("ea") & set(whole) or len(sequence.tokens) == 40)
+            assert not set("ea") & set(before)
+            assert set("ea") & set(whole) or len(sequence.tokens) == 40
     assert [[len(each.prompt.images) for each in answer.later_sequences] for answer in group.answers] == [[1, 2]] * 2
     last = group.answers[0].later_sequences[-1]
     images = [Image.open(io.BytesIO(IMAGES[digest])) for digest in last.prompt.images]

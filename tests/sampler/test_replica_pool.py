@@ -22,9 +22,8 @@ from yeto.serving.temperature import IgnoresTemperature
 def fake(tmp_path):
     yield (fake := FakeVllm(tmp_path))
     children = [int(line.split()[1]) for line in fake.events("child")]
-    assert children and not [
-        pid for pid in children if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"
-    ]
+    assert children
+    assert not [pid for pid in children if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"]
 
 
 def logprobs_of(group):
@@ -40,7 +39,8 @@ async def test_bf16_reloads_in_place_and_clears_the_prefix_cache(fake):
         await bench.swap(fake.release(0))
         await bench.swap(fake.release(1))
         assert logprobs_of(await bench.group()) == {-3}
-    assert len(fake.events("start")) == 1 and fake.events("/reset_prefix_cache")
+    assert len(fake.events("start")) == 1
+    assert fake.events("/reset_prefix_cache")
 
 
 @pytest.mark.parametrize("fault", ["no such path", "wrong shape", "nan", "noise"])
@@ -50,7 +50,8 @@ async def test_after_a_bad_reload_only_a_restarted_engine_serves(fake, fault):
         fake.order(reload=fault)
         waiting = bench.group(oldest=1)
         await bench.swap(fake.release(1))
-        assert logprobs_of(await waiting) == {-3} and bench.replica_pool.replicas[0].restarts == 1
+        assert logprobs_of(await waiting) == {-3}
+        assert bench.replica_pool.replicas[0].restarts == 1
 
 
 @pytest.mark.parametrize("on_disk", [{"a": 1}, {"a": 1, "renamed": 0}], ids=["missing", "renamed"])
@@ -77,10 +78,13 @@ async def test_an_interrupted_answer_goes_on_and_each_token_keeps_its_release(fa
         await bench.swap(fake.release(1))
         for answer in (await running).answers:
             [(_, early), (_, late)] = answer.releases
-            assert answer.releases == [(0, early), (1, late)] and answer.logprobs == [-2] * early + [-3] * late
-            assert answer.text == "7" * 30 and answer.truncated
+            assert answer.releases == [(0, early), (1, late)]
+            assert answer.logprobs == [-2] * early + [-3] * late
+            assert answer.text == "7" * 30
+            assert answer.truncated
     seeds = [int(words[1]) + index for words in map(str.split, fake.events("seed")) for index in range(int(words[3]))]
-    assert seeds[:2] == [10, 11] and len(set(seeds)) == len(seeds) == 4
+    assert seeds[:2] == [10, 11]
+    assert len(set(seeds)) == len(seeds) == 4
 
 
 async def test_what_costs_a_group_and_what_ends_the_worker(fake):
@@ -163,7 +167,7 @@ async def test_every_way_of_updating_leaves_the_engine_on_the_new_weights(fake, 
         ("nan", "Out of range float"),
     ],
 )
-async def test_weights_change_in_place_only_once_that_is_proved(fake, fault, failure):
+async def test_weights_change_in_place_only_after_the_reload_check(fake, fault, failure):
     """A drift of 0.1 passes the probe, and is still not what a cold engine gives."""
     fake.order(reload=fault)
     async with a_bench(fake.plan, "auto") as bench:
@@ -176,7 +180,7 @@ async def test_weights_change_in_place_only_once_that_is_proved(fake, fault, fai
     assert not replica.restarts
 
 
-async def test_the_proof_does_not_generate_from_blocks_that_the_probe_cached(fake):
+async def test_the_reload_check_does_not_generate_from_blocks_that_the_probe_cached(fake):
     fake.order(rounds_by_shape=True)
     async with a_bench(fake.plan, "auto") as bench:
         await bench.swap(fake.release(0))
@@ -208,8 +212,10 @@ async def test_all_replicas_change_at_once(fake, reload):
         while not swapping.done():
             most_loading = max(most_loading, sum(slot.is_loading for slot in bench.replica_pool._slots))
             await asyncio.sleep(0.01)
-        assert most_loading == 3 and logprobs_of(await bench.group()) == {-3}
-        assert len(bench.replica_pool.pauses_s) == 3 and min(bench.replica_pool.pauses_s) >= 0.3
+        assert most_loading == 3
+        assert logprobs_of(await bench.group()) == {-3}
+        assert len(bench.replica_pool.pauses_s) == 3
+        assert min(bench.replica_pool.pauses_s) >= 0.3
 
 
 async def test_replicas_sample_while_the_files_change_and_none_starts_on_them_meanwhile(fake):
@@ -249,7 +255,8 @@ async def test_a_request_that_meets_a_pause_is_sent_again_and_is_no_fault(fake, 
     fake.order(unavailable=5)
     async with a_bench(fake.plan) as bench:
         await bench.swap(fake.release(0))
-        assert (await bench.group()).answers and not bench.replica_pool.replicas[0].restarts
+        assert (await bench.group()).answers
+        assert not bench.replica_pool.replicas[0].restarts
         monkeypatch.setattr(client, "UNAVAILABLE_S", 0.1)
         fake.order(unavailable=10**6)
         assert "answered 503" in (await bench.group()).dropped
@@ -277,7 +284,8 @@ async def test_an_interrupted_answer_keeps_the_routes_that_each_input_first_got(
     for answer in group.answers:
         # An input was run by the release that drew the token after it.
         expected = [[token, 200 - logprob] for token, logprob in zip(answer.tokens, answer.logprobs[1:], strict=False)]
-        assert len(answer.releases) == 2 and answer.routes.experts()[:, 0].tolist() == expected
+        assert len(answer.releases) == 2
+        assert answer.routes.experts()[:, 0].tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -311,7 +319,9 @@ async def test_a_sleeping_engine_wakes_its_weights_reloads_and_only_then_wakes_i
         asleep_from = len(fake.events(""))
         swapping = asyncio.ensure_future(bench.swap(fake.release(1)))
         await asyncio.sleep(0.2)
-        assert pool.needs_cards and not running.done() and len(fake.events("")) == asleep_from
+        assert pool.needs_cards
+        assert not running.done()
+        assert len(fake.events("")) == asleep_from
 
         await pool.wake()
         await swapping
@@ -323,7 +333,8 @@ async def test_a_sleeping_engine_wakes_its_weights_reloads_and_only_then_wakes_i
         *("/pause", "/sleep?level=1"),
         *("/wake_up?tags=weights", "rpc yeto_update", "/wake_up?tags=kv_cache", "/resume"),
     ]
-    assert len(fake.events("start")) == 1 and not fake.events("misuse")
+    assert len(fake.events("start")) == 1
+    assert not fake.events("misuse")
 
 
 @pytest.mark.parametrize(("reload", "orders"), [("restart", {}), ("in-place", {"cannot_sleep": True})])

@@ -76,7 +76,8 @@ def spawning(solution_str, ground_truth):
     ],
 )
 def test_numbers_are_read_as_they_are_meant(reward, answer, truth, score):
-    assert BUILT_IN[reward]("any", answer, truth) == score and truth_problem(reward, truth) is None
+    assert BUILT_IN[reward]("any", answer, truth) == score
+    assert truth_problem(reward, truth) is None
 
 
 @given(st.fractions(max_denominator=10**6), st.decimals(-(10**40), 10**40, places=3))
@@ -122,9 +123,11 @@ async def test_a_judge_that_refuses_some_calls_and_then_all_costs_no_answer(func
         waiting = asyncio.gather(*(rewards.score(ROW, "abc") for _ in range(200)))
         await until(lambda: rewards.outage)
         await asyncio.sleep(0.5)  # longer than all of one call's tries
-        assert rewards.outage == "ConnectionError: 503" and not waiting.done()
+        assert rewards.outage == "ConnectionError: 503"
+        assert not waiting.done()
         (tmp_path / "down").unlink()
-        assert await waiting == [{"score": 3}] * 200 and not rewards.outage
+        assert await waiting == [{"score": 3}] * 200
+        assert not rewards.outage
 
         with pytest.raises(CallFailed, match="503"):  # alone, and yet not taken for an outage
             await rewards.score(ROW, "poison")
@@ -174,4 +177,5 @@ async def test_a_limit_on_calls_is_shared_by_the_samplers(tmp_path):
     row = Row(messages=[], ground_truth=1, data_source="s")
     scores = await asyncio.gather(*(rewards.score(row, "") for _ in range(12)))
     await rewards.pool.close()
-    assert max(each["score"] for each in scores) == 2 and rewards.pool.meter.take().calls == 12
+    assert max(each["score"] for each in scores) == 2
+    assert rewards.pool.meter.take().calls == 12

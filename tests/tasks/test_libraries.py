@@ -98,7 +98,9 @@ def test_a_verifiers_environment_trains_its_player_on_the_sampled_tokens(smol, i
     [answer] = group.answers
     whole, sampled = engine.texts(group, answer)
     assert (answer.reward, answer.extras, answer.later_sequences, answer.tool_turns) == (0.5, {"echoed": 0.5}, [], 1)
-    assert sampled == "It is<|im_end|>green<|im_end|>" and "Obey." in whole and "user\nLouder!" in whole
+    assert sampled == "It is<|im_end|>green<|im_end|>"
+    assert "Obey." in whole
+    assert "user\nLouder!" in whole
     assert engine.tokenizer.decode(answer.tokens[0]) == "I"
 
 

@@ -11,7 +11,7 @@ from yeto.hardware.smi import CardToolError
 
 BAD_CHECKS = 2
 GOOD_CHECKS = 3
-"""In a row, before a node is quarantined and before it comes back. One bad reading may be the tool's."""
+"""The checks in a row before a node is quarantined and before it comes back. One bad reading may be the tool's."""
 
 
 def _output(command: list[str]) -> dict[str, Any]:

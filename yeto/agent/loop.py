@@ -39,7 +39,7 @@ GRACE_S = 3.0
 _POLL_S = 0.25
 _OWN_STALL_S = 10.0
 _STORE_PATIENCE_S = 1.0
-"""Of one request. The agent's own loop waits out anything longer, since it must mind its workers meanwhile."""
+"""One request's patience. The loop waits out anything longer, since it must mind its workers meanwhile."""
 LONGEST_OUTAGE_S = 86_400
 """After it, or after faults.hold_s if that is longer, the store is taken to be gone for good."""
 _LAST_WORDS_S = 60
@@ -50,7 +50,7 @@ T = TypeVar("T")
 
 
 def placed_command(plan: WorkerPlan, state: RunState, node: str) -> list[str]:
-    """A trainer's torchrun is told the nodes that it has now, which a fault may have changed."""
+    """The worker's command. A trainer's torchrun is told its present nodes, which a fault may have changed."""
     nodes = state.placements[plan.island]
     address, port = state.spec.addresses.get(nodes[0], ("", 0))
     flags = {"--nnodes": len(nodes), "--node-rank": nodes.index(node), "--master-addr": address, "--master-port": port}
@@ -87,7 +87,7 @@ class Agent:
         signal.signal(signal.SIGTERM, lambda *_: self.terminated.set())
         threading.Thread(target=self._keep_roll, daemon=True).start()
         try:
-            while self._outlasting_outages(self._take_turn):
+            while self._outlasting_outages(self._run_round):
                 time.sleep(_POLL_S)
         except OSError as error:
             fault = Fault(node=self.node, what=f"The agent on {self.node} failed: {error}", kind="node")
@@ -98,8 +98,8 @@ class Agent:
             self._end_children()
         self._outlasting_outages(lambda: self._beat(exited=True), _LAST_WORDS_S)
 
-    def _take_turn(self) -> bool:
-        """False once this node is to leave the run."""
+    def _run_round(self) -> bool:
+        """Do one round of the loop. Returns False once this node is to leave the run."""
         state = self._append_decisions()
         if not state or not self._is_wanted(state):
             return False
@@ -135,7 +135,7 @@ class Agent:
         self._kill_children()
 
     def _excuse_everyone(self) -> None:
-        """Others can't be blamed for time in which we could not look."""
+        """Forgive other nodes and the workers the time in which this node could not look."""
         now = time.monotonic()
         self.heard = (None, now)
         self.silence = {}
@@ -268,7 +268,7 @@ class Agent:
         self.last_beat = started
 
     def _mask_files_left(self) -> None:
-        """They stay on the node, and hold what the workers were given and what they printed."""
+        """Mask the secrets in the files that stay on the node: what the workers were given, and what they printed."""
         with contextlib.suppress(OSError):
             mask_file(run_folder() / FILE)
             for child in self.children.values():

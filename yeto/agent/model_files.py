@@ -20,11 +20,11 @@ class NoRoom(BadInput):
 
 
 class HubFailed(YetoError):
-    """The launcher can still send the files through the store."""
+    """The node could not download the model. The launcher can still send the files through the store."""
 
 
 def _hub_answers(name: str) -> bool:
-    """Where packets vanish, the hub's client would wait for minutes."""
+    """Whether the hub answers quickly. Where packets vanish, the hub's own client would wait for minutes."""
     if any(os.environ.get(variable) for variable in ("HTTPS_PROXY", "https_proxy")):
         return True
     url = urlsplit(download.endpoint(name))
@@ -73,7 +73,7 @@ class ModelFinder:
             raise HubFailed(str(error)) from None
 
     def _hub_cache(self, name: str) -> Path:
-        """Under `work_dir` unless the node names another place, since a home is often small."""
+        """The folder for downloads: under `work_dir` unless the node names another, since a home is often small."""
         if modelscope.NAME.fullmatch(name):
             return modelscope.default_cache() if os.environ.get("MODELSCOPE_CACHE") else self._work_dir / "modelscope"
         home = Path(os.environ.get("HF_HOME") or self._work_dir / "huggingface").expanduser()

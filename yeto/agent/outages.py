@@ -24,5 +24,5 @@ class OutageLog:
             self._last_notable = Outage(cause=cause, seconds=round(now - self._began), is_over=False)
 
     def report(self, workers_wait: bool) -> Outage | None:
-        """For a heartbeat. That one is being written, so only a worker can still be in trouble."""
+        """The outages for a heartbeat. That one is being written, so only a worker can still be in trouble."""
         return self._last_notable and self._last_notable.model_copy(update={"is_over": not workers_wait})

@@ -60,7 +60,7 @@ class ReadinessReport(Part):
     problems: list[tuple[Check, str]] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
     folders: dict[str, str] = Field(default_factory=dict)
-    """Those that the node has, with their paths."""
+    """The folders that the node has, with their paths."""
     config: dict[str, Any] | None = None
     """The model's."""
     parameter_shapes: ParameterShapes | None = None

@@ -12,12 +12,12 @@ MAX_BACKOFF_S = 60.0
 
 @dataclass(frozen=True)
 class Observations:
-    """What one agent knows beyond the journal. All times are by its own clock."""
+    """What one node agent knows beyond the journal. All times are by its own clock."""
 
     node: str
     launch: int
     faults: Mapping[int, Fault] = field(default_factory=dict)
-    """Of its own workers, by their incarnations."""
+    """The faults of its own workers, by their incarnations."""
     silence: Mapping[str, float] = field(default_factory=dict)
     card_fault: str | None = None
     cards_are_well: bool = False
@@ -27,7 +27,7 @@ class Observations:
 
 
 def watched_node(state: RunState, node: str) -> str | None:
-    """Each node watches the next one that is not lost, so the requests per node don't grow with the pool."""
+    """The next node that is not lost. Each watches only that one, so its requests don't grow with the pool."""
     lost = {name for name, exclusion in state.excluded.items() if exclusion.why == "lost"}
     nodes = [name for name in state.spec.nodes if name == node or name not in lost]
     if len(nodes) < 2:

@@ -27,7 +27,7 @@ def start_worker(plan: WorkerPlan, argv: list[str], folder: Path, mark: str) -> 
 
 
 def can_stand_by(plan: WorkerPlan) -> bool:
-    """torchrun starts ranks only after its rendezvous, and between nodes that depends on which of them are left."""
+    """Whether a trainer can wait in reserve. Across nodes, torchrun's rendezvous depends on which are left."""
     return "yeto.trainer" in plan.argv and "--nnodes=1" in plan.argv
 
 
@@ -38,7 +38,7 @@ class Standby:
         self.process = start_worker(plan, plan.filled(incarnation=self.mark), self._folder, self.mark)
 
     def promote(self, folder: Path, incarnation: int) -> None:
-        """Its log stays open, and its ranks' current folder follows the new name."""
+        """Make the standby the trainer. Its log stays open, and its ranks' current folder follows the new name."""
         self._folder.rename(folder)
         (folder / f"{PROMOTION_FILE}.new").write_text(str(incarnation))
         (folder / f"{PROMOTION_FILE}.new").rename(folder / PROMOTION_FILE)

@@ -20,7 +20,7 @@ def late_witness(witness: str) -> str:
 
 
 def check_store(address: StoreAddress, witness: str, *, times_visibility: bool = False) -> list[str]:
-    """Raises if the node cannot use the store. Returns its warnings."""
+    """Raise if the node cannot use the store, and otherwise return the warnings about it."""
     store = open_store(address, COMMAND_PATIENCE)
     if store.get(witness) is None:
         fix = "Check its endpoint."

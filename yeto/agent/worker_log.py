@@ -15,7 +15,7 @@ _FILE_BYTES = 64 << 20
 
 
 def remember_secrets_of(assignment: Assignment) -> None:
-    """Those that the node's workers, their engines or users' code could print."""
+    """Remember the secrets that the node's workers, their engines or users' code could print."""
     remember(secrets_in(os.environ) | option_secrets(os.environ))
     for plan in assignment.workers:
         for command in (plan, *plan.engines):
@@ -47,7 +47,10 @@ class WorkerLog:
         self._shipped = self.path.stat().st_size
 
     def ship(self, still_running: bool) -> None:
-        """Whole lines only while it runs, so that no secret is cut in two."""
+        """Send the new output to the store.
+
+        While the worker runs, only whole lines go, so that no secret is cut in two.
+        """
         while True:
             with self.path.open("rb") as log:
                 log.seek(self._shipped)

@@ -84,7 +84,7 @@ class WorkerProcess:
         return None
 
     def blame_store(self, cause: str, seconds: float) -> None:
-        """Its agent is about to end it, to free the cards."""
+        """Record the store as the worker's fault, before its node agent ends it to free the cards."""
         what = f"The worker of {self.plan.island} on {self.node} was ended after {seconds:.0f} s without the store."
         self._fault = Fault(node=self.node, what=what, kind="store", remedy=cause), time.monotonic()
 
@@ -102,11 +102,11 @@ class WorkerProcess:
             self.log.ship(self.is_running)
 
     def excuse(self) -> None:
-        """For time in which the store was away, and no worker could be expected to progress."""
+        """Forgive the worker the time in which the store was away."""
         self._ticked_at = time.monotonic()
 
     def fault(self, hang_s: float) -> Fault | None:
-        """A trainer's other nodes finish a moment before its first appends the end, so status 0 is no fault."""
+        """The worker's fault, if any. Status 0 is none, as a trainer's other nodes end just before its first one."""
         now = time.monotonic()
         tick = last_tick(self.incarnation)
         if tick != self._tick:
@@ -175,14 +175,14 @@ class WorkerProcess:
         )
 
     def is_leaving(self, grace_s: float) -> bool:
-        """The first call sends SIGTERM. True while the worker uses its grace time."""
+        """Whether the worker is still using its grace time. The first call sends SIGTERM."""
         if self.process and self._dismissed_at is None:
             self._dismissed_at = time.monotonic()
             self.process.terminate()
         return self.is_running and time.monotonic() - (self._dismissed_at or 0) < grace_s
 
     def remove(self, others: Iterable["WorkerProcess | Standby"]) -> None:
-        """Kill all that is below the agent and is not another worker's, since an orphan shows no parent."""
+        """Kill all that is below the node agent and is not another worker's, since an orphan shows no parent."""
         others = list(others)
         spared = {pid for other in others for pid in _tree(other.process)}
         marks = {other.mark for other in others}

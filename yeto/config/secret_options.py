@@ -33,15 +33,15 @@ def _name_of(path: _Path) -> str:
 
 
 def _has_secret_name(path: _Path, value: Any) -> bool:
-    """A column's name in `answer_key`, or a tag in `stop_token`, is no secret, and must not be masked in a chat."""
+    """Whether an option is a secret by its name. A column in `answer_key`, or a tag in `stop_token`, is not."""
     name = _name_of(path)
     if type(value) not in (str, int) or value == "" or not is_secret_name(name):
         return False
     return bool(_SURELY_SECRET.search(name)) or not _PLAIN_TEXT.fullmatch(str(value))
 
 
-def _secret_leaves(job: Job) -> list[tuple[_Path, Any]]:
-    leaves = _leaves(job.environment_options)
+def _secret_leaves(options: Mapping[str, Any]) -> list[tuple[_Path, Any]]:
+    leaves = _leaves(options)
     return [(path, value) for path, value in leaves if _has_secret_name(path, value) or secrets_in_url(str(value))]
 
 
@@ -57,12 +57,12 @@ def _with_values(job: Job, leaves: list[tuple[_Path, Any]]) -> Job:
 
 def without_secret_options(job: Job) -> Job:
     """The job as it is stored and shown."""
-    return _with_values(job, [(path, MASK) for path, _ in _secret_leaves(job)])
+    return _with_values(job, [(path, MASK) for path, _ in _secret_leaves(job.environment_options)])
 
 
 def option_variables(job: Job) -> dict[str, str]:
     """The variable that takes the job's secret options to a node, if it has any."""
-    leaves = _secret_leaves(job)
+    leaves = _secret_leaves(job.environment_options)
     return {OPTIONS_VARIABLE: json.dumps(leaves)} if leaves else {}
 
 
@@ -78,8 +78,17 @@ def with_secret_options(job: Job, variables: Mapping[str, str]) -> Job:
 
 def option_secrets(variables: Mapping[str, str]) -> dict[str, str]:
     """The texts to mask for the options in `option_variables`, each with its name."""
+    return _texts_to_mask(json.loads(variables.get(OPTIONS_VARIABLE, "[]")))
+
+
+def secrets_in_options(options: Mapping[str, Any]) -> dict[str, str]:
+    """The texts to mask for an environment's options, each with its name."""
+    return _texts_to_mask(_secret_leaves(options))
+
+
+def _texts_to_mask(leaves: list[tuple[_Path, Any]]) -> dict[str, str]:
     secrets: dict[str, str] = {}
-    for path, value in json.loads(variables.get(OPTIONS_VARIABLE, "[]")):
+    for path, value in leaves:
         text = str(value)
         # Of `Bearer KEY`, the key may also be printed alone.
         whole = [text, *text.split()[1:][-1:]] if _has_secret_name(path, value) else []

@@ -22,12 +22,12 @@ _known: dict[str, str] = {}
 
 
 def without_password(text: str) -> str:
-    """For a refusal, which may quote a mistyped URL. A secret key can hold `/`, so this may hide more than one."""
+    """Hide a URL's login in a refusal. A secret key can hold `/`, so this may hide more than the login."""
     return re.sub(r"://[^\s/@:\"]{0,256}:[^\s@\"]{0,256}@", f"://{MASK}@", text)
 
 
 def without_url_logins(text: str) -> str:
-    """For any other text. Only what a URL's own grammar makes a password is hidden."""
+    """Hide URLs' logins in any text. Only what a URL's own grammar makes a password is hidden."""
     return re.sub(r"://[^\s/@:\"\\]{0,256}:[^\s/@\"\\]{0,256}@", f"://{MASK}@", text)
 
 
@@ -86,7 +86,7 @@ def masked(value: Any) -> Any:
 
 
 def without_secrets(text: str) -> str:
-    """For a log or a message. It also hides the login of any URL, which would change a model's own text."""
+    """Mask a log or a message. This also hides the login of any URL, which would change a model's own text."""
     return without_url_logins(masked(text))
 
 

@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--enable-return-routed-experts", action="store_true")
     parser.add_argument("--hf-overrides", type=json.loads, default={}, help="Only `head_dtype` is read.")
     parser.add_argument("--trust-remote-code", action="store_true")
-    parser.add_argument("--decoding", choices=("batched", "cached", "uncached"), help="What the model's proof allows.")
+    parser.add_argument("--decoding", choices=("batched", "cached", "uncached"), help="What the model check allows.")
     parser.add_argument("--family", choices=TORCH_DEVICE, default="cpu", help="It takes that family's first card.")
     options = parser.parse_args()
     die_with_parent()

@@ -41,7 +41,7 @@ class Request:
     choices: list[Choice] = field(init=False)
     prompt_logprobs: list[float] = field(default_factory=list)
     first_route: int = 0
-    """The caller has the routes of so many tokens already."""
+    """The number of tokens whose routes the caller has already."""
     has_stop_string: Callable[[list[int]], bool] | None = None
 
     def __post_init__(self) -> None:
@@ -89,7 +89,7 @@ class Batch:
         )
 
     def _prefill(self, alike: list[list[Request]]) -> None:
-        """Each inner list's requests have one prompt."""
+        """Run the prompts of new requests. The requests of each inner list share one prompt."""
         prompts = [requests[0].prompt for requests in alike]
         owners = [[choice for request in requests for choice in request.choices] for requests in alike]
         row = PackedRow([(len(prompt), ()) for prompt in prompts], self.device)
@@ -143,7 +143,7 @@ class Batch:
         self._sample(self.running, logits)
 
     def _sample(self, choices: list[Choice], logits: torch.Tensor) -> None:
-        """Each sequence draws from its own generator, so its tokens don't depend on who shares its batch."""
+        """Draw each sequence's next token from its own generator, so that it does not depend on the batch."""
         self.sampled += len(choices)
         temperatures = self._tensor([[choice.request.temperature] for choice in choices])
         logprobs = logits.float().div_(temperatures.where(temperatures > 0, 1.0)).log_softmax(-1)
@@ -187,7 +187,7 @@ class Batch:
                 request.done()
 
     def drop_cache(self) -> None:
-        """No sequence may be running."""
+        """Free the KV cache. No sequence may be running."""
         self._cache = KeyValueCache()
 
     def abort(self) -> None:

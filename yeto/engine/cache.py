@@ -13,7 +13,7 @@ class KeyValueCache:
         self._rows = self._length = 0
 
     def reserve(self, rows: int, length: int) -> None:
-        """`length` is the longest running sequence's. Attention reads whole rows, as a part would first be copied."""
+        """Make room for the longest running sequence, of `length`. Attention reads whole rows, which avoids a copy."""
         length = -(-length // _LENGTH_STEP) * _LENGTH_STEP
         if rows > self._rows or length != self._length:
             kept = min(self._length, length)

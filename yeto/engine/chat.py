@@ -22,14 +22,14 @@ class Prompt:
 
 
 def _decoded(url: str) -> bytes:
-    """Only data URLs are read, so nothing is ever fetched."""
+    """The image in a data URL. No other URL is read, so nothing is ever fetched."""
     if not url.startswith("data:"):
         raise ValueError("an image must be a data URL")
     return base64.b64decode(url.partition(",")[2])
 
 
 def _in_parts(message: dict[str, Any], urls: list[str]) -> dict[str, Any]:
-    """As a vision model's template takes it."""
+    """The message with its content in parts, as a vision model's template takes it."""
     content = message["content"]
     parts: list[Any] = [{"type": "text", "text": content}] if isinstance(content, str) else content
     urls += [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
@@ -71,7 +71,7 @@ class ChatReader:
         return self.expand(self.tokenizer.encode(text, add_special_tokens=False), urls)
 
     def expand(self, tokens: list[int], urls: list[str]) -> Prompt:
-        """From tokens in which one stands for each image."""
+        """Expand tokens in which one stands for each image."""
         if not urls:
             return Prompt(tokens)
         if not self._images:

@@ -11,7 +11,7 @@ from yeto.modeling.images import image_marks
 
 
 class PlainBatch(Batch):
-    """The prompt is still computed once. An answer that has ended keeps its row until the request's last has."""
+    """Decodes one request at a time, with the model's own cache. An ended answer keeps its row until the last ends."""
 
     _past: Any = None
 
@@ -21,7 +21,7 @@ class PlainBatch(Batch):
 
     @property
     def _cache_name(self) -> str:
-        """transformers is renaming it."""
+        """The name of the model's cache argument, which differs between versions of transformers."""
         return next((name for name in ("cache", "cache_params") if name in self._parameters), "past_key_values")
 
     @torch.inference_mode()
@@ -34,7 +34,7 @@ class PlainBatch(Batch):
         self._retire()
 
     def _next_logits(self, choices: list[Choice]) -> torch.Tensor:
-        """Of those that still run."""
+        """The next logits of the answers that still run, as [answers, vocabulary]."""
         last = self._tensor([choice.tokens[-1:] for choice in choices])
         logits: torch.Tensor = self.model(input_ids=last, use_cache=True, **{self._cache_name: self._past}).logits
         self._keep_routes([[] if choice.finish_reason else [choice] for choice in choices], [1] * len(choices))
@@ -75,7 +75,7 @@ class PlainBatch(Batch):
 
 
 class UncachedBatch(PlainBatch):
-    """For a model whose cache gives other numbers than its whole pass, which is what the trainer computes."""
+    """Decodes with no cache, for a model whose cache gives other numbers than the trainer's whole pass."""
 
     def _prefill_one(self, request: Request) -> torch.Tensor:
         output = self._whole_pass(request, [], use_cache=False, every_logit=request.score_prompt)

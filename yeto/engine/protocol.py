@@ -20,7 +20,7 @@ class ApiError(Exception):
 
 
 class _Body(BaseModel):
-    """As in vLLM, unknown fields are ignored."""
+    """A request's body. As in vLLM, unknown fields are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False)
     model: str | None = None
@@ -128,7 +128,7 @@ def generate_choice_reply(index: int, choice: Choice, tokenizer: Any) -> dict[st
 
 
 def _routed_experts(choice: Choice) -> str | None:
-    """As vLLM writes them: an .npy file in base64."""
+    """The routed experts as vLLM writes them: an .npy file in base64."""
     if not choice.routes:
         return None
     file = io.BytesIO()

@@ -33,7 +33,7 @@ class Runner:
             await self.between_tokens(self.batch.advance)
 
     async def complete(self, request: Request) -> None:
-        """As in vLLM, a request that arrives during a pause waits for its end."""
+        """Run a request. As in vLLM, one that arrives during a pause waits for the pause to end."""
         await self._until(lambda: not self.paused)
         loop = asyncio.get_running_loop()
         finished = asyncio.Event()

@@ -232,7 +232,7 @@ class Server:
         return {"status": "resumed"}
 
     async def _sleep(self, http: web.Request) -> object:
-        """As vLLM's level 1: the weights wait on the host, and the cache is given up."""
+        """Move the weights to the host and free the cache, as vLLM's level 1 does."""
         await self.runner.pause("abort")
         await self.runner.between_tokens(self.runner.batch.drop_cache)
         if "weights" not in self._asleep:

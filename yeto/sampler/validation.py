@@ -38,7 +38,7 @@ async def answer_rows(
 
 
 def with_failures_scored(groups: list[tuple[str, Group]], failure_reward: float | None) -> list[tuple[str, Group]]:
-    """A row may have only one answer, so a failed one is set against all the answers of its data source."""
+    """Give failed answers their reward. A row may have one answer, so its whole data source counts as peers."""
     peers: dict[str, list[Answer]] = defaultdict(list)
     for source, group in groups:
         peers[source] += group.answers

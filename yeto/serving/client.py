@@ -73,7 +73,7 @@ def _completion(choice: Any) -> Completion:
 
 
 def read_completions(reply: Any, prompt: list[int] | None, n: int) -> list[Completion]:
-    """vLLM ignores fields that it does not know, so what was asked for may simply be absent."""
+    """Read `n` answers from a reply, and check them. vLLM ignores unknown fields, so any may be absent."""
     try:
         choices = sorted(reply["choices"], key=lambda choice: choice["index"])
         completions = list(map(_completion, choices))
@@ -123,7 +123,7 @@ def _parameters(
     first_route: int = 0,
     stop: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Answer i uses `seed + i`."""
+    """vLLM's sampling parameters. Answer i uses `seed + i`."""
     drawing = {"temperature": temperature, "top_p": top_p, "seed": seed}
     routing = {"routed_experts_prompt_start": first_route} if first_route else {}
     # vLLM looks for the strings in the text that it returns, and one of them may be a special token.
@@ -156,7 +156,7 @@ class EngineClient:
         self.is_asleep = False
 
     async def _post_until_taken(self, path: str, body: dict[str, Any] | None) -> tuple[int, str]:
-        """From 0.35 on, vLLM answers 503 to a request that meets a pause. That is no fault."""
+        """Post, and again while the engine answers 503, as vLLM from 0.35 on does during a pause."""
         deadline = time.monotonic() + UNAVAILABLE_S
         while True:
             async with self._session.post(self._url + path, json=body) as response:
@@ -185,7 +185,7 @@ class EngineClient:
             return None
 
     async def is_healthy(self) -> bool:
-        """It says so while paused or corrupted too."""
+        """Whether the server answers. A paused or corrupted engine does too."""
         return await self._get("/health") is not None
 
     async def tokens_processed(self) -> float | None:
@@ -221,7 +221,7 @@ class EngineClient:
     async def complete_with_images(
         self, collapsed: list[int], urls: list[str], expanded: list[int], **how: Any
     ) -> list[Completion]:
-        """`collapsed` has one token for each image. The engine must make `expanded` of it."""
+        """Continue tokens beside images. `collapsed` has one for each image, and must become `expanded` there."""
         body = {"model": MODEL_NAME, "token_ids": collapsed, "return_token_ids": True, "output_mode": "text"}
         body["content_parts"] = [{"type": "image_url", "url": url} for url in urls]
         reply = await self._post(_GENERATE, body | {"sampling_params": _parameters(**how) | {"logprobs": 0}})
@@ -235,18 +235,18 @@ class EngineClient:
         return read_scores(await self._post("/v1/completions", body), tokens)
 
     async def interrupt(self) -> None:
-        """Every running request returns with the tokens that it has."""
+        """Make every running request return with the tokens that it has."""
         await self._post("/pause?mode=abort")
         await self._post("/resume")
 
     async def sleep(self) -> None:
-        """Level 1 keeps the weights on the host. Level 2 would also lose tensors that no release brings back."""
+        """Free the cards, and keep the weights on the host. vLLM's level 2 would lose tensors that no release has."""
         await self._post("/pause?mode=abort")
         await self._post("/sleep?level=1")
         self.is_asleep = True
 
     async def wake_weights(self) -> None:
-        """The cache comes last, so that a reload has its room to work in."""
+        """Bring the weights back to the cards. The cache comes later, so that a reload has its room to work in."""
         await self._post("/wake_up?tags=weights")
 
     async def wake_cache(self) -> None:

@@ -20,7 +20,7 @@ ResultT = TypeVar("ResultT")
 
 class Cue(Record):
     release: str
-    """To fetch and check."""
+    """The release to fetch and check."""
     commit: str = ""
     """The release to write into the engine's folder."""
     start: int = 0
@@ -82,7 +82,7 @@ class HeadNode:
                 raise Malformed(f"On {peer},", reply.damage)
 
     async def commit(self) -> None:
-        """Returns once every peer's folder holds the announced release."""
+        """Have every peer write the announced release into its folder, and wait for that."""
         await self._tell(commit=self._cue.release)
         while any(reply.commit != self._cue.commit for reply in (await self._replies()).values()):
             pass
@@ -97,11 +97,11 @@ class HeadNode:
         return all(reply.turn == self._cue.turn for reply in (await self._replies()).values())
 
     async def stop_peers(self) -> None:
-        """Their engines end before they give their cards back."""
+        """Tell the peers to end their engines, which they do before they give their cards back."""
         await self._tell(start=self._cue.start + 1, serve="")
 
     async def peer_failure(self) -> str:
-        """Returns once a peer's engine has ended."""
+        """Wait until a peer's engine has ended, and return why."""
         while True:
             for peer, reply in (await self._replies()).items():
                 if reply.start == self._cue.start and reply.failure:
@@ -123,7 +123,7 @@ class HeadNode:
 async def follow_head(
     context: WorkerContext, head: str, mirror: PatchingMirror, session: aiohttp.ClientSession
 ) -> None:
-    """The whole work of a replica's other nodes. The head's call to reload reaches their engines by itself."""
+    """Do what the head cues, on one of a replica's other nodes. The head's reload reaches their engines by itself."""
     store = context.journal.run.store
     [plan] = context.plan.engines
     link = engine_link(context.plan.island)
@@ -167,7 +167,7 @@ async def follow_head(
 
 
 def _follow_turn(cue: Cue, claim: SamplerClaim) -> bool:
-    """False while the trainer has this node's cards."""
+    """Take or give back this node's cards, as cued. Returns False while the trainer has them."""
     if cue.holds_cards:
         return claim.try_to_take()
     claim.give_back()

@@ -27,7 +27,7 @@ from yeto.serving.engines import KINDS
 log = logging.getLogger(__name__)
 PORT_ATTEMPTS = 4
 START_TIMEOUT_S = 3600
-"""For a hang that spins. A model of hundreds of gigabytes takes most of that to load."""
+"""The limit that ends a hang that spins. A model of hundreds of gigabytes takes most of it to load."""
 _STOP_GRACE_S = 10
 _RELEASE_S = 30
 _MARK = "YETO_ENGINE"
@@ -35,7 +35,7 @@ _IDLE_CORES = 0.05
 
 
 class CannotStart(YetoError):
-    """Only a known fault of the configuration ends the run. After any other, the agent tries again."""
+    """An engine did not start. A known fault of the configuration is final, and the node agent retries any other."""
 
     def __init__(self, message: str, signature: Signature | None = None) -> None:
         super().__init__(message)
@@ -50,12 +50,15 @@ def _free_port() -> int:
 
 
 def port_block(plan: EnginePlan, attempt: int) -> int:
-    """Each attempt takes another part of the replica's own range. vLLM counts up from the port after this one."""
+    """The first port of this attempt's part of the replica's range. vLLM counts up from the port after it."""
     return (plan.first_port or 0) + attempt % PORT_ATTEMPTS * (PORTS_PER_REPLICA // PORT_ATTEMPTS)
 
 
 def point(link: Path, folder: Path) -> None:
-    """An engine starts on a path that stays. It may read its tokenizer later, and its compile cache is keyed by it."""
+    """Point the link at the folder.
+
+    An engine's path must stay: it reads files late, and keys its compile cache by it.
+    """
     new_link = link.with_name(f"{link.name}.{os.getpid()}")
     new_link.symlink_to(folder)
     new_link.replace(link)
@@ -72,7 +75,7 @@ def _environment(plan: EnginePlan, attempt: int) -> dict[str, str]:
 
 
 class EngineProcess:
-    """Start it on the main thread: the built-in engine dies with the thread that started it."""
+    """A running engine. Start it on the main thread: the built-in engine dies with the thread that started it."""
 
     def __init__(
         self, plan: EnginePlan, folder: Path, session: aiohttp.ClientSession, attempt: int = 0, rpc_port: int = 0
@@ -127,7 +130,7 @@ class EngineProcess:
         return seconds, read
 
     async def wait_until_healthy(self, hang_s: float) -> None:
-        """A start that prints, computes or reads is slow. One that does none of them for `hang_s` hangs."""
+        """Wait for the engine's start. It counts as hung if it prints, computes and reads nothing for `hang_s`."""
         started = active = time.monotonic()
         before = self._work_done()
         while not await self.client.is_healthy():

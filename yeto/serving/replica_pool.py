@@ -36,7 +36,7 @@ class ReplicaSlot:
 
 
 class ReplicaPool:
-    """With `interrupts`, a swap does not wait for running answers, and their owners continue them elsewhere."""
+    """A node's replicas. With `interrupts`, a swap cuts running answers short, and their owners continue them."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class ReplicaPool:
 
     @property
     def swap_share(self) -> float:
-        """Of the replicas' time since they first served."""
+        """The share of the replicas' time that went to changing weights, since they first served."""
         elapsed = time.monotonic() - self._first_served if self._first_served else 0
         return min(1.0, self._swapping_s / (len(self._slots) * elapsed)) if elapsed else 0.0
 
@@ -122,7 +122,7 @@ class ReplicaPool:
             await self._notify()
 
     async def swap_to(self, copy: LocalRelease, write_files: Callable[[], Awaitable[object]] | None = None) -> None:
-        """Returns once every replica serves it. `write_files` first patches the folder that they were started on."""
+        """Have every replica serve `copy`, and wait for that. `write_files` first patches the folder that they use."""
         if write_files:
             await self._change_files(copy, write_files)
         self._aim_at(copy)
@@ -138,7 +138,7 @@ class ReplicaPool:
             slot.nudged.set()
 
     async def _change_files(self, copy: LocalRelease, write_files: Callable[[], Awaitable[object]]) -> None:
-        """No engine starts on a half-written folder. Those that don't map its files go on sampling meanwhile."""
+        """Write the files while no engine starts. Engines that don't map the files go on sampling meanwhile."""
 
         def has_let_go(slot: ReplicaSlot) -> bool:
             return not slot.is_loading and not (self._maps_files and (slot.serving or slot.requests))
@@ -154,7 +154,7 @@ class ReplicaPool:
         await self._notify()
 
     async def sleep(self) -> None:
-        """Returns once no engine uses its cards. Requests wait for `wake`."""
+        """Have every engine leave its cards, and wait for that. Requests then wait for `wake`."""
         async with self._changed:
             self._must_sleep = True
             for slot in self._slots:

@@ -9,7 +9,7 @@ from yeto.families.attention import layer_kinds
 
 
 def rough_parameters(config: dict[str, Any]) -> tuple[int, int]:
-    """Those of the routed experts, and all the others. A model check has counted them."""
+    """The number of the routed experts' parameters, and of all others. It is exact after a model check."""
     text = text_config(config)
     if "parameter_counts" in text:
         in_experts, others = text["parameter_counts"]
@@ -36,7 +36,7 @@ def rough_parameters(config: dict[str, Any]) -> tuple[int, int]:
 
 
 def served_bytes(config: dict[str, Any], format: Format) -> tuple[int, int]:
-    """The same two parts, on the cards. Ascend packs int4 two to a byte once it is loaded."""
+    """The bytes of the routed experts on the cards, and of all other weights. int4 is packed two to a byte."""
     experts, others = rough_parameters(config)
     if format == "bf16":
         return 2 * experts, 2 * others
@@ -44,14 +44,14 @@ def served_bytes(config: dict[str, Any], format: Format) -> tuple[int, int]:
 
 
 def packing_scratch_bytes(config: dict[str, Any]) -> int:
-    """To pack one layer's int4 experts, Ascend holds their codes, and two FP32 copies of the first two projections."""
+    """What Ascend needs to pack a layer's int4 experts: their codes, and two FP32 copies of two projections."""
     width = config_number(config, "moe_intermediate_size", "intermediate_size")
     projection = expert_count(config) * config_number(config, "hidden_size") * width
     return 3 * projection + 2 * 4 * 2 * projection
 
 
 def cache_bytes_per_token(config: dict[str, Any], tensor_parallel: int) -> int:
-    """On each card. Latent attention keeps one short vector, whole on every card, and linear attention none."""
+    """The KV cache's bytes on each card. Latent attention's is whole on every card, and linear has none."""
     number = functools.partial(config_number, config)
     heads = number("num_attention_heads") or 1
     layers = max(1, sum(kind != "linear" for kind in layer_kinds(config)))

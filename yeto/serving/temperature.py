@@ -9,7 +9,7 @@ _SAME = 0.2
 
 
 class IgnoresTemperature(YetoError):
-    """Its importance ratios would all be biased."""
+    """The engine's log-probs are untempered, so every importance ratio would be biased."""
 
 
 async def require_tempered_logprobs(client: EngineClient, prompt: list[int]) -> None:

@@ -54,7 +54,7 @@ class Probe(Part):
 
 
 class Gaps(NamedTuple):
-    """Each is a mean over the tokens, in nats."""
+    """How far an engine's scores are from the trainer's. Each is a mean over the tokens, in nats."""
 
     mean: float
     steady: float
@@ -64,7 +64,7 @@ class Gaps(NamedTuple):
 
 
 def measure_gaps(probe: Probe, scores: list[list[float]]) -> Gaps:
-    """`scores` are an engine's, of `probe.sequences`."""
+    """Compare an engine's `scores` of `probe.sequences`, [sequences, tokens - 1], with the trainer's."""
     by_sequence = [
         [found - wanted for found, wanted in zip(own, expected, strict=True)]
         for own, expected in zip(scores, probe.expected, strict=True)

@@ -27,13 +27,13 @@ class Turn:
     calls: dict[str, Call]
     """By their ids."""
     as_written: Message
-    """Its `content`, with its calls. The reasoning is in there too, unless it has a channel of its own."""
+    """The turn's `content`, with its calls. The reasoning is in there too, unless it has a channel of its own."""
     before_calls: str
     """That content, up to its calls."""
 
     @classmethod
     def read(cls, text: str, chat: ChatForm, call_form: CallForm, calls: dict[str, Call]) -> "Turn":
-        """`text` is what was sampled, and `calls` are those that were found after its reasoning."""
+        """Parse a turn. `text` is what was sampled, and `calls` were found after its reasoning."""
         form = chat.reasoning
         reasoning, said = form.divide(text, begins_inside=chat.opens_reasoning)
         if chat.opens_reasoning:
@@ -49,7 +49,7 @@ class Turn:
         return cls(text, reasoning or None, content, calls, as_written, before)
 
     def message(self, call_ids: list[str] | None = None) -> Message:
-        """As an environment gets it: a call in OpenAI's form, and with its name and arguments at the top too."""
+        """The turn as an environment gets it. A call has OpenAI's form, and its name and arguments at the top too."""
         calls = []
         for call_id, call in self.calls.items():
             if call.name and (call_ids is None or call_id in call_ids):
@@ -69,9 +69,9 @@ class Chat:
         self._system = system
         self.messages: Messages = list(row.messages)
         self.new_images: dict[str, bytes] = {}
-        """Those that the environment gave, by their digests."""
+        """The images that the environment gave, by their digests."""
         self._turns: dict[tuple[str, ...], Turn] = {}
-        """So that one which comes back unchanged in a rewritten history is written as the model wrote it."""
+        """The model's turns. One that comes back unchanged in a rewritten history keeps the model's own text."""
 
     def add_turn(self, turn: Turn) -> None:
         self._turns[_identity(turn.message())] = turn
@@ -92,7 +92,7 @@ class Chat:
         return digest
 
     def _images_by_message(self) -> list[list[str]]:
-        """The row's own images fill the marks that come before the model's first turn."""
+        """Each message's images. The row's own fill the marks that come before the model's first turn."""
         unplaced = list(self._row.images)
         by_message = []
         for message in self.messages:
@@ -126,7 +126,7 @@ class Chat:
         return shown, [digest for images in by_message for digest in images]
 
     def _models_message(self, message: Message) -> Message:
-        """A turn that the model itself took goes back with its own spacing, and its own text for its calls."""
+        """The message for a turn that the model took, with its own spacing and its own text for its calls."""
         [read] = read_messages([message])
         turn = self._turns.get(_identity(message))
         if turn is None:

@@ -17,7 +17,10 @@ from yeto.tasks.tools import EnvironmentTools
 
 
 class Episode:
-    """`start` says whose episode it is, and asks the engine. The methods stand in the order in which they run."""
+    """One answer's episode.
+
+    `start` has its row, and asks the engine. The methods are in the order in which they run.
+    """
 
     def __init__(self, start: Generation, index: int) -> None:
         self._start = start
@@ -48,7 +51,7 @@ class Episode:
 
     @property
     def releases(self) -> list[int]:
-        """The steps of those that have sampled it so far."""
+        """The steps of the releases that have sampled the episode so far."""
         return [step for sequence in self._sequences for step, _ in sequence.partial.releases]
 
     async def play(self, session: Session) -> float:
@@ -77,7 +80,7 @@ class Episode:
         self._texts += [(self._speaker, f"[{message['role']}] {message['content']}") for message in news]
 
     async def _go_on(self, session: Session) -> Observation:
-        """One turn of the model's, and what answers it."""
+        """Sample one turn of the model's, and return what answers it."""
         has_turn = self._turns[self._speaker] < self._job.tools.max_turns and not self._is_truncated
         sequence = await self._sequence_for_next_turn() if has_turn else None
         if sequence is None:
@@ -105,7 +108,7 @@ class Episode:
         return observation
 
     async def _sequence_for_next_turn(self) -> EpisodeSequence | None:
-        """The speaker's last, if the chat goes on from it, and else a new one. None if no room is left."""
+        """The speaker's last sequence if the chat goes on from it, or else a new one. None if no room is left."""
         ask = self._start.ask_engine
         if not self._chat.messages:
             raise Dropped("it has no prompt, and its environment gave no first messages")
@@ -166,7 +169,7 @@ class Episode:
         return Turn.read(text, chat, form, calls)
 
     def _is_ours(self, call: Call) -> bool:
-        """Whether yeto answers it: a function's, or one that nobody could. Any other goes to the environment."""
+        """Whether yeto answers the call, as it does a function's or one that nobody could. Others go to `step`."""
         if call.name is None or call.name in self._method_tools or self._prompter.tool_runner.offers(call.name):
             return True
         takes_calls = len(self._tools) > len(self._method_tools)
@@ -182,7 +185,7 @@ class Episode:
         ]
 
     async def answer(self) -> Answer:
-        """All that was played, also if the environment failed on the last turn."""
+        """The answer with all that was played, even if the environment failed on the last turn."""
         untrained = self._untrained
         sequences = [await sequence.stored() for sequence in self._sequences if sequence.speaker not in untrained]
         if not sequences:

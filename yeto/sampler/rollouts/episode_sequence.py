@@ -8,7 +8,7 @@ from yeto.sampler.rollouts.image_prompt import ImagePrompt
 
 
 def _squeezed(text: str) -> str:
-    """Templates trim a turn, and write its calls with their own spacing. Neither is a reason to start again."""
+    """The text without white space, which templates change when they trim a turn or write its calls."""
     return "".join(text.split())
 
 
@@ -19,7 +19,7 @@ class EpisodeSequence(Generation):
     images: list[str] = field(default_factory=list)
 
     def begin(self, prompt: list[int], image_prompt: ImagePrompt | None, *, is_first: bool) -> bool:
-        """False if the prompt leaves the model no room."""
+        """Set the sequence's prompt. Returns False if that leaves the model no room."""
         self._prompt = prompt
         self._image_prompt = image_prompt
         if is_first:
@@ -55,14 +55,14 @@ class EpisodeSequence(Generation):
         return prompt[cut + has_end_token :]
 
     def tell(self, tokens: list[int]) -> bool:
-        """False, with nothing added, if they leave the model no room."""
+        """Add what the model is told. Returns False, and adds nothing, if that leaves the model no room."""
         if len(tokens) >= self._tokens_left(self.partial):
             return False
         self.partial.tell(tokens)
         return True
 
     async def take_turn(self) -> str:
-        """The turn's text, with its special tokens, since calls are written with them."""
+        """Sample a turn, and return its text. Special tokens stay, since calls are written with them."""
         await self._sample([self.partial])
         await self._finish_turn(self.partial)
         return await self.decode(self.partial.said)

@@ -189,7 +189,7 @@ class Generation:
         await self.ask_engine(request)
 
     def _add_routes(self, partial: PartialAnswer, completion: Completion) -> None:
-        """Routes that were one token off would be worse than none, so their number must be exact."""
+        """Keep the completion's routed experts. Their number must be exact, since a shift is worse than none."""
         if not self.sampling.keeps_routes:
             return
         routes = completion.routes

@@ -39,7 +39,7 @@ class ImagePrompt:
         """As the engine made them."""
 
     async def tokenized(self, engine: EngineClient) -> list[int]:
-        """For their number, before anything is sampled."""
+        """The prompt's tokens with its images expanded, so that their number is known before sampling."""
         tools = {"tools": self._chat["tools"]} if "tools" in self._chat else {}
         return await engine.tokenize(self._chat["messages"], self._chat["chat_template_kwargs"], **tools)
 

@@ -44,7 +44,7 @@ class Prompter:
 
     @property
     def schemas(self) -> Schemas:
-        """Of the job's tools."""
+        """The schemas of the job's tools."""
         return self._schemas
 
     async def chat_form(self, engine: EngineClient) -> ChatForm:
@@ -74,7 +74,7 @@ class Prompter:
         return self._opens_reasoning
 
     async def control_tokens(self, release: Path) -> ControlTokens:
-        """Every release has the same tokenizer."""
+        """The template's control tokens, read once, since every release has the same tokenizer."""
         self._control_tokens = self._control_tokens or await asyncio.to_thread(control_tokens, release)
         return self._control_tokens
 
@@ -84,7 +84,7 @@ class Prompter:
         return self._markers
 
     async def calls_in(self, engine: EngineClient, tokens: list[int]) -> list[Call]:
-        """Those of one turn. It is decoded afresh, since a completion's text lacks the special tokens."""
+        """The tool calls in one turn. The turn is decoded afresh, since a completion's text lacks special tokens."""
         chat = await self.chat_form(engine)
         _, said = chat.reasoning.divide(await engine.detokenize(tokens), begins_inside=chat.opens_reasoning)
         return (await self.call_form(engine)).parse(said)
@@ -99,7 +99,7 @@ class Prompter:
         return messages, {"tools": tools} if tools else {}
 
     async def prompt(self, engine: EngineClient, messages: Messages, more_tools: Schemas | None = None) -> list[int]:
-        """`more_tools` are offered beside the job's."""
+        """The tokens of a chat's prompt. `more_tools` are offered beside the job's."""
         messages, tools = await self._offer_tools(engine, messages, self._schemas + (more_tools or []))
         return await engine.tokenize(messages, self.options, **tools)
 

@@ -125,7 +125,7 @@ class Rollout(Generation):
             self._require_short_prompt()
 
     async def _finish_and_score(self, unscored: Iterable[Awaitable[Answer]]) -> list[Answer]:
-        """An answer is scored as soon as it ends, unless the reward takes the whole group."""
+        """Finish and score the answers, each as soon as it ends, unless the reward takes the whole group."""
         rewards = self.rollout_context.rewards
         if not has_reward(self._job, self.row.data_source):
             return await self._finish_all(unscored)

@@ -1,4 +1,7 @@
-"""Environments: what answers the model between its turns, and pays it."""
+"""Environments: what answers the model between its turns, and rewards it.
+
+Begin with `sessions.py`, the sampler's end. `host.py` is the process that holds the episodes.
+"""
 
 LIBRARY_ROWS = 2000
-"""Of a library that can make tasks without end, unless the option `size` says otherwise."""
+"""The rows of a library that can make tasks without end, unless the option `size` says otherwise."""

@@ -34,7 +34,7 @@ def rows(name: str, options: dict[str, Any], system: str | None) -> list[dict[st
 
 
 def score(name: str, options: dict[str, Any], row: dict[str, Any], text: str) -> dict[str, float]:
-    """A task's metadata may hold more than JSON can, so it is made again from its seed."""
+    """Score an answer to a task. The task is made again from its seed, since JSON cannot hold all its metadata."""
     dataset = _dataset(name, json.dumps(options))
     if "gym_index" in row:
         entry = dataset[int(row["gym_index"])]

@@ -9,6 +9,8 @@ import threading
 from typing import Any, Protocol, TextIO
 
 from yeto.config.job import library_of
+from yeto.config.secret_options import secrets_in_options
+from yeto.config.secrets import remember
 from yeto.processes import CLEAN_UP_S, die_with_parent
 from yeto.tasks.chat.messages import Message
 from yeto.tasks.environments.instance import Instance
@@ -40,6 +42,7 @@ class Host:
 
     def _new_episode(self, name: str, options: dict[str, Any], max_turns: int) -> OpenEpisode:
         self._name = name
+        remember(secrets_in_options(options))  # an error's excerpt must not cut one in two
         if library_of(name) != "verifiers":
             return Instance(name, options)
         from yeto.tasks.environments.verifiers_episodes import PublishedEnvironment
@@ -80,7 +83,7 @@ class Host:
         task.add_done_callback(self._tasks.discard)
 
     async def serve(self, requests: TextIO) -> None:
-        """Until the sampler is gone, or SIGTERM comes. Every episode is closed then."""
+        """Answer requests until the sampler is gone or SIGTERM comes, and then close every episode."""
         loop = asyncio.get_running_loop()
         is_over = asyncio.Event()
         loop.add_signal_handler(signal.SIGTERM, is_over.set)

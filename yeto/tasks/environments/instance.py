@@ -20,7 +20,7 @@ _STEP_GRACE_S = 2
 
 
 class Instance:
-    """Its plain methods all run on one thread of its own, so they may block. Its async ones share the host's loop."""
+    """One episode's instance. Plain methods run on its own thread and may block. Async ones share the host's loop."""
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         self._class: Any = load_object(name, {})

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from yeto.config.job import Job, library_of
-from yeto.config.secret_options import option_secrets, option_variables
+from yeto.config.secret_options import secrets_in_options
 from yeto.config.secrets import remember
 from yeto.errors import BadInput
 from yeto.tasks.environments.sessions import SAME_HASHES
@@ -42,7 +42,7 @@ def library_rows(job: Job, source: str) -> list[dict[str, Any]]:
     assert environment
     arguments = {"name": environment, "options": job.environment_options_for(source), "system": job.prompts.system}
 
-    remember(option_secrets(option_variables(job)))
+    remember(secrets_in_options(job.environment_options))
     # No model has a say here, and the tasks may be a private dataset of the hub's.
     env = SAME_HASHES | {name: os.environ[name] for name in HUB_TOKENS if name in os.environ}
 

@@ -27,7 +27,7 @@ class Observation(Part):
     tools: list[dict[str, Any]] | None = None
     """Their schemas. None leaves them as they were."""
     method_tools: list[str] = Field(default_factory=list)
-    """Those of them that are functions, which yeto calls. The calls of any other go to `step`."""
+    """The tools that are functions, which yeto calls. The calls of any other go to `step`."""
     reward: float = 0
     done: bool = False
     metrics: dict[str, float] = Field(default_factory=dict)
@@ -38,7 +38,7 @@ class Observation(Part):
 
 
 def _image_entry(image: Any) -> Any:
-    """As `read_images` takes it."""
+    """The image as `read_images` takes it."""
     if isinstance(image, dict) and "url" in image:
         return image["url"]
     if isinstance(image, Path):
@@ -85,7 +85,7 @@ def _message(written: Any, folder: Path) -> Message:
 
 
 def messages_in(written: Any, folder: Path) -> list[Message]:
-    """Text counts as one message of the user's. An image's path starts from `folder`."""
+    """Read an environment's messages. Text counts as one of the user's, and an image's path starts from `folder`."""
     if isinstance(written, str):
         written = {"role": "user", "content": written}
     try:
@@ -95,7 +95,7 @@ def messages_in(written: Any, folder: Path) -> list[Message]:
 
 
 def tool_schema(written: Any) -> dict[str, Any]:
-    """In OpenAI's form, with or without its outer `function`."""
+    """A tool's schema in OpenAI's form. It may be written with or without the outer `function`."""
     function = written.get("function", written) if isinstance(written, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadResult(f"a tool must be a function, or a schema with a `name`, not {excerpt(written)}")
@@ -103,7 +103,7 @@ def tool_schema(written: Any) -> dict[str, Any]:
 
 
 def after_step(result: Any, folder: Path) -> Observation:
-    """Without its tools, which need the environment itself."""
+    """Read what `step` returned, except for its tools, which need the environment itself."""
     if not isinstance(result, dict):
         raise BadResult(f"step returned {excerpt(result)}, and must return a dict of `messages`, `reward` and `done`")
     reward = finite_number(result.get("reward", 0))

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 from yeto.config.job import Job, library_of
-from yeto.config.secret_options import option_secrets, option_variables, with_secret_options
+from yeto.config.secret_options import secrets_in_options, with_secret_options
 from yeto.config.secrets import remember
 from yeto.exchange.prompts import Row
 from yeto.processes import CLEAN_UP_S, CLEANS_UP
@@ -82,7 +82,7 @@ class _GymSession:
 
 
 class Environments:
-    """`places` is as for `Rewards`."""
+    """Opens and plays episodes of a job's environments. `places` has their names on this node."""
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class Environments:
     ) -> None:
         settings = job.rollout
         self._job = with_secret_options(job, os.environ)
-        remember(option_secrets(option_variables(self._job)))
+        remember(secrets_in_options(self._job.environment_options))
         self._places = places
         self._quiet = quiet
         self._env = {**(env or {}), **memory_setting(settings.reward_memory_gib)}
@@ -169,7 +169,7 @@ class Environments:
 
     @contextlib.asynccontextmanager
     async def open(self, row: Row, *, alone: bool = False) -> AsyncIterator[Session]:
-        """With `alone`, the episode has a process to itself, where no other can hold it up or crash it."""
+        """Open an episode. With `alone`, it has a process to itself, where no other can hold it up or crash it."""
         name = self._name_for(row)
         options = self._job.environment_options_for(row.data_source)
         columns = row.columns() | row.extra_info  # those of the file come back as they were written

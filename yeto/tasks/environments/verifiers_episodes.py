@@ -25,7 +25,7 @@ _SILENCE: Message = {"content": "", "reasoning": None, "tool_calls": []}
 
 
 class EpisodeFailed(Exception):
-    """It is never scored as zero."""
+    """verifiers reported an error, which counts as a failed call and never as a score of zero."""
 
 
 @dataclass
@@ -56,7 +56,7 @@ def _as_completion(message: Message, *, streams: bool) -> web.Response:
 
 
 def _outcome(episode: Any, roles: list[str]) -> Observation:
-    """The first trainable role learns. Rivals' rewards may add up to zero, so the others only play against it."""
+    """The last observation. Only the first trainable role learns, since rivals' rewards may add up to zero."""
     if not episode.ok:
         errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
         raise EpisodeFailed(f"{errors[-1].type}: {errors[-1].message}" if errors else "verifiers gave no reason")
@@ -113,7 +113,7 @@ class _Episode:
         return await self._next()
 
     async def finish(self) -> Observation:
-        """verifiers scores an episode only at its own end, which its limit on turns brings about."""
+        """Answer with silence until verifiers' limit on turns ends the episode, since it scores only at its own end."""
         observation = await self.step(_SILENCE)
         while not observation.done:
             observation = await self.step(_SILENCE)

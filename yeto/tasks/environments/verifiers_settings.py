@@ -19,7 +19,7 @@ _NO_INFERENCE = "yeto-no-hosted-inference:"
 
 
 async def _use_this_python(runtime: Any, script: str | bytes, env: object = None, **_: object) -> list[str]:
-    """verifiers would install uv, and with it each script's packages. The job's `packages` bring those."""
+    """Run a script with this Python. verifiers would install uv and packages, which the job's `packages` bring."""
     data = script.encode() if isinstance(script, str) else script
     path = f"{runtime.workdir}/.{hashlib.sha256(data).hexdigest()[:16]}.py"
     await runtime.write(path, data)
@@ -85,7 +85,7 @@ def load_environment(name: str, options: dict[str, Any], max_turns: int) -> Any:
 
 
 def rows(name: str, options: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each holds its task whole, so that no node loads the taskset's data."""
+    """The taskset's rows. Each holds its task whole, so that no node loads the taskset's data."""
     taskset = load_environment(name, options, max_turns=1).taskset
     size = options.get("size", None if taskset.bounded else LIBRARY_ROWS)
     return [
@@ -95,7 +95,7 @@ def rows(name: str, options: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def task_of(environment: Any, row: dict[str, Any]) -> Any:
-    """A row of the user's own gives the task's fields by their names."""
+    """The row's task. A row of the user's own gives the task's fields by their names."""
     task_class = type(environment.taskset).task_type()
     data_class = task_class.data_type()
     fields = row.get("verifiers_task") or {key: row[key] for key in data_class.model_fields if row.get(key) is not None}

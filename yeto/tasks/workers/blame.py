@@ -19,9 +19,9 @@ from yeto.tasks.workers.process import CallFailed
 
 ResultT = TypeVar("ResultT")
 TRIES = 6
-"""For a call that raises, while the service is up."""
+"""The tries of a call that raises, while the service is up."""
 _TRIES_IF_NOT_RAISED = 2
-"""For one that hangs, crashes, runs out of memory or returns no score."""
+"""The tries of one that hangs, crashes, runs out of memory or returns no score."""
 _FIRST_WAIT_S = 0.1
 _LONGEST_WAIT_S = 5
 _WINDOW = 128

@@ -48,7 +48,7 @@ class BadResult(TypeError):
 
 
 def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """A function takes only the arguments that it names."""
+    """Call the function with those of the arguments that it names."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     # One that names none of them is no reward, and Python's own error then says what it was called with.
@@ -108,13 +108,13 @@ def advantages(function: Callable[..., Any], arguments: dict[str, Any]) -> list[
 
 
 def put_on_trial(function: Callable[..., Any], arguments: dict[str, Any]) -> None:
-    """The trial is named, and not imported here, since it may need torch."""
+    """Run a trial of the function. The trial comes by name and is not imported here, since it may need torch."""
     trial: Callable[..., None] = load_object(arguments.pop("trial"), {})
     trial(function, **arguments)
 
 
 def _is_row(parameter: inspect.Parameter) -> bool:
-    """A `row: int` is the model's to give, as in a board game."""
+    """Whether the parameter asks for the data's row. A `row: int` is the model's to give, as in a board game."""
     kind = parameter.annotation
     return parameter.name == "row" and (
         kind in (parameter.empty, dict) or str(kind).lower().startswith(("dict", "typing.dict"))
@@ -156,7 +156,7 @@ def use(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
 
 @contextlib.contextmanager
 def explaining_arguments() -> Iterator[None]:
-    """In few words, since the model reads them."""
+    """Turn pydantic's refusal of arguments into few words, since the model reads them."""
     from pydantic import ValidationError
 
     try:
@@ -172,7 +172,7 @@ def as_text(result: Any) -> str:
 
 
 def _is_bad_result(error: BaseException) -> bool:
-    """By its name, since this module is also `__main__`, whose class is another."""
+    """Whether the error is a BadResult. It goes by name, since this module is also `__main__`."""
     return type(error).__name__ == BadResult.__name__
 
 

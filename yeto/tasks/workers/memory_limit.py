@@ -12,7 +12,7 @@ _DEFAULT_SHARE = 0.25
 
 
 def limit_own_memory() -> float:
-    """For this process, and each that it starts. Returns the limit in GiB, which is 0 if there is none."""
+    """Limit the memory of this process, and of each that it starts. Returns the limit in GiB, or 0 for none."""
     # If many of them together fill the node, the kernel ends one of these, and no engine or trainer.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -20,7 +20,7 @@ async def _advantages(pool: WorkerPool, function: str, rewards: Sequence[list[fl
 
 
 class OwnAdvantage:
-    """For one thread at a time."""
+    """Calls the user's advantage function in a worker process. Only one thread may use it at a time."""
 
     def __init__(self, job: Job, places: Mapping[str, str]) -> None:
         assert job.algorithm.advantage
@@ -29,7 +29,7 @@ class OwnAdvantage:
         self._loop = asyncio.new_event_loop()
 
     def __call__(self, rewards: Sequence[list[float]]) -> list[list[float]]:
-        """Of a step's groups."""
+        """The advantages of a step's groups, from their rewards."""
         try:
             return self._loop.run_until_complete(_advantages(self._pool, self._function, rewards))
         except CallFailed as failure:

@@ -23,7 +23,7 @@ _WAYS_TO_STORE_KEYS = (
 
 
 def users_variables(added: Mapping[str, str]) -> dict[str, str]:
-    """This process's and `added`, without the store's keys and the hubs' tokens unless the node's `env` names them."""
+    """Ours and `added`, without the store's keys and the hubs' tokens unless the node's `env` names them."""
     own = os.environ.get(OWN_VARIABLES, "").split()
     withheld = {*_WAYS_TO_STORE_KEYS, *HUB_TOKENS, OPTIONS_VARIABLE}.difference(own)
     return {name: value for name, value in os.environ.items() if name not in withheld} | dict(added)

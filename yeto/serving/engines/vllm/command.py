@@ -68,7 +68,7 @@ def _layout_arguments(features: VllmFeatures, shape: ReplicaShape) -> list[str]:
 
 
 def _fp32_head(config: dict[str, Any]) -> dict[str, Any]:
-    """A wrapper builds its language model from an inner config, and vLLM copies nothing down to that."""
+    """The overrides for an FP32 head, by dotted path. vLLM copies nothing down to a wrapper's inner config."""
     settings = {"head_dtype": "float32"}
     for name in _INNER_CONFIGS:
         if isinstance(config.get(name), dict):

@@ -29,18 +29,18 @@ def _capability(island: Island) -> float | None:
 
 
 def has_fp8(island: Island) -> bool:
-    """A card that the inventory declares is taken at its word."""
+    """Whether the cards compute in FP8. One that the inventory declares is taken at its word."""
     return island.family == "cuda" and (_capability(island) or _FIRST_FP8) >= _FIRST_FP8
 
 
 def lacks_cutlass_int8(island: Island) -> bool:
-    """vLLM picks that kernel there all the same, and dies."""
+    """Whether the cards lack CUTLASS's int8 kernel, which vLLM would pick all the same."""
     return (_capability(island) or 0) >= _FIRST_WITHOUT_CUTLASS_INT8
 
 
 @dataclass(frozen=True)
 class VllmFeatures:
-    """A version that is not known counts as the newest."""
+    """What one node's vLLM can do for one model. A version that is not known counts as the newest."""
 
     island: Island
     member: Member
@@ -59,7 +59,7 @@ class VllmFeatures:
 
     @property
     def arguments(self) -> str:
-        """The inventory's, in one spelling."""
+        """The inventory's `engine.args`, in one spelling."""
         return " ".join(self.island.engine.args).replace("_", "-").lower()
 
     def is_before(self, series: tuple[int, int]) -> bool:

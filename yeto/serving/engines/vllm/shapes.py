@@ -15,9 +15,9 @@ _TIGHT = 0.75
 """Shares of a card that weights may fill. The KV cache needs the rest."""
 _RESERVE_GIB = 3
 _RESTING_TRAINER_GIB = 3
-"""Its context and its collectives' buffers stay on a shared card."""
+"""The trainer's context and its collectives' buffers stay on a shared card."""
 HCCL_BUFFER_MB = 1024
-"""For sending tokens to experts. HCCL allocates it twice."""
+"""The buffer for sending tokens to experts. HCCL allocates it twice."""
 
 
 def memory_share(island: Island, shape: ReplicaShape | None = None) -> float:
@@ -51,7 +51,7 @@ def _shape(island: Island, format: Format, config: dict[str, Any], tensor: int, 
 
 
 def _shapes(island: Island, format: Format, config: dict[str, Any]) -> list[ReplicaShape]:
-    """All that use every card, the narrowest first."""
+    """Every shape of replica that uses all of the island's cards, the narrowest first."""
     counts = {len(member.cards) for member in island.members}
     text = text_config(config)
     heads = text.get("num_attention_heads") or 0

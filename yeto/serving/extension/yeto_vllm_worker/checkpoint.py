@@ -15,7 +15,7 @@ _SIGN_BIT = -128
 
 
 def read_units(folder: Path, units: list[str] | None) -> NamedTensors:
-    """Layer by layer, so that the engine holds only one in its unpacked form. A missing tensor raises."""
+    """Read the units' tensors layer by layer, so that the engine holds only one layer unpacked. None reads all."""
     files = json.loads((folder / "model.safetensors.index.json").read_text(encoding="utf-8"))["weight_map"]
     names = sorted((name for name in files if units is None or unit_of(name) in units), key=unit_of)
     with contextlib.ExitStack() as stack:

@@ -15,7 +15,7 @@ _FRACTAL_NZ = 29
 
 
 def is_packed(tensor: torch.Tensor) -> bool:
-    """Only the experts' weights are int32 in three dimensions, and those are on the card."""
+    """Whether the tensor is an int32 view of NZ storage. Only experts' weights are int32 in three dimensions."""
     torch_npu = sys.modules.get("torch_npu")
     if torch_npu is None or tensor.dtype != torch.int32 or tensor.dim() < 3:
         return False
@@ -27,7 +27,7 @@ def as_stored(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class CopiesAsStored(TorchFunctionMode):
-    """For vLLM's reload, which copies each new parameter into the old one."""
+    """Makes `copy_` work on the int8 storage, while vLLM's reload copies each new parameter into the old one."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

@@ -31,7 +31,7 @@ def _reload(worker: Any, tensors: NamedTensors) -> None:
 
 
 def _repack_tied_head(model: Any) -> None:
-    """On a CPU the head multiplies by a packed copy. If it is tied, no tensor is loaded into it, so vLLM keeps that."""
+    """Pack a tied head again on a CPU. No tensor is loaded into it, so vLLM would keep its old packed copy."""
     for name, module in model.named_modules():
         if name.endswith("lm_head") and hasattr(module, "cpu_linear") and module.weight.numel():
             module.quant_method.process_weights_after_loading(module)

@@ -45,7 +45,7 @@ def held_tensors(model: torch.nn.Module) -> dict[str, Held]:
 
 @contextmanager
 def keeping_addresses(model: torch.nn.Module) -> Iterator[None]:
-    """Captured graphs read the old addresses, so a tensor that a reload binds anew is copied back to its old one."""
+    """Copy each tensor that the block binds anew back to its old address, which captured graphs read."""
     before = held_tensors(model)
     addresses = {name: entry.tensor.data_ptr() for name, entry in before.items() if entry.tensor.numel()}
     yield
@@ -83,7 +83,7 @@ def _derives_from_weights(entry: Held) -> bool:
 
 
 def _outputs_of_host_linears(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """On a CPU, oneDNN keeps a linear's weights where only its output shows them."""
+    """Each CPU linear's output for a fixed input, since oneDNN keeps its weights out of reach."""
     for path, module in model.named_modules():
         linear: Any = module
         weight = getattr(linear, "weight", None)
@@ -94,7 +94,7 @@ def _outputs_of_host_linears(model: torch.nn.Module) -> Iterator[tuple[str, torc
 
 @torch.inference_mode()
 def weight_digests(model: torch.nn.Module) -> dict[str, int]:
-    """Each expert has its own, so that a reload cannot skip one unseen."""
+    """A digest of every tensor that derives from weights. Each expert has its own, so that none is skipped unseen."""
     digests = {name: _digest(output) for name, output in _outputs_of_host_linears(model)}
     for name, entry in held_tensors(model).items():
         if not _derives_from_weights(entry):

@@ -9,7 +9,7 @@ REST = "rest"
 
 
 def unit_of(name: str) -> str:
-    """A whole decoder layer, since an engine fills a module that gets only some of its tensors with zeros."""
+    """The unit of a tensor. Layers are whole, since an engine zeroes the tensors of a module that it does not get."""
     if _VISION.search(name):
         return VISION
     layer = _LAYER.search(name)
