@@ -174,10 +174,18 @@ async def call_in(window, failure):
     [([RAISED, None, None], False), ([RAISED, RAISED, None], True), ([HUNG, HUNG, None], False), ([HUNG], True)],
 )
 async def test_the_run_stops_if_most_calls_raise_or_all_fail(pattern, stops):
-    window = FailureWindow("reward")
+    window = FailureWindow("reward", a_job())
     calls = (call_in(window, failure) for failure in pattern * 200)
     results = await asyncio.gather(*calls, return_exceptions=True)
     assert any(isinstance(result, YetoError) for result in results) == stops
+
+
+async def test_a_run_too_short_to_fill_the_window_stops_too():
+    window = FailureWindow("reward", a_job(steps=3, rollout={"prompts_per_step": 4, "answers_per_prompt": 4}))
+    for _ in range(24):
+        await call_in(window, RAISED)
+    with pytest.raises(YetoError, match="failed in 25 of its last 25 calls"):
+        await call_in(window, RAISED)
 
 
 class Feed:

@@ -117,3 +117,9 @@ def test_a_verifiers_default_that_would_leave_the_node_or_endanger_it_is_refused
     install(harness)
     with pytest.raises(BadInput, match=message):
         rows_of(environment="verifiers:say-words", environment_options=options)
+
+
+@pytest.mark.timeout(20)
+def test_a_requirement_with_many_epochs_is_refused_at_once():
+    with pytest.raises(ValueError, match="must be a package's name"):
+        a_job(packages=["a" + ">1!1" * 200 + ";"])

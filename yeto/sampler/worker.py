@@ -68,15 +68,16 @@ class Sampler(TaskLoop):
         )
         super().__init__(context, replica_pool)
         places = context.assignment.functions
+        samplers = len(self.journal.state.samplers()) or 1
         self.rollout_context = RolloutContext(
             self.job,
             context.plan.context,
             self.replica_pool,
-            Rewards(self.job, places, patient=True, samplers=len(self.journal.state.samplers()) or 1),
+            Rewards(self.job, places, patient=True, samplers=samplers),
             Prompter(self.job, ToolRunner(self.job, places)),
             functools.partial(read_image, self.journal.run),
             abilities,
-            Environments(self.job, places),
+            Environments(self.job, places, samplers=samplers),
             functools.partial(write_image, self.journal.run),
         )
         self.weight_updater = WeightUpdater(context, self.island.format, mirror, self.rollout_context, head)

@@ -173,7 +173,7 @@ class EngineProcess:
         await asyncio.to_thread(self._reader.join, _RELEASE_S)
 
     async def watch(self, hang_s: float, is_needed: "asyncio.Event") -> EngineError:
-        """Returns once it has died, or has processed no token for `hang_s` while it was needed."""
+        """Return the engine's fault once it has died, or has processed no token for `hang_s` while it was needed."""
         progressed = time.monotonic()
         count = None
         while True:

@@ -91,6 +91,7 @@ class Environments:
         *,
         quiet: bool = False,
         env: Mapping[str, str] | None = None,
+        samplers: int = 1,
     ) -> None:
         settings = job.rollout
         self._job = with_secret_options(job, os.environ)
@@ -102,7 +103,7 @@ class Environments:
         self.meter = self._scorers.meter
         self._hosts: dict[str, Hosts] = {}
         self._retriers: dict[str, Retrier] = {}
-        self._window = FailureWindow("environment")
+        self._window = FailureWindow("environment", job, samplers)
         self._own_host_room = asyncio.Semaphore(settings.reward_workers)
         self._episode_numbers = itertools.count()
         self._cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1

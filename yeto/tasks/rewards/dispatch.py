@@ -89,7 +89,7 @@ class Rewards:
         self.pool = reward_pool(job, quiet=quiet, env=env, enters_folder=bool(job.files))
         own_calls = max(1, settings.reward_calls // samplers) if settings.reward_calls else sys.maxsize
         self._room = asyncio.Semaphore(own_calls)
-        self._window = FailureWindow("reward")
+        self._window = FailureWindow("reward", job, samplers)
         self._is_patient = patient
         self._retriers: dict[str, Retrier] = {}
         self._takes_groups: dict[str, bool] = {}

@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from yeto.config.job import Job
 from yeto.errors import YetoError
 from yeto.tasks.workers.process import CallFailed
 
@@ -25,6 +26,7 @@ _TRIES_IF_NOT_RAISED = 2
 _FIRST_WAIT_S = 0.1
 _LONGEST_WAIT_S = 5
 _WINDOW = 128
+_SMALLEST_WINDOW = 32
 
 
 class KeepsFailing(CallFailed):
@@ -133,10 +135,13 @@ class FailureWindow:
     Calls count in the order in which they began. Those that fail end last, and would otherwise fill the window.
     """
 
-    def __init__(self, what: str) -> None:
+    def __init__(self, what: str, job: Job, samplers: int = 1) -> None:
         self._what = what
+        # A short run could end before it had filled the whole window.
+        answers = job.steps * job.rollout.prompts_per_step * job.rollout.answers_per_prompt // samplers
+        self._size = min(_WINDOW, max(_SMALLEST_WINDOW, answers))
         self._running: deque[_Outcome] = deque()
-        self._recent: deque[CallFailed | None] = deque(maxlen=_WINDOW)
+        self._recent: deque[CallFailed | None] = deque(maxlen=self._size)
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
@@ -159,7 +164,7 @@ class FailureWindow:
         failures = [failure for failure in self._recent if failure]
         # A young policy may well loop in most of its answers, and the others still teach it not to.
         errors = sum(not failure.was_cut_off for failure in failures)
-        if errors > _WINDOW // 2 or len(failures) == _WINDOW:
+        if errors > self._size // 2 or len(failures) == self._size:
             raise YetoError(
                 f"The {self._what} failed in {len(failures)} of its last {len(self._recent)} calls. The last time:\n"
                 f"{last.traceback}{last.error}"
