@@ -1,7 +1,7 @@
 """A small run as a release stored it, which every later release must still open.
 
-`python -m tools.stored_run ARCHIVE` makes one with this checkout. Do that when a stored format gets a new version,
-and never replace an archive that `tests/released/` already holds.
+`python -m tools.stored_run tests/released/run-COMMIT.tar.gz` makes one with this checkout. Do that for a release that
+gives the stored job or a record a new version, and never replace an archive.
 """
 
 import shutil
@@ -14,7 +14,8 @@ from tests.support.cli import write_job
 from tests.support.models import save_tiny
 from tools.runs import ROOT, YETO
 
-FORMAT_1 = ROOT / "tests/released/run-format-1.tar.gz"
+RELEASES = ("a53d65d", "001d99f", "3a953b6", "0c8e0ae")
+"""The commits whose runs are kept, oldest first."""
 INVENTORY = """\
 store: file://store
 defaults: {{ssh: local, family: cpu, host_memory_gib: 4, work_dir: "{work_dir}"}}
@@ -31,9 +32,9 @@ REPORTS = {
 """What the release printed of its own run is kept beside it, as `printed/NAME.json`."""
 
 
-def unpack(folder: Path, archive: Path = FORMAT_1) -> Path:
-    """Unpack the run into `folder`, with an inventory of one trainer rank on this machine."""
-    shutil.unpack_archive(archive, folder)
+def unpack(folder: Path, release: str = RELEASES[0]) -> Path:
+    """Unpack a release's run into `folder`, with an inventory of one trainer rank on this machine."""
+    shutil.unpack_archive(ROOT / f"tests/released/run-{release}.tar.gz", folder)
     (folder / "nodes.yaml").write_text(INVENTORY.format(work_dir=folder / "work", trainer_cards=1))
     return folder
 
@@ -58,7 +59,7 @@ def make(site: Path) -> None:
     (site / "printed").mkdir()
     for name, (command, *options) in REPORTS.items():
         (site / f"printed/{name}.json").write_bytes(_yeto_rl(site, command, "released", *options, "--json"))
-    _yeto_rl(site, "export", "released", "printed/export")
+    _yeto_rl(site, "export", "released", "printed/export", "--masters")
     shutil.rmtree(site / "work")
     (site / "nodes.yaml").unlink()
 

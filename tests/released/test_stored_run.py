@@ -13,11 +13,11 @@ from yeto import api
 from yeto.exchange.journal.entries import Step
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
-ARCHIVES = sorted(stored_run.FORMAT_1.parent.glob("run-format-*.tar.gz"))
 WHERE = ("--node-inventory", "nodes.yaml")
+*EARLIER_RELEASES, LAST_RELEASE = stored_run.RELEASES
 
 
-@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name)
+@pytest.fixture(params=stored_run.RELEASES)
 def site(request, tmp_path):
     return stored_run.unpack(tmp_path, request.param)
 
@@ -26,26 +26,36 @@ def printed_then(site, name):
     return json.loads((site / f"printed/{name}.json").read_text())
 
 
-def test_a_released_run_reads_as_it_did_then(site):
-    for name in ("metrics", "validation", "samples"):
-        command, *options = stored_run.REPORTS[name]
-        now = yeto_json("rl", command, "released", *options, *WHERE, cwd=site)
-        then = printed_then(site, name)
-        assert then and len(now) == len(then)
-        for record_now, record_then in zip(now, then, strict=True):
-            assert {key: record_now[key] for key in record_then} == record_then
+def files_of(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
-    status = yeto_json("rl", "status", "released", *WHERE, cwd=site)
+
+@pytest.mark.parametrize("report", ["metrics", "validation", "samples"])
+def test_a_released_run_reads_as_it_did_then(site, report):
+    command, *options = stored_run.REPORTS[report]
+    now = yeto_json("rl", command, "released", *options, *WHERE, cwd=site)
+    then = printed_then(site, report)
+    assert then
+    for record_now, record_then in zip(now, then, strict=True):
+        assert {key: record_now[key] for key in record_then} == record_then
+
+
+def test_a_released_run_has_the_status_that_it_had(site):
+    now = yeto_json("rl", "status", "released", *WHERE, cwd=site)
     then = printed_then(site, "status")
     for key in ("state", "step", "steps", "checkpoint", "grid", "dropped"):
-        assert status[key] == then[key]
+        assert now[key] == then[key]
 
+
+def test_a_released_run_passes_the_audit(site):
     audit = yeto_json("rl", "audit", "released", *WHERE, cwd=site)
-    assert audit["ok"] and audit["trained"] == 15
+    assert audit["ok"]
+    assert audit["trained"] == 15
 
+
+def test_a_released_runs_masters_are_exported_with_the_same_bytes(site):
     yeto("rl", "export", "released", "exported", "--masters", *WHERE, cwd=site)
-    exported = {file.name: file.read_bytes() for file in (site / "exported").iterdir()}
-    assert exported == {file.name: file.read_bytes() for file in (site / "printed/export").iterdir()}
+    assert files_of(site / "exported") == files_of(site / "printed/export")
 
 
 def test_a_released_run_exports_the_policy_that_it_trained(site, monkeypatch):
@@ -58,14 +68,18 @@ def test_a_released_run_exports_the_policy_that_it_trained(site, monkeypatch):
         assert torch.equal(weight, (served[name] * served.get(f"{name}_scale", 1)).to(weight.dtype)), name
 
 
-def test_a_released_run_resumes_on_another_number_of_ranks(site, monkeypatch):
+@pytest.mark.parametrize(
+    "release", [LAST_RELEASE, *(pytest.param(release, marks=pytest.mark.long) for release in EARLIER_RELEASES)]
+)
+def test_a_released_run_resumes_on_another_number_of_ranks(release, tmp_path, monkeypatch):
+    site = stored_run.unpack(tmp_path, release)
     monkeypatch.setenv("YETO_CPU_BF16", "0")  # the run was made in FP32
     yeto("rl", "launch", "--run", "released", "--set", "steps=7", *WHERE, cwd=site)
 
     assert "restored checkpoint 4" in yeto("rl", "logs", "released", *WHERE, cwd=site).stdout
     metrics = yeto_json("rl", "metrics", "released", *WHERE, cwd=site)
     assert [record["step"] for record in metrics] == list(range(1, 8))
-    assert "routing/replayed" not in metrics[-1]  # the run began without it
+    assert metrics[-1].get("routing/replayed") == metrics[0].get("routing/replayed")  # the first release had none
     steps = journal_entries(open_run(site / "store", "released"), Step)
     assert sorted(group.prompt for step in steps for group in step.groups) == list(range(21))
     assert yeto_json("rl", "audit", "released", *WHERE, cwd=site)["ok"]
