@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from tests.support import models
-from tests.support.cli import assert_nothing_left
+from tests.support.cli import leaving_nothing
 from tools import pool as pools
 from tools import servers
-from tools.runs import run_processes
+
+SLOW_FIRST = ("trainer", "test_walk", "cli", "pool", "released", "plan", "sampler", "model_check", "quant", "tasks")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
@@ -36,6 +37,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "shared" in item.fixturenames:
             item.add_marker(pytest.mark.long)
+    items.sort(key=_place_in_line)
+
+
+def _place_in_line(item):
+    """Slow folders go first, so that one worker is not left alone with a long file at the end."""
+    places = (place for place, prefix in enumerate(SLOW_FIRST) if item.nodeid.startswith(f"tests/{prefix}"))
+    return next(places, len(SLOW_FIRST))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -137,9 +145,12 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def leaves_nothing(tmp_path):
-    yield
-    try:
-        assert_nothing_left(tmp_path)
-    finally:
-        for process in run_processes(str(tmp_path)):
-            process.kill()
+    with leaving_nothing(tmp_path):
+        yield
+
+
+@pytest.fixture(scope="module")
+def module_folder(tmp_path_factory):
+    """For a run that the tests of one file share."""
+    with leaving_nothing(tmp_path_factory.mktemp("run")) as folder:
+        yield folder

@@ -43,6 +43,13 @@ def namespaces_allowed() -> bool:
         return False
 
 
+def enter_network(namespace: Path) -> None:
+    """Move the calling thread to the network namespace that this file names."""
+    with namespace.open() as file:
+        if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), 0):
+            raise OSError(ctypes.get_errno(), "setns failed")
+
+
 class Pool:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -62,9 +69,7 @@ class Pool:
 
     def enter(self, name: str) -> None:
         """Moves the calling thread to that host's network."""
-        with self.namespace(name).open() as namespace:
-            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
-                raise OSError(ctypes.get_errno(), "setns failed")
+        enter_network(self.namespace(name))
 
     def namespace(self, name: str) -> Path:
         return Path(f"/run/netns/{self.prefix}-{name}")

@@ -23,7 +23,8 @@ def train_and_export(folder, inventory, **options):
     _, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder / "trained", output_loading_info=True, **options
     )
-    assert not report["missing_keys"] and not report["unexpected_keys"]
+    assert not report["missing_keys"]
+    assert not report["unexpected_keys"]
     return result, metrics[-1]
 
 
@@ -36,7 +37,9 @@ def test_a_models_own_code_runs_only_if_the_job_says_so(tmp_path, tiny):
     inventory = write_local_inventory(tmp_path, {"cards": 2})
     write_job(tmp_path, base, steps=2, rollout=ROLLOUT)
     refusal = yeto("rl", "launch", "--node-inventory", inventory, status=2).stderr
-    assert str(base) in refusal and "set `trust_remote_code: true`" in refusal and not (tmp_path / "ran").exists()
+    assert str(base) in refusal
+    assert "set `trust_remote_code: true`" in refusal
+    assert not (tmp_path / "ran").exists()
 
     write_job(tmp_path, base, steps=2, rollout=ROLLOUT, trust_remote_code=True)
     train_and_export(tmp_path, inventory, trust_remote_code=True)
@@ -48,7 +51,8 @@ def test_a_tokenizer_that_is_only_code_is_refused_with_the_remedy(tmp_path, tiny
     (base / "tokenizer_config.json").write_text('{"auto_map": {"AutoTokenizer": ["own.Tokenizer", null]}}')
     write_job(tmp_path, base)
     refusal = yeto("rl", "plan", "--node-inventory", write_local_inventory(tmp_path), status=2).stderr
-    assert "tokenizer_config.json" in refusal and "trust_remote_code: true" in refusal
+    assert "tokenizer_config.json" in refusal
+    assert "trust_remote_code: true" in refusal
 
 
 def test_the_plan_says_what_is_turned_off_and_refuses_what_needs_it(tmp_path):
@@ -56,7 +60,8 @@ def test_the_plan_says_what_is_turned_off_and_refuses_what_needs_it(tmp_path):
     where = ("--node-inventory", write_local_inventory(tmp_path, {"cards": 2}))
     assert "The trainer takes one sequence in each pass: its log-probs differ" in yeto("rl", "plan", *where).stdout
     plan = yeto_json("rl", "plan", *where)
-    assert {"packing", "w4a8"} <= plan["turned_off"].keys() and plan["samplers"][0]["format"] == "w8a8"
+    assert {"packing", "w4a8"} <= plan["turned_off"].keys()
+    assert plan["samplers"][0]["format"] == "w8a8"
     refusal = yeto("rl", "launch", *where, "--set", "trainer.sequence_parallel=2", status=2).stderr
     assert "needs attention that yeto computes itself" in refusal
 
@@ -65,7 +70,8 @@ def test_the_plan_says_what_is_turned_off_and_refuses_what_needs_it(tmp_path):
 def test_a_model_that_fails_its_proof_is_refused_by_name(tmp_path):
     write_job(tmp_path, save_odd("encoder", tmp_path / "base"))
     refusal = yeto("rl", "launch", "--node-inventory", write_local_inventory(tmp_path), status=2).stderr
-    assert "cannot train this bert model" in refusal and "not causal" in refusal
+    assert "cannot train this bert model" in refusal
+    assert "not causal" in refusal
 
 
 @pytest.mark.long
@@ -76,7 +82,8 @@ def test_gpt_oss_trains_from_mxfp4_with_divided_experts_and_replayed_routing(tmp
     base = rewrite(original, tmp_path / "base", lambda tensors: in_mxfp4(tensors, values), quantization_config=settings)
     write_job(tmp_path, base, steps=2, rollout=ROLLOUT, optimizer={"lr": 1e-3}, trainer={"expert_parallel": 2})
     _, metrics = train_and_export(tmp_path, write_local_inventory(tmp_path, {"cards": 2}))
-    assert metrics["routing/replayed"] == 1 and metrics["release/changed_codes"] > 0
+    assert metrics["routing/replayed"] == 1
+    assert metrics["release/changed_codes"] > 0
     for name, tensor in tensors_of(tmp_path / "trained").items():
         torch.testing.assert_close(tensor, values[name], atol=0.01, rtol=0.01)
 

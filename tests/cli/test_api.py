@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.cli import write_job, write_local_inventory, yeto, yeto_json
+from tests.support.cli import write_job, write_local_inventory, write_sft_job, yeto, yeto_json
 from tests.support.models import load_reference
 from yeto import api
 
@@ -21,36 +21,67 @@ def greedy_digit_shares(folder, prompts):
     shares = []
     for prompt in prompts:
         tokens = torch.tensor([tokenizer.encode(f"<s>{prompt}=")])
-        answer = model.generate(tokens, max_new_tokens=6, do_sample=False)[0, tokens.shape[1] :]
+        mask = torch.ones_like(tokens)  # or `generate` would take <s> for padding
+        answer = model.generate(tokens, attention_mask=mask, max_new_tokens=6, do_sample=False)[0, tokens.shape[1] :]
         shares.append(sum(map(str.isdigit, tokenizer.decode(answer, skip_special_tokens=True))) / 6)
     return shares
 
 
-def test_a_program_trains_exports_and_evaluates_and_gets_what_json_prints(tmp_path, tiny, capsys, monkeypatch):
-    monkeypatch.setenv("YETO_CPU_BF16", "0")  # so that greedy answers equal the reference's
-    write_job(tmp_path, tiny("llama"))
-    inventory = write_local_inventory(tmp_path, samplers=[{"format": "bf16"}])
-    store = f"file://{tmp_path}/store"
-    overrides = {"steps": 5, "optimizer.lr": 2e-2, "data": tmp_path / "rows.jsonl"}
-    assert api.plan(inventory) == yeto_json("rl", "plan", "--node-inventory", inventory)
-    assert api.launch(inventory, overrides=overrides, dry_run=True)["job"]["optimizer"]["lr"] == 2e-2
-
+@pytest.fixture(scope="module")
+def launched(module_folder, tiny):
+    """What `api.launch` returned and reported, in an event loop as in a notebook. The run learns to write digits."""
+    write_sft_job(module_folder, tiny("llama"))
+    inventory = write_local_inventory(module_folder, samplers=())
+    overrides = {"steps": 5, "optimizer.lr": 2e-2, "data": module_folder / "sums.jsonl"}
     lines = []
 
     async def in_a_notebook():
         return api.launch(inventory, run="r", overrides=overrides, progress=lines.append)
 
-    assert asyncio.run(in_a_notebook())["state"] == "finished" and "step 5/5" in lines
+    return asyncio.run(in_a_notebook()), lines
+
+
+@pytest.fixture(scope="module")
+def exported(launched, module_folder):
+    assert api.export("r", module_folder / "trained")["step"] == 5
+    return module_folder / "trained"
+
+
+def test_a_plan_and_a_dry_run_give_what_json_prints(tmp_path, tiny):
+    write_job(tmp_path, tiny("llama"))
+    inventory = write_local_inventory(tmp_path, samplers=[{"format": "bf16"}])
+    assert api.plan(inventory) == yeto_json("rl", "plan", "--node-inventory", inventory)
+    assert api.launch(inventory, overrides={"optimizer.lr": 2e-2}, dry_run=True)["job"]["optimizer"]["lr"] == 2e-2
+
+
+def test_a_launch_reports_its_progress_and_returns_the_last_status(launched):
+    status, lines = launched
+    assert status["state"] == "finished"
+    assert "step 5/5" in lines
+
+
+def test_a_runs_status_and_metrics_are_what_json_prints(launched, module_folder):
+    store = f"file://{module_folder}/store"
     assert api.status("r", store=store) == yeto_json("rl", "status", "r") == api.stop("r")
     assert api.metrics("r", store=store) == yeto_json("rl", "metrics", "r")
-    assert api.export("r", tmp_path / "trained")["step"] == 5
-    assert api.requant(tmp_path / "trained", tmp_path / "converted", scheme="w8a8")["complete"]
 
+
+def test_a_program_converts_what_it_exported(exported, tmp_path):
+    assert api.requant(exported, tmp_path / "converted", scheme="w8a8")["complete"]
+
+
+def test_an_evaluation_equals_plain_transformers_and_prints_nothing(exported, tmp_path, tiny, capsys, monkeypatch):
+    monkeypatch.setenv("YETO_CPU_BF16", "0")  # so that greedy answers equal the reference's
+    write_job(tmp_path, tiny("llama"))
+    inventory = write_local_inventory(tmp_path, samplers=[{"format": "bf16"}])
     prompts = [json.loads(line)["prompt"] for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
-    expected = torch.tensor(greedy_digit_shares(tmp_path / "trained", prompts))
+    expected = torch.tensor(greedy_digit_shares(exported, prompts))
+    assert expected.sum() > 0
     capsys.readouterr()
-    result = api.evaluate(inventory, model=tmp_path / "trained")
-    assert (result["answers"], result["format"]) == (20, "bf16") and expected.sum() > 0
+
+    result = api.evaluate(inventory, model=exported)
+
+    assert (result["answers"], result["format"]) == (20, "bf16")
     assert result["reward/mean"] == pytest.approx(expected.mean().item())
     assert result["reward/standard_error"] == pytest.approx(expected.std().item() / 20**0.5, abs=1e-6)
     assert capsys.readouterr() == ("", "")

@@ -64,9 +64,11 @@ def test_a_run_waits_for_a_full_disk_and_a_vanished_mount_and_frees_its_cards_in
             assert len(running(str(tmp_path), "agent")) == 2
         status_when(inventory, lambda status: status["last_fault"])
         status = goes_on(inventory)
-        assert "is away" in status["last_fault"]["remedy"] and not status["excluded"]
+        assert "is away" in status["last_fault"]["remedy"]
+        assert not status["excluded"]
         yeto("rl", "stop")
-        assert yeto_json("rl", "audit", "--deep")["ok"] and not list((tmp_path / "empty").iterdir())
+        assert yeto_json("rl", "audit", "--deep")["ok"]
+        assert not list((tmp_path / "empty").iterdir())
 
 
 def test_a_following_launcher_hands_on_the_keys_that_its_profile_renews(tmp_path, tiny):
@@ -107,8 +109,10 @@ def test_a_following_launcher_hands_on_the_keys_that_its_profile_renews(tmp_path
                 yeto("rl", "stop", "--node-inventory", inventory)
                 output = launcher.communicate()[0]
     bucket.shutdown()
-    assert launcher.returncode == 0 and "The store's keys are temporary" in output
-    assert status["last_fault"] is None and not list(tmp_path.glob("work/**/keys.json"))
+    assert launcher.returncode == 0
+    assert "The store's keys are temporary" in output
+    assert status["last_fault"] is None
+    assert not list(tmp_path.glob("work/**/keys.json"))
     assert not any(b"not-in-any-log" in content for content, _ in bucket.objects.values())
 
 
@@ -124,10 +128,12 @@ def test_two_runs_of_one_name_keep_their_own_checkpoints_on_a_shared_mount(tmp_p
     yeto(*launch, "--set", "steps=4")
     releases = journal_entries(open_run(tmp_path / "store", "r"), Released)
     first, restored = (release.digest for release in releases if (release.step, release.format) == (3, "w8a8"))
-    assert first == restored and own_file.stat().st_mode == (own_file.parent / "CHECKPOINT.json").stat().st_mode
+    assert first == restored
+    assert own_file.stat().st_mode == (own_file.parent / "CHECKPOINT.json").stat().st_mode
 
     yeto("rl", "prune", "r", "--all", "--yes")
-    assert not own_file.exists() and yeto_json("rl", "audit", "--deep", *other_store)["ok"]
+    assert not own_file.exists()
+    assert yeto_json("rl", "audit", "--deep", *other_store)["ok"]
     (tmp_path / "reward.py").write_text("def score(**_):\n    return 1\n")
     assert "warning: " in yeto(*launch, "--set", "steps=12").stderr.rpartition("waiting")[2]
     assert yeto_json("rl", "audit", "--deep")["recoveries"] == []
@@ -157,11 +163,13 @@ def test_a_slow_launch_leaves_alone_a_faster_one_and_a_stop(tmp_path, tiny):
     yeto("rl", "stop", "--now")
     with overtaking():
         yeto("rl", "stop")
-    assert "was stopped while this launch checked" in outputs[0] and not run_processes(str(tmp_path))
+    assert "was stopped while this launch checked" in outputs[0]
+    assert not run_processes(str(tmp_path))
 
     with overtaking("--set", "optimizer.lr=0.5"):
         yeto(*launch, inventory)
-    assert "this one was not applied" in outputs[1] and goes_on(inventory)["last_fault"] is None
+    assert "this one was not applied" in outputs[1]
+    assert goes_on(inventory)["last_fault"] is None
     yeto("rl", "stop", "--now")
 
 
@@ -174,6 +182,7 @@ def test_a_killed_trainer_is_replaced_by_the_process_that_stood_by(tmp_path, tin
     running(str(tmp_path), "rank")[0].kill()
     status_when(inventory, lambda status: status["last_fault"])
     trainer = goes_on(inventory)["islands"][0]
-    assert trainer["restarts"] == 1 and trainer["pids"][0] in earlier
+    assert trainer["restarts"] == 1
+    assert trainer["pids"][0] in earlier
     yeto("rl", "stop")
     assert yeto_json("rl", "audit", "--deep")["ok"]

@@ -75,7 +75,8 @@ def test_a_kill_at_any_stage_is_recovered_without_overlap(tmp_path, tiny):
     assert len(set(events(tmp_path))) == len(TRAINER_STAGES) + len(ENGINE_STAGES)
     assert api.status("r")["islands"][0]["restarts"] == len(TRAINER_STAGES) + 1
     audit = yeto_json("rl", "audit", "--deep")
-    assert audit["ok"] and audit["trained"] == 3 * api.status("r")["step"]
+    assert audit["ok"]
+    assert audit["trained"] == 3 * api.status("r")["step"]
 
 
 @pytest.mark.long
@@ -115,7 +116,8 @@ def test_the_plan_fits_both_phases_and_starts_vllm_so_that_it_can_sleep(tmp_path
     shared, dry_run = described({"ssh": "a.invalid", "role": "both"})
 
     assert shared["device_gib"] == pytest.approx(apart["device_gib"] + 3, abs=0.011)
-    assert shared["balance"] is None and shared["price_per_hour"] == 8
+    assert shared["balance"] is None
+    assert shared["price_per_hour"] == 8
     assert sum(island["price_per_hour"] for island in dry_run["islands"]) == 8
     assert dry_run["job"]["rollout"]["staleness"] == 0
     trainer, sampler = dry_run["nodes"][0]["workers"]

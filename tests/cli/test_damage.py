@@ -9,10 +9,11 @@ import zipfile
 
 import pytest
 
-from tests.support.cli import assert_nothing_left, write_job, write_local_inventory, yeto, yeto_json
+from tests.support.cli import write_job, write_local_inventory, yeto, yeto_json
 from tests.support.damage import KINDS, WAYS, damage_file
 from tests.support.runs import journal_entries, open_run
 from yeto.cli import results, runs
+from yeto.exchange.held_groups import HeldGroups, write_held_groups
 from yeto.exchange.journal.entries import Checkpointed, Released, Step
 from yeto.exchange.journal.journal import Journal
 from yeto.report.audit import audit_run
@@ -20,20 +21,22 @@ from yeto.report.audit import audit_run
 SECRET = "hunter2hunter2"
 STEPS = 6
 BOOKKEEPING = ["snapshot", "latest run", "heartbeat", "log", "inspection", "latest release", "held-out answers"]
+BOOKKEEPING += ["held groups"]
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, tiny):
+def site(module_folder, tiny):
     """Its checkpoints are of steps 4 and 6."""
-    folder = tmp_path_factory.mktemp("finished")
+    folder = module_folder
     write_job(folder, tiny("llama"), steps=STEPS, checkpoint={"every": 2}, validation={"data": "held.jsonl"})
     (folder / "held.jsonl").write_text('{"prompt": "9 + 9?", "answer": 18}\n')
     with (folder / "reward.py").open("a") as reward:
         reward.write("import os\nprint('the judge has', os.environ.get('JUDGE_API_KEY'))\n")
     inventory = write_local_inventory(folder, samplers=[{"env": {"JUDGE_API_KEY": SECRET}}])
     yeto("rl", "launch", "--node-inventory", inventory, "--run", "r")
-    yield folder
-    assert_nothing_left(folder)
+    # A sampler writes this only when a reward happens to be slow.
+    write_held_groups(open_run(folder / "store", "r"), "s0/0000000002", HeldGroups(oldest_release=None, position=0))
+    return folder
 
 
 @pytest.fixture
@@ -89,7 +92,8 @@ def test_damage_fails_the_deep_audit_unless_it_is_to_bookkeeping_and_blocks_no_c
         assert printed(runs.status, store)["step"] == STEPS
         assert [run["run"] for run in printed(runs.list_, store)] == ["r"]
         assert len(printed(results.metrics, store)) == STEPS
-        assert printed(runs.logs, store) and printed(runs.prune, store, run="r", everything=True)
+        assert printed(runs.logs, store)
+        assert printed(runs.prune, store, run="r", everything=True)
 
 
 @pytest.mark.long
@@ -101,7 +105,9 @@ def test_damage_that_passes_the_audit_does_no_harm(site, store, way):
     launch(site, store)
     audit = deep_audit(store)
     first, again = digests(store, STEPS)
-    assert audit.ok and audit.trained == 3 * (STEPS + 1) and first == again
+    assert audit.ok
+    assert audit.trained == 3 * (STEPS + 1)
+    assert first == again
 
 
 @pytest.mark.long
@@ -110,7 +116,8 @@ def test_a_run_with_one_damaged_object_resumes_with_the_same_weights(site, store
     before = digests(store, STEPS)
     damage(store, kind, random.Random(kind).choice(WAYS))
     launch(site, store)
-    assert digests(store, STEPS) == before * 2 and deep_audit(store).trained == 3 * (STEPS + 1)
+    assert digests(store, STEPS) == before * 2
+    assert deep_audit(store).trained == 3 * (STEPS + 1)
     assert kind != "rows" or deep_audit(store).ok
     yeto("rl", "export", "r", store / "export", "--store", f"file://{store}")
 
@@ -120,7 +127,9 @@ def test_a_launch_does_not_write_into_a_gap_in_the_journal(site, store, tmp_path
     gap = store / "runs/r/journal/0000000012"
     gap.rename(tmp_path / "backup")
     refusal = launch(site, store, status=1)
-    assert "journal/0000000012" in refusal and "copy it back from a backup" in refusal and not gap.exists()
+    assert "journal/0000000012" in refusal
+    assert "copy it back from a backup" in refusal
+    assert not gap.exists()
     assert "cannot be resumed without it" in printed(runs.status, store)["warnings"][0]
     yeto("rl", "export", "r", tmp_path / "export", "--store", f"file://{store}")
 
@@ -159,7 +168,8 @@ def test_a_new_run_starts_from_a_checkpoint_with_its_optimizer_and_its_place_in_
 
     yeto("rl", "prune", "r", "--all", "--yes", "--store", f"file://{store}")
     launch(site, store, "--from", "r:4", *changes, run="new", steps=8)  # the same command again resumes it
-    assert deep_audit(store, "new").ok and [row["step"] for row in printed(results.metrics, store)] == [5, 6, 7, 8]
+    assert deep_audit(store, "new").ok
+    assert [row["step"] for row in printed(results.metrics, store)] == [5, 6, 7, 8]
     yeto("rl", "report", "-o", store / "report.html", "--store", f"file://{store}")
 
 
@@ -183,14 +193,17 @@ def test_a_resume_takes_advised_changes_only_after_its_replay(site, store):
     changes = ["rollout.max_new_tokens=3", "algorithm.entropy_bonus=0.5", "checkpoint.keep=3"]
     launch(site, store, *(f"--set={change}" for change in changes), steps=STEPS + 3)
     first, replayed = digests(store, STEPS)
-    assert first == replayed and printed(results.metrics, store)[-1]["response_length/max"] == 3
+    assert first == replayed
+    assert printed(results.metrics, store)[-1]["response_length/max"] == 3
 
 
 def test_a_bundle_has_what_a_bug_report_needs_and_no_secret(site, store, tmp_path):
     yeto_json("rl", "report", "--bundle", "-o", tmp_path / "bug.zip", "--store", f"file://{store}")
     with zipfile.ZipFile(tmp_path / "bug.zip") as bundle:
         files = {name.removeprefix("r/"): bundle.read(name).decode() for name in bundle.namelist()}
-    assert "torch" in files["versions.json"] and "torch.distributed.run" in files["plan.json"]
+    assert "torch" in files["versions.json"]
+    assert "torch.distributed.run" in files["plan.json"]
     assert len(files["journal.jsonl"].splitlines()) == Journal(open_run(store, "r")).refresh().entries
     everything = "".join(files.values())
-    assert "the judge has <JUDGE_API_KEY>" in everything and SECRET not in everything
+    assert "the judge has <JUDGE_API_KEY>" in everything
+    assert SECRET not in everything

@@ -26,17 +26,21 @@ def test_glm_trains_in_bf16_with_divided_experts_and_resumes_under_another_layou
     yeto(*launch)
 
     for metrics in yeto_json("rl", "metrics"):
-        assert metrics["actor/grad_norm"] > 0 and metrics["rollout_corr/k3_kl"] < 0.01
+        assert metrics["actor/grad_norm"] > 0
+        assert metrics["rollout_corr/k3_kl"] < 0.01
         assert metrics["routing/replayed"] == 1
         assert 0 < metrics["perf/mfu/done"] < metrics["perf/mfu/actor"]
-        assert metrics["perf/peak_memory_gib"] > 0.1 and metrics["perf/planned_memory_gib"] > 0.1
+        assert metrics["perf/peak_memory_gib"] > 0.1
+        assert metrics["perf/planned_memory_gib"] > 0.1
     sampler = yeto_json("rl", "status")["islands"][1]
     assert 0 < metrics["timing_s/replica_pause"] < metrics["timing_s/release_to_replicas"]
-    assert sampler["reload"] == "in-place" and 0 < sampler["pauses_s"][0] < sampler["release_s"]
+    assert sampler["reload"] == "in-place"
+    assert 0 < sampler["pauses_s"][0] < sampler["release_s"]
     assert "kernel for grouped product: torch grouped_mm" in yeto("rl", "logs").stdout
     run = open_run(tmp_path / "store", "glm")
     events = json.loads(gzip.decompress(run.store.get(run.profile_key(2))))["traceEvents"]
-    assert "aten::_grouped_mm" in {event.get("name") for event in events} and not run.store.get(run.profile_key(1))
+    assert "aten::_grouped_mm" in {event.get("name") for event in events}
+    assert not run.store.get(run.profile_key(1))
     yeto("rl", "export", "glm", tmp_path / "trained")
     trained = tensors_of(tmp_path / "trained")
     moved = [name for name, tensor in tensors_of(base).items() if not tensor.equal(trained[name])]
@@ -60,7 +64,8 @@ def test_the_trainer_agrees_with_the_sampler_and_learns(tmp_path, tiny, monkeypa
     yeto("rl", "launch", "--node-inventory", write_local_inventory(tmp_path))
     [metrics] = yeto_json("rl", "metrics")
     assert metrics.get("routing/replayed") == (1 if family in MIXTURES else None)
-    assert metrics["rollout_corr/k3_kl"] < 0.01 and metrics["release/changed_codes"] > 0
+    assert metrics["rollout_corr/k3_kl"] < 0.01
+    assert metrics["release/changed_codes"] > 0
 
 
 @pytest.mark.long
@@ -71,7 +76,8 @@ def test_an_fp8_run_trains_on_its_grid_and_releases_what_requant_would_write(tmp
     yeto("rl", "launch", "--node-inventory", inventory, "--run", "fp8")
 
     for metrics in yeto_json("rl", "metrics"):
-        assert metrics["rollout_corr/k3_kl"] < 0.005 and metrics["release/changed_codes"] > 0
+        assert metrics["rollout_corr/k3_kl"] < 0.005
+        assert metrics["release/changed_codes"] > 0
         assert metrics["routing/replayed"] == 1
     yeto("rl", "export", "fp8", tmp_path / "trained", "--masters")
     yeto("rl", "export", "fp8", tmp_path / "served", "--format", "fp8")

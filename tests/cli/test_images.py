@@ -36,7 +36,8 @@ def test_sampler_and_trainer_see_the_same_images(tmp_path):
     )
 
     run, [metrics] = open_run(tmp_path / "store", "r"), yeto_json("rl", "metrics")
-    assert metrics["rollout_corr/k3_kl"] < 0.002 and len(run.store.objects(f"{run.folder}/images")) == 2
+    assert metrics["rollout_corr/k3_kl"] < 0.002
+    assert len(run.store.objects(f"{run.folder}/images")) == 2
     place = min(journal_entries(run, Step)[0].groups, key=lambda each: each.prompt)
     group, processor = (
         Group.model_validate_json(run.store.get(run.sample_key(place.shard, place.position))),
@@ -47,7 +48,8 @@ def test_sampler_and_trainer_see_the_same_images(tmp_path):
     images = [Image.open(tmp_path / f"{colour}.png") for colour in ("black", "white")]
     assert processor(text=text, images=images[:1], **OPTIONS)["input_ids"][0] == group.prompt_tokens
     gaps = [logprob_gaps(model, [image], group.prompt_tokens, group.answers[0]).mean() for image in images]
-    assert gaps[0] < 0.05 and gaps[1] > 3 * gaps[0]
+    assert gaps[0] < 0.05
+    assert gaps[1] > 3 * gaps[0]
 
     yeto("rl", "export", "r", tmp_path / "quantized", "--format", "w8a8")
     base, trained = tensors_of(model), tensors_of(tmp_path / "quantized")

@@ -28,6 +28,7 @@ def test_every_commands_help_has_an_example_and_the_shell_completes():
     commands = [
         command for group in root.commands.values() for command in getattr(group, "commands", {"": group}).values()
     ]
-    assert len(commands) > 20 and [each.name for each in commands if "Example: yeto " not in each.help] == []
+    assert len(commands) > 20
+    assert [each.name for each in commands if "Example: yeto " not in each.help] == []
     completing = {"_YETO_COMPLETE": "complete_bash", "COMP_WORDS": "yeto rl st", "COMP_CWORD": "2"}
     assert sorted(yeto(env=completing).stdout.split()) == ["status", "stop"]

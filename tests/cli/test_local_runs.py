@@ -1,98 +1,22 @@
-"""The whole loop on this machine, with real processes and tiny models."""
+"""Runs on this machine that are interrupted, damaged or fail, with real processes and tiny models."""
 
 import os
 import shutil
 import signal
-import statistics
 import subprocess
 import time
 
 import psutil
 import pytest
-import torch
 
 from tests.support.cli import assert_nothing_left, status_when, write_job, write_local_inventory, yeto, yeto_json
-from tests.support.models import load_reference, reference_grid, rewrite, tensors_of
-from tests.support.runs import build_release, journal_entries, open_run
+from tests.support.runs import journal_entries, open_run
 from tools.runs import YETO, running
 from yeto.exchange.journal.entries import Damaged, Released, Start, Step
 from yeto.exchange.journal.journal import Journal
 from yeto.exchange.releases.manifest import Stream
-from yeto.quant.api import requant
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
-
-
-def files_of(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
-
-
-def test_two_ranks_learn_and_release_what_requant_would_write(tmp_path, tiny):
-    """A MoE with fused experts, AWQ factors, and a template that holds a layer which training drops."""
-    base = tiny("granitemoe")
-    yeto("quant", "calibrate", base, tmp_path / "awq", "--text", __file__, "--tokens", 600)
-    extended = rewrite(base, tmp_path / "extended", lambda all: all | {"model.layers.2.mtp.weight": torch.ones(3, 5)})
-    requant(extended, tmp_path / "template")
-    release = {"also": "bf16", "awq": "awq", "template": "template", "full_every": 5}
-    validation = {"hold_out": 4, "every": 8, "temperature": 1, "top_p": 0.9, "answers_per_prompt": 4}
-    write_job(tmp_path, base, steps=16, release=release, trainer={"micro_batch_tokens": 30}, validation=validation)
-    inventory = write_local_inventory(tmp_path, trainer={"cards": 2})
-
-    output = yeto("rl", "launch", "--node-inventory", inventory, "--run", "moe").stdout
-
-    assert "step 16/16  reward" in output and "s/step" in output and "left" in output
-    metrics = yeto_json("rl", "metrics")
-    assert [record["step"] for record in metrics] == list(range(1, 17))
-    rewards = [record["reward/mean"] for record in metrics]
-    assert statistics.fmean(rewards[-3:]) > rewards[0] + 0.3
-    assert abs(metrics[0]["rollout_corr/k3_kl"]) < 0.01 and metrics[0]["release/changed_codes"] > 0
-    assert max(record["staleness/max"] for record in metrics) >= 1  # the sampler ran ahead of the trainer
-    held_out = yeto_json("rl", "metrics", "--validation")
-    assert [(each["release"], each["format"], each["rows"]) for each in held_out] == [
-        (step, "w4a8", 4) for step in (0, 8, 16)
-    ]
-    assert held_out[-1]["reward"] > held_out[0]["reward"] + 0.3 and held_out[-1]["pass@4"] >= held_out[-1]["pass@1"]
-    assert "validation of release 16" in output and metrics[0]["reward_extra/other"] == 1
-    best = yeto_json("rl", "samples", "--step", 2, "--best", 1)
-    assert [each["reward"] for each in best] == [metrics[1]["reward/max"]] and best[0]["advantage"] > 0
-    run = open_run(tmp_path / "store", "moe")
-    exact, served = (build_release(run, format, tmp_path / format).folder for format in ("bf16", "w4a8"))
-    assert {name: each.shape for name, each in tensors_of(exact).items()} == {
-        name: each.shape for name, each in tensors_of(base).items()
-    }
-    requant(exact, tmp_path / "converted", template=tmp_path / "template")
-    assert files_of(served) == files_of(tmp_path / "converted")
-    assert yeto_json("rl", "export", "moe", tmp_path / "exported")["awq_folded"]
-    yeto("rl", "export", "moe", tmp_path / "masters", "--masters")
-    assert files_of(tmp_path / "masters") == files_of(exact)
-    for name, weight in tensors_of(tmp_path / "exported").items():
-        codes, scales = reference_grid(tensors_of(exact)[name], 4)
-        assert torch.equal(weight, codes * scales if weight.dim() == 3 else tensors_of(exact)[name]), name
-    assert load_reference(tmp_path / "exported")(torch.tensor([[4, 5]])).logits.isfinite().all()
-    assert "no release of step 3" in yeto("rl", "export", "moe", tmp_path / "old", "--step", 3, status=2).stderr
-    kept = {name[:10] for name in run.store.folders(run.stream("w4a8"))} - {"blocks"}
-    assert sorted(map(int, kept)) == list(range(10, 17))
-    prompts = [group.prompt for step in journal_entries(run, Step) for group in step.groups]
-    assert sorted(prompts) == list(range(48))
-
-    followed = yeto_json(
-        "quant",
-        "follow",
-        f"{run.store.url}/{run.stream('bf16')}",
-        f"file://{tmp_path}/followed",
-        "--template",
-        tmp_path / "template",
-    )
-    assert followed["releases"][-1]["derived_from"] == 16
-    assert followed["releases"][-1]["digest"] == yeto_json("rl", "status")["islands"][0]["digest"]
-
-    listed = yeto_json("rl", "prune", "moe")
-    assert listed["keys"] and all(run.store.size(key) is not None for key in listed["keys"])
-    yeto("rl", "prune", "moe", "--yes")
-    assert files_of(build_release(run, "w4a8", tmp_path / "after").folder) == files_of(served)
-    run.store.put("runs/moe2/journal/0000000000", b"a neighbour")
-    yeto("rl", "prune", "moe", "--all", "--yes")
-    assert [each.key for each in run.store.objects("runs")] == ["runs/moe2/journal/0000000000"]
 
 
 @pytest.mark.long
@@ -113,29 +37,27 @@ def test_ctrl_c_leaves_the_run_going_and_a_stopped_run_resumes(tmp_path, tiny):
     assert launcher.stdout.readline().startswith("step ")
     os.killpg(launcher.pid, signal.SIGINT)
     advice = launcher.communicate()[1]
-    assert (
-        launcher.returncode == 130
-        and "yeto rl stop long" in advice
-        and "--watch" in advice
-        and "Traceback" not in advice
-    )
+    assert launcher.returncode == 130
+    assert "yeto rl stop long" in advice
+    assert "--watch" in advice
+    assert "Traceback" not in advice
 
     interrupted_at = yeto_json("rl", "status")["step"]
     status = status_when(
         inventory,
         lambda status: status["step"] > interrupted_at and all(i["state"] == "running" for i in status["islands"]),
     )
-    assert status["state"] == "running" and all(
-        psutil.pid_exists(pid) for island in status["islands"] for pid in island["pids"]
-    )
-    assert status["grid"] == "w8a8" and all(island["probe_gap"] < 0.05 for island in status["islands"][1:])
+    assert status["state"] == "running"
+    assert all(psutil.pid_exists(pid) for island in status["islands"] for pid in island["pids"])
+    assert status["grid"] == "w8a8"
+    assert all(island["probe_gap"] < 0.05 for island in status["islands"][1:])
     assert "going already" in yeto(*launch, "--detach").stderr
     stopped = yeto_json("rl", "stop")
-    assert stopped["state"] == "stopped" and not any(island["pids"] for island in stopped["islands"])
+    assert stopped["state"] == "stopped"
+    assert not any(island["pids"] for island in stopped["islands"])
     assert_nothing_left(tmp_path)
-    assert (
-        "[trainer@t]" in yeto("rl", "logs").stdout and "[trainer@t]" not in yeto("rl", "logs", "--island", "s0").stdout
-    )
+    assert "[trainer@t]" in yeto("rl", "logs").stdout
+    assert "[trainer@t]" not in yeto("rl", "logs", "--island", "s0").stdout
 
     assert "seed was 0 and is now 5" in yeto(*launch, "--set", "seed=5", status=2).stderr
     run = open_run(tmp_path / "store", "long")
@@ -206,6 +128,7 @@ def test_a_replay_gives_the_same_weights_and_a_damaged_release_is_replaced(tmp_p
     yeto("rl", "stop")
 
 
+@pytest.mark.long
 def test_a_reward_that_mostly_fails_stops_the_run_with_its_traceback(tmp_path, tiny):
     write_job(tmp_path, tiny("llama"))
     (tmp_path / "digit_rules.py").write_text(
@@ -213,7 +136,9 @@ def test_a_reward_that_mostly_fails_stops_the_run_with_its_traceback(tmp_path, t
     )
     inventory = write_local_inventory(tmp_path)
     refusal = yeto("rl", "launch", "--node-inventory", inventory, status=1).stderr
-    assert "The reward failed in" in refusal and "line 3, in share_of_digits" in refusal and "restarted" not in refusal
+    assert "The reward failed in" in refusal
+    assert "line 3, in share_of_digits" in refusal
+    assert "restarted" not in refusal
 
 
 @pytest.mark.long

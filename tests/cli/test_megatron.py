@@ -30,10 +30,13 @@ def test_a_run_changes_its_back_end_and_its_layout_and_keeps_its_bytes(tmp_path,
         yeto(*launch, "--set", f"steps={2 * number}", *settings)
 
     for step in (2, 4):  # one back end trained it, and the other published it again from the checkpoint
-        assert len(digests("r", step)) == 2 and len(set(digests("r", step))) == 1
+        assert len(digests("r", step)) == 2
+        assert len(set(digests("r", step))) == 1
     metrics = api.metrics("r")
-    assert len(metrics) == 6 and all(record["routing/replayed"] == 1 for record in metrics)
-    assert metrics[0]["rollout_corr/k3_kl"] < 0.05 and yeto_json("rl", "audit", "--deep")["ok"]
+    assert len(metrics) == 6
+    assert all(record["routing/replayed"] == 1 for record in metrics)
+    assert metrics[0]["rollout_corr/k3_kl"] < 0.05
+    assert yeto_json("rl", "audit", "--deep")["ok"]
 
 
 def test_a_killed_stage_replays_to_the_same_weights(tmp_path, tiny):
@@ -47,7 +50,8 @@ def test_a_killed_stage_replays_to_the_same_weights(tmp_path, tiny):
     os.kill(status["islands"][0]["pids"][-1], signal.SIGKILL)
     status = status_when(inventory, lambda status: status["state"] == "finished")
 
-    assert status["islands"][0]["restarts"] == 1 and yeto_json("rl", "audit", "--deep")["ok"]
+    assert status["islands"][0]["restarts"] == 1
+    assert yeto_json("rl", "audit", "--deep")["ok"]
     assert len({api.export(run, tmp_path / run, format="w4a8")["digest"] for run in ("whole", "killed")}) == 1
     losses = [record["sft/loss"] for record in api.metrics("killed")]
     assert losses[-1] < losses[0] / 2
@@ -59,13 +63,15 @@ def test_stages_share_their_cards_and_train_lora(tmp_path, tiny):
     plan = yeto_json("rl", "plan", "--node-inventory", inventory, "--verl")
     yeto("rl", "launch", "--node-inventory", inventory, "--run", "r")
     adapter = yeto_json("rl", "export", "r", tmp_path / "adapter", "--adapter")
-    assert adapter["parameters"] == plan["trained_parameters"] and yeto_json("rl", "audit", "--deep")["ok"]
+    assert adapter["parameters"] == plan["trained_parameters"]
+    assert yeto_json("rl", "audit", "--deep")["ok"]
 
 
 def test_certify_compares_megatron_with_transformers_across_two_hosts(pool, tmp_path):
     nodes = [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "trainer"}, {"ssh": "n3", "role": "sampler"}]
     command = ("nodes", "certify", "--node-inventory", pool.write_inventory(tmp_path / "nodes.yaml", nodes))
     report = yeto_json(*command, "--backend", "Megatron", "-o", tmp_path / "report.json", prefix=pool.inside("head"))
-    assert report["ok"] and len(report["checks"]) == 9
+    assert report["ok"]
+    assert len(report["checks"]) == 9
     assert all(found["pipeline_parallel"] == 2 for found in report["megatron"].values())
     assert all(0 < found["gradient_gap"] < 0.1 for found in report["megatron"].values())

@@ -9,11 +9,9 @@ import signal
 import peft
 import pytest
 import torch
-import transformers
-import yaml
 from PIL import Image
 
-from tests.support.cli import status_when, write_job, write_local_inventory, yeto, yeto_json
+from tests.support.cli import status_when, write_job, write_local_inventory, write_sft_job, yeto, yeto_json
 from tests.support.models import load_reference, rewrite, tensors_of
 from tests.support.vision import OPTIONS, save_tiny_vlm
 from tools.runs import ROOT
@@ -22,67 +20,6 @@ from yeto.exchange.records import decode
 from yeto.exchange.samples import Group
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
-SUMS = [(f"{a} + 1?", str(a + 1) * (1 + a % 3)) for a in range(10)]
-
-
-def write_sft_job(folder, model, **changes):
-    rows = "".join(json.dumps({"prompt": prompt, "answer": answer}) + "\n" for prompt, answer in SUMS)
-    (folder / "sums.jsonl").write_text(rows)
-    job = {"model": str(model), "data": "sums.jsonl", "algorithm": {"name": "sft"}, "steps": 40}
-    job |= {"optimizer": {"lr": 1e-2}, "rollout": {"prompts_per_step": 10}}
-    (folder / "job.yaml").write_text(yaml.safe_dump(job | changes))
-
-
-def plain_loss(folder):
-    """transformers' own, by `labels`."""
-    model = load_reference(folder)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    total = tokens = 0
-    for prompt, answer in SUMS:
-        asked = tokenizer.encode(f"<s>{prompt}", add_special_tokens=False)
-        said = [*tokenizer.encode(answer + "=", add_special_tokens=False), tokenizer.eos_token_id]
-        loss = model(torch.tensor([asked + said]), labels=torch.tensor([[-100] * len(asked) + said])).loss
-        total += loss.item() * len(said)
-        tokens += len(said)
-    return total / tokens
-
-
-def test_sft_needs_no_sampler_and_its_run_teaches_the_next(tmp_path, tiny):
-    # Other prompts, which this template writes in the training rows' very tokens. So the two losses must agree.
-    held = [
-        {"prompt": [{"role": "user", "content": part} for part in (prompt[:1], prompt[1:])], "answer": answer}
-        for prompt, answer in SUMS
-    ]
-    (tmp_path / "held.jsonl").write_text("".join(json.dumps(row) + "\n" for row in held))
-    write_sft_job(tmp_path, tiny("llama"), validation={"data": "held.jsonl", "every": 20}, checkpoint={"best": True})
-    inventory = write_local_inventory(tmp_path, samplers=())
-    yeto("nodes", "check", "--offline", "--node-inventory", inventory)
-
-    launch = yeto("rl", "launch", "--node-inventory", inventory, "--run", "warm")
-
-    losses = [record["sft/loss"] for record in api.metrics("warm")]
-    assert losses[0] == pytest.approx(plain_loss(tiny("llama")), rel=0.005) and losses[-1] < 0.1 * losses[0]
-    assert "step 40/40  loss 0." in launch.stdout and "reward" not in launch.stdout
-    held_out = {record["step"]: record["loss"] for record in api.metrics("warm", validation=True)}
-    assert list(held_out) == [0, 20, 40] and held_out[20] == pytest.approx(losses[20], rel=0.02)
-    exported = yeto("rl", "export", "warm", tmp_path / "best", "--step", "best").stdout
-    assert "Wrote step 40" in exported and "Held-out loss" in exported
-    assert held_out[40] == pytest.approx(plain_loss(tmp_path / "best"), rel=0.05)
-    assert yeto_json("rl", "audit", "--deep")["trained"] == 400
-    yeto("rl", "report", "warm", "--output", tmp_path / "report.html")
-    assert "Loss on held-out rows" in (tmp_path / "report.html").read_text()
-
-    rollout = {"prompts_per_step": 10, "answers_per_prompt": 1, "max_new_tokens": 4, "staleness": 0}
-    write_sft_job(tmp_path, tiny("llama"), algorithm={"name": "distill"}, teacher="warm", rollout=rollout, steps=25)
-    assert "there is no sampler" in yeto("rl", "launch", "--node-inventory", inventory, status=2).stderr
-    write_local_inventory(tmp_path, samplers=[{"format": "bf16"}])
-    launch = yeto(
-        "rl", "launch", "--node-inventory", inventory, "--run", "pupil", env={"XDG_CACHE_HOME": str(tmp_path)}
-    )
-    assert "Fetching step 40 of the run warm, as the teacher" in launch.stderr
-    distances = [record["distill/kl"] for record in api.metrics("pupil")]
-    assert sum(distances[-5:]) < 0.6 * sum(distances[:5])
-    assert yeto_json("rl", "audit")["ok"]
 
 
 @pytest.mark.long
@@ -94,11 +31,13 @@ def test_sft_on_the_grid_replays_after_a_kill_to_the_same_weights(tmp_path, tiny
     yeto("rl", "launch", "--node-inventory", inventory, "--run", "killed", "--detach")
     status = status_when(inventory, lambda status: status["step"] > 25)
     [trainer] = status["islands"]
-    assert status["grid"] == "w4a8" and trainer["state"] == "running"
+    assert status["grid"] == "w4a8"
+    assert trainer["state"] == "running"
     os.kill(trainer["pids"][-1], signal.SIGKILL)
     status = status_when(inventory, lambda status: status["state"] == "finished")
 
-    assert status["islands"][0]["restarts"] == 1 and yeto_json("rl", "audit", "--deep")["ok"]
+    assert status["islands"][0]["restarts"] == 1
+    assert yeto_json("rl", "audit", "--deep")["ok"]
     digests = {api.export(run, tmp_path / run, format="w4a8")["digest"] for run in ("whole", "killed")}
     assert len(digests) == 1
     assert api.metrics("killed", validation=True) == api.metrics("whole", validation=True)
@@ -192,5 +131,7 @@ def test_a_teachers_island_gives_the_scores_of_the_teacher_itself_and_a_replay_g
     second.write_bytes(second.read_bytes()[:-9])
     yeto(*launch, "--set", "steps=5")
     republished = re.findall(r"published release 4 .* digest (\w+)", yeto("rl", "logs", "r").stdout)
-    assert len(republished) == 2 and len(set(republished)) == 1
-    assert first.exists() and yeto_json("rl", "audit", "--deep")["ok"]
+    assert len(republished) == 2
+    assert len(set(republished)) == 1
+    assert first.exists()
+    assert yeto_json("rl", "audit", "--deep")["ok"]

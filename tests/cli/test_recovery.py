@@ -64,11 +64,13 @@ def test_a_run_outlives_each_of_its_processes(tmp_path, tiny):
     assert not any(child.is_running() for child in children)
     process(tmp_path, "rank").suspend()
     status = going_on(inventory, lambda status: restarts(status)[0] == 2)
-    assert "made no progress" in status["last_fault"]["what"] and "rank 0 is stopped" in status["last_fault"]["what"]
+    assert "made no progress" in status["last_fault"]["what"]
+    assert "rank 0 is stopped" in status["last_fault"]["what"]
 
     process(tmp_path, "torchrun").send_signal(signal.SIGTERM)
     stopped = status_when(inventory, lambda status: status["state"] == "stopped")
-    assert stopped["checkpoint"] == stopped["step"] and "got SIGTERM" in stopped["reason"]
+    assert stopped["checkpoint"] == stopped["step"]
+    assert "got SIGTERM" in stopped["reason"]
     older, newest = journal_entries(run, Checkpointed)[-2:]
     assert run.store.folders(f"{run.folder}/checkpoints") == [older.key, newest.key]
     samples = run.store.objects(f"{run.folder}/shards")  # those before the older checkpoint are gone
@@ -78,7 +80,8 @@ def test_a_run_outlives_each_of_its_processes(tmp_path, tiny):
     file.write_bytes(file.read_bytes()[:-4] + b"oops")
     audit = finish_cleanly(launch, run)
     logs = yeto("rl", "logs").stdout
-    assert f"passing over checkpoint {newest.step}" in logs and f"restored checkpoint {older.step}" in logs
+    assert f"passing over checkpoint {newest.step}" in logs
+    assert f"restored checkpoint {older.step}" in logs
     assert [each["action"] for each in audit["recoveries"]] == [
         "restarted trainer",
         "restarted s0",
@@ -87,7 +90,8 @@ def test_a_run_outlives_each_of_its_processes(tmp_path, tiny):
     again = [
         each.digest for each in journal_entries(run, Released) if (each.step, each.format) == (newest.step, "w4a8")
     ]
-    assert len(again) == 2 and len(set(again)) == 1  # the replay gave the same weights
+    assert len(again) == 2
+    assert len(set(again)) == 1  # the replay gave the same weights
 
 
 @pytest.mark.long
@@ -115,7 +119,8 @@ def test_nodes_join_leave_and_are_replaced_while_the_others_work_on(tmp_path, ti
     write_local_inventory(tmp_path, samplers=[{"name": "w0", **wide}, {"name": "w1", **wide}], others=[spare])
     assert "Leaving t, spare at work" in yeto(*launch, "--detach").stderr
     after = going_on(inventory, lambda status: status["islands"][1]["kl"] is not None)
-    assert after["islands"][0]["pids"] == before["islands"][0]["pids"] and after["islands"][1]["nodes"] == ["w0", "w1"]
+    assert after["islands"][0]["pids"] == before["islands"][0]["pids"]
+    assert after["islands"][1]["nodes"] == ["w0", "w1"]
     assert not any(map(psutil.pid_exists, before["islands"][1]["pids"]))
     # An island's release is that of its slowest node, so both have patched their copies.
     later = going_on(inventory, lambda status: (status["islands"][1]["release"] or 0) > after["step"] + 1)
@@ -129,13 +134,12 @@ def test_nodes_join_leave_and_are_replaced_while_the_others_work_on(tmp_path, ti
         inventory,
         lambda status: status["islands"][0]["nodes"] == ["spare"] and status["islands"][0]["state"] == "running",
     )
-    assert (
-        "silent" in status["excluded"]["t"]
-        and "restored checkpoint" in yeto("rl", "logs", "--island", "trainer").stdout
-    )
+    assert "silent" in status["excluded"]["t"]
+    assert "restored checkpoint" in yeto("rl", "logs", "--island", "trainer").stdout
     yeto("rl", "stop", "--now")
     audit = yeto_json("rl", "audit")
-    assert audit["ok"] and audit["trained"] == 3 * len(journal_entries(run, Step))
+    assert audit["ok"]
+    assert audit["trained"] == 3 * len(journal_entries(run, Step))
 
 
 @pytest.mark.long
@@ -152,9 +156,11 @@ def test_under_hybrid_sharding_a_surviving_rank_saves_the_last_step(tmp_path, ti
     sampler.resume()
 
     status = going_on(inventory, lambda status: restarts(status) == [1, 0])
-    assert status["checkpoint"] == step and "lost rank 0" in status["last_fault"]["what"]
+    assert status["checkpoint"] == step
+    assert "lost rank 0" in status["last_fault"]["what"]
     yeto("rl", "stop", "--now")
-    assert f"restored checkpoint {step}" in yeto("rl", "logs").stdout and yeto_json("rl", "audit")["ok"]
+    assert f"restored checkpoint {step}" in yeto("rl", "logs").stdout
+    assert yeto_json("rl", "audit")["ok"]
 
 
 def test_a_worker_that_keeps_crashing_fails_the_run_with_the_end_of_its_log(tmp_path, tiny):
@@ -164,7 +170,8 @@ def test_a_worker_that_keeps_crashing_fails_the_run_with_the_end_of_its_log(tmp_
     )
     inventory = write_local_inventory(tmp_path, trainer={"env": {"PYTHONPATH": str(tmp_path)}})
     failure = yeto("rl", "launch", "--node-inventory", inventory, status=1).stderr
-    assert "restarted 1 times" in failure and "exited with status 7. Its log ends:\nlast words" in failure
+    assert "restarted 1 times" in failure
+    assert "exited with status 7. Its log ends:\nlast words" in failure
 
 
 @pytest.mark.long

@@ -63,8 +63,10 @@ def test_a_dry_run_touches_no_store_and_shows_no_secret(tmp_path, tiny):
         yeto("rl", "launch", "--node-inventory", inventory, "--dry-run").stdout
         + yeto("nodes", "check", "--node-inventory", inventory, "--offline", "--json").stdout
     )
-    assert "torch.distributed.run" in text and "hunter2" not in text + str(plan)
-    assert not (tmp_path / "store").exists() and not (tmp_path / "work").exists()
+    assert "torch.distributed.run" in text
+    assert "hunter2" not in text + str(plan)
+    assert not (tmp_path / "store").exists()
+    assert not (tmp_path / "work").exists()
 
 
 def test_the_ppu_and_ascend_example_down_to_its_commands(tmp_path, tiny):
@@ -76,9 +78,8 @@ def test_the_ppu_and_ascend_example_down_to_its_commands(tmp_path, tiny):
     assert {"--nnodes=16", "--nproc-per-node=16", "--node-rank=1", "--max-restarts=0"} <= set(
         second["workers"][0]["argv"]
     )
-    assert {"--device=/dev/alixpu", "memlock=-1"} <= set(
-        first["container"]
-    ) and "--device=/dev/davinci_manager" in sampler["container"]
+    assert {"--device=/dev/alixpu", "memlock=-1"} <= set(first["container"])
+    assert "--device=/dev/davinci_manager" in sampler["container"]
     engines = sampler["workers"][0]["engines"]
     assert [engine["env"]["ASCEND_RT_VISIBLE_DEVICES"] for engine in engines] == list("01234567")
     assert len({engine["env"]["HCCL_HOST_SOCKET_PORT_RANGE"] for engine in engines}) == 8

@@ -8,8 +8,7 @@ import pytest
 import torch
 import yaml
 
-from tests.cli.test_post_training import write_sft_job
-from tests.support.cli import assert_nothing_left, write_job, write_local_inventory, yeto
+from tests.support.cli import write_job, write_local_inventory, write_sft_job, yeto
 from tests.support.models import load_reference, rewrite, tensors_of
 from tests.support.runs import a_job, a_launch, journal_entries, open_run
 from yeto import api
@@ -27,15 +26,14 @@ STEPS = 9
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, tiny):
+def site(module_folder, tiny):
     """The run `warm` learns LoRA's factors on the W4A8 grid. It overfits, so its best step is an early one."""
-    folder = tmp_path_factory.mktemp("stages")
+    folder = module_folder
     settings = {"lora": {"rank": 2}, "release": {"also": "w4a8"}, "optimizer": {"lr": 5e-2}, "steps": STEPS}
     settings |= {"validation": {"hold_out": 3, "every": 1}, "checkpoint": {"best": True, "keep": 1}}
     write_sft_job(folder, tiny("llama"), **settings)
     yeto("rl", "launch", "--node-inventory", write_local_inventory(folder, samplers=()), "--run", "warm")
-    yield folder
-    assert_nothing_left(folder)
+    return folder
 
 
 @pytest.fixture

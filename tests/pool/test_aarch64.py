@@ -38,4 +38,5 @@ def test_the_shipped_wheels_import_and_convert_to_the_same_bytes(tiny, tmp_path)
     emulated("-c", CONVERT, tiny("qwen3_moe"), tmp_path / "there", PYTHONPATH=str(tmp_path / "shipped"))
     requant(tiny("qwen3_moe"), tmp_path / "here")
     there, here = ({file.name: file.read_bytes() for file in tmp_path.glob(f"{name}/*")} for name in ("there", "here"))
-    assert there == here and len(here) > 3
+    assert there == here
+    assert len(here) > 3

@@ -74,13 +74,16 @@ def test_a_container_gets_only_its_own_npus_beside_another_tenants(site, tmp_pat
     assert [engine["env"]["ASCEND_RT_VISIBLE_DEVICES"] for engine in engines] == ["0", "1"]
 
     refusal = yeto("nodes", "check", "--node-inventory", site.inventory(), status=1, **site.user).stderr
-    assert "-8020" in refusal and "leave that card out with `split`" in refusal
+    assert "-8020" in refusal
+    assert "leave that card out with `split`" in refusal
 
 
 def test_a_daemon_that_denies_access_is_not_called_a_missing_image(site, tmp_path):
     (tmp_path / "docker/refusal").write_text("Got permission denied while trying to connect to the Docker daemon")
     refusal = yeto("nodes", "check", "--node-inventory", site.inventory(), status=1, **site.user).stderr
-    assert "Got permission denied" in refusal and "usermod -aG docker" in refusal and "cannot find" not in refusal
+    assert "Got permission denied" in refusal
+    assert "usermod -aG docker" in refusal
+    assert "cannot find" not in refusal
 
 
 @pytest.mark.long
@@ -115,11 +118,13 @@ def a_node(**settings):
 )
 def test_a_runtime_gets_the_flags_that_its_site_needs(settings, flags):
     command = " ".join(container_arguments(a_node(**settings)))
-    assert [flag for flag in flags if flag not in command] == [] and "--pull" not in command
+    assert [flag for flag in flags if flag not in command] == []
+    assert "--pull" not in command
 
 
 def test_secrets_among_a_containers_arguments_are_in_no_output_and_no_argv():
     arguments = ["-e", "HF_TOKEN=hush1", "-eAPI_KEY2=hush2", "--env=https_proxy=http://user:hush3@proxy"]
     node = a_node(runtime="docker", family="cpu", container_args=arguments)
     argv = container_script(node, [], ["bash"], []).splitlines()[-1]
-    assert "HF_TOKEN" in argv and "hush" not in f"{argv} {container_arguments(node)} {node.without_secrets()}"
+    assert "HF_TOKEN" in argv
+    assert "hush" not in f"{argv} {container_arguments(node)} {node.without_secrets()}"

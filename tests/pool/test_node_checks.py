@@ -75,13 +75,15 @@ def test_soft_limits_are_raised_and_a_hard_one_that_stops_rdma_is_refused(tmp_pa
     if os.getuid() == 0:
         prefix = ["setpriv", "--bounding-set=-ipc_lock", *prefix]
     [problem] = check_trainer(tmp_path, {"fabric": "roce"}, status=1, prefix=prefix)["problems"]
-    assert "only 64 KiB" in problem and "memlock unlimited" in problem
+    assert "only 64 KiB" in problem
+    assert "memlock unlimited" in problem
 
 
 def test_a_card_that_awaits_a_reset_is_refused_unless_that_check_is_skipped(tmp_path, tools):
     cards.install_tool(tools, "nvidia-smi", H20_ROWS | {"*recovery*": "0, 0, No, No, None\n1, 0, No, No, Reset"})
     node = check_trainer(tmp_path, H20, status=1)
-    assert node["failed_checks"] == ["health"] and "nvidia-smi --gpu-reset -i 1" in node["problems"][0]
+    assert node["failed_checks"] == ["health"]
+    assert "nvidia-smi --gpu-reset -i 1" in node["problems"][0]
     assert "(skipped: health)" in check_trainer(tmp_path, H20, "--skip-check", "Health")["warnings"][0]
     check_trainer(tmp_path, H20 | {"skip_checks": "health"})
     refusal = yeto("nodes", "check", "--node-inventory", tmp_path / "nodes.yaml", "--skip-check", "helth", status=2)
@@ -92,7 +94,8 @@ def test_a_field_that_an_old_driver_lacks_costs_only_that_field(tmp_path, tools)
     replies = {"*index,ecc*total[!,]*": "0, 0\n1, 3", "*index,remapped*": "0, No\n1, No"}
     cards.install_tool(tools, "nvidia-smi", H20_ROWS | replies)
     node = check_trainer(tmp_path, H20, status=1)
-    assert "Card 1 is unhealthy" in node["problems"][0] and "does not know gpu_recovery_action" in node["warnings"][0]
+    assert "Card 1 is unhealthy" in node["problems"][0]
+    assert "does not know gpu_recovery_action" in node["warnings"][0]
     assert "Card 1 is unhealthy" in find_fault(CardWatch(family="cuda", cards=[0, 1], links=False))
 
 
@@ -129,7 +132,8 @@ def test_one_pass_finds_the_faults_of_every_stage_and_leaves_nothing(tmp_path, t
     inventory = write_local_inventory(tmp_path, trainer={"host_memory_gib": 99_999}, samplers=samplers)
     lines = yeto("rl", "launch", "--node-inventory", inventory, status=1).stderr.splitlines()
     found = [(line.partition(":")[0], line.rpartition(" ")[2]) for line in lines if line.endswith("]")]
-    assert {name for name, _ in found} >= {"t", "s0"} and ("s0", "[reward]") not in found
+    assert {name for name, _ in found} >= {"t", "s0"}
+    assert ("s0", "[reward]") not in found
     assert sorted(check for _, check in found) == ["[interface]", "[memory]", "[reward]", "[store]"]
     assert not (tmp_path / "work").exists()
 
@@ -141,7 +145,8 @@ def test_a_disk_that_is_too_small_for_the_run_is_refused(tmp_path, tiny):
     (tmp_path / "work").mkdir()
     small = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o size=1g tmpfs {tmp_path}/work; exec "$@"', "sh"]
     refusal = yeto("rl", "launch", "--node-inventory", write_local_inventory(tmp_path), status=1, prefix=small).stderr
-    assert "1.0 GiB of free disk" in refusal and "[disk]" in refusal
+    assert "1.0 GiB of free disk" in refusal
+    assert "[disk]" in refusal
 
 
 ASCEND = {"family": "npu", "card": "910C", "cards": 2}

@@ -57,7 +57,9 @@ def test_a_trainer_whose_python_has_only_torch_trains(tmp_path, tiny, leaves_not
     said = yeto("rl", "launch", "--node-inventory", inventory, env={"XDG_CACHE_HOME": str(tmp_path / "cache")}).stderr
 
     assert f"The trainer has no transformers. Shipping transformers {shipped_version()}" in said
-    assert yeto_json("rl", "status")["state"] == "finished" and sorted(site.iterdir()) == before
+    assert yeto_json("rl", "status")["state"] == "finished"
+    assert sorted(site.iterdir()) == before
     [shipped] = tmp_path.glob("work/shipped/transformers-*")
     assert {"transformers", "tokenizers", "regex"} <= {path.name for path in shipped.iterdir()}
-    assert not list(shipped.glob("torch*")) and not list(shipped.glob("numpy*"))
+    assert not list(shipped.glob("torch*"))
+    assert not list(shipped.glob("numpy*"))

@@ -3,6 +3,8 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 import yaml
@@ -106,7 +108,8 @@ def test_a_launch_on_cards_starts_torchrun_in_the_islands_environment(pool, neig
         status=1,
         prefix=pool.inside("head"),
     ).stderr
-    assert "The worker of trainer on n3 lost rank" in failure and not run_processes("cards-")
+    assert "The worker of trainer on n3 lost rank" in failure
+    assert not run_processes("cards-")
     plans = {
         name: yaml.safe_load(next(pool.home(name).glob(".yeto/runs/cards-*/*/assignment.json")).read_text())["workers"][
             0
@@ -174,9 +177,9 @@ def test_a_card_port_that_is_down_and_a_tls_switch_that_differs(pool, check, nei
         {'"-i 5 -link"*': "link status: DOWN", '"-i 4 -tls"*': "tls switch[1]", **HEALTHY_PORT},
     )
     problems, _ = check(neighbours, status=1)
-    assert (
-        "link of card 1 is not up" in problems["n2"] and "TLS switch of card 0" in problems["n2"] and not problems["n1"]
-    )
+    assert "link of card 1 is not up" in problems["n2"]
+    assert "TLS switch of card 0" in problems["n2"]
+    assert not problems["n1"]
 
 
 def test_nodes_of_one_island_that_cannot_meet(isolated_pool, check):
@@ -195,32 +198,60 @@ def test_a_node_uses_its_own_endpoint(check):
     problems, _ = check(
         [PAIR[0], {**PAIR[1], "store": {"endpoint": f"http://127.0.0.1:{servers.free_port()}"}}], status=1
     )
-    assert "does not answer" in problems["n2"] and not problems["n1"]
+    assert "does not answer" in problems["n2"]
+    assert not problems["n1"]
 
 
 def test_deep_runs_an_all_reduce_between_nodes(check):
     _, reply = check(
         [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "trainer"}, {"ssh": "n3", "role": "sampler"}], "--deep"
     )
-    assert reply["all_reduce_gb_per_s"]["trainer"] > 0 and reply["all_reduce_gb_per_s"]["n3"] == 0
+    assert reply["all_reduce_gb_per_s"]["trainer"] > 0
+    assert reply["all_reduce_gb_per_s"]["n3"] == 0
 
 
+def fetch_wheels(requirements, folder):
+    """The pool has no way out, so the wheels are fetched from here, as a wheelhouse's owner would."""
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", *requirements]
+    subprocess.run([*download, "--dest", folder], check=True)
+    return str(folder)
+
+
+def empty_site_packages(folder):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    [site] = folder.glob("lib/*/site-packages")
+    return site
+
+
+def test_a_package_that_a_node_lacks_is_shipped_from_the_wheelhouse_to_a_private_folder(pool, check, tmp_path):
+    site = empty_site_packages(tmp_path / "image")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith(("pydantic", "__editable__", "yeto")):
+            (site / entry.name).symlink_to(entry)
+    before = sorted(site.iterdir())
+    nodes = [PAIR[0], {**PAIR[1], "python": str(tmp_path / "image/bin/python")}]
+    (tmp_path / "empty").mkdir()
+    problems, _ = check(nodes, status=1, wheelhouse="empty")
+    assert "It lacks pydantic" in problems["n2"]
+    assert "has no wheel of it" in problems["n2"]
+
+    check(nodes, wheelhouse=fetch_wheels(["pydantic"], tmp_path / "wheels"))
+
+    assert sorted(site.iterdir()) == before
+    assert list(pool.home("n2").glob(".yeto/shipped/packages-*/pydantic_core"))
+
+
+@pytest.mark.long
 def test_a_bare_python_gets_its_light_dependencies_in_a_private_folder(pool, check, tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
-    [site] = tmp_path.glob("bare/lib/*/site-packages")
+    site = empty_site_packages(tmp_path / "bare")
     cards.install_packages(site, torch="2.10.0", transformers="5.19.0")
     before = sorted(site.iterdir())
     nodes = [PAIR[0], {**PAIR[1], "python": str(tmp_path / "bare/bin/python")}]
-    (tmp_path / "empty").mkdir()
-    cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-    assert "has no wheel of it" in check(nodes, status=1, env=cache, wheelhouse="empty")[0]["n2"]
 
-    # The pool has no way out, so the wheels are fetched from here, as a wheelhouse's owner would.
-    download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", *NODE_REQUIREMENTS]
-    subprocess.run([*download, "--dest", tmp_path / "wheels"], check=True)
-    check(nodes, wheelhouse="wheels")
+    check(nodes, wheelhouse=fetch_wheels(NODE_REQUIREMENTS, tmp_path / "wheels"))
 
-    assert sorted(site.iterdir()) == before and list(pool.home("n2").glob(".yeto/shipped/packages-*/boto3"))
+    assert sorted(site.iterdir()) == before
+    assert list(pool.home("n2").glob(".yeto/shipped/packages-*/boto3"))
 
 
 def test_discover_writes_an_inventory_that_passes_unchanged(pool, accelerators, tmp_path):
@@ -257,7 +288,8 @@ def test_links_in_state_init_or_without_their_tool_only_warn(pool, check, neighb
     cards.install_tool(pool.home("n1") / "bin", "hccn_tool", replies)
     (pool.home("n2") / "bin/hccn_tool").unlink()
     warnings = {node["name"]: " ".join(node["warnings"]) for node in check(neighbours)[1]["nodes"]}
-    assert "in the state Init" in warnings["n1"] and "are not checked" in warnings["n2"]
+    assert "in the state Init" in warnings["n1"]
+    assert "are not checked" in warnings["n2"]
 
 
 def test_a_firewall_that_opens_only_the_rendezvous_port_is_found(isolated_pool, check):
@@ -270,4 +302,5 @@ def test_a_firewall_that_opens_only_the_rendezvous_port_is_found(isolated_pool, 
         problems, _ = check(island, status=1)
     finally:
         subprocess.run([*rules, "del", *rule], check=True)
-    assert "would hang" in problems["n1"] and "firewall-cmd --zone=trusted --add-source=10.77.0.11" in problems["n1"]
+    assert "would hang" in problems["n1"]
+    assert "firewall-cmd --zone=trusted --add-source=10.77.0.11" in problems["n1"]

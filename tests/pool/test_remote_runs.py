@@ -35,7 +35,9 @@ def test_the_quick_start_runs_on_separate_hosts_without_its_launcher(pool, smol,
     published, served = (
         [line["text"].split()[-1] for line in lines if word in line["text"]] for word in ("published", "serving")
     )
-    assert len(served) >= 3 and served == published[: len(served)] and len(set(published)) > 1
+    assert len(served) >= 3
+    assert served == published[: len(served)]
+    assert len(set(published)) > 1
     for folder in (pool.home("n1") / ".yeto/runs", pool.home("n3") / ".yeto/runs", pool.folder / "minio/data/runs"):
         assert subprocess.run(["grep", "-rlF", secret, folder], capture_output=True).stdout == b""
 
@@ -54,7 +56,8 @@ def test_a_trainer_on_two_nodes_and_names_that_are_not_shell(pool, tiny, tmp_pat
 
     assert (status["state"], status["islands"][0]["nodes"]) == ("finished", [odd, "n2"])
     assert all(record["release/changed_codes"] > 0 for record in yeto_json("rl", "metrics", prefix=pool.inside("head")))
-    assert (pool.home("n1") / odd / "shipped").is_dir() and not list(pool.folder.rglob("pwned"))
+    assert (pool.home("n1") / odd / "shipped").is_dir()
+    assert not list(pool.folder.rglob("pwned"))
     assert_nothing_left("wide-")
 
 
@@ -128,8 +131,12 @@ def test_certify_passes_on_the_cpu_pool_and_its_report_has_no_secret(pool, tmp_p
     report = yeto_json(
         "nodes", "certify", "--node-inventory", inventory, "-o", tmp_path / "report.json", prefix=pool.inside("head")
     )
-    assert report["ok"] and len(report["checks"]) == 6 and 0 < report["islands"][1]["probe_gap"] < 0.1
+    assert report["ok"]
+    assert len(report["checks"]) == 6
+    assert 0 < report["islands"][1]["probe_gap"] < 0.1
     assert report["kernels"]["n1"]["grouped_product"] == "torch grouped_mm"
     text = (tmp_path / "report.json").read_text()
-    assert "transformers" in text and "hunter2" not in text and KEYS["AWS_SECRET_ACCESS_KEY"] not in text
+    assert "transformers" in text
+    assert "hunter2" not in text
+    assert KEYS["AWS_SECRET_ACCESS_KEY"] not in text
     assert_nothing_left("certify-")

@@ -58,16 +58,19 @@ def test_nodes_are_released_by_a_following_launcher_and_else_by_stop(tmp_path, t
     write_job(tmp_path, tiny("llama"))
     inventory = write_inventory(tmp_path)
     launch = ["rl", "launch", "--node-inventory", inventory, "--run", "r"]
-    assert yeto_json(*launch)["idle_nodes"] is None and ledger(tmp_path) == ["rent r", "release r"]
+    assert yeto_json(*launch)["idle_nodes"] is None
+    assert ledger(tmp_path) == ["rent r", "release r"]
     yeto(*launch)
     assert len(ledger(tmp_path)) == 2  # a run that has finished needs no node
 
     yeto(*launch, "--set", "steps=5", "--detach")
     status_when(inventory, lambda status: status["state"] == "finished")
-    assert "rented nodes stand idle, at 7 an hour" in yeto("rl", "status").stdout and len(ledger(tmp_path)) == 3
+    assert "rented nodes stand idle, at 7 an hour" in yeto("rl", "status").stdout
+    assert len(ledger(tmp_path)) == 3
     for _ in range(2):
         yeto("rl", "stop")
-    assert ledger(tmp_path)[2:] == ["rent r", "release r"] and yeto_json("rl", "status")["idle_nodes"] is None
+    assert ledger(tmp_path)[2:] == ["rent r", "release r"]
+    assert yeto_json("rl", "status")["idle_nodes"] is None
 
 
 def test_the_skypilot_example_names_the_aliases_that_skypilot_writes(tmp_path, monkeypatch):
@@ -78,4 +81,5 @@ def test_the_skypilot_example_names_the_aliases_that_skypilot_writes(tmp_path, m
     rentals.release(inventory, "r", print)
     assert [node.ssh for node in inventory.nodes] == ["yeto-r", "yeto-r-worker1", "yeto-r-worker2"]
     launch, down = (tmp_path / "calls").read_text().splitlines()
-    assert launch.startswith("launch --yes --cluster yeto-r --num-nodes 3") and down == "down --yes yeto-r"
+    assert launch.startswith("launch --yes --cluster yeto-r --num-nodes 3")
+    assert down == "down --yes yeto-r"

@@ -54,7 +54,9 @@ def test_a_run_saves_before_the_time_limit_and_goes_on_in_the_next_jobs(login, t
         return yeto_json("rl", "status", "--node-inventory", inventory)
 
     first = outcome(submit("--time=2", "--signal=B:CONT@0"))  # no warning comes, so yeto must watch the limit
-    assert first["state"] == "stopped" and first["checkpoint"] == first["step"] > 0 and "Slurm job" in first["reason"]
+    assert first["state"] == "stopped"
+    assert first["checkpoint"] == first["step"] > 0
+    assert "Slurm job" in first["reason"]
 
     job = submit()
     wait_until(lambda: len(journal_entries(run, Launch)) == 2, "the second launch", seconds=90, pause=1)
@@ -63,7 +65,8 @@ def test_a_run_saves_before_the_time_limit_and_goes_on_in_the_next_jobs(login, t
     second = outcome(job)
     assert second["checkpoint"] == second["step"] > first["step"]
     audit = yeto_json("rl", "audit", "--deep", "--node-inventory", inventory)
-    assert audit["trained"] == 3 * second["step"] and not audit["recoveries"]
+    assert audit["trained"] == 3 * second["step"]
+    assert not audit["recoveries"]
 
 
 def test_a_job_takes_the_cards_that_it_was_given_and_not_its_neighbours(login, tmp_path, tiny):

@@ -113,12 +113,10 @@ def test_when_one_host_does_not_answer_nothing_starts_anywhere(pool, tiny, tmp_p
         status=1,
         prefix=pool.inside("head"),
     ).stderr
-    assert (
-        "gone: 127.0.0.1" in refusal
-        and "does not answer" in refusal
-        and "n2: There is no" in refusal
-        and "Traceback" not in refusal
-    )
+    assert "gone: 127.0.0.1" in refusal
+    assert "does not answer" in refusal
+    assert "n2: There is no" in refusal
+    assert "Traceback" not in refusal
     assert not (pool.home("n1") / "untouched").exists()
 
 

@@ -43,7 +43,8 @@ async def test_a_link_that_drops_in_a_command_is_connected_again(kind, config, t
     before = await remote.shell(b"echo $SSH_CONNECTION\0")
     after = await remote.shell(drop_once.encode())
     await transport.close()
-    assert len(after.split()) == 4 and after != before
+    assert len(after.split()) == 4
+    assert after != before
 
 
 @pytest.mark.long
@@ -56,4 +57,5 @@ async def test_a_server_that_drops_a_client_for_its_silence_is_connected_again(p
         time.sleep(8)
         after = await remote.shell(b"echo $SSH_CONNECTION\0")
     await transport.close()
-    assert len(after.split()) == 4 and after != before
+    assert len(after.split()) == 4
+    assert after != before

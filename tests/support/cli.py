@@ -4,7 +4,9 @@ import contextlib
 import io
 import json
 import os
+import re
 import subprocess
+from pathlib import Path
 
 import yaml
 
@@ -13,7 +15,8 @@ from tools.runs import YETO, run_processes
 from tools.servers import wait_until
 from yeto.cli import runs
 
-COMMAND_TIMEOUT_S = 400
+TIMEOUT_S = 400
+SUMS = [(f"{a} + 1?", str(a + 1) * (1 + a % 3)) for a in range(10)]
 DIGITS_REWARD = """
 from digit_rules import share_of_digits
 
@@ -24,13 +27,16 @@ def score(data_source, solution_str, ground_truth, extra_info):
 
 
 def run_yeto(*arguments, prefix=(), env=None, cwd=None):
-    """With a `prefix` or an `env`, Python starts afresh, since libraries read some variables when they are imported."""
+    """Run `PREFIX yeto ARGUMENTS`. A fork stands in for a new Python wherever the two would do the same."""
     words = list(map(str, arguments))
-    if not prefix and not env:
-        return run_forked(words, cwd or os.getcwd(), COMMAND_TIMEOUT_S)
     variables = os.environ | (env or {})
-    command = [*prefix, *YETO, *words]
-    return subprocess.run(command, capture_output=True, text=True, env=variables, cwd=cwd, timeout=COMMAND_TIMEOUT_S)
+    enters_network = re.fullmatch(r"nsenter --net=(\S+)", " ".join(map(str, prefix)))
+    changes_imports = any(name.startswith(("PYTHON", "SSL_")) for name in env or ())
+    if changes_imports or (prefix and not enters_network):
+        command = [*prefix, *YETO, *words]
+        return subprocess.run(command, capture_output=True, text=True, env=variables, cwd=cwd, timeout=TIMEOUT_S)
+    network = Path(enters_network[1]) if enters_network else None
+    return run_forked(words, variables=variables, cwd=cwd or os.getcwd(), network=network, timeout=TIMEOUT_S)
 
 
 def yeto(*arguments, status=0, **options):
@@ -63,6 +69,15 @@ def write_job(folder, model, **changes):
     (folder / "job.yaml").write_text(yaml.safe_dump(job | changes))
 
 
+def write_sft_job(folder, model, **changes):
+    """A job that teaches a tiny random model the answers of SUMS."""
+    rows = "".join(json.dumps({"prompt": prompt, "answer": answer}) + "\n" for prompt, answer in SUMS)
+    (folder / "sums.jsonl").write_text(rows)
+    job = {"model": str(model), "data": "sums.jsonl", "algorithm": {"name": "sft"}, "steps": 40}
+    job |= {"optimizer": {"lr": 1e-2}, "rollout": {"prompts_per_step": 10}}
+    (folder / "job.yaml").write_text(yaml.safe_dump(job | changes))
+
+
 def write_local_inventory(folder, trainer=None, samplers=({},), others=()):
     nodes = [{"name": "t", "role": "trainer", **(trainer or {})}]
     nodes += [{"name": f"s{number}", "role": "sampler", **each} for number, each in enumerate(samplers)]
@@ -74,6 +89,17 @@ def write_local_inventory(folder, trainer=None, samplers=({},), others=()):
 
 def assert_nothing_left(marker):
     wait_until(lambda: not run_processes(str(marker)), "the run's processes to end", seconds=10)
+
+
+@contextlib.contextmanager
+def leaving_nothing(folder):
+    """Fail if a run in `folder` has a process left when the block ends, and kill those."""
+    try:
+        yield folder
+        assert_nothing_left(folder)
+    finally:
+        for process in run_processes(str(folder)):
+            process.kill()
 
 
 def status_when(inventory, condition):

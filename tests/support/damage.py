@@ -13,6 +13,7 @@ KINDS = {
     "held-out answers": "runs/r/validation-answers/*/*",
     "rows": "runs/r/data/*/*",
     "sample": "runs/r/shards/*/*/*",
+    "held groups": "runs/r/held-groups/*/*",
     "checkpoint index": "runs/r/checkpoints/*/CHECKPOINT.json",
     "checkpoint tensors": "runs/r/checkpoints/*/*.safetensors",
     "latest release": "runs/r/policy-releases*/LATEST*",

@@ -11,16 +11,21 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tools.pool import enter_network
 from yeto.cli.main import main
 
+_PRELOADED = [
+    *("boto3", "yeto.cli.main", "yeto.api.launch_stages", "yeto.api.job_plan"),
+    *("yeto.pool.transports.asyncssh", "yeto.report.status", "yeto.report.export"),
+]
 _FORK_SERVER = multiprocessing.get_context("forkserver")
-_FORK_SERVER.set_forkserver_preload(
-    ["yeto.cli.main", "yeto.api.launch_stages", "yeto.api.job_plan", "yeto.report.status", "yeto.report.export"]
-)
+_FORK_SERVER.set_forkserver_preload([__name__, *_PRELOADED])
 
 
-def _become_yeto(arguments, variables, cwd, output_folder):
+def _become_yeto(arguments, variables, cwd, network, output_folder):
     gc.freeze()  # a collection would copy every page that it visits
+    if network:
+        enter_network(network)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(variables)
@@ -31,11 +36,11 @@ def _become_yeto(arguments, variables, cwd, output_folder):
     main()
 
 
-def run_forked(arguments, cwd, timeout):
-    """Like `subprocess.run` of `yeto ARGUMENTS` in this process's environment, with the output captured as text."""
+def run_forked(arguments, *, variables, cwd, network, timeout):
+    """Like `subprocess.run` of `yeto ARGUMENTS`, with its output as text. `network` is a namespace's file, or None."""
     with tempfile.TemporaryDirectory() as folder:
         output_folder = Path(folder)
-        child = _FORK_SERVER.Process(target=_become_yeto, args=(arguments, dict(os.environ), cwd, output_folder))
+        child = _FORK_SERVER.Process(target=_become_yeto, args=(arguments, variables, cwd, network, output_folder))
         child.start()
         try:
             child.join(timeout)
