@@ -41,5 +41,6 @@ def test_the_walk_leads_from_data_and_a_reward_to_a_model(tmp_path, monkeypatch,
     assert f"validation of release {job['steps']}" in printed["metrics"]
     base = tensors_of(tmp_path / job["model"])
     trained = tensors_of(tmp_path / "trained")
-    assert not trained["lm_head.weight"].equal(base["lm_head.weight"])
+    embedding = "model.embed_tokens.weight"  # it is never quantized, so only training can have changed it
+    assert not trained[embedding].equal(base[embedding])
     assert "generated_text" in capsys.readouterr().out
