@@ -102,7 +102,7 @@ def test_warnings():
     [
         (0.75, 0, "Move 2 nodes to sampling"),
         (0, 0.9, "Move 1 node to training"),
-        (0.5, 0.5, "take turns"),
+        (0.5, 0.5, "The two sides alternate"),
         (0.1, 0.1, "in balance"),
     ],
 )
