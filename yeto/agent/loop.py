@@ -44,7 +44,7 @@ LONGEST_OUTAGE_S = 86_400
 """After it, or after faults.hold_s if that is longer, the store is taken to be gone for good."""
 _LAST_WORDS_S = 60
 _STANDBY_AFTER_S = 30
-"""A worker's own start has the processor to itself for so long."""
+"""Counted from the trainer's first release. Its own start, and then the engines', have the processor to themselves."""
 
 T = TypeVar("T")
 
@@ -145,7 +145,7 @@ class Agent:
 
     def _keep_standby(self, child: WorkerProcess) -> None:
         island = child.plan.island
-        is_settled = child.is_running and time.monotonic() - child.started_at > _STANDBY_AFTER_S
+        is_settled = child.is_running and child.seconds_ready() > _STANDBY_AFTER_S
         if is_settled and island not in self.standbys and can_stand_by(child.plan):
             with contextlib.suppress(OSError):  # a restart is only slower without it
                 self.standbys[island] = Standby(child.plan)

@@ -56,7 +56,7 @@ class WorkerProcess:
         self.process: subprocess.Popen[bytes] | None = None
         self.mark = standby.mark if standby else str(incarnation)
         """What its processes have in INCARNATION_VARIABLE."""
-        self.started_at = time.monotonic()
+        self._ready_at: float | None = None
         self._tick = last_tick(incarnation)
         self._ticked_at = time.monotonic()
         self._trouble_stamp = 0
@@ -96,6 +96,12 @@ class WorkerProcess:
         return Worker(
             incarnation=self.incarnation, pids=_tree(self.process), progress=ProgressFile(self.incarnation).read()
         )
+
+    def seconds_ready(self) -> float:
+        """The time since this method first found the worker ready, and 0 until then."""
+        if self._ready_at is None and ProgressFile(self.incarnation).read().ready:
+            self._ready_at = time.monotonic()
+        return 0 if self._ready_at is None else time.monotonic() - self._ready_at
 
     def ship_log(self) -> None:
         if self.process:
