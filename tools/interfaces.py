@@ -153,9 +153,11 @@ def python_names() -> dict[str, list[str] | None]:
 
 def stored_fields() -> dict[str, list[str]]:
     """The fields of each kind of stored record, by the name of its class."""
-    for module in pkgutil.walk_packages(yeto.__path__, "yeto."):
-        if not module.name.endswith("__main__"):  # importing one would run it
-            importlib.import_module(module.name)  # a subclass exists only once its module is imported
+    package = Path(yeto.__file__).parent
+    # A subclass exists only once its module is imported. Other modules may need a card's libraries.
+    for file in sorted(package.rglob("*.py")):
+        if "(Record):" in file.read_text():
+            importlib.import_module(".".join(file.relative_to(package.parent).with_suffix("").parts))
     return {record.__name__: model_fields(record) for record in Record.__subclasses__()}
 
 
