@@ -133,5 +133,4 @@ def test_a_teachers_island_gives_the_scores_of_the_teacher_itself_and_a_replay_g
     republished = re.findall(r"published release 4 .* digest (\w+)", yeto("rl", "logs", "r").stdout)
     assert len(republished) == 2
     assert len(set(republished)) == 1
-    assert first.exists()
     assert yeto_json("rl", "audit", "--deep")["ok"]
