@@ -2,6 +2,8 @@
 
 import functools
 import json
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,7 @@ from tests.support.cli import yeto, yeto_json
 from tests.support.full_size import ASCEND, GLM, PPU, QWEN, QWEN_235B, QWEN_HALF_B, write_site
 from tests.support.model_checks import check_in_this_process
 from tests.support.models import has_adapters
+from tools import bench_ceiling
 from tools.runs import ROOT
 from yeto import api
 from yeto.families.flops import ForwardFlops
@@ -87,6 +90,34 @@ def test_short_answers_share_a_pass_and_the_counted_flops_are_the_rehearsed_ones
 def test_each_other_published_architecture_rehearses(shared, tmp_path, model):
     config = read_config(shared / "data/model-configs" / model)
     rehearsed(write_site(tmp_path, config, PPU, 32, rollout=GLM_ROLLOUT))
+
+
+@functools.cache
+def best_mfu(case):
+    with tempfile.TemporaryDirectory() as scratch:
+        plan = bench_ceiling.rehearsed(case, Path(scratch))
+    assert plan["fits"]
+    assert plan["device_gib"] == pytest.approx(plan["rehearsal"]["peak_gib"] + 3, rel=0.15)
+    return plan["rehearsal"]["best_mfu"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("case", "goal"),
+    [
+        *(("Qwen3-8B w8a8", 0.55), ("Qwen3-8B bf16", 0.58), ("Qwen3-1.7B w8a8", 0.48), ("Llama-3.1-8B w8a8", 0.55)),
+        *(("Qwen3-30B-A3B w8a8", 0.42), ("Qwen3-30B-A3B bf16", 0.44), ("Mixtral-8x7B w8a8", 0.42)),
+        ("GLM-5.3-Flash w4a8", 0.35),
+    ],
+)
+def test_the_planned_step_could_reach_its_goal(case, goal):
+    assert best_mfu(case) >= goal
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model", ["Qwen3-8B", "Qwen3-30B-A3B"])
+def test_training_on_the_grid_costs_five_percent_at_most(model):
+    assert best_mfu(f"{model} bf16") <= 1.05 * best_mfu(f"{model} w8a8")
 
 
 def test_the_plan_keeps_what_the_job_sets_and_its_own_choice_is_quicker(tmp_path):

@@ -1,5 +1,6 @@
 """The bytes that a micro-batch's forward pass keeps for its backward pass, from the model's config."""
 
+import functools
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
@@ -167,16 +168,16 @@ class Activations:
             gradients = max(gradients, 7 * gated)
         return self._bytes * self.tokens * gradients
 
-    @property
+    @functools.cached_property
     def layer_input(self) -> int:
         return self._bytes * self.tokens * self.hidden * self._streams
 
-    @property
+    @functools.cached_property
     def selection(self) -> int:
         """What one indexer chose. It is kept for the recomputation."""
         return 4 * self.tokens * min(self._sizes.selected_tokens, self.length) // (self._number("index_kpool") or 1)
 
-    @property
+    @functools.cached_property
     def logits(self) -> int:
         """A chunk and its gradient. Unless the head is fused, a card has two FP32 copies too."""
         return self._logit_bytes * min(self._scored, self._chunk) * self._number("vocab_size")

@@ -114,6 +114,7 @@ class PipelineModel(TrainerModel):
         pass_ = self.activations()
         passes = passes_in_an_update(self.job, ranks, packed=True)
         all_sizes = self.stage_sizes(ranks)
+        parameters = self.remember(("parameters",), lambda: self.parameter_shapes.parameters)
         estimates = []
         for stage, sizes in enumerate(all_sizes):
             weights = self.value_bytes * sizes.gathered.total() + 4 * sizes.routers
@@ -125,7 +126,7 @@ class PipelineModel(TrainerModel):
             }
             in_flight = min(len(all_sizes) - stage, passes)
             peak = self._peak(sizes, pass_, in_flight, has_head=stage == len(all_sizes) - 1)
-            publishers = max(1, self.parameter_shapes.parameters // sizes.held)
+            publishers = max(1, parameters // sizes.held)
             estimates.append(self._with_host(resident, peak, offload, sizes.learning, publishers))
         return estimates
 
