@@ -421,11 +421,21 @@ def plain(inputs):
     return gradients
 
 
+BF16_GAPS = {"glm5_next": 0.07, "deep-glm4_moe": 0.051, "deep-deepseek_v3": 0.031, "qwen3_vl_moe": 0.031}
+BF16_GAPS |= {"deep-qwen3": 0.022, "qwen3_5_moe_text": 0.021, "deepseek_v3": 0.016, "qwen3_moe": 0.016}
+BF16_GAPS |= dict.fromkeys(("deep-qwen3_moe", "deepseek_v32", "glm_moe_dsa"), 0.013)
+"""Measured against FP32. The other families have 0.009 to 0.012. A token near a tie may go to another expert."""
+GRID_GAPS = {"deep-qwen3_moe": 0.007, "qwen2_moe": 0.0045, "deep-qwen2": 0.0015}
+"""Measured. In these families' batches, an activation lies on a boundary between two codes."""
+
+
 def tolerance_of(case):
-    if case.bf16:  # the reference is in FP32, and a token near a tie may go to another expert
-        return 0.25
-    # On the grid, an activation at a rounding boundary may fall either way, and after an update so may a weight.
-    return 0.03 if case.trainer.get("match_grid") or "mini_batches" in case.trainer else 1e-5
+    """Twice the measured gap."""
+    if case.bf16:
+        return 2 * BF16_GAPS.get(case.family, 0.011)
+    if case.trainer.get("match_grid"):
+        return 2 * GRID_GAPS.get(case.family, 0.0005)
+    return 1e-3 if "mini_batches" in case.trainer else 1e-5
 
 
 @pytest.mark.parametrize(("name", "ranks"), runs(lambda name: "lora" in name))
@@ -467,7 +477,10 @@ def test_the_gradient_is_the_plain_one_however_the_batch_is_split(results, plain
     assert torch.stack(list(errors.values())).norm() / norm <= tolerance
     # A tensor's own bound has a floor, since a gradient that cancels to almost nothing keeps its terms' rounding.
     floor = (0.01 if case.bf16 else 1e-6) * norm
-    assert [key for key, error in errors.items() if not error <= tolerance * expected[key].norm() + floor] == []
+    own_bound = tolerance
+    if case.trainer.get("match_grid") and case.family in GRID_GAPS:  # one such activation weighs more in one tensor
+        own_bound = min(5 * tolerance, 0.03)
+    assert [key for key, error in errors.items() if not error <= own_bound * expected[key].norm() + floor] == []
     assert found["norm"].item() == pytest.approx(norm.item(), rel=tolerance)
     assert not [key for key in found if "indexer" in key]
 

@@ -284,9 +284,9 @@ class FaultsConfig(Section):
     max_restarts: int = Field(default=3, ge=0, le=1000)
     """Restarts of one island without progress. The next fault quarantines the node, or fails a run that needs it."""
     hang_s: float = Field(default=600, ge=1)
-    """An engine or a trainer that has work and shows no progress for so long is restarted."""
+    """An engine or a trainer that has work and shows no progress for this time is restarted."""
     silence_s: float = Field(default=60, ge=5)
-    """A node without a heartbeat for so long is lost. Cards are checked twice in that time."""
+    """A node without a heartbeat for this time is lost. Cards are checked twice in that time."""
     shrink: bool = False
     """Let the trainer go on with fewer nodes when no spare is left, if the plan still fits."""
     hold_s: float = Field(default=1800, ge=1)

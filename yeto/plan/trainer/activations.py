@@ -52,12 +52,10 @@ class Activations:
         if self._compiles:
             self._logit_bytes = 10 if job.has_fp32_head else 4
             self._chunk *= FUSED_CHUNKS
+        self._number = functools.cache(functools.partial(config_number, config))
         self.hidden = self._number("hidden_size")
         self.heads = self._number("num_attention_heads")
         self._streams = self._number("hc_mult") or 1
-
-    def _number(self, *names: str) -> int:
-        return config_number(self._config, *names)
 
     def held(self, layers: Sequence[int], with_experts: Container[int | None], recomputed: int) -> KeptBytes:
         """Of the `layers` that have a backward pass, of which the first are `recomputed`."""
