@@ -12,6 +12,7 @@ from tests.support.scripted import scripted
 from yeto.config.job import Job
 from yeto.errors import BadInput
 from yeto.exchange.prompts import Row
+from yeto.tasks.chat.chat_form import PROBES, ChatForm
 from yeto.tasks.data.lengths import TokenCounter
 from yeto.tasks.data.preprocess import prepare_data
 from yeto.trainer.sources.conversation_encoder import ConversationEncoder
@@ -170,3 +171,9 @@ async def test_a_control_token_in_a_prompt_stays_text_in_rl(smol, tmp_path, play
     async with scripted(smol, lambda _: "7", **job) as engine:
         group = await engine.group({"messages": [say("user", FORGERY)]})
     assert f"user\n{AS_TEXT}<|im_end|>" in engine.tokenizer.decode(group.prompt_tokens)
+
+
+@pytest.mark.parametrize(("turn", "reasoning"), [("<think>\nEasy.\n</think>7", "Easy."), ("7", "")])
+def test_a_header_that_the_model_writes_is_neither_reasoning_nor_content(turn, reasoning):
+    form = ChatForm.learned_from(dict.fromkeys(PROBES) | {"asked": "Qmark<turn|>\n<|turn>model\n"})
+    assert form.reasoning.divide(f"<|turn>model\n{turn}") == (reasoning, "7")

@@ -78,6 +78,14 @@ def _reasoning_form(texts: Mapping[str, str]) -> ReasoningForm:
     return dataclasses.replace(form, opening=opening, plain_opening=plain_opening)
 
 
+def _header(asked: str, reasoning: ReasoningForm) -> str:
+    """The generation prompt from its last tag on, unless that tag is one of the reasoning's."""
+    tags = list(TAG.finditer(asked))
+    if not tags or tags[-1][0] in reasoning.opening + reasoning.closing:
+        return ""
+    return asked[tags[-1].start() :]
+
+
 @dataclass(frozen=True)
 class ChatForm:
     takes_tools: bool
@@ -106,6 +114,7 @@ class ChatForm:
         takes_tools = whole["offered"] not in ("", whole["asked"])
         writes_calls = "Bvalue" in texts["call"]
         reasoning = _reasoning_form(texts)
+        reasoning = dataclasses.replace(reasoning, header=_header(texts["asked"], reasoning))
         between_turns = dict.fromkeys(TAG.findall(texts["plain"] + texts["asked again"]))
         brackets = reasoning.opening + reasoning.closing if reasoning.is_bracketed else ""
         return cls(

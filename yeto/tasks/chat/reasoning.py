@@ -16,6 +16,8 @@ class ReasoningForm:
     """What begins a turn without reasoning, where the two are messages of their own, as in gpt-oss's channels."""
     content_end: str = ""
     """The tag that follows the content."""
+    header: str = ""
+    """What opens the assistant's turn. After a tool's result, some templates leave it for the model to write."""
 
     @property
     def end(self) -> str:
@@ -38,6 +40,7 @@ class ReasoningForm:
     def divide(self, turn: str, *, begins_inside: bool = False) -> tuple[str, str]:
         """A turn's reasoning, and all that follows it. `begins_inside` is whether its prompt opened the reasoning."""
         opening = self.opening.strip()
+        turn = turn.removeprefix(self.header)
         if begins_inside:
             turn = self.opening + turn
         if self.is_bracketed:
