@@ -36,6 +36,10 @@ SAME = [
     ("52", "52_8"),
     (r"5\text{ cm}", "5"),
     (r"5\text{ cm}", r"5\text{ centimeters}"),
+    (r"5\text{ lbs}", r"5\text{ pounds}"),
+    (r"5\text{ mph}", r"5\text{ miles per hour}"),
+    (r"5\text{ sq. ft}", r"5\text{ square feet}"),
+    (r"5\text{ apple}", r"5\text{ apples}"),
     (r"1\text{ or }2", r"1\text{ and }2"),
 ]
 DIFFERENT = [
@@ -64,6 +68,10 @@ DIFFERENT = [
     ("52_9", "52_8"),
     ("1B_{16}", "1A_{16}"),
     (r"5\text{ cm}", r"5\text{ m}"),
+    (r"5\text{ mm}", r"5\text{ m}"),
+    (r"5\text{ minutes}", r"5\text{ miles}"),
+    (r"5\text{ square cm}", r"5\text{ square m}"),
+    (r"5\text{ apples}", r"5\text{ ants}"),
     (r"5\text{ million}", r"5\text{ billion}"),
     (r"4\text{ a.m.}", r"4\text{ p.m.}"),
     ("", "0"),

@@ -7,6 +7,8 @@ a word for a product of its letters, so each equality that it finds is checked o
 import re
 from typing import Any
 
+from yeto.tasks.rewards.units import units_differ
+
 _APPROXIMATE = 2e-5
 """How far the ratio of a decimal to its exact value may be from 1: five significant digits."""
 _EXACT = 1e-40
@@ -43,20 +45,9 @@ def _scrambles_a_word(truth: str, answer: str) -> bool:
     return any(sorted(word) in missing for word in given_words - true_words)
 
 
-def _initials(latex: str) -> set[str]:
-    """The first letters of the words in its text commands, apart from those that join a list."""
-    words = re.findall(r"[^\W\d_][\w.]*", " ".join(_TEXT_COMMAND.findall(latex)).casefold())
-    return {word[0] for word in words if word not in ("and", "or")}
-
-
-def _names_other_units(truth: str, answer: str) -> bool:
-    """Whether both have words beside their numbers, and none in common, as 5 cm and 5 m do.
-
-    Words are compared by their first letters, so that an abbreviation still matches its unit.
-    """
-    true_initials = _initials(truth)
-    initials = _initials(answer)
-    return bool(true_initials and initials) and true_initials.isdisjoint(initials)
+def _text_in(latex: str) -> str:
+    """What its text commands hold, such as a unit."""
+    return " ".join(_TEXT_COMMAND.findall(latex))
 
 
 def _numerals(latex: str) -> list[tuple[str, str]]:
@@ -145,7 +136,7 @@ def same_answer(truth: str, answer: str) -> bool:
         return _plain(truth).replace(" ", "").casefold() == _plain(answer).replace(" ", "").casefold()
     if _plain(truth) == _plain(answer) or "".join(truth.split()) == "".join(answer.split()):
         return bool(truth.strip())
-    if _scrambles_a_word(truth, answer) or _names_other_units(truth, answer):
+    if _scrambles_a_word(truth, answer) or units_differ(_text_in(truth), _text_in(answer)):
         return False
     true_numerals = _numerals(truth)
     numerals = _numerals(answer)
