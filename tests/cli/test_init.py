@@ -18,7 +18,7 @@ def test_init_writes_a_quick_start_and_schemas_that_take_every_example(tmp_path)
         jsonschema.validate(yaml.safe_load(path.read_text()), job if path.name == "job.yaml" else inventory)
     with pytest.raises(jsonschema.ValidationError, match="famly"):
         jsonschema.validate({"nodes": [{"famly": "cpu"}]}, inventory)
-    assert "AdamW" in job["$defs"]["Optimizer"]["properties"]["lr"]["description"]
+    assert "AdamW" in job["$defs"]["OptimizerConfig"]["properties"]["lr"]["description"]
     (tmp_path / "job.yaml").write_text("mine")
     assert "would be lost" in yeto("init", tmp_path, status=2).stderr
 

@@ -363,7 +363,7 @@ def inputs(models):
             "rollout": {"temperature": 0.7},
             "optimizer": {"weight_decay": 0, "lr": 0.01, "grad_clip": 1e9},
             "algorithm": case.algorithm,
-            "trainer": {"match_grid": False, **case.trainer},
+            "trainer": {"match_grid": False, "fused": False, **case.trainer},
             **case.more,
         }
         images = IMAGES if case.images else {}

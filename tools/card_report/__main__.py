@@ -22,7 +22,13 @@ from tools.runs import YETO
 
 CHECKS_SHARE = 0.52
 """Of the time. The timed steps get the rest, and whatever the checks leave."""
-GRADIENT_CASES = {"plain": "^(?!.*(fused|bf16|megatron))", "fused": "fused", "others": "^(?!.*fused).*(bf16|megatron)"}
+_FUSED_CASES = ("bf16-fused-glm", "bf16-fused-experts", "fused-on-the-grid", "fused-and-offloaded")
+GRADIENT_CASES = {
+    **{name: f"^{name}$" for name in _FUSED_CASES},
+    "plain": "^fused-experts$|^(?!.*(fused|bf16|megatron))",  # those experts are stored fused
+    "bf16-and-megatron": "^(?!.*fused).*(bf16|megatron)",
+}
+"""Patterns of the cases' names. Each fused case has a process of its own, since it compiles for a minute or more."""
 
 
 def part(name: str, module: str, *arguments: str) -> Part:

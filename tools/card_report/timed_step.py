@@ -85,7 +85,7 @@ def main() -> None:
         runtime_gib = plan["modes"][plan["offload"]]["device"].get("runtime", 0)
         figures["mfu"] = round(figures["flops"] / figures["step_s"] / peak_flops, 3)
         figures["plan"] = {key: plan[key] for key in (*yeto_step.CHOICES, "step_s")}
-        figures["plan"]["peak_gib"] = round(plan["device_gib"] - runtime_gib, 2)
+        figures["plan"]["peak_gib"] = plan["host_gib"] if device.is_host else round(plan["device_gib"] - runtime_gib, 2)
     answer(ok=True, **figures)  # in case the profiler fails
     answer(ok=True, **figures, profile=profile_of(step, device))
 

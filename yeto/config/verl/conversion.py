@@ -23,7 +23,7 @@ def job_from_verl(script: Script) -> ConvertedScript:
         draft.overrides.pop("data.train_batch_size", None)
     _carry_tables(draft)
     _carry_files(draft)
-    if draft.is_sft:
+    if draft.runs_sft:
         _carry_sft_length(draft)
     else:
         carry_algorithm(draft)

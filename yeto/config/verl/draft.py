@@ -65,10 +65,10 @@ class Draft:
 
     def __init__(self, script: Script) -> None:
         self.script = script
-        self.is_sft = "sft" in script.program or (not script.program and "model.path" in script.overrides)
-        self.overrides = {_as_in_rl(key) if self.is_sft else key: each for key, each in script.overrides.items()}
+        self.runs_sft = "sft" in script.program or (not script.program and "model.path" in script.overrides)
+        self.overrides = {_as_in_rl(key) if self.runs_sft else key: each for key, each in script.overrides.items()}
         self.waiting = dict(self.overrides)
-        self.result = ConvertedScript(dict(keys.SFT_DEFAULTS if self.is_sft else keys.RL_DEFAULTS))
+        self.result = ConvertedScript(dict(keys.SFT_DEFAULTS if self.runs_sft else keys.RL_DEFAULTS))
         self.settings = self.result.settings
         self.sources: dict[str, Override] = {}
         """By the job's key, the override that gave its value."""

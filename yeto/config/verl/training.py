@@ -94,7 +94,7 @@ def carry_layout(draft: Draft) -> None:
         for theirs in draft.matching(ACTOR[:-1] + pattern):
             if is_positive(draft.value(theirs)) and draft.value(theirs) > 1:
                 draft.carry(theirs, ours)
-    if True in (draft.value(f"{ACTOR}use_dynamic_bsz"), draft.value("data.use_dynamic_bsz", draft.is_sft)):
+    if True in (draft.value(f"{ACTOR}use_dynamic_bsz"), draft.value("data.use_dynamic_bsz", draft.runs_sft)):
         for theirs in (f"{ACTOR}ppo_max_token_len_per_gpu", "data.max_token_len_per_gpu"):
             draft.carry(theirs, "trainer.micro_batch_tokens")
     for theirs in draft.matching(f"{ACTOR}*.reduce_dtype"):
