@@ -104,7 +104,8 @@ def test_rows_in_every_form_read_as_conversations(smol, tmp_path):
     )
     assert [row.messages for row in rows] == [plain] * 4
     assert data.left_out == {"longer than rollout.max_prompt_tokens plus max_new_tokens, 768": 1}
-    assert not data.warnings
+    [warning] = data.warnings
+    assert "rows.jsonl:2: a conversation goes on after the last turn that is learned" in warning
 
 
 @pytest.mark.parametrize(
