@@ -67,7 +67,7 @@ def test_the_plan_says_what_is_turned_off_and_refuses_what_needs_it(tmp_path):
 
 
 @pytest.mark.long
-def test_a_model_that_fails_its_proof_is_refused_by_name(tmp_path):
+def test_a_model_that_fails_its_check_is_refused_by_name(tmp_path):
     write_job(tmp_path, save_odd("encoder", tmp_path / "base"))
     refusal = yeto("rl", "launch", "--node-inventory", write_local_inventory(tmp_path), status=2).stderr
     assert "cannot train this bert model" in refusal
@@ -84,7 +84,8 @@ def test_gpt_oss_trains_from_mxfp4_with_divided_experts_and_replayed_routing(tmp
     _, metrics = train_and_export(tmp_path, write_local_inventory(tmp_path, {"cards": 2}))
     assert metrics["routing/replayed"] == 1
     assert metrics["release/changed_codes"] > 0
-    for name, tensor in tensors_of(tmp_path / "trained").items():
+    yeto("rl", "export", "any", tmp_path / "masters", "--masters")
+    for name, tensor in tensors_of(tmp_path / "masters").items():
         torch.testing.assert_close(tensor, values[name], atol=0.01, rtol=0.01)
 
 

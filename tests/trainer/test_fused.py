@@ -16,7 +16,7 @@ from tests.support import fusing, vendor_calls
 from tests.support.models import has_adapters, rewrite
 from tests.support.runs import a_job
 from tools.runs import ROOT
-from tools.sweep.configs import config_of
+from tools.sweep.configs import config_of, model_types
 from yeto.families.attention import attention_sizes
 from yeto.families.table import architectures
 from yeto.model_check.checks import tree_of
@@ -36,6 +36,7 @@ from yeto.trainer.packing import MicroBatch
 from yeto.trainer.ranks import Ranks
 
 pytestmark = pytest.mark.skipif(not has_adapters(), reason="the lowest versions lack these models")
+TRAINED = {name for name, known in architectures().items() if not known.refusal}
 FP32 = Device(HOST, torch.float32)
 BF16 = Device(HOST, torch.bfloat16)
 
@@ -54,6 +55,20 @@ def uncompiled(monkeypatch):
     fusing.skip_the_compiler(monkeypatch)
 
 
+POLICIES = []
+
+
+@pytest.fixture(autouse=True)
+def _free_the_policies():
+    """autograd's hooks keep a policy alive for good, and the sweep's 400 would fill the machine."""
+    yield
+    while POLICIES:
+        for shard in POLICIES.pop().trained:
+            for tensor in (shard.parameter, shard.master):
+                tensor.grad = None
+                tensor.data = tensor.new_empty(0)
+
+
 def a_policy(folder, is_fused, grid=None, device=FP32, vendor="cpu", **trainer):
     source = Source.open(folder)
     kernels = choose_kernels(device, vendor, attention_sizes(source.config), True, is_fused)
@@ -61,6 +76,7 @@ def a_policy(folder, is_fused, grid=None, device=FP32, vendor="cpu", **trainer):
     ranks = Ranks(dataclasses.replace(device, kernels=kernels), job.trainer)
     policy = Policy(source, grid and source.quantized_layout(grid), job, ranks)
     policy.sync_weights()
+    POLICIES.append(policy)
     return policy
 
 
@@ -117,7 +133,7 @@ def test_each_part_is_fused_and_the_pass_is_the_plain_one(tiny, uncompiled, fami
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("model_type", [name for name, known in architectures().items() if not known.refusal])
+@pytest.mark.parametrize("model_type", [name for name in model_types() if name in TRAINED])
 def test_every_architecture_that_passes_its_check_has_the_plain_pass(uncompiled, tmp_path, model_type):
     write_tiny_copy(config_of(model_type), tmp_path)
     assert fusing.not_taken(assert_same_pass(tmp_path, tolerance=1e-3).kernels.report) == {}
