@@ -100,6 +100,10 @@ def test_a_step_gains_nothing_by_dropping_the_rows_that_it_gets_wrong(history):
     assert best_step(history.run, history.spec) == 0
     assert (gain.base.reward, gain.result.reward) == (1, 1)
     assert gains_text([json.loads(json.dumps(gain, default=vars))], 1).count("on 2 of 4 rows") == 2
+    branched = json.loads(json.dumps(gain, default=vars)) | {"base_step": 7}
+    branched["result"]["failed"] = 3
+    assert "BRANCHED AT STEP 7" in gains_text([branched], 9)
+    assert "with 3 answers scored as failures" in gains_text([branched], 9)
 
 
 def test_a_step_that_is_better_on_the_shared_rows_wins_although_its_mean_is_lower(history):

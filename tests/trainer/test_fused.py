@@ -63,10 +63,13 @@ def _free_the_policies():
     """autograd's hooks keep a policy alive for good, and the sweep's 400 would fill the machine."""
     yield
     while POLICIES:
-        for shard in POLICIES.pop().trained:
-            for tensor in (shard.parameter, shard.master):
-                tensor.grad = None
-                tensor.data = tensor.new_empty(0)
+        policy = POLICIES.pop()
+        tensors = [tensor for _, _, tensor in policy.state()]
+        for shard in policy.trained:
+            tensors += [shard.parameter, shard.master]
+        for tensor in tensors:
+            tensor.grad = None
+            tensor.untyped_storage().resize_(0)
 
 
 def a_policy(folder, is_fused, grid=None, device=FP32, vendor="cpu", **trainer):

@@ -103,7 +103,9 @@ class Report:
 def discover(scratch: Path) -> dict[str, Any]:
     """Leaves the node's entry, and its card if the catalog lacks it, where the parts find them."""
     command = [*YETO, "nodes", "discover", "local", "--store", f"file://{scratch}/store", "-o", scratch / "nodes.yaml"]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    finished = subprocess.run(command, check=False, capture_output=True, text=True)
+    if finished.returncode:
+        raise SystemExit(finished.stderr)
     inventory = yaml.safe_load((scratch / "nodes.yaml").read_text())
     node = inventory.pop("defaults", {}) | inventory.pop("nodes")[0] | {"cards": 1}
     (scratch / "node.json").write_text(json.dumps(node))
@@ -144,7 +146,10 @@ def main() -> int:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{scratch}/inductor")
         report = Report(options.output, discover(scratch))
         run_parts(report, scratch, tuple(options.only), started, options.seconds)
-    print(json.dumps(comparisons(report.parts), indent=1))
+    for operation, verdict in report.parts.get("kernels", {}).get("verdicts", {}).items():
+        print(f"kernel for {operation}: {verdict}")
+    for step, figures in comparisons(report.parts).items():
+        print(step, json.dumps(figures))
     print(f"{len(report.failed)} of {len(report.parts)} parts failed. The report is in {options.output}.")
     return bool(report.failed)
 

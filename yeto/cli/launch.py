@@ -22,7 +22,7 @@ def launch(
     overrides: SetOption = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once every node's agent is up.")] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print what would run, without connecting to a node or the store.")
+        bool, typer.Option("--dry-run", help="Print what a new run would start. No node is contacted.")
     ] = False,
     as_json: JsonOption = False,
     origin: Annotated[

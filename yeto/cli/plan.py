@@ -133,6 +133,7 @@ def _text(report: dict[str, Any], model: str) -> str:
         f"on {report['ranks']} ranks, in micro-batches of {report['micro_batch_tokens']:,} tokens",
         f"Expert parallelism {report['expert_parallel']}, sequence parallelism {report['sequence_parallel']}",
         f"{report['recomputed_layers']} of a rank's {report['layers']} layers are recomputed in the backward pass",
+        "The estimates assume fused kernels" if report["fused"] else "No kernels are fused",
         *_stage_lines(report),
         *report["notes"],
         "",

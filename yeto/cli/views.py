@@ -54,7 +54,9 @@ def gains_text(gains: list[dict[str, Any]], step: int) -> str:
         (gain["format"], gain["data_source"], score_text(gain["base"], measure), score_text(gain["result"], measure))
         for gain in gains
     ]
-    lines = [f"Held-out {measure}:", table(("FORMAT", "DATA SOURCE", "BASE", f"STEP {step}"), rows)]
+    base_step = gains[0]["base_step"]
+    start = f"BRANCHED AT STEP {base_step}" if base_step else "BASE"
+    lines = [f"Held-out {measure}:", table(("FORMAT", "DATA SOURCE", start, f"STEP {step}"), rows)]
     lines += dict.fromkeys(gain["note"] for gain in gains if gain["note"])
     if measure == "reward" and not all(gain["base"] and gain["result"] for gain in gains):
         lines.append("`yeto rl eval` measures what is missing: the base as it is, and the result with --run.")

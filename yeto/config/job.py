@@ -193,7 +193,7 @@ class TrainerConfig(Section):
     activation_checkpointing: bool | None = None
     """Compute every layer again in the backward pass, or none. Unless it is set, `recomputed_layers` decides."""
     recomputed_layers: int | None = Field(default=None, ge=0)
-    """How many of the first layers are computed again. Unless it is set, the plan chooses the fewest that fit."""
+    """How many of the first layers are computed again. Unless it is set, the plan chooses it with the layout."""
     shard_ranks: int | None = Field(default=None, ge=1)
     """Ranks that share one copy of the model. Fewer than all gives hybrid sharding."""
     sequence_parallel: int = Field(default=1, ge=1)

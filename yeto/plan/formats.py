@@ -137,9 +137,24 @@ def _parallelism_problem(job: Job, config: dict[str, Any], trainer: Island) -> s
     layers = text.get("num_hidden_layers", 0)
     if layers and (settings.train_layers or 0) > layers:
         return f"trainer.train_layers is {settings.train_layers}, and it has {layers} layers. Lower that."
-    if not settings.freeze_vision and "vision_config" not in config:
-        return "trainer.freeze_vision is false, and it has no vision tower. Remove that key."
+    if layers and (settings.recomputed_layers or 0) > layers:
+        return f"trainer.recomputed_layers is {settings.recomputed_layers}, and it has {layers} layers. Lower that."
+    for key, why in keys_unused_by_model(job, config).items():
+        return f"{key} {why}. Remove that key."
     return None
+
+
+def keys_unused_by_model(job: Job, config: dict[str, Any]) -> dict[str, str]:
+    """By key: why its value has no effect with this model."""
+    unused = {}
+    if "vision_config" not in config:
+        if not job.trainer.freeze_vision:
+            unused["trainer.freeze_vision"] = "is false, and it has no vision tower"
+        if job.prompts.image_options:
+            unused["prompts.image_options"] = "is set, and it has no vision tower"
+    if job.trainer.replay_routing and not has_experts(config):
+        unused["trainer.replay_routing"] = "is true, and it has no experts"
+    return unused
 
 
 def require_trainable(job: Job, config: dict[str, Any], inventory: Inventory) -> None:

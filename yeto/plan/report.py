@@ -152,6 +152,7 @@ def make_plan(
         "micro_batch_tokens": settings.micro_batch_tokens,
         "recomputed_layers": model.recomputed_layers,
         "layers": model.layers_of_a_rank,
+        "fused": settings.fuses(model.on_cpu),
         "sequence_parallel": settings.sequence_parallel,
         "expert_parallel": settings.expert_parallel,
         "backend": settings.backend,

@@ -1,11 +1,15 @@
 """What a launch may change of a run that exists, and which of its nodes it can leave alone."""
 
 from collections.abc import Set
+from typing import Any
 
 from yeto.config.files.schema import Section
+from yeto.config.job import Job
+from yeto.config.unused_keys import unused_keys
 from yeto.errors import BadInput
 from yeto.exchange.journal.entries import EarlierSettings, Launch
 from yeto.exchange.journal.state import RunState
+from yeto.plan.formats import keys_unused_by_model
 
 # A replay gives the same weights whatever these are. The journal keeps each step's learning rate, and what its
 # algorithm and its longest answer were.
@@ -43,9 +47,25 @@ def _settings(launch: Launch) -> dict[str, object]:
     return flat
 
 
-def require_resumable(name: str, before: Launch, now: Launch, entered_steps: int) -> None:
+def _idle_keys(launch: Launch, config: dict[str, Any] | None) -> set[str]:
+    """The keys that had no effect on a run. An earlier yeto accepted them, and today's has them removed."""
+    keys = set(unused_keys(launch.job))
+    if config:
+        keys |= set(keys_unused_by_model(launch.job, config))
+    if set(launch.formats) <= {"bf16"}:
+        keys.add("release.template")
+    return keys
+
+
+def require_resumable(
+    name: str, before: Launch, now: Launch, entered_steps: int, config: dict[str, Any] | None
+) -> None:
+    """`config` is the model's, if this machine has it."""
     old = _settings(before)
     new = _settings(now)
+    defaults = _settings(now.model_copy(update={"job": Job(model=now.job.model)}))
+    removed = [key for key in _idle_keys(before, config) if new[key] == defaults[key]]
+    old |= {key: new[key] for key in removed}
     changes = [
         f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
         for key in old | new

@@ -62,7 +62,7 @@ def require_teacher_fits_layout(job: Job, teacher: CheckedTeacher, inventory: In
     """`job` has the plan's choices."""
     assert job.teacher
     layout: dict[str, Any] = {"train_layers": None, "freeze_vision": True, "replay_routing": None, "stage_layers": ()}
-    layout["pipeline_parallel"] = job.trainer.stages
+    layout |= {"pipeline_parallel": job.trainer.stages, "recomputed_layers": None}
     settings = job.trainer.model_copy(update=layout | ({} if has_experts(teacher.config) else {"expert_parallel": 1}))
     no_release = job.release.model_copy(update={"also": ()})
     as_model = job.model_copy(update={"model": job.teacher, "trainer": settings, "release": no_release})

@@ -161,7 +161,7 @@ class Launcher:
                 return spec.model_copy(update={"origin": origin_at(*self._found_origin, self.origin, spec)})
             return spec
         self._require_same_origin(before.spec)
-        require_resumable(self.name, before.spec, spec, before.entered_steps)
+        require_resumable(self.name, before.spec, spec, before.entered_steps, self.inputs.config)
         carried_over = {
             "run_id": before.spec.run_id or spec.run_id,
             "origin": before.spec.origin,

@@ -23,6 +23,8 @@ class Score:
     rows: int
     lacking: int
     """The held-out rows that are not in the mean."""
+    failed: int
+    """The validation's answers that got rollout.failure_reward."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,10 @@ class Gain:
     base: Score | None
     """Of the weights that the run began with. None if it was not measured as the result was."""
     result: Score | None
-    measure: str = "reward"
-    """Or `loss`, for sft."""
+    base_step: int
+    """0, or for a branch the step of its origin that it began with."""
+    measure: str
+    """`reward`, or `loss` for sft."""
     note: str | None = None
 
 
@@ -44,6 +48,8 @@ def score_text(score: Mapping[str, Any] | None, measure: str) -> str:
     rows = f"on {score['rows']:,} rows"
     if score["lacking"]:
         rows = f"on {score['rows']:,} of {score['rows'] + score['lacking']:,} rows"
+    if score["failed"]:
+        rows += f", with {score['failed']:,} answers scored as failures"
     if score[measure] is None:
         return f"no score, {rows}"
     error = "" if score["standard_error"] is None else f" ± {score['standard_error']:.3f}"
@@ -58,6 +64,7 @@ def _whole_score(record: dict[str, Any]) -> Score:
         loss=record.get("loss"),
         rows=record["rows"],
         lacking=record["dropped"] + record["left_out"],
+        failed=record["failed"],
     )
 
 
@@ -70,6 +77,7 @@ def _score_on(rows: Sequence[RowScore], whole: Score) -> Score:
         loss=None,
         rows=len(rows),
         lacking=whole.rows + whole.lacking - len(rows),
+        failed=whole.failed,
     )
 
 
@@ -105,9 +113,9 @@ def gains(run: Run, spec: Launch, step: int, formats: Sequence[str]) -> list[Gai
         base = None if note else by_place.get((format, source, base_step))
         result = by_place.get((format, source, step))
         if base and result:
-            return Gain(format, source, *_compared(run, base, result), measure)
+            return Gain(format, source, *_compared(run, base, result), base_step, measure)
         base_score = _whole_score(base) if base else None
         result_score = _whole_score(result) if result else None
-        return Gain(format, source, base_score, result_score, measure, note)
+        return Gain(format, source, base_score, result_score, base_step, measure, note)
 
     return [gain(format, source) for format in dict.fromkeys(formats) for source in sources]

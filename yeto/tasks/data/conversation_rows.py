@@ -63,6 +63,8 @@ class ConversationReader(RowReader):
             messages = []  # the answers of a `history` are not the row's
         whole_conversation = messages
         messages = to_learn(messages, cells)
+        if not messages and any(message["role"] == "assistant" for message in whole_conversation):
+            raise NothingToLearn("each turn of the assistant's is empty or masked, as by `weight: 0`. Remove the row.")
         if not messages:
             raise NothingToLearn(
                 missing_column(f"turn of the assistant's to learn, and no `{answer_column}`", "answer", record)
