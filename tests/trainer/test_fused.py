@@ -143,9 +143,10 @@ def test_every_architecture_that_passes_its_check_has_the_plain_pass(uncompiled,
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("family", "grid"), [("qwen2_moe", "w8a8"), ("glm5_next", "w4a8")])
-def test_compiled_kernels_are_taken_and_serve_every_length(tiny, family, grid):
-    policy = assert_same_pass(tiny(family), grid=grid, tolerance=1e-3)
+@pytest.mark.parametrize(("family", "grid", "tolerance"), [("qwen2_moe", "w8a8", 0.011), ("glm5_next", "w4a8", 1e-3)])
+def test_compiled_kernels_are_taken_and_serve_every_length(tiny, family, grid, tolerance):
+    """A compiled norm sums in another order, so an activation on the edge between two codes may take the other."""
+    policy = assert_same_pass(tiny(family), grid=grid, tolerance=tolerance)
     assert fusing.not_taken(policy.kernels.report) == {}
     with torch._dynamo.config.patch(error_on_recompile=True):
         for length in (2, 7, 16, 32, 90):
