@@ -79,7 +79,7 @@ def test_a_released_run_resumes_on_another_number_of_ranks(release, tmp_path, mo
     assert "restored checkpoint 4" in yeto("rl", "logs", "released", *WHERE, cwd=site).stdout
     metrics = yeto_json("rl", "metrics", "released", *WHERE, cwd=site)
     assert [record["step"] for record in metrics] == list(range(1, 8))
-    assert metrics[-1].get("routing/replayed") == metrics[0].get("routing/replayed")  # the first release had none
+    assert metrics[-1].get("routing/replayed") == metrics[0].get("routing/replayed")  # the first two releases had none
     steps = journal_entries(open_run(site / "store", "released"), Step)
     assert sorted(group.prompt for step in steps for group in step.groups) == list(range(21))
     assert yeto_json("rl", "audit", "released", *WHERE, cwd=site)["ok"]

@@ -14,14 +14,19 @@ Migration = Callable[[Fields], Fields]
 
 def _as_in_version_1(job: Fields) -> Fields:
     return job | {
-        "trainer": {"expert_parallel": 1, "replay_routing": False, **job.get("trainer", {})},
+        "trainer": {"expert_parallel": 1, **job.get("trainer", {})},
         "rollout": {"reward_memory_gib": 0, **job.get("rollout", {})},
         "faults": {"hold_s": 300, **job.get("faults", {})},
     }
 
 
 def _as_in_version_2(job: Fields) -> Fields:
-    return {"trust_remote_code": False, **job, "rollout": {"reward_outage_s": 0, **job.get("rollout", {})}}
+    return {
+        "trust_remote_code": False,
+        **job,
+        "trainer": {"replay_routing": False, **job.get("trainer", {})},
+        "rollout": {"reward_outage_s": 0, **job.get("rollout", {})},
+    }
 
 
 def _as_in_version_3(job: Fields) -> Fields:
