@@ -1,7 +1,8 @@
 # `make demo` runs the quick start, and `make test` the tests. Each sets up what it needs, inside this folder.
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := -n 2 --dist loadfile --no-loadscope-reorder --durations 15 --tb short
+# Three workers on two cores, since a test often waits for a server.
+PYTEST := -n 3 --dist loadfile --no-loadscope-reorder --durations 15 --tb short
 export PYTHON
 
 .PHONY: demo test test-all test-lowest lint servers vllm-ascend aarch64 megatron mindspeed triton card-report check-vllm test-card

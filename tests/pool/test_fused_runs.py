@@ -41,6 +41,6 @@ def test_a_tiny_glm_trains_fused_with_w4a8_releases(pool, tiny, tmp_path):
 def test_a_pretrained_model_trains_fused_on_gsm8k(pool, smol, shared, tmp_path):
     rows = tmp_path / "rows.jsonl"
     runs.timed([sys.executable, "-m", "tools.prepare_gsm8k", shared / "data/gsm8k/test.jsonl", rows])
-    # The entropy bonus moves the weights even if no answer is right.
-    settings = {"data": rows, "rollout.prompts_per_step": 4, "algorithm.entropy_bonus": 0.001}
+    # The entropy bonus moves the weights even if no answer is right, and this rate moves them past BF16's rounding.
+    settings = {"data": rows, "rollout.prompts_per_step": 4, "algorithm.entropy_bonus": 0.001, "optimizer.lr": 3e-4}
     assert_agree(*both_paths(pool, tmp_path, runs.ROOT / "examples/gsm8k/job.yaml", settings))
