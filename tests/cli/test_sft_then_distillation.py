@@ -95,7 +95,8 @@ def test_an_sft_report_has_the_held_out_loss(tmp_path):
 
 def test_a_run_teaches_the_next(module_folder, tiny, tmp_path):
     rollout = {"prompts_per_step": 10, "answers_per_prompt": 8, "max_new_tokens": 4, "staleness": 0}
-    job = {"algorithm": {"name": "distill"}, "teacher": "warm", "rollout": rollout, "steps": 50}
+    job = {"algorithm": {"name": "distill"}, "teacher": "warm", "rollout": rollout, "steps": 100}
+    job["optimizer"] = {"lr": 0.006, "schedule": "linear"}  # at a constant rate, the last steps' distances jump about
     write_sft_job(module_folder, tiny("llama"), **job)
     launch = ("rl", "launch", "--node-inventory", module_folder / "nodes.yaml", "--run", "pupil")
     assert "there is no sampler" in yeto(*launch, status=2).stderr
