@@ -129,8 +129,9 @@ def test_a_teachers_island_gives_the_scores_of_the_teacher_itself_and_a_replay_g
     shutil.rmtree(stored / "checkpoints")  # so that the resume replays
     first.unlink()
     second.write_bytes(second.read_bytes()[:-9])
-    yeto(*launch, "--set", "steps=5", "--set", "checkpoint.keep=1")  # or the audit would miss the removed one
+    yeto(*launch, "--set", "steps=5")
     republished = re.findall(r"published release 4 .* digest (\w+)", yeto("rl", "logs", "r").stdout)
     assert len(republished) == 2
     assert len(set(republished)) == 1
-    assert yeto_json("rl", "audit", "--deep")["ok"]
+    [problem] = yeto_json("rl", "audit", "--deep", status=1)["problems"]
+    assert re.search(r"checkpoints/0+4-\d+/CHECKPOINT.json is missing", problem)  # the one that was removed
