@@ -73,7 +73,10 @@ def node_of(scratch: Path) -> dict[str, Any]:
 
 
 def write_inventory(scratch: Path, folder: Path, **keys: object) -> Path:
+    node = node_of(scratch) | keys
+    if node["family"] != "cpu":  # the report needs no vLLM
+        node["engine"] = {"builtin": True}
     inventory = json.loads((scratch / "catalog.json").read_text())
-    inventory |= {"store": f"file://{folder}/store", "nodes": [node_of(scratch) | keys]}
+    inventory |= {"store": f"file://{folder}/store", "nodes": [node]}
     (folder / "nodes.yaml").write_text(json.dumps(inventory))
     return folder / "nodes.yaml"

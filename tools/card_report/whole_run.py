@@ -10,7 +10,7 @@ from typing import Any
 
 from tools.card_report.cases import KILLED_AT_STEP, RUNS, STEPS
 from tools.card_report.models import random_model, save_tokenizer, small_config
-from tools.card_report.parts import answer, node_of, own_arguments, write_inventory
+from tools.card_report.parts import answer, own_arguments, write_inventory
 from tools.runs import YETO, running
 from yeto import api
 from yeto.modeling.devices import HOST
@@ -36,8 +36,6 @@ def write_inputs(scratch: Path, folder: Path, name: str) -> Path:
     shared = {name: value for name, value in os.environ.items() if name.endswith("_CACHE_DIR")}
     node = {"format": format, "work_dir": str(folder / "work"), "env": {"OMP_NUM_THREADS": "1", **shared}}
     node["skip_checks"] = ["busy", "memory"]  # the other parts use the card too
-    if node_of(scratch)["family"] != "cpu":
-        node["engine"] = {"builtin": True}
     return write_inventory(scratch, folder, **node)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tools.card_report.cases import Work
 from tools.card_report.models import parsed, random_model, save_tokenizer
-from tools.card_report.parts import node_of, write_inventory
+from tools.card_report.parts import write_inventory
 from yeto import api
 from yeto.algorithms.advantages import advantages_of_step
 from yeto.config.job import Job
@@ -36,8 +36,7 @@ def plan_of(
     parsed(config).save_pretrained(folder / "model")
     save_tokenizer(folder / "model")
     (folder / "job.yaml").write_text(json.dumps(_job(folder, work)))
-    engine = {} if node_of(scratch)["family"] == "cpu" else {"engine": {"builtin": True}}
-    return api.plan(write_inventory(scratch, folder, format=format, **engine), rehearse=rehearse)
+    return api.plan(write_inventory(scratch, folder, format=format), rehearse=rehearse)
 
 
 def _random_groups(work: Work, vocabulary: int) -> list[Group]:
