@@ -14,8 +14,9 @@ from tests.support.podman import BASE_IMAGE
 from tools.runs import ROOT
 from tools.servers import wait_until
 from yeto.config.sections.sandbox import SandboxConfig
-from yeto.sandbox import orphans
+from yeto.sandbox import link, orphans
 from yeto.sandbox.box import Executable
+from yeto.sandbox.runtimes import bubblewrap
 from yeto.sandbox.sandboxes import NoSandbox, Sandboxes
 from yeto.sandbox.spec import Mount, SandboxFault
 from yeto.sandbox.system import program_access
@@ -130,6 +131,22 @@ asyncio.run(main())"""
         wait_until(lambda: sleepers(f"91.{os.getpid()}"), "the command to start", seconds=60)
         process.kill()
     wait_until(lambda: not sleepers(f"91.{os.getpid()}"), "the box to end", seconds=20)
+
+
+def test_a_start_that_is_cancelled_or_killed_at_any_moment_leaves_nothing():
+    subprocess.run([sys.executable, "-m", "tests.sandbox.interrupted_starts"], cwd=ROOT, check=True)
+
+
+async def test_a_runtime_that_is_killed_in_mid_start_leaves_no_child(tmp_path, monkeypatch):
+    (tmp_path / "bwrap").write_text(f"#!/bin/sh\nsleep 93.{os.getpid()} & sleep 0.1; kill -9 $$")
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr(bubblewrap, "_sizes_folders", lambda program: True)
+    monkeypatch.setattr(bubblewrap, "_is_nodes_root", lambda: False)
+    monkeypatch.setattr(link, "_START_S", 0.5)
+    with pytest.raises(NoSandbox, match="did not start in"):
+        await Sandboxes(SandboxConfig(runtime="bubblewrap")).start()
+    wait_until(lambda: not sleepers(f"93.{os.getpid()}"), "its child to end", seconds=20)
 
 
 def test_a_container_whose_runtime_was_killed_too_is_removed(with_podman, tmp_path, monkeypatch):

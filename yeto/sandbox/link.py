@@ -58,6 +58,7 @@ def _settings(spec: BoxSpec, launch: Launch) -> dict[str, Any]:
         rlimits["RLIMIT_DATA"] = spec.memory_bytes
     return {
         "uid": launch.uid,
+        "dies_with_parent": launch.is_servers_parent,
         "user": spec.user or launch.user,
         "folder": spec.folder,
         "keeps_image_env": bool(spec.image),
@@ -120,8 +121,7 @@ class Link:
                 self.hang_up()
                 raise
             finally:
-                while launch.descriptors:
-                    os.close(launch.descriptors.pop())
+                launch.close_descriptors()
 
     async def _greets(self, spec: BoxSpec) -> bool:
         greeting = b""
@@ -166,4 +166,7 @@ class Link:
             await asyncio.sleep(pause_s)
             pause_s = min(1.5 * pause_s, 0.2)
         if self.status:
+            # A runtime that was killed in mid-start leaves a child that waits for it.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
             await self._launch.clean_up()

@@ -247,7 +247,6 @@ def _leave_root(uid: int) -> None:
     os.setuid(uid)
     for capability in _SETGID_SETUID_SETPCAP:
         _prctl(_AMBIENT, _AMBIENT_LOWER, capability)
-    _prctl(_SET_PARENT_DEATH_SIGNAL, _signal.SIGKILL)  # a change of user clears it
 
 
 def main(settings: "dict[str, Any]") -> None:
@@ -258,6 +257,8 @@ def main(settings: "dict[str, Any]") -> None:
         file.write("1000")
     if settings["uid"]:
         _leave_root(settings["uid"])
+    if settings["dies_with_parent"]:
+        _prctl(_SET_PARENT_DEATH_SIGNAL, _signal.SIGKILL)  # after the change of user, which would clear it
     _prctl(_SET_DUMPABLE, 0)  # so that no command can trace it, or open its descriptors
     if settings["keeps_image_env"]:
         # Docker adds the proxies of the user's settings, which may hold a password.

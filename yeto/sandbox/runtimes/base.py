@@ -32,6 +32,8 @@ class Launch:
     """Whether the box has a user namespace to itself."""
     shields_server: bool = False
     """Whether nothing inside can have the server killed, as by filling a cgroup or by lowering its limits."""
+    is_servers_parent: bool = False
+    """Whether the runtime's process is, so that the server can end with it."""
     uid: int | None = None
     """The user that the server becomes."""
     user: str | None = None
@@ -40,8 +42,13 @@ class Launch:
     async def let_start(self) -> None:
         """Do what the runtime's process waits for."""
 
+    def close_descriptors(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.pop())
+
     def close(self) -> None:
         """Give back what the start needed."""
+        self.close_descriptors()
 
     async def clean_up(self) -> None:
         """Remove what is left after the runtime's process has ended badly."""

@@ -1,4 +1,9 @@
-"""bubblewrap: the node's own system folders in new namespaces. It is by far the quickest to start."""
+"""bubblewrap: the node's own system folders in new namespaces. It is by far the quickest to start.
+
+Its inner process waits for a word from the outer one, for ever if that has died. So the owner's end must not end the
+outer one: there is no `--die-with-parent`, and no write that could raise SIGPIPE. The server ends when its owner's
+socket closes, and both processes with it.
+"""
 
 import asyncio
 import functools
@@ -51,21 +56,26 @@ def _system_flags(network: bool) -> list[str]:
 class _RootsLaunch(Launch):
     """bubblewrap maps one user, the caller. Root maps them all by itself, so that the server can become nobody."""
 
-    channel: socket.socket = field(kw_only=True)
+    info: socket.socket = field(kw_only=True)
+    """Where bubblewrap names its inner process."""
+    block: socket.socket = field(kw_only=True)
+    """bubblewrap goes on at a byte from this, or when it is closed."""
 
     async def let_start(self) -> None:
         said = b""
         while not (pid := re.search(rb'"child-pid": *(\d+)\D', said)):
-            chunk = await asyncio.get_running_loop().sock_recv(self.channel, 4096)
+            chunk = await asyncio.get_running_loop().sock_recv(self.info, 4096)
             if not chunk:
                 return
             said += chunk
         for name in ("uid_map", "gid_map"):
             Path("/proc", pid[1].decode(), name).write_text(_ALL_IDS)
-        self.channel.send(b"\n")
+        self.block.send(b"\n")
 
     def close(self) -> None:
-        self.channel.close()
+        super().close()
+        self.info.close()
+        self.block.close()
 
 
 class Bubblewrap(Runtime):
@@ -84,12 +94,21 @@ class Bubblewrap(Runtime):
         server = ["--", *server_command([sys.executable])]
         env = loader_variables()
         if not _is_nodes_root():
-            return Launch([*argv, *server], env, descriptors, has_own_users=True, shields_server=bool(rules))
+            return Launch(
+                [*argv, *server],
+                env,
+                descriptors,
+                has_own_users=True,
+                shields_server=bool(rules),
+                is_servers_parent=True,
+            )
 
-        ours, theirs = socket.socketpair()
-        ours.setblocking(False)
-        descriptors += [os.dup(theirs.fileno()), theirs.detach()]
-        argv += ["--info-fd", str(descriptors[-2]), "--userns-block-fd", str(descriptors[-1])]
+        info, their_info = socket.socketpair()
+        block, their_block = socket.socketpair()
+        info.setblocking(False)
+        argv += ["--info-fd", str(their_info.fileno()), "--userns-block-fd", str(their_block.fileno())]
+        descriptors += [their_info.detach(), their_block.detach()]
+        descriptors.append(os.dup(info.fileno()))  # so that what it writes has a reader, even if we are gone
         for capability in _ROOTS_CAPABILITIES:
             argv += ["--cap-add", capability]
         return _RootsLaunch(
@@ -98,8 +117,10 @@ class Bubblewrap(Runtime):
             descriptors,
             has_own_users=True,
             shields_server=bool(rules),
+            is_servers_parent=True,
             uid=_NOBODY,
-            channel=ours,
+            info=info,
+            block=block,
         )
 
 
@@ -114,7 +135,7 @@ def _namespace_flags(spec: BoxSpec) -> list[str]:
     flags = ["--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
     if not spec.network:
         flags.append("--unshare-net")
-    return [*flags, "--hostname", "localhost", "--as-pid-1", "--die-with-parent", "--chdir", "/"]
+    return [*flags, "--hostname", "localhost", "--as-pid-1", "--chdir", "/"]
 
 
 def _folder_flags(spec: BoxSpec, has_sizes: bool) -> list[str]:
