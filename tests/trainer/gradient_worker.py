@@ -1,6 +1,7 @@
 """Under torchrun: saves what the trainer makes of one step, for each case in a file."""
 
 import dataclasses
+import gc
 import json
 import os
 import sys
@@ -8,6 +9,7 @@ import traceback
 import typing
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -170,10 +172,24 @@ def drifts(policy):
     return {"drift": (start - middle).mean(), "drift after NaN": (middle - first).abs().max()}
 
 
+def destroy_groups_since(earlier):
+    """A gloo group's threads poll until it is freed, and a thousand of those starve a rank."""
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group not in earlier:
+            dist.destroy_process_group(group)
+    for found in gc.get_objects():  # the collector cannot see a policy's cycle through these hooks
+        if type(found) is torch.nn.Parameter and found._post_accumulate_grad_hooks:
+            found._post_accumulate_grad_hooks.clear()
+    gc.collect()
+
+
 def main():
     expected_calls = megatron_vendors.install(sys.argv[3]) if sys.argv[3] else set()
+    first_groups = list(dist.distributed_c10d._world.pg_map)
+    gc.freeze()
     for name, case in json.loads((folder / f"cases-{dist.get_world_size()}.json").read_text()).items():
-        print("case", name, file=sys.stderr)
+        destroy_groups_since(first_groups)
+        print("case", name, "begins with", psutil.Process().num_threads(), "threads", file=sys.stderr)
         try:
             with pytest.MonkeyPatch.context() as patch:
                 policy, found = take(case, patch)

@@ -57,9 +57,7 @@ class Case:
     @property
     def process(self):
         """Cases that agree in this share their processes."""
-        # Each of Megatron's cases adds groups whose threads poll for ever, and a thousand of those starve a rank.
-        is_parted = self.is_drill and self.trainer.get("backend") == "megatron" and not self.layers
-        return self.is_drill, is_parted and self.family, self.layers, self.is_newest
+        return self.is_drill, self.layers, self.is_newest
 
 
 SMALL = {"micro_batch_tokens": 20}
