@@ -11,6 +11,16 @@ def encoding_of(start: bytes) -> str:
     return json.detect_encoding(start)
 
 
+def script_fault(path: Path) -> str | None:
+    """Why Linux could not start the script. It would look for an interpreter whose name ends in a carriage return."""
+    with path.open("rb") as file:
+        first_line = file.readline(1024)
+    is_binary = b"\0" in first_line
+    if first_line.endswith(b"\r\n") and not is_binary:
+        return "has Windows line ends, with which it cannot run. Save it with Unix ones"
+    return None
+
+
 def read_text(path: Path, limit_mib: int, *, lenient: bool = False) -> str:
     """The file's text, with Unix line ends and no byte-order mark. `lenient` lets bytes that are no text pass."""
     try:

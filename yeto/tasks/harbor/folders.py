@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from yeto.config.files.schema import matching_paths
-from yeto.config.files.text import read_text
+from yeto.config.files.text import read_text, script_fault
 from yeto.config.harbor import harbor_path, source_of
 from yeto.errors import BadInput
 from yeto.tasks.harbor.archive import CannotPack, packed
@@ -101,11 +101,9 @@ def _require_supported(folder: Path, config: dict[str, Any]) -> None:
 
 
 def _require_unix_line_ends(folder: Path, script: str) -> None:
-    """A script runs as it is, and Linux would look for an interpreter whose name ends in a carriage return."""
-    with (folder / script).open("rb") as file:
-        first_line = file.readline(1024)
-    if first_line.endswith(b"\r\n"):
-        raise _Broken(f"its {script} has Windows line ends, with which it cannot run. Save it with Unix ones")
+    fault = script_fault(folder / script)
+    if fault:
+        raise _Broken(f"its {script} {fault}")
 
 
 def _phase(table: dict[str, Any], files: str = "") -> Phase:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from yeto.config.files.text import script_fault
 from yeto.config.job import Job
 from yeto.config.sections.harness import HarnessConfig
 from yeto.exchange.prompts import Row
@@ -33,10 +34,9 @@ def _require_startable(config: HarnessConfig) -> None:
         return
     if not os.access(program, os.X_OK):
         raise CallFailed(f"{program} is not executable. Run `chmod +x` on it")
-    with program.open("rb") as file:
-        first_line = file.readline(1024)
-    if first_line.startswith(b"#!") and first_line.endswith(b"\r\n"):
-        raise CallFailed(f"{program} has Windows line ends, with which it cannot run. Save it with Unix ones")
+    fault = script_fault(program)
+    if fault:
+        raise CallFailed(f"{program} {fault}")
 
 
 class _Listener:
