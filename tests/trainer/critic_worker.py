@@ -8,10 +8,9 @@ import torch
 import torch.distributed as dist
 
 from yeto.algorithms.advantages import advantages_of_step
-from yeto.config.critic_job import critic_job
+from yeto.algorithms.critic_job import critic_job
 from yeto.config.job import Job
 from yeto.exchange.samples import Group
-from yeto.families import config_number
 from yeto.modeling.devices import join_island
 from yeto.processes import die_with_parent, run_worker
 from yeto.quant.classifier import as_classifier
@@ -71,8 +70,7 @@ def take_ppo_step(job, ranks, groups):
     base = Source.open(Path(job.model))
     source = Source.open(Path(job.critic.model))
     policy = trained_model(base, None, job, ranks)
-    layers = [config_number(each.config, "num_hidden_layers") for each in (base, source)]
-    critic = trained_model(as_classifier(source), None, critic_job(job, *layers), ranks)
+    critic = trained_model(as_classifier(source), None, critic_job(job, base.config, source.config), ranks)
     policy.sync_weights()
     critic.sync_weights()
     found = {"policy": first_gradients(policy), "critic": first_gradients(critic)}

@@ -14,16 +14,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from yeto.algorithms.critic_job import critic_job
 from yeto.algorithms.gae import Targets, explained_variance, step_targets
 from yeto.algorithms.objectives.base import TokenScores, Totals
 from yeto.algorithms.objectives.value import value_loss
-from yeto.config.critic_job import critic_job
 from yeto.config.job import Job
 from yeto.exchange.metrics import Metrics
 from yeto.exchange.nodes.assignment import WorkerContext
 from yeto.exchange.samples import Group
 from yeto.exchange.teacher_scores import STAND_IN_TOKEN
-from yeto.families import config_number
 from yeto.modeling.attention.rows import on_device
 from yeto.modeling.images import Inputs
 from yeto.modeling.structure.own_code import load_own_code
@@ -54,8 +53,8 @@ def load_critic(
         if job.trust_remote_code:
             load_own_code(folder)
         source = with_findings(Source.open(folder), context.journal.state.spec.critic_findings)
-    layers = [config_number(each.config, "num_hidden_layers") for each in (base, source)]
-    return trained_model(as_classifier(source), None, critic_job(job, *layers), ranks, report_progress)
+    settings = critic_job(job, base.config, source.config)
+    return trained_model(as_classifier(source), None, settings, ranks, report_progress)
 
 
 class ValuePass(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-from yeto.config.critic_job import critic_job
+from yeto.algorithms.critic_job import critic_job
 from yeto.config.job import Job
 from yeto.config.methods import FrozenModel
 from yeto.config.nodes import Island
@@ -155,7 +155,7 @@ class TrainerModel:
         if self.critic is None:
             return None
         critic_layers = config_number(self.critic.config, "num_hidden_layers")
-        job = critic_job(self.job, self.layers, critic_layers)
+        job = critic_job(self.job, self.config, self.critic.config)
         if sum(job.trainer.stage_layers) != critic_layers:
             even = job.trainer.model_copy(update={"pipeline_parallel": job.trainer.stages, "stage_layers": ()})
             job = job.model_copy(update={"trainer": even})

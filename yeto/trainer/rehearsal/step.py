@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from yeto.config.critic_job import critic_job
+from yeto.algorithms.critic_job import critic_job
 from yeto.exchange.models.rehearsals import Rehearsal, RehearsalRequest
 from yeto.exchange.samples import Answer
-from yeto.families import config_number, trains_packed
+from yeto.families import trains_packed
 from yeto.families.flops import ForwardFlops
 from yeto.modeling.devices import Device
 from yeto.modeling.head import WIDENING_DEVICES
@@ -125,8 +125,7 @@ def rehearse(request: RehearsalRequest) -> Rehearsal:
         critic = None
         if request.critic_config:
             critic_source: Any = SimpleNamespace(config=request.critic_config)
-            layers = [config_number(each, "num_hidden_layers") for each in (request.config, request.critic_config)]
-            critic = trained_kind(critic_source, None, critic_job(job, *layers), ranks)
+            critic = trained_kind(critic_source, None, critic_job(job, request.config, request.critic_config), ranks)
             modes.close()
         policy = trained_kind(source, None, job, ranks)
         policy.grid = policy.grid_of_format(config, request.grid)
