@@ -177,9 +177,9 @@ def destroy_groups_since(earlier):
     for group in list(dist.distributed_c10d._world.pg_map):
         if group not in earlier:
             dist.destroy_process_group(group)
-    for found in gc.get_objects():  # the collector cannot see a policy's cycle through these hooks
-        if type(found) is torch.nn.Parameter and found._post_accumulate_grad_hooks:
-            found._post_accumulate_grad_hooks.clear()
+    for found in gc.get_objects():  # these hold groups, in cycles through autograd that the collector cannot see
+        if issubclass(type(found), torch.nn.Module | Ranks):
+            vars(found).clear()
     gc.collect()
 
 
