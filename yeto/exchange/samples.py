@@ -81,6 +81,10 @@ class ChatEntry(Part):
     """Whether the policy wrote it in this episode."""
 
 
+OUT_OF_TIME = "out_of_time"
+"""Among the extras of a harness's answer: 1 if it was stopped at its time limit."""
+
+
 class Answer(TokenSequence):
     """One episode. Its own tokens are those of its first sequence, which is usually its only one."""
 

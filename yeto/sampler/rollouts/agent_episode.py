@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 
 from yeto.config.secrets import masked
-from yeto.exchange.samples import Answer
+from yeto.exchange.samples import OUT_OF_TIME, Answer
 from yeto.sampler.rollouts.context import Refused
 from yeto.sampler.rollouts.generation import tokens_until
 from yeto.sampler.rollouts.tree import Branch, TurnTree
@@ -38,6 +38,8 @@ class AgentEpisode:
         """By data URL. A client sends every image again with each request."""
         self._met_a_limit = False
         self._is_truncated = False
+        self._ran_out_of_time = False
+        """That is no truncation, or under rollout.mask_truncated an agent could escape a bad score by hanging."""
         self._stop: asyncio.Future[None] = asyncio.Future()
         self._scores: dict[str, float] | None = None
 
@@ -46,7 +48,7 @@ class AgentEpisode:
         images = [await asyncio.to_thread(self._task.node.read_image, digest) for digest in self._task.row.images]
         with self._harness.failures.counting():
             ending = await self._harness.play(self._task.row, images, self, self._stop)
-            self._is_truncated |= ending.was_stopped
+            self._ran_out_of_time = ending.was_stopped and not self._stop.done()
             self._scores = ending.scores
             has_turns = bool(self._trained_turns())
             failure = self._failure(ending) if ending.scores is None or not has_turns else None
@@ -60,7 +62,7 @@ class AgentEpisode:
         """Why an episode without a score cannot go to the job's reward."""
         can_be_scored = has_reward(self._task.job, self._task.row.data_source) and self._trained_turns()
         if ending.was_stopped or self._met_a_limit:  # most agents raise when they are refused
-            cause = "it ran out of time, turns or context, and gave no score"
+            cause = f"it ran out of {'time' if self._ran_out_of_time else 'turns or context'}, and gave no score"
             return None if can_be_scored else CallFailed(cause, was_cut_off=True)
         if ending.failure:
             return CallFailed(**ending.failure)
@@ -167,7 +169,7 @@ class AgentEpisode:
             reward=sum(rewards),
             turn_rewards=rewards,
             has_harness_score=bool(rewards),
-            extras=scores,
+            extras={OUT_OF_TIME: float(self._ran_out_of_time)} | scores,
             text=turns[-1].plain_text if turns else "",
             truncated=self._is_truncated,
             opening=None if opening == self._task.row.messages else opening,
