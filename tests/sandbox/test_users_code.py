@@ -1,6 +1,7 @@
 """Rewards, tools and environments that ask for `sandbox`, and launches that need one."""
 
 import asyncio
+import contextlib
 import json
 import shutil
 import subprocess
@@ -15,10 +16,11 @@ from tests.support.runs import a_job
 from tests.support.scripted import in_turn, scripted
 from tools.runs import ROOT, run_processes
 from tools.servers import wait_until
+from yeto.errors import BadInput
 from yeto.exchange.prompts import Row
 from yeto.tasks.environments import gym
 from yeto.tasks.rewards.dispatch import Rewards
-from yeto.tasks.smoke_test import LacksSomething, try_functions
+from yeto.tasks.smoke_test import LacksSomething, require_used_sandbox, try_functions
 from yeto.tasks.workers.pool import sandbox_calls
 
 CODE = """
@@ -27,6 +29,9 @@ def score(solution_str, sandbox):
     return {"score": float(done.exit_code == 0 and not done.timed_out), "slow": done.timed_out}
 
 def seldom(solution_str, sandbox):
+    return 0
+
+def bare(solution_str):
     return 0
 
 def hang(solution_str, ground_truth, sandbox):
@@ -92,6 +97,25 @@ def test_a_job_that_needs_a_sandbox_fails_its_trial_on_a_node_without_one(code, 
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(LacksSomething, match="Install bubblewrap"):
         asyncio.run(try_functions(job, {}, [ROW], is_node=True))
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_used"),
+    [
+        ({"reward": "python_tests"}, True),
+        ({"reward": "CODE:seldom"}, True),
+        ({"reward": "search_r1", "tools": {"functions": "CODE:bash"}}, True),
+        ({"reward": None, "environment": "CODE:Notes"}, True),
+        ({"reward": None, "harness": "CODE:seldom"}, True),
+        ({"reward": None, "harness": {"command": ["true"]}}, True),
+        ({"reward": "search_r1"}, False),
+        ({"reward": "CODE:bare", "harness": "CODE:bare"}, False),
+    ],
+)
+async def test_a_sandbox_that_no_code_would_use_is_refused(code, settings, is_used):
+    job = a_job(sandbox={}, **json.loads(json.dumps(settings).replace("CODE", str(code))))
+    with contextlib.nullcontext() if is_used else pytest.raises(BadInput, match="sandbox: would not be used"):
+        await require_used_sandbox(job, [ROW], None)
 
 
 def test_a_reasoning_gym_scorer_that_evaluates_the_answer_does_so_in_a_sandbox(tmp_path):

@@ -37,7 +37,7 @@ from yeto.tasks.data.preprocess import Data, prepare_data
 from yeto.tasks.environments.libraries import require_installed
 from yeto.tasks.environments.observation import Observation
 from yeto.tasks.harness.files import COMMAND, command_bundle
-from yeto.tasks.smoke_test import FunctionFails, LacksModule, LacksSomething, try_functions
+from yeto.tasks.smoke_test import FunctionFails, LacksModule, LacksSomething, require_used_sandbox, try_functions
 from yeto.tasks.workers.function_files import listed_files, split_function, with_listed_files
 from yeto.tasks.workers.own_algorithm import try_own_algorithm
 
@@ -135,6 +135,8 @@ def read_inputs(
         _require_readable_calls(job, token_counter)
     if harbor_names(job):
         inputs.deferred.append("the Harbor tasks' solutions and tests, which run on the sampler nodes")
+    if job.prompts.record and trains:
+        inputs.deferred.append("the run that prompts.record names, which is in the store")
     inputs.count_steps()
     require_images_supported(inputs)
     beginnings: dict[str, Observation] = {}
@@ -308,7 +310,11 @@ def _show_first_row(inputs: Inputs, beginnings: dict[str, Observation], token_co
 
 
 def _try_samplers_functions(inputs: Inputs, env: Mapping[str, str] | None) -> dict[str, Observation]:
-    return asyncio.run(try_functions(inputs.job, {}, inputs.data.rows_to_try, env))
+    rows = inputs.data.rows_to_try
+    beginnings = asyncio.run(try_functions(inputs.job, {}, rows, env))
+    if inputs.trains:  # an evaluation may take the job to rows that need none
+        asyncio.run(require_used_sandbox(inputs.job, rows, env))
+    return beginnings
 
 
 def _try_trainers_functions(inputs: Inputs, env: Mapping[str, str] | None) -> None:

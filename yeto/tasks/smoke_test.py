@@ -17,9 +17,9 @@ from yeto.tasks.harbor import shell
 from yeto.tasks.harbor.task import task_in
 from yeto.tasks.harness import trial
 from yeto.tasks.rewards.arguments import truth_as_answer
-from yeto.tasks.rewards.dispatch import Rewards
+from yeto.tasks.rewards.dispatch import Rewards, reward_pool
 from yeto.tasks.rewards.judge_relay import JudgeNotServed
-from yeto.tasks.rewards.selection import has_reward, reward_for
+from yeto.tasks.rewards.selection import has_reward, reward_for, rewards_for
 from yeto.tasks.tools import ToolRunner
 from yeto.tasks.workers.extras import ON_TRIAL
 from yeto.tasks.workers.process import CallFailed
@@ -108,6 +108,31 @@ async def _try_sandbox(job: Job, *, is_node: bool) -> None:
                 pass
     except SandboxFault as fault:
         raise LacksSomething(str(fault)) from None
+
+
+async def require_used_sandbox(job: Job, rows: Sequence[Row], env: Mapping[str, str] | None) -> None:
+    """Whoever writes `sandbox` believes that the model's code runs in one. The functions have passed their trial."""
+    if not job.sandbox or harbor_names(job) or (job.harness and job.harness.command):
+        return
+    names = {*job.tools.functions, *job.environments}
+    names.update(reward for row in rows for reward in rewards_for(job, row.data_source))
+    if job.harness and job.harness.function:
+        names.add(job.harness.function)
+    if "python_tests" in names or "reasoning_gym" in map(library_of, names):
+        return
+    pool = reward_pool(job, quiet=True, env=env, enters_folder=bool(job.files))
+    try:
+        for name in sorted(names):
+            if ":" in name and not library_of(name) and "sandbox" in await pool.call("parameters", name, {}):
+                return
+    except CallFailed as failure:
+        raise refusal_for(failure, f"{name} cannot be loaded", "") from None
+    finally:
+        await pool.close()
+    raise BadInput(
+        "sandbox: would not be used, as no reward, tool, environment or harness function has a parameter `sandbox`. "
+        "Their code runs as your login. Add that parameter and run commands through it, or give --set sandbox=null."
+    )
 
 
 async def try_functions(
