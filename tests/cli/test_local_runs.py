@@ -65,6 +65,7 @@ def test_ctrl_c_leaves_the_run_going_and_a_stopped_run_resumes(tmp_path, tiny):
     assert stopped["checkpoint"] == stopped["step"]
     steps = len(journal_entries(run, Step)) + 3
     assert "Shipped no code" in yeto(*launch, "--set", f"steps={steps}").stderr
+    assert [island["restarts"] for island in yeto_json("rl", "status")["islands"]] == [0, 0, 0]
     metrics = yeto_json("rl", "metrics")
     assert [record["step"] for record in metrics] == list(range(1, steps + 1))
     assert [bool(record["release/bytes"]) for record in metrics[:4]] == [False, True] * 2

@@ -70,6 +70,7 @@ class RunState(Record):
     placements: dict[str, list[str]] = Field(default_factory=dict)
     """The nodes that each started island runs on."""
     starts: dict[str, int] = Field(default_factory=dict)
+    """Each island's first, and its restarts."""
     failures: dict[str, int] = Field(default_factory=dict)
     """Each island's, since it last made progress."""
     last_fault: Fault | None = None
@@ -234,11 +235,12 @@ class RunState(Record):
     def _started(self, start: Start) -> dict[str, object]:
         name = start.island
         is_to_blame = start.fault is not None and start.fault.kind != "store"
+        is_resumed = bool(self.starts.get(name)) and name not in self.placements  # a launch asked for this start
         samplers = self.spec.group_makers(self.spec.island(name), start.nodes)
         return {
             "incarnations": self.incarnations | {name: self.entries},
             "placements": self.placements | {name: start.nodes},
-            "starts": self.starts | {name: self.starts.get(name, 0) + bool(start.nodes)},
+            "starts": self.starts | {name: self.starts.get(name, 0) + (bool(start.nodes) and not is_resumed)},
             "failures": self.failures | {name: self.failures.get(name, 0) + is_to_blame},
             "last_fault": start.fault or self.last_fault,
             "positions": self.positions | {shard_name(sampler, self.entries): 0 for sampler in samplers},
