@@ -26,6 +26,7 @@ from yeto.exchange.journal.state import RunState
 from yeto.exchange.journal.steps import Drop, Grants, Outcome
 from yeto.exchange.samples import Group
 from yeto.plan.row_records import require_usable_record
+from yeto.report.rows import row_records
 
 TWO = {"maths": 10, "code": 6}
 
@@ -218,6 +219,8 @@ def test_the_record_has_each_rows_groups_reward_and_flags(taught):
     rows = row_summaries(Journal(taught.run))
     groups = [group for group in taught.sampled if group.row == 25]
     assert [row.flags for row in rows] == [["always_solved"]] * 20 + [[]] * 10 + [["never_solved"]] * 10
+    flagged = row_records(Journal(taught.run), None, "never_solved")
+    assert [(row["row"], row["prompt"], row["ground_truth"]) for row in flagged] == [(n, [], 1) for n in range(31, 41)]
     assert rows[25].groups == len(groups)
     assert rows[25].reward == pytest.approx(statistics.fmean(each.reward for one in groups for each in one.answers))
 

@@ -98,6 +98,8 @@ def _answer_lines(sample: dict[str, Any]) -> list[str]:
     ending = " [truncated]" if sample["truncated"] else ""
     if sample.get("failure"):
         ending += f" [{sample['failure']}]"
+    elif sample.get("extras", {}).get("out_of_time"):
+        ending += " [out of time]"
     if sample.get("chat"):
         return [f"  {_score_text(sample)}:{ending}", *_conversation_lines(sample["chat"], sample["prompt"])]
     return [f"  {_score_text(sample)}: {_indented(sample['answer'])}{ending}"]
@@ -128,7 +130,11 @@ def rows(
     source: SourceOption = None,
     flag: Annotated[
         str | None,
-        typer.Option("--flag", metavar="FLAG", help="Only always_solved, never_solved or agree_against_truth."),
+        typer.Option(
+            "--flag",
+            metavar="FLAG",
+            help="Only always_solved, never_solved or agree_against_truth. JSON then has each row's prompt and truth.",
+        ),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
