@@ -63,6 +63,8 @@ def plan_job(
     store: str | None = None,
 ) -> PlannedJob:
     inventory, job = load_inventory_and_job(node_inventory, job_file, overrides)
+    if verl and not job.method.has_samplers:
+        raise BadInput(f"--verl: gives the overrides of verl's RL, and this job is {job.algorithm.name}. Leave it out.")
     job, _ = with_runs_exported(job, inventory, store, lambda _: None, continues=[run] if run else [])
     measured = _measured_by(run, store, inventory) if run else None
     named_job = job

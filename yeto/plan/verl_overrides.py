@@ -11,14 +11,17 @@ def verl_overrides(plan: dict[str, Any], inventory: Inventory, job: Job) -> list
     settings = job.trainer
     trainer = inventory.trainer
     sequence_ranks = plan.get("sequence_parallel", settings.sequence_parallel)
+    sharding = {
+        "model_dtype": "fp32",
+        "offload_policy": plan["offload"] != "none",
+        "param_offload": False,
+        "optimizer_offload": False,
+        "reshard_after_forward": True,
+        "fsdp_size": settings.shard_ranks or -1,
+    }
     actor = {
         "strategy": "fsdp2",
-        "fsdp_config.model_dtype": "fp32",
-        "fsdp_config.offload_policy": plan["offload"] != "none",
-        "fsdp_config.param_offload": False,
-        "fsdp_config.optimizer_offload": False,
-        "fsdp_config.reshard_after_forward": True,
-        "fsdp_config.fsdp_size": settings.shard_ranks or -1,
+        **{f"fsdp_config.{key}": value for key, value in sharding.items()},
         "ulysses_sequence_parallel_size": sequence_ranks,
         "use_dynamic_bsz": True,
         "ppo_max_token_len_per_gpu": max(
@@ -36,8 +39,17 @@ def verl_overrides(plan: dict[str, Any], inventory: Inventory, job: Job) -> list
         "rollout.n": job.rollout.answers_per_prompt,
     }
     keys = {f"actor.{key}": value for key, value in actor.items()} | others
+    critic = {
+        "critic.strategy": "fsdp2",
+        **{f"critic.fsdp.{key}": value for key, value in sharding.items()},
+        "critic.fsdp.ulysses_sequence_parallel_size": sequence_ranks,
+        "critic.ppo_max_token_len_per_gpu": actor["ppo_max_token_len_per_gpu"],
+        "+critic.ppo_infer_max_token_len_per_gpu": actor["ppo_max_token_len_per_gpu"],  # verl's YAML lacks it
+        **{f"critic.{key}": value for key, value in others.items() if key.startswith("model.")},
+    }
     return [
         *(f"actor_rollout_ref.{key}={value}" for key, value in keys.items()),
+        *(f"{key}={value}" for key, value in critic.items() if job.method.has_critic),
         f"trainer.nnodes={len(trainer.working)}",
         f"trainer.n_gpus_per_node={len(trainer.working[0].cards)}",
     ]
