@@ -109,6 +109,12 @@ def test_plan_and_launch_through_the_command_line(tmp_path, tiny):
     where = ["--node-inventory", write_local_inventory(tmp_path)]
     overrides = yeto("rl", "plan", *where, "--verl").stdout.splitlines()
     assert {"actor_rollout_ref.model.lora_rank=0", "actor_rollout_ref.actor.strategy=fsdp2"} <= set(overrides)
+    assert not [override for override in overrides if "critic" in override]
+    with_critic = yeto("rl", "plan", *where, "--verl", "--set", "algorithm.name=ppo").stdout.splitlines()
+    assert {"critic.strategy=fsdp2", "critic.fsdp.offload_policy=False"} <= set(with_critic)
+    sft = ["--set", "algorithm.name=sft", "--set", "reward=null", "--set", "rollout=null"]
+    assert "this job is sft" in yeto("rl", "plan", *where, "--verl", *sft, status=2).stderr
+    assert "The job uses no sampler, so those cards of s0 stay idle." in yeto_json("rl", "plan", *where, *sft)["notes"]
     assert "fewer than the 30 prompts" in yeto("rl", "plan", *where, "--set", "rollout.prompts_per_step=30").stderr
     write_local_inventory(tmp_path, trainer={"host_memory_gib": 0.1})
     assert yeto_json("rl", "plan", *where, status=1).items() >= {"fits": False, "parameters": 15_520}.items()

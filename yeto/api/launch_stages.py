@@ -20,10 +20,9 @@ from yeto.exchange.journal.journal import Journal
 from yeto.exchange.nodes.facts import NodeFacts
 from yeto.exchange.run import Run
 from yeto.plan.inputs import Inputs, read_inputs, with_judge_placed
-from yeto.plan.judge import sharing_notes
 from yeto.plan.model_check import model_check_notes
 from yeto.plan.origins import parse_origin
-from yeto.plan.placement import plan_launch, plan_workers, quantization_notes, shown_worker
+from yeto.plan.placement import plan_launch, plan_workers, quantization_notes, role_notes, shown_worker
 from yeto.pool.deploy.containers import container_arguments
 from yeto.pool.home import cache_folder
 from yeto.pool.launcher import Launcher, new_run_name
@@ -111,7 +110,7 @@ def describe_launch(prepared: PreparedLaunch) -> dict[str, Any]:
         "grid": spec.grid,
         "price_per_hour": sum(node.price_per_hour or 0 for node in inventory.nodes),
         "deferred": inputs.deferred,
-        "notes": [*model_check_notes(inputs.model_check, inventory), *sharing_notes(inventory)],
+        "notes": [*model_check_notes(inputs.model_check, inventory), *role_notes(inventory)],
         "quantization": next(iter(quantization_notes(spec)), None),
         "nodes": nodes,
         "store": store,

@@ -158,6 +158,8 @@ class Inventory:
     ssh_config: Path | None
     provision: str | None = None
     release: str | None = None
+    unused: tuple[Island, ...] = ()
+    """The islands that `with_only` has left out."""
 
     def with_nodes_changed(self, change: Callable[[Node], Node]) -> "Inventory":
         nodes = {node.name: change(node) for node in self.nodes}
@@ -171,7 +173,9 @@ class Inventory:
         islands = [island for island in self.islands if island.role in roles]
         names = {member.node.name for island in islands for member in island.members}
         nodes = [node for node in self.nodes if node.name in names]
-        return replace(self, nodes=nodes, islands=islands).with_nodes_changed(lambda node: node.with_only(roles))
+        unused = (*self.unused, *(island for island in self.islands if island.role not in roles))
+        smaller = replace(self, nodes=nodes, islands=islands, unused=unused)
+        return smaller.with_nodes_changed(lambda node: node.with_only(roles))
 
     def without_samplers(self) -> "Inventory":
         return self.with_only(["trainer"])

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from yeto import __version__
+from yeto.config.inventory_file import Role
 from yeto.config.job import Job
 from yeto.config.nodes import Inventory, Island, Node
 from yeto.config.secret_options import without_secret_options
 from yeto.config.secrets import MASK, is_secret, masked_arguments
 from yeto.config.sections.trainer import Offload
 from yeto.config.sections.types import Format
-from yeto.errors import BadInput
+from yeto.errors import BadInput, some
 from yeto.exchange.journal.launch import IslandSpec, Launch
 from yeto.exchange.nodes.assignment import CardWatch, WorkerPlan
 from yeto.exchange.nodes.facts import NodeFacts
@@ -20,6 +21,7 @@ from yeto.plan.colocation import sleeping_engine_bytes, with_default_staleness
 from yeto.plan.commands import trainer_plan
 from yeto.plan.formats import SMALLEST_FIRST, has_unused_template, island_format, require_lora_targets
 from yeto.plan.inputs import Inputs
+from yeto.plan.judge import sharing_notes
 from yeto.plan.samplers.engines import context_length, routing_notes, sampler_plan
 from yeto.plan.served import served_plan
 from yeto.plan.teacher import require_teacher_fits_layout
@@ -62,6 +64,17 @@ def _island_spec(inventory: Inventory, island: Island, config: dict[str, Any] | 
         ),
         takes_turns=takes_turns,
     )
+
+
+def role_notes(inventory: Inventory) -> list[str]:
+    """Where the job's roles and the inventory's differ."""
+    idle: dict[Role, list[str]] = {}
+    for island in inventory.unused:
+        for member in island.working:
+            if not member.takes_turns:  # such cards still train
+                idle.setdefault(island.role, []).append(member.node.name)
+    notes = [f"The job uses no {role}, so those cards of {some(names)} stay idle." for role, names in idle.items()]
+    return [*sharing_notes(inventory), *notes]
 
 
 def quantization_notes(spec: Launch) -> list[str]:

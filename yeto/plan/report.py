@@ -19,11 +19,11 @@ from yeto.plan.colocation import sleeping_engine_bytes
 from yeto.plan.disk import checkpoint_writers, history_bytes
 from yeto.plan.formats import require_decoder, require_lora_targets, require_trainable
 from yeto.plan.inputs import model_folder
-from yeto.plan.judge import served_judge, sharing_notes
+from yeto.plan.judge import served_judge
 from yeto.plan.lengths import Lengths
 from yeto.plan.measured import Measured, with_mean_length
 from yeto.plan.model_check import check_model, checked_config, model_check_notes
-from yeto.plan.placement import formats_of, plan_islands
+from yeto.plan.placement import formats_of, plan_islands, role_notes
 from yeto.plan.rates import GUESS, figures_of
 from yeto.plan.samplers.engines import routing_notes
 from yeto.plan.samplers.summary import sampler_report, sampler_warnings
@@ -194,7 +194,7 @@ def make_plan(
         "warnings": _warnings(model.job, ranks) + sampler_warnings(samplers, routing),
         "replay_routing": None in routing.values(),
         "turned_off": model_check.findings.off,
-        "notes": [*model_check_notes(model_check, inventory), *sharing_notes(inventory)],
+        "notes": [*model_check_notes(model_check, inventory), *role_notes(inventory)],
         "ranks": ranks,
         "offload": chosen.offload,
         "micro_batch_tokens": settings.micro_batch_tokens,

@@ -24,11 +24,18 @@ from yeto.exchange.releases.verification import build_problems
 from yeto.exchange.run import Run
 from yeto.plan.formats import require_trainable, with_formats_of
 from yeto.plan.inputs import Inputs, require_images_supported
-from yeto.plan.judge import sharing_notes
 from yeto.plan.measured import for_a_resume
 from yeto.plan.model_check import model_check_notes
 from yeto.plan.origins import find_checkpoint, origin_at, parse_origin
-from yeto.plan.placement import card_watch, node_identity, plan_launch, plan_workers, quantization_notes, shown_worker
+from yeto.plan.placement import (
+    card_watch,
+    node_identity,
+    plan_launch,
+    plan_workers,
+    quantization_notes,
+    role_notes,
+    shown_worker,
+)
 from yeto.plan.resume import earlier_settings, require_resumable, undisturbed_nodes
 from yeto.plan.row_records import require_usable_record
 from yeto.plan.stored_rows import rows_after, rows_for_resume
@@ -221,7 +228,7 @@ class Launcher:
         require_trainable(self.inputs.job, self.inputs.config or {}, self.inventory)
         require_images_supported(self.inputs)
         spec = plan_launch(self.inventory, self.inputs)
-        notes = [*model_check_notes(self.inputs.model_check, self.inventory), *sharing_notes(self.inventory)]
+        notes = [*model_check_notes(self.inputs.model_check, self.inventory), *role_notes(self.inventory)]
         for note in [*notes, *quantization_notes(spec)]:
             self.say(note)
 
