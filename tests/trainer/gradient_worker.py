@@ -178,7 +178,8 @@ def destroy_groups_since(earlier):
         if group not in earlier:
             dist.destroy_process_group(group)
     for found in gc.get_objects():  # these hold groups, in cycles through autograd that the collector cannot see
-        if issubclass(type(found), torch.nn.Module | Ranks):
+        is_megatrons = issubclass(type(found), torch.nn.Module) and type(found).__module__.startswith("megatron.")
+        if is_megatrons or type(found) is Ranks:
             vars(found).clear()
     gc.collect()
 
