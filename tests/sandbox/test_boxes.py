@@ -120,12 +120,15 @@ async def test_a_box_has_the_gateway_and_nothing_else_of_its_node(config, tmp_pa
 
 
 async def test_a_box_ends_with_an_owner_that_is_killed(config):
-    owner = f"""import asyncio
+    owner = f"""import asyncio, time
 from yeto.config.sections.sandbox import SandboxConfig
 from yeto.sandbox.sandboxes import Sandboxes
 async def main():
     box = await Sandboxes(SandboxConfig(**{config.model_dump()})).start()
-    await box.run(["sh", "-c", "sleep 91.{os.getpid()} & sleep 92"], timeout_s=99)
+    commands = ["true", "sleep 0.3; sleep 91.{os.getpid()} & sleep 92"]
+    running = [asyncio.create_task(box.run(["sh", "-c", command], timeout_s=99)) for command in commands]
+    await asyncio.sleep(0)
+    time.sleep(99)  # the first one's reply stays unread
 asyncio.run(main())"""
     with subprocess.Popen([sys.executable, "-c", owner]) as process:
         wait_until(lambda: sleepers(f"91.{os.getpid()}"), "the command to start", seconds=60)

@@ -1,4 +1,8 @@
-"""A runtime's process, and the socket that is its stdin and stdout. It costs its owner one descriptor and no thread."""
+"""A runtime's process, and the sockets that are its stdin and stdout. It costs two descriptors and no thread.
+
+One socket would not do for both. Closed with a reply unread, it gives its reader an error in place of the end of input.
+podman passes only the latter on to the server, so the box would outlive its owner.
+"""
 
 import asyncio
 import contextlib
@@ -84,6 +88,7 @@ class Link:
         self.port = 0
         self.is_closed = False
         self._launch = launch
+        self._connections: list[asyncio.StreamWriter] = []
 
     @classmethod
     async def start(cls, runtime: Runtime, spec: BoxSpec) -> "Link":
@@ -103,25 +108,34 @@ class Link:
 
     async def _spawn(self, stderr: int) -> None:
         launch = self._launch
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self.reader, self.writer = await asyncio.open_connection(sock=ours)
+        with contextlib.ExitStack() as their_ends:
+            their_ends.callback(launch.close_descriptors)
             try:
+                stdin, _, self.writer = await self._connect(their_ends)
+                stdout, self.reader, _ = await self._connect(their_ends)
                 self._process = subprocess.Popen(
                     launch.argv,
-                    stdin=theirs.fileno(),
-                    stdout=theirs.fileno(),
+                    stdin=stdin,
+                    stdout=stdout,
                     stderr=stderr,
                     env=launch.env,
                     cwd="/",
                     pass_fds=launch.descriptors,
                     start_new_session=True,
                 )
-            except OSError:
+            except BaseException:
                 self.hang_up()
                 raise
-            finally:
-                launch.close_descriptors()
+
+    async def _connect(
+        self, their_ends: contextlib.ExitStack
+    ) -> tuple[int, asyncio.StreamReader, asyncio.StreamWriter]:
+        """A descriptor for the runtime, and our streams to it."""
+        ours, theirs = socket.socketpair()
+        their_ends.enter_context(theirs)
+        reader, writer = await asyncio.open_connection(sock=ours)
+        self._connections.append(writer)
+        return theirs.fileno(), reader, writer
 
     async def _greets(self, spec: BoxSpec) -> bool:
         greeting = b""
@@ -154,7 +168,8 @@ class Link:
     def hang_up(self) -> None:
         """The server ends as soon as it sees this."""
         self.is_closed = True
-        self.writer.transport.abort()
+        for connection in self._connections:
+            connection.transport.abort()
 
     async def close(self) -> None:
         self.hang_up()
