@@ -209,6 +209,13 @@ async def test_the_disk_and_the_output_are_limited():
         assert (await box.run(["sh", "-c", spread])).limit == "disk"
 
 
+async def test_a_quick_command_that_fills_the_disk_is_blamed_and_the_next_is_not():
+    fill = "head -c 700000 /dev/zero | tee a >/tmp/a"
+    async with open_box(disk_gib=1 / 1024) as box:
+        assert (await box.run(["sh", "-c", fill])).limit == "disk"
+        assert (await box.run(["sleep", "0.1"])).limit is None
+
+
 async def test_code_cannot_make_namespaces_or_pass_for_a_fault_of_the_sandbox():
     async with open_box() as box:
         assert "not permitted" in (await box.run(["unshare", "--user", "true"])).stderr

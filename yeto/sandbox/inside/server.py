@@ -174,6 +174,7 @@ class Server:
             if not pid:
                 return
             if pid in self._commands:
+                self._check_totals([])  # the disk's, or the next command would be blamed for what this one wrote
                 code = os.waitstatus_to_exitcode(status)
                 self._reply(self._commands.pop(pid), code if code >= 0 else 128 - code)
 
