@@ -135,7 +135,8 @@ def test_no_box_outlives_a_run_whose_processes_are_all_killed(tmp_path, tiny, co
         return [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", "97.25"]]
 
     write_job(tmp_path, tiny("llama"), reward="mine.py:hang")
-    yeto("rl", "launch", "--node-inventory", write_local_inventory(tmp_path), "--detach")
+    launch = ["rl", "launch", "--node-inventory", write_local_inventory(tmp_path), "--run", "r", "--detach"]
+    yeto(*launch)
     wait_until(sleepers, "a sandbox to start", seconds=120)
     processes = run_processes(str(tmp_path))
     for process in processes:
@@ -143,6 +144,10 @@ def test_no_box_outlives_a_run_whose_processes_are_all_killed(tmp_path, tiny, co
     for process in processes:
         process.kill()
     wait_until(lambda: not sleepers(), "the sandboxes to end", seconds=10)
+
+    assert "Resuming the run r" in yeto(*launch).stderr  # although its heartbeats are still recent
+    wait_until(sleepers, "a sandbox to start again", seconds=120)
+    yeto("rl", "stop", "--now")
 
 
 @pytest.mark.long

@@ -17,7 +17,7 @@ from yeto.exchange.journal.journal import Journal
 from yeto.exchange.journal.launch import Checkpointed, Launch
 from yeto.exchange.journal.state import RunState
 from yeto.exchange.nodes.assignment import Assignment, WorkerPlan
-from yeto.exchange.nodes.heartbeats import cost_so_far, live_nodes, read_heartbeats
+from yeto.exchange.nodes.heartbeats import beating_nodes, cost_so_far, live_nodes, read_heartbeats
 from yeto.exchange.nodes.inspections import Inspection, write_inspection
 from yeto.exchange.releases.manifest import Stream
 from yeto.exchange.releases.verification import build_problems
@@ -181,7 +181,7 @@ class Launcher:
             "run_id": before.spec.run_id or spec.run_id,
             "origin": before.spec.origin,
             "earlier_settings": earlier_settings(before, spec),
-            "kept": undisturbed_nodes(before, spec, live_nodes(run, before)),
+            "kept": beating_nodes(run, before, undisturbed_nodes(before, spec, live_nodes(run, before))),
         }
         return spec.model_copy(update=carried_over)
 
@@ -292,7 +292,7 @@ class Launcher:
             state = journal.append(decide)
             if not decided or state.launch is not decided[-1]:
                 return
-            if now.end:
+            if now.launch and not spec.kept:
                 self.say(f"Resuming the run {self.name} after step {now.trained_steps}.")
             self._remember(run)
             preflight.refresh_keys()

@@ -1,5 +1,8 @@
 """What each agent says of its node, over and over, under one key."""
 
+import itertools
+import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
 from pydantic import Field
@@ -152,6 +155,23 @@ def live_nodes(run: Run, state: RunState) -> set[str]:
     beats = read_heartbeats(run, state)
     lost = {node for node, exclusion in state.excluded.items() if exclusion.why == "lost"}
     return {node for node, beat in beats.items() if beat and not beat[0].exited and beat[1] < STALE_AFTER_S} - lost
+
+
+def beating_nodes(run: Run, state: RunState, nodes: Collection[str]) -> list[str]:
+    """Those that are heard once more. A node that has just been killed still has a recent heartbeat."""
+
+    def beats_again(node: str) -> bool:
+        first = beat = read_heartbeat(run, node, state.agents[node])
+        deadline = time.monotonic() + STALE_AFTER_S
+        while first and beat and not beat[0].exited and beat[1] < STALE_AFTER_S and time.monotonic() < deadline:
+            if beat[0].counter != first[0].counter:
+                return True
+            time.sleep(run.store.poll_seconds)
+            beat = read_heartbeat(run, node, state.agents[node])
+        return False
+
+    with ThreadPoolExecutor(32) as pool:
+        return list(itertools.compress(nodes, pool.map(beats_again, nodes)))
 
 
 def cost_so_far(run: Run, state: RunState, beats: Beats) -> float:
