@@ -74,7 +74,7 @@ async def _check_on_nodes(tasks: list[Task], job: Job, inventory: Inventory, ver
             for task, verdict in zip(batch, reply.verdicts, strict=True):
                 verdicts.put(task, verdict)
             if tasks:
-                say(f"{total - len(tasks):,} of {total:,} tasks have been checked or are being checked.")
+                say(f"{1 - len(tasks) / total:.0%} of the tasks have been checked or are being checked.")
 
     async with open_pool(inventory.nodes, inventory.ssh_config) as remotes:
         preflight = Preflight(inventory, remotes, None, say)
@@ -145,11 +145,13 @@ def check_harbor_tasks(inputs: Inputs, inventory: Inventory, say: Say) -> None:
         return
     data = inputs.data
     verdicts = _Verdicts(job)
-    tasks = {task.digest: task for task in (task_in(row["ground_truth"]) for row in _all_rows(data)) if task}.values()
+    found = (task_in(row["ground_truth"]) for row in _all_rows(data))
+    tasks = {(task.name, task.digest): task for task in found if task}.values()
     unchecked = [task for task in tasks if verdicts.get(task) is None]
     if unchecked:
         say(f"Checking {len(unchecked):,} Harbor tasks: each solution must score 1, and doing nothing 0.")
-        asyncio.run(_check_on_nodes(unchecked, job, inventory, verdicts, say))
+        distinct = {task.digest: task for task in unchecked}  # some differ only in their instruction
+        asyncio.run(_check_on_nodes(list(distinct.values()), job, inventory, verdicts, say))
     unsolved = [task.name for task in tasks if not task.solution.files]
     if unsolved:
         say(f"warning: these tasks have no solution/solve.sh, so nothing shows that they can score: {some(unsolved)}.")

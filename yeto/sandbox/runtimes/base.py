@@ -145,6 +145,6 @@ async def output_of(argv: Sequence[str], timeout_s: float = 120, stdin: bytes = 
         with contextlib.suppress(ProcessLookupError):
             process.kill()
     if process.returncode:
-        said = last_lines((stderr or stdout).decode(errors="replace"), 5)
+        said = last_lines((stdout + stderr).decode(errors="replace"), 5)
         raise ProgramFailed(said or f"`{Path(argv[0]).name} {argv[1]}` ended with status {process.returncode}")
     return stdout.decode(errors="replace")

@@ -31,6 +31,8 @@ class Observation(Part):
     reward: float = 0
     done: bool = False
     metrics: dict[str, float] = Field(default_factory=dict)
+    incident: str | None = None
+    """With `done`, what went wrong although there is a reward."""
     speaker: str = ""
     """Who takes the next turn, where the model plays several parts."""
     untrained: list[str] = Field(default_factory=list)

@@ -9,8 +9,8 @@ from pydantic import Field
 from yeto.config.sections.sandbox import SandboxConfig
 from yeto.exchange.records import Part, Record
 from yeto.sandbox.sandboxes import NoSandbox, Sandboxes
-from yeto.sandbox.spec import SandboxFault
-from yeto.tasks.harbor.task import NoReward, Task
+from yeto.sandbox.spec import Done, SandboxFault
+from yeto.tasks.harbor.task import NoReward, Task, last_words
 
 _LONGEST_PROBLEM = 300
 
@@ -33,21 +33,22 @@ class CheckReply(Part):
     """The node's own."""
 
 
-async def _score(task: Task, sandboxes: Sandboxes, *, solves: bool) -> float:
+async def _score(task: Task, sandboxes: Sandboxes, *, solves: bool) -> tuple[float, Done]:
+    """The score, and how the solution ended."""
     box = await task.start(sandboxes)
     try:
-        if solves:
-            await task.solve(box)
-        return (await task.rewards(box))["score"]
+        solution = await task.solve(box) if solves else Done(0)
+        return (await task.rewards(box))["score"], solution
     finally:
         await box.close()
 
 
 async def _is_solved_alone(task: Task, sandboxes: Sandboxes) -> bool:
     try:
-        return await _score(task, sandboxes, solves=True) == 1
+        score, _ = await _score(task, sandboxes, solves=True)
     except NoReward:
         return False
+    return score == 1
 
 
 async def _verdict(task: Task, sandboxes: Sandboxes) -> Verdict:
@@ -55,10 +56,11 @@ async def _verdict(task: Task, sandboxes: Sandboxes) -> Verdict:
     needs_processes = not task.solution.files or not await _is_solved_alone(task, sandboxes)
     task = task.model_copy(update={"needs_processes": needs_processes})
     if needs_processes and task.solution.files:
-        solved = await _score(task, sandboxes, solves=True)
+        solved, solution = await _score(task, sandboxes, solves=True)
         if solved != 1:
-            return Verdict(problem=f"its solution scores {solved:g}, and not 1")
-    idle = await _score(task, sandboxes, solves=False)
+            cause = f". solve.sh failed: {last_words(solution)}" if solution.exit_code else ""
+            return Verdict(problem=f"its solution scores {solved:g}, and not 1{cause}")
+    idle, _ = await _score(task, sandboxes, solves=False)
     if idle != 0:
         return Verdict(problem=f"doing nothing scores {idle:g}, and not 0")
     return Verdict(needs_processes=needs_processes)

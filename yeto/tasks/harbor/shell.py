@@ -82,8 +82,8 @@ class ShellSession:
     async def finish(self) -> Observation:
         assert self.box
         with _as_failed_call(self._task):
-            scores = await self._task.verify(self.box)
-        return Observation(reward=scores.pop("score"), metrics=scores, done=True)
+            scores, no_reward = await self._task.verify(self.box)
+        return Observation(reward=scores.pop("score"), metrics=scores, done=True, incident=no_reward)
 
 
 @contextlib.asynccontextmanager

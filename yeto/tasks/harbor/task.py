@@ -131,7 +131,7 @@ class Task(Part):
     async def _prepare(self, box: Box, image: Image) -> None:
         done = await box.run(["bash", "-c", _MAKE_FOLDERS], user=_ROOT, timeout_s=_SETUP_S)
         if done.exit_code:
-            raise SandboxFault(f"its image cannot be prepared: {_last_words(done)}")
+            raise SandboxFault(f"its image cannot be prepared: {last_words(done)}")
         if image.entrypoint:  # Harbor starts an image with this command, and so runs what its entrypoint starts
             in_background = ["bash", "-c", '"$@" >/dev/null 2>&1 &', "bash", *image.entrypoint]
             await box.run([*in_background, "sh", "-c", "sleep infinity"], user=image.user or _ROOT, timeout_s=_SETUP_S)
@@ -144,19 +144,22 @@ class Task(Part):
         script = ["bash", "-c", "/solution/solve.sh"]
         return await box.run(script, env=self.solution.env, timeout_s=self.agent.timeout_s or 3600)
 
-    async def verify(self, box: Box) -> dict[str, float]:
-        """The `score`, and the verifier's other numbers. The launch has seen the verifier work, so none means 0."""
+    async def verify(self, box: Box) -> tuple[dict[str, float], str | None]:
+        """The `score` with the verifier's other numbers, and why it gave none.
+
+        The launch has seen the verifier work, so none means 0.
+        """
         try:
-            return await self.rewards(box) | {"no_reward": 0.0}
-        except NoReward:
-            return {"score": 0.0, "no_reward": 1.0}
+            return await self.rewards(box) | {"no_reward": 0.0}, None
+        except NoReward as cause:
+            return {"score": 0.0, "no_reward": 1.0}, f"the task {self.name} has no reward, as {cause}"
 
     async def rewards(self, box: Box) -> dict[str, float]:
         """Run the tests. Raises NoReward."""
         alone = not self.needs_processes
         cleared = await box.run(["bash", "-c", _CLEAR], user=_ROOT, cwd="/", timeout_s=_SETUP_S, alone=alone)
         if cleared.exit_code:
-            raise NoReward(f"its folders cannot be cleared: {_last_words(cleared)}")
+            raise NoReward(f"its folders cannot be cleared: {last_words(cleared)}")
         verifier = self.verifier
         user = verifier.user or box.image_user or _ROOT
         try:
@@ -171,7 +174,7 @@ class Task(Part):
                     return read_rewards(name, content)
         except OSError as error:
             raise NoReward(str(error)) from None
-        raise NoReward(f"its tests wrote no reward: {_last_words(done)}")
+        raise NoReward(f"its tests wrote no reward: {last_words(done)}")
 
 
 def task_in(truth: Any) -> Task | None:
@@ -184,7 +187,7 @@ def _under(folder: str, packed: str) -> dict[str, bytes]:
     return {f"{folder}/{name}": Executable(content) if name.endswith(".sh") else content for name, content in files}
 
 
-def _last_words(done: Done) -> str:
+def last_words(done: Done) -> str:
     lines = (done.stderr.strip() or done.stdout.strip()).splitlines()
     return lines[-1][:200] if lines else f"status {done.exit_code}"
 
@@ -214,5 +217,5 @@ async def _wait_until_healthy(box: Box, check: Healthcheck) -> None:
         is_starting = time.monotonic() < free_until
         failures += not is_starting
         if failures >= check.retries:
-            raise SandboxFault(f"its healthcheck fails: {_last_words(done)}")
+            raise SandboxFault(f"its healthcheck fails: {last_words(done)}")
         await asyncio.sleep(check.start_interval_sec if is_starting else check.interval_sec)

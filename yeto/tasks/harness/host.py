@@ -50,7 +50,7 @@ def _play_function(name: str, arguments: dict[str, Any], truth: Any) -> Ending:
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if task and sandbox:
-        ending.scores = sandbox.with_box(task.verify).result()
+        ending.scores, ending.no_reward = sandbox.with_box(task.verify).result()
         sandbox.close()
     return ending
 

@@ -171,7 +171,7 @@ class Programs:
         try:
             ending = await self._run_in_box(play, box, env)
             if task:  # the model could have written any other score itself
-                ending.scores = await task.verify(box)
+                ending.scores, ending.no_reward = await task.verify(box)
             return ending
         finally:
             await box.close()
