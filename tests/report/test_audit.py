@@ -95,6 +95,10 @@ def test_warnings():
     ]:
         [warning] = warnings_of([well] * 3 + [well | {name: value}] * 3)
         assert words in warning
+    high = well | {"rollout_corr/kl": 0.12}
+    assert warnings_of([high | {"rollout_corr/k3_kl": 0.03}] * 3) == []
+    [warning] = warnings_of([high | {"rollout_corr/k3_kl": 0.11, "staleness/mean": 0}] * 3)
+    assert "wider `format`" in warning
 
 
 @pytest.mark.parametrize(

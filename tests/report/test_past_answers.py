@@ -67,6 +67,7 @@ def store(tmp_path, monkeypatch):
         last = answer("5 6 7 Eight", 1, 0.6) if step >= 4 else answer("5", 0, -0.6)
         maths = [answer("7", 1, 0.6), answer("6", 0, -1.1), last]
         code = [answer("Done.", reward, episode_reward=reward, has_harness_score=True, chat=CHAT) for reward in (2, 3)]
+        code[0] = code[0].model_copy(update={"incident": "the harness ran out of time"})
         groups = [
             KeptGroup(prompt=2 * step + row, row=row, data_source=source, island="a", answers=answers)
             for row, (source, answers) in enumerate([("maths", maths), ("code", code)])
@@ -128,6 +129,8 @@ def test_the_report_has_the_conversation_as_text(store, tmp_path):
     assert "branch 3, after message 4" in page
     assert "&lt;script&gt;a.py" in page
     assert "<script>a.py" not in page
+    assert "2 [the harness ran out of time]" in page
+    assert "+0.00: [the harness ran out of time]" in yeto("rl", "samples", "--store", store).stdout
 
 
 @pytest.mark.parametrize("reward", ["rewards.py:mended", "rewards.py:together", "{maths: rewards.py:mended}"])

@@ -282,6 +282,7 @@ def test_the_metrics_count_a_failed_answer_and_take_it_as_wrong():
     [
         ({"dropped/age": 1, "dropped/engine": 2}, "23% of the recent groups were dropped"),
         ({"failures/scored": 10}, "12% of the recent answers made"),
+        ({"failures/incidents": 10}, "In 12% of the recent episodes"),
         ({"dropped/age": 1, "dropped/filtered": 30, "failures/scored": 8}, None),
     ],
 )

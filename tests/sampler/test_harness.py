@@ -80,7 +80,7 @@ async def test_a_harness_scores_its_episode_or_leaves_the_last_turn_to_the_rewar
         calls = engine.node.harness.meter.take()
     for answer in group.answers:
         assert engine.texts(group, answer)[1] == "It is 3<|im_end|>It is 7<|im_end|>"
-        assert (answer.reward, answer.extras, answer.later_sequences) == (0.5, {"messages": 5, "out_of_time": 0}, [])
+        assert (answer.reward, answer.extras, answer.later_sequences) == (0.5, {"messages": 5}, [])
     assert (unscored.reward, unscored.text, unscored.has_harness_score) == (1, "It is 7", False)
     assert (calls.calls, calls.failures) == (4, 0)
 
@@ -99,10 +99,9 @@ async def test_an_agent_that_crashes_or_runs_out_of_anything_is_scored(smol, job
         calls = engine.node.harness.meter.take()
     assert [answer.reward for answer in answers] == [-1] * 5
     assert (calls.calls, calls.failures) == (5, 5)
-    causes = ["ZeroDivisionError", "status 3", "good", "ran out of time", "turns or context"]
+    causes = ["ZeroDivisionError", "status 3", "good", "ran out of time", "ran out of context"]
     assert [cause for cause, answer in zip(causes, answers, strict=True) if cause not in answer.failure] == []
     assert [answer.truncated for answer in answers] == [False, False, False, False, True]
-    assert [answer.extras["out_of_time"] for answer in answers] == [0, 0, 0, 1, 0]
 
 
 async def test_the_jobs_reward_scores_an_agent_at_its_limits_and_waiting_for_the_model_is_free(smol, job_with):
@@ -114,8 +113,16 @@ async def test_the_jobs_reward_scores_an_agent_at_its_limits_and_waiting_for_the
         cases = [{}, {"then": "time.sleep(99)"}, {"turns": 99}]
         answers = await asyncio.gather(*(answer_to(engine, **columns) for columns in cases))
     assert [(answer.reward, answer.truncated) for answer in answers] == [(0.5, False), (1, False), (1, True)]
-    assert [answer.extras["out_of_time"] for answer in answers] == [0, 1, 0]
+    assert [answer.incident for answer in answers] == [None, "the harness ran out of time", None]
     assert [len(answer.turns) for answer in answers] == [2, 2, 2]
+
+
+async def test_a_command_that_crashes_after_its_score_keeps_it_and_is_marked(smol, job_with):
+    then = "[__import__('atexit').register(os.kill, os.getpid(), 11), 0.25][1]"
+    async with scripted(smol, guesses, **job_with("sandbox")) as engine:
+        answer = await answer_to(engine, then=then)
+    assert (answer.reward, answer.failure) == (0.25, None)
+    assert answer.incident == "the harness failed: it ended with status 139 (Segmentation fault)."
 
 
 async def test_a_request_that_never_ends_does_not_stop_the_agents_time(smol, job_with):
@@ -151,7 +158,7 @@ async def test_a_sandboxed_command_has_neither_the_truth_nor_the_nodes_variables
     then = "{'score': 0, **dict.fromkeys([*row, *row['extra_info'], *os.environ.keys() & {'NODE_SETTING'}], 1)}"
     async with scripted(smol, guesses, **job_with("sandbox")) as engine:
         answer = await answer_to(engine, then=then, level="hard", copy=7, Solution="3 + 4", unit_tests=["assert f()"])
-    assert set(answer.extras) == {"then", "level", "prompt", "data_source", "extra_info", "out_of_time"}
+    assert set(answer.extras) == {"then", "level", "prompt", "data_source", "extra_info"}
 
 
 async def test_a_function_may_ask_for_a_sandbox(smol, job_with, tmp_path):

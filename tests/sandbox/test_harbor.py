@@ -163,6 +163,10 @@ def test_the_built_in_shell_is_scored_by_the_tests_and_by_no_forgery(tmp_path, s
     forger = asyncio.run(play(shell(forgery), "Done."))
     assert forger.reward == 0
     assert forger.text.count("No such file") == 2
+    assert forger.incident is None
+    wrecker = asyncio.run(play(shell("chmod -x /bin/mkdir"), "Done."))
+    assert wrecker.reward == 0
+    assert wrecker.incident.startswith("the task one has no reward, as its folders cannot be cleared: ")
 
 
 FUNCTION = """
@@ -207,6 +211,11 @@ def test_a_harness_works_in_the_tasks_box_and_is_scored_by_its_tests(tmp_path, s
     ("changes", "problem", "needs_processes"),
     [
         ({"solution/solve.sh": "true"}, "its solution scores 0, and not 1", False),
+        (
+            {"solution/solve.sh": "echo no tool >&2; exit 4"},
+            "its solution scores 0, and not 1. solve.sh failed: no",
+            False,
+        ),
         ({"tests/test.sh": "echo none >&2"}, "its tests wrote no reward: none", False),
         ({"environment/Dockerfile": f"FROM {BASE_IMAGE}\nRUN exit 3"}, "its image cannot be built", False),
         ({"task.toml": "[environment.healthcheck]\ncommand = 'false'\nretries = 1"}, "its healthcheck fails", False),

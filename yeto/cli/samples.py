@@ -95,11 +95,9 @@ def _score_text(sample: dict[str, Any]) -> str:
 
 
 def _answer_lines(sample: dict[str, Any]) -> list[str]:
-    ending = " [truncated]" if sample["truncated"] else ""
-    if sample.get("failure"):
-        ending += f" [{sample['failure']}]"
-    elif sample.get("extras", {}).get("out_of_time"):
-        ending += " [out of time]"
+    from yeto.report.samples import marks_of
+
+    ending = marks_of(sample)
     if sample.get("chat"):
         return [f"  {_score_text(sample)}:{ending}", *_conversation_lines(sample["chat"], sample["prompt"])]
     return [f"  {_score_text(sample)}: {_indented(sample['answer'])}{ending}"]

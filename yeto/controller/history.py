@@ -31,6 +31,7 @@ def _kept_answer(answer: Answer, shaped_reward: float, advantage: float) -> Kept
         chat=answer.chat,
         opening=answer.opening,
         failure=answer.failure,
+        incident=answer.incident,
     )
 
 

@@ -81,10 +81,6 @@ class ChatEntry(Part):
     """Whether the policy wrote it in this episode."""
 
 
-OUT_OF_TIME = "out_of_time"
-"""Among the extras of a harness's answer: 1 if it was stopped at its time limit."""
-
-
 class Answer(TokenSequence):
     """One episode. Its own tokens are those of its first sequence, which is usually its only one."""
 
@@ -109,6 +105,8 @@ class Answer(TokenSequence):
     """The first messages, if the environment gave others than the row's."""
     failure: str | None = None
     """How it made its reward or its environment fail. It then has rollout.failure_reward."""
+    incident: str | None = None
+    """What went wrong in its episode, which was scored all the same."""
 
     @property
     def sequences(self) -> list[TokenSequence]:

@@ -133,10 +133,14 @@ def _find_checkpoint(journal: Journal, step: int | str | None) -> Checkpointed:
         for entry in entries:
             if isinstance(entry, Checkpointed) and store.size(f"{folder_of(run, entry)}/{INDEX}") is not None:
                 kept[entry.step] = entry
+    if not kept:
+        raise BadInput(
+            f"An adapter comes from a checkpoint, and {run.name} has none yet. Wait, or leave out --adapter."
+        )
     if number is None or number not in kept:
         raise BadInput(
             f"An adapter comes from a checkpoint, and {run.name} keeps those of step "
-            f"{some(sorted(kept), 8) or 'none yet'}. Name one of those, or leave out --adapter."
+            f"{some(sorted(kept), 8)}. Name one of those, or leave out --adapter."
         )
     return kept[number]
 

@@ -24,9 +24,13 @@ def warnings_of(recent: list[Metrics]) -> list[str]:
     now = recent[-_WINDOW:]
     kl = mean_of(now, "rollout_corr/kl") or 0
     earlier_kl = mean_of(before, "rollout_corr/kl") or 0
-    if kl > HIGH_KL:
+    steadier_kl = mean_of(now, "rollout_corr/k3_kl")  # over few tokens, the first estimate is mostly noise
+    if kl > HIGH_KL and (steadier_kl is None or steadier_kl > HIGH_KL / 2):
         trend = f"has risen from {earlier_kl:.3f} to" if kl > 1.5 * earlier_kl else "is"
-        warnings.append(f"The KL from sampler to trainer {trend} {kl:.3f}. Lower optimizer.lr or rollout.staleness.")
+        remedy = "Lower optimizer.lr or rollout.staleness."
+        if mean_of(now, "staleness/mean") == 0:
+            remedy = "No sample was stale, so their arithmetic differs. Give the samplers a wider `format`."
+        warnings.append(f"The KL from sampler to trainer {trend} {kl:.3f}. {remedy}")
     entropy = mean_of(now, "actor/entropy")
     earlier = mean_of(before, "actor/entropy")
     if entropy is not None and earlier and entropy < earlier / 4 and loss_in(now[-1]) is None:
@@ -77,6 +81,12 @@ def failure_warnings(recent: list[Metrics], rollout: RolloutConfig) -> list[str]
             f"{failed / answers:.0%} of the recent answers made their reward, environment or harness fail, and got "
             "rollout.failure_reward. `yeto rl logs` has the reasons."
         )
+    incidents = sum(record.get("failures/incidents") or 0 for record in now)
+    if incidents > _MANY * answers:
+        warnings.append(
+            f"In {incidents / answers:.0%} of the recent episodes the harness failed or ran out of time, or a task's "
+            "tests gave no reward. They were scored all the same. `yeto rl logs` has the reasons."
+        )
     return warnings
 
 
@@ -84,6 +94,7 @@ def limit_sentence(
     state: RunState, recent: list[Metrics], swap_share: float, stragglers: Sequence[Straggler] = ()
 ) -> str | None:
     """What keeps the run from going faster, with the evidence and the remedy."""
+    recent = [record for record in recent if record.get("step") != 1]  # it also waits for the engines to start
     seconds, trainer_idle, sampler_idle = (
         mean_of(recent, name) for name in ("timing_s/step", "idle/trainer", "idle/sampler")
     )

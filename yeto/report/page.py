@@ -14,7 +14,7 @@ from yeto.report.charts import History, figures
 from yeto.report.conversations import branches, speaker
 from yeto.report.gains import Gain, gains, score_text
 from yeto.report.recoveries import recoveries
-from yeto.report.samples import Sample, read_samples
+from yeto.report.samples import Sample, marks_of, read_samples
 from yeto.report.status import read_status
 
 _SHOWN = 4
@@ -56,5 +56,5 @@ def render_page(journals: list[Journal]) -> str:
     template = jinja2.Environment(autoescape=True).from_string(
         Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     )
-    helpers = {"score_text": score_text, "branches": branches, "speaker": speaker, "vars": vars}
+    helpers = {"score_text": score_text, "branches": branches, "speaker": speaker, "marks_of": marks_of, "vars": vars}
     return template.render(runs=runs, figures=figures(histories), library=library, **helpers)

@@ -41,6 +41,8 @@ class Sample:
     """An episode's messages, each with the place of its `parent`."""
     side: str | None = None
     """`chosen` or `rejected`, for one of a pair."""
+    incident: str | None = None
+    """What went wrong in its episode, which was scored all the same."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,12 @@ class Search:
             return True
         texts = [sample["answer"], *(text for message in sample.get("chat", ()) for text in texts_of(message))]
         return any(self.text.casefold() in text.casefold() for text in texts)
+
+
+def marks_of(sample: Mapping[str, Any]) -> str:
+    """How the answer ended, if not as usual, to stand after its score."""
+    marks = ["truncated" if sample["truncated"] else None, sample.get("failure"), sample.get("incident")]
+    return "".join(f" [{mark}]" for mark in marks if mark)
 
 
 def shown_truth(truth: object) -> object:
@@ -126,6 +134,7 @@ def samples_in(history: StepHistory, rows: StoredRows) -> Iterator[Sample]:
                 extras=answer.extras,
                 turn_rewards=answer.turn_rewards,
                 failure=answer.failure,
+                incident=answer.incident,
                 data_source=group.data_source,
                 chat=[entry.model_dump() for entry in answer.chat],
             )

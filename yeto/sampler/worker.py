@@ -174,6 +174,8 @@ class Sampler(TaskLoop):
         group = await rollout.group(grant.row)
         for failure in {answer.failure for answer in group.answers if answer.failure}:
             log.warning("row %d: giving rollout.failure_reward, as %s", grant.row + 1, failure)
+        for incident in {answer.incident for answer in group.answers if answer.incident}:
+            log.warning("row %d: an episode was scored, although %s", grant.row + 1, incident)
         if group.dropped:
             log.warning("dropping %s", group.dropped)
         return group.model_copy(update={"data_source": row.data_source})

@@ -18,7 +18,7 @@ from yeto.trainer.step_plan import StepPlan
 
 _OF_SAMPLERS = (
     *("staleness/", "idle/sampler", "timing_s/group", "response_length/clip_ratio", "num_turns/", "turns/"),
-    *("timing_s/release_to_replicas", "timing_s/replica_pause", "cache/", "failures/scored"),
+    *("timing_s/release_to_replicas", "timing_s/replica_pause", "cache/", "failures/scored", "failures/incidents"),
 )
 
 
@@ -93,6 +93,7 @@ def describe(groups: list[Group], step: int) -> Metrics:
         "sequences/mean": statistics.fmean(len(answer.sequences) for answer in answers),
         **_call_metrics(groups),
         "failures/scored": failed,
+        "failures/incidents": sum(answer.incident is not None for answer in answers),
         "cache/hit_rate": sum(group.cached_tokens for group in groups) / input_tokens if input_tokens else None,
         "perf/total_num_tokens": sum(_lengths(groups)),
         "timing_s/group": statistics.fmean(group.latency_s for group in groups),

@@ -37,6 +37,7 @@ class KeptAnswer(Part):
     opening: list[dict[str, Any]] | None = None
     failure: str | None = None
     """Why it has rollout.failure_reward."""
+    incident: str | None = None
 
 
 class KeptGroup(Part):

@@ -44,6 +44,7 @@ class HeldOutAnswer(Part):
     turn_rewards: list[float]
     failure: str | None = None
     """Why it got `rollout.failure_reward`."""
+    incident: str | None = None
 
 
 class HeldOutAnswers(Record):
@@ -67,6 +68,7 @@ def held_out_answers(rows: StoredRows, groups: Iterable[Group]) -> list[HeldOutA
             extras=answer.extras,
             turn_rewards=answer.turn_rewards,
             failure=answer.failure,
+            incident=answer.incident,
         )
         for group in groups
         for answer in group.answers

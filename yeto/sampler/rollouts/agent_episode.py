@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 
 from yeto.config.secrets import masked
-from yeto.exchange.samples import OUT_OF_TIME, Answer
+from yeto.exchange.samples import Answer
 from yeto.sampler.rollouts.context import Refused
 from yeto.sampler.rollouts.generation import tokens_until
 from yeto.sampler.rollouts.tree import Branch, TurnTree
@@ -36,10 +36,11 @@ class AgentEpisode:
         self._requests = 0
         self._digests: dict[str, str] = {}
         """By data URL. A client sends every image again with each request."""
-        self._met_a_limit = False
+        self._met_limit: str | None = None
+        """`turns` or `context`, once a request has been refused for it."""
         self._is_truncated = False
-        self._ran_out_of_time = False
-        """That is no truncation, or under rollout.mask_truncated an agent could escape a bad score by hanging."""
+        """Not by running out of time, or under rollout.mask_truncated an agent could escape a bad score by hanging."""
+        self._incident: str | None = None
         self._stop: asyncio.Future[None] = asyncio.Future()
         self._scores: dict[str, float] | None = None
 
@@ -48,7 +49,7 @@ class AgentEpisode:
         images = [await asyncio.to_thread(self._task.node.read_image, digest) for digest in self._task.row.images]
         with self._harness.failures.counting():
             ending = await self._harness.play(self._task.row, images, self, self._stop)
-            self._ran_out_of_time = ending.was_stopped and not self._stop.done()
+            self._incident = self._incident_of(ending)
             self._scores = ending.scores
             has_turns = bool(self._trained_turns())
             failure = self._failure(ending) if ending.scores is None or not has_turns else None
@@ -58,11 +59,24 @@ class AgentEpisode:
             if failure:
                 raise KeepsFailing(failure)
 
+    def _ran_out_of_time(self, ending: Ending) -> bool:
+        return ending.was_stopped and not self._stop.done()
+
+    def _incident_of(self, ending: Ending) -> str | None:
+        causes = []
+        if self._ran_out_of_time(ending):
+            causes.append("the harness ran out of time")
+        elif ending.failure and not self._met_limit:
+            causes.append(f"the harness failed: {CallFailed(**ending.failure)}")
+        if ending.no_reward:
+            causes.append(ending.no_reward)
+        return "; ".join(causes) or None
+
     def _failure(self, ending: Ending) -> CallFailed | None:
         """Why an episode without a score cannot go to the job's reward."""
         can_be_scored = has_reward(self._task.job, self._task.row.data_source) and self._trained_turns()
-        if ending.was_stopped or self._met_a_limit:  # most agents raise when they are refused
-            cause = f"it ran out of {'time' if self._ran_out_of_time else 'turns or context'}, and gave no score"
+        if ending.was_stopped or self._met_limit:  # most agents raise when they are refused
+            cause = f"it ran out of {'time' if self._ran_out_of_time(ending) else self._met_limit}, and gave no score"
             return None if can_be_scored else CallFailed(cause, was_cut_off=True)
         if ending.failure:
             return CallFailed(**ending.failure)
@@ -81,7 +95,8 @@ class AgentEpisode:
         self._require_a_turn()
         branch = await self._branch_for(request)
         if not self.tree.has_room(branch.prompt):
-            self._met_a_limit = self._is_truncated = True
+            self._met_limit = "context"
+            self._is_truncated = True
             raise too_long(branch.prompt.length, self.tree.longest_sequence(branch.prompt))
         try:
             turn = await self.tree.sample(branch, most_tokens=request.max_tokens, stop=request.stop, is_literal=True)
@@ -96,7 +111,8 @@ class AgentEpisode:
             return
         if self._requests == self._most_turns + 1:
             asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._stop.set_result, None)
-        self._met_a_limit = self._is_truncated = True
+        self._met_limit = "turns"
+        self._is_truncated = True
         raise ApiError(f"The episode has had its {self._most_turns} turns.", code="max_turns_exceeded")
 
     async def _branch_for(self, request: ChatRequest) -> Branch:
@@ -169,7 +185,8 @@ class AgentEpisode:
             reward=sum(rewards),
             turn_rewards=rewards,
             has_harness_score=bool(rewards),
-            extras={OUT_OF_TIME: float(self._ran_out_of_time)} | scores,
+            extras=scores,
+            incident=self._incident,
             text=turns[-1].plain_text if turns else "",
             truncated=self._is_truncated,
             opening=None if opening == self._task.row.messages else opening,

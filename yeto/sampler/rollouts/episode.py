@@ -39,6 +39,7 @@ class Episode:
         self._is_truncated = False
         self._opening: Messages = []
         self._untrained: list[str] = []
+        self._incident: str | None = None
 
     async def play(self, session: Session) -> float:
         """Play to the end, and return the reward."""
@@ -50,6 +51,7 @@ class Episode:
             observation = await self._go_on(session)
             self._observe(observation)
         self._untrained = observation.untrained
+        self._incident = observation.incident
         return sum(self._rewards)
 
     def _observe(self, observation: Observation) -> None:
@@ -148,6 +150,7 @@ class Episode:
             text="\n".join(text for speaker, text in self._texts[: self._spoken] if speaker not in self._untrained),
             truncated=self._is_truncated,
             extras=self._metrics,
+            incident=self._incident,
             opening=None if self._opening == self._task.row.messages else self._opening,
         )
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Iterable, Sequence
 
 from yeto.exchange.prompts import Row
-from yeto.exchange.samples import OUT_OF_TIME, Answer, Group, OwnPrompt, TokenSequence
+from yeto.exchange.samples import Answer, Group, OwnPrompt, TokenSequence
 from yeto.sampler.rollouts.agent_episode import AgentEpisode
 from yeto.sampler.rollouts.context import Dropped, RolloutContext, RowTask, Sampling
 from yeto.sampler.rollouts.episode import Episode, ToolEpisode
@@ -31,8 +31,7 @@ def _needs_reward(answer: Answer) -> bool:
 
 def _failed(answer: Answer, what: str, failure: KeepsFailing) -> Answer:
     """Mark the answer. It gets its reward once those of its group are known."""
-    kept = {name: value for name, value in answer.extras.items() if name == OUT_OF_TIME}
-    return answer.model_copy(update={"failure": f"the {what} failed: {failure}", "extras": kept})
+    return answer.model_copy(update={"failure": f"the {what} failed: {failure}", "extras": {}, "incident": None})
 
 
 def with_failure_reward(answers: Sequence[Answer], setting: float | None, peers: Iterable[Answer]) -> list[Answer]:
