@@ -28,21 +28,28 @@ def train_and_export(folder, inventory, **options):
     return result, metrics[-1]
 
 
-def test_a_models_own_code_runs_only_if_the_job_says_so(tmp_path, tiny):
+@pytest.fixture
+def with_own_code(tmp_path, tiny):
     base = save_with_own_code(tmp_path / "base")
     for file in [*tiny("llama").glob("tokenizer*"), *tiny("llama").glob("*.jinja")]:
         (base / file.name).write_bytes(file.read_bytes())
     with (base / "homemade.py").open("a") as code:
         code.write(f"\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n")
-    inventory = write_local_inventory(tmp_path, {"cards": 2})
-    write_job(tmp_path, base, steps=2, rollout=ROLLOUT)
-    refusal = yeto("rl", "launch", "--node-inventory", inventory, status=2).stderr
-    assert str(base) in refusal
+    return base
+
+
+def test_a_models_own_code_runs_only_if_the_job_says_so(tmp_path, with_own_code):
+    write_job(tmp_path, with_own_code)
+    refusal = yeto("rl", "launch", "--node-inventory", write_local_inventory(tmp_path), status=2).stderr
+    assert str(with_own_code) in refusal
     assert "set `trust_remote_code: true`" in refusal
     assert not (tmp_path / "ran").exists()
 
-    write_job(tmp_path, base, steps=2, rollout=ROLLOUT, trust_remote_code=True)
-    train_and_export(tmp_path, inventory, trust_remote_code=True)
+
+@pytest.mark.long
+def test_a_model_with_its_own_code_trains_once_it_is_trusted(tmp_path, with_own_code):
+    write_job(tmp_path, with_own_code, steps=2, rollout=ROLLOUT, trust_remote_code=True)
+    train_and_export(tmp_path, write_local_inventory(tmp_path, {"cards": 2}), trust_remote_code=True)
 
 
 def test_a_tokenizer_that_is_only_code_is_refused_with_the_remedy(tmp_path, tiny):

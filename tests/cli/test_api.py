@@ -87,6 +87,7 @@ def test_an_evaluation_equals_plain_transformers_and_prints_nothing(exported, tm
     assert capsys.readouterr() == ("", "")
 
 
+@pytest.mark.long
 def test_two_samplers_without_a_trainer_evaluate_the_held_out_rows_in_another_format(tmp_path, tiny):
     write_job(tmp_path, tiny("llama"), validation={"hold_out": 5, "temperature": 1, "answers_per_prompt": 3})
     inventory = write_local_inventory(tmp_path, trainer={"role": "sampler"})

@@ -120,6 +120,7 @@ def test_the_best_step_is_kept_and_in_another_format_is_called_unmeasured(scores
     assert len(run.store.folders(run.stream("bf16"))) < 1 + 7  # with the table of blocks
 
 
+@pytest.mark.long
 def test_eval_of_a_run_gives_its_validations_very_answers(scores, held_out_answers, module_folder, tmp_path):
     (module_folder / "games.csv").unlink()  # the run has its rows
 

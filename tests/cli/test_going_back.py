@@ -56,6 +56,7 @@ def folder(module_folder, tiny):
     return module_folder
 
 
+@pytest.mark.long
 def test_the_branch_that_rescore_prints_starts_from_the_very_policy_of_a_step_without_a_checkpoint(folder):
     rescored = launch_the_printed_branch(folder)
     assert (rescored["first_step"], rescored["from_step"]) == (FLAW_STEP, FLAW_STEP - 1)

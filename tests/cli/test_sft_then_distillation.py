@@ -93,6 +93,7 @@ def test_an_sft_report_has_the_held_out_loss(tmp_path):
     assert "Loss on held-out rows" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.long
 def test_a_run_teaches_the_next(module_folder, tiny, tmp_path):
     rollout = {"prompts_per_step": 10, "answers_per_prompt": 8, "max_new_tokens": 4, "staleness": 0}
     job = {"algorithm": {"name": "distill"}, "teacher": "warm", "rollout": rollout, "steps": 100}

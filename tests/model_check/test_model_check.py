@@ -166,6 +166,7 @@ def sweep(*model_types):
     return dict(line.split(": ", 1) for line in result.stdout.splitlines())
 
 
+@pytest.mark.long
 def test_each_way_of_storing_and_routing_experts_trains_on_two_ranks():
     assert set(sweep("gpt_oss", "llama4_text", "phimoe", "param2moe").values()) == {"right"}
 

@@ -50,7 +50,8 @@ def test_glm_trains_on_256_ppus_at_35000_tokens(tmp_path):
     assert bytes_a_token <= 50e6
 
 
-@pytest.mark.parametrize("trainer", [pytest.param({}, marks=pytest.mark.long), {"sequence_parallel": 4}])
+@pytest.mark.long
+@pytest.mark.parametrize("trainer", [{}, {"sequence_parallel": 4}])
 def test_qwen_trains_on_64_ascend_cards_at_41000_tokens(tmp_path, trainer):
     plan, rehearsal, bytes_a_token = rehearsed(
         write_site(tmp_path, QWEN, ASCEND, 4, rollout=QWEN_ROLLOUT, trainer=trainer)

@@ -41,6 +41,7 @@ def test_an_unknown_run_is_refused(inventory):
     assert "has no run named 'x'" in yeto("rl", "plan", "--node-inventory", inventory, "--run", "x", status=2).stderr
 
 
+@pytest.mark.long
 def test_a_resume_is_planned_for_the_measured_length(inventory):
     journal = open_journal("r", None, inventory)
     assert journal.refresh().spec.job.rollout.mean_new_tokens is None

@@ -202,6 +202,7 @@ def test_a_node_uses_its_own_endpoint(check):
     assert not problems["n1"]
 
 
+@pytest.mark.long
 def test_deep_runs_an_all_reduce_between_nodes(check):
     _, reply = check(
         [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "trainer"}, {"ssh": "n3", "role": "sampler"}], "--deep"
@@ -292,6 +293,7 @@ def test_links_in_state_init_or_without_their_tool_only_warn(pool, check, neighb
     assert "are not checked" in warnings["n2"]
 
 
+@pytest.mark.long
 def test_a_firewall_that_opens_only_the_rendezvous_port_is_found(isolated_pool, check):
     """A routing rule stands for the firewall: n1 cannot reach the ports that n2's kernel picks."""
     island = [{"ssh": "n1", "role": "trainer"}, {"ssh": "n2", "role": "trainer"}, {"ssh": "n3", "role": "sampler"}]
