@@ -25,7 +25,7 @@ def warnings_of(recent: list[Metrics]) -> list[str]:
     kl = mean_of(now, "rollout_corr/kl") or 0
     earlier_kl = mean_of(before, "rollout_corr/kl") or 0
     steadier_kl = mean_of(now, "rollout_corr/k3_kl")  # over few tokens, the first estimate is mostly noise
-    if kl > HIGH_KL and (steadier_kl is None or steadier_kl > HIGH_KL / 2):
+    if kl > HIGH_KL and (steadier_kl is None or steadier_kl > HIGH_KL):
         trend = f"has risen from {earlier_kl:.3f} to" if kl > 1.5 * earlier_kl else "is"
         remedy = "Lower optimizer.lr or rollout.staleness."
         if mean_of(now, "staleness/mean") == 0:
