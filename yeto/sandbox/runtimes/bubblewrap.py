@@ -14,6 +14,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from yeto.sandbox.bootstrap import server_command
 from yeto.sandbox.runtimes.base import Launch, Runtime, mounts_of
@@ -93,15 +94,9 @@ class Bubblewrap(Runtime):
             argv += ["--seccomp", str(descriptors[0])]
         server = ["--", *server_command([sys.executable])]
         env = loader_variables()
+        traits: dict[str, Any] = {"has_own_users": True, "shields_server": bool(rules), "is_servers_parent": True}
         if not _is_nodes_root():
-            return Launch(
-                [*argv, *server],
-                env,
-                descriptors,
-                has_own_users=True,
-                shields_server=bool(rules),
-                is_servers_parent=True,
-            )
+            return Launch([*argv, *server], env, descriptors, **traits)
 
         info, their_info = socket.socketpair()
         block, their_block = socket.socketpair()
@@ -111,17 +106,7 @@ class Bubblewrap(Runtime):
         descriptors.append(os.dup(info.fileno()))  # so that what it writes has a reader, even if we are gone
         for capability in _ROOTS_CAPABILITIES:
             argv += ["--cap-add", capability]
-        return _RootsLaunch(
-            [*argv, *server],
-            env,
-            descriptors,
-            has_own_users=True,
-            shields_server=bool(rules),
-            is_servers_parent=True,
-            uid=_NOBODY,
-            info=info,
-            block=block,
-        )
+        return _RootsLaunch([*argv, *server], env, descriptors, uid=_NOBODY, info=info, block=block, **traits)
 
 
 def _pipe_with(content: bytes) -> int:
