@@ -143,7 +143,10 @@ def test_every_architecture_that_passes_its_check_has_the_plain_pass(uncompiled,
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("family", "grid", "tolerance"), [("qwen2_moe", "w8a8", 0.011), ("glm5_next", "w4a8", 1e-3)])
+@pytest.mark.parametrize(
+    ("family", "grid", "tolerance"),
+    [("qwen2_moe", "w8a8", 0.011), ("glm5_next", "w4a8", 1e-3), ("glm5_next", None, 2e-5)],
+)
 def test_compiled_kernels_are_taken_and_serve_every_length(tiny, family, grid, tolerance):
     """A compiled norm sums in another order, so an activation on the edge between two codes may take the other."""
     policy = assert_same_pass(tiny(family), grid=grid, tolerance=tolerance)
