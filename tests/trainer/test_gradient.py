@@ -409,7 +409,7 @@ def results(inputs, tmp_path_factory):
 
     @functools.cache
     def run_all(ranks, process):
-        *_, layers, is_newest = process
+        _, layers, is_newest = process
         names = [name for name, case in CASES.items() if ranks in case.ranks and case.process == process]
         (folder / f"cases-{ranks}.json").write_text(json.dumps({name: inputs(name) for name in names}))
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]

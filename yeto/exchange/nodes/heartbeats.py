@@ -150,28 +150,38 @@ def recent_heartbeats(run: Run, state: RunState) -> Beats:
     return from_roll or read_heartbeats(run, state)
 
 
+def _is_live(beat: tuple[Heartbeat, float]) -> bool:
+    heartbeat, age = beat
+    return not heartbeat.exited and age < STALE_AFTER_S
+
+
 def live_nodes(run: Run, state: RunState) -> set[str]:
     """A job may give a node up as lost before its heartbeat is stale."""
     beats = read_heartbeats(run, state)
     lost = {node for node, exclusion in state.excluded.items() if exclusion.why == "lost"}
-    return {node for node, beat in beats.items() if beat and not beat[0].exited and beat[1] < STALE_AFTER_S} - lost
+    return {node for node, beat in beats.items() if beat and _is_live(beat)} - lost
 
 
 def beating_nodes(run: Run, state: RunState, nodes: Collection[str]) -> list[str]:
     """Those that are heard once more. A node that has just been killed still has a recent heartbeat."""
 
-    def beats_again(node: str) -> bool:
-        first = beat = read_heartbeat(run, node, state.agents[node])
+    def read(node: str) -> tuple[Heartbeat, float] | None:
+        return read_heartbeat(run, node, state.agents[node])
+
+    def beats_again(node: str, first: tuple[Heartbeat, float] | None) -> bool:
         deadline = time.monotonic() + STALE_AFTER_S
-        while first and beat and not beat[0].exited and beat[1] < STALE_AFTER_S and time.monotonic() < deadline:
+        while first and time.monotonic() < deadline:
+            beat = read(node)
+            if not beat or not _is_live(beat):
+                return False
             if beat[0].counter != first[0].counter:
                 return True
             time.sleep(run.store.poll_seconds)
-            beat = read_heartbeat(run, node, state.agents[node])
         return False
 
     with ThreadPoolExecutor(32) as pool:
-        return list(itertools.compress(nodes, pool.map(beats_again, nodes)))
+        firsts = list(pool.map(read, nodes))  # all before any wait, so that hundreds of nodes share one interval
+        return list(itertools.compress(nodes, pool.map(beats_again, nodes, firsts)))
 
 
 def cost_so_far(run: Run, state: RunState, beats: Beats) -> float:
